@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.22...3.31)
+project(llamabind NONE)
+
+set(LLAMABIND_BACKEND "" CACHE STRING "cpu, cuda, vulkan or metal; empty is metal on macOS, else cpu")
+set(LLAMABIND_LIB_DIR "" CACHE PATH "A folder from build_lib.sh, to package instead of compiling")
+option(LLAMABIND_PORTABLE "Build every CPU variant and choose one at run time" OFF)
+
+file(READ cmake/pin.json pin)
+string(JSON LLAMA_PIN GET "${pin}" commit)
+set(LLAMA_DIR "${PROJECT_SOURCE_DIR}/vendor/llama.cpp")
+
+if(SKBUILD_STATE STREQUAL "sdist")
+  include(cmake/source.cmake)
+  return()
+elseif(LLAMABIND_LIB_DIR)
+  include(cmake/prebuilt.cmake)
+else()
+  include(cmake/toolchain.cmake)
+  include(cmake/source.cmake)
+  include(cmake/engine.cmake)
+  add_subdirectory(native)
+  include(cmake/folder.cmake)
+endif()
+
+if(SKBUILD)
+  include(cmake/package.cmake)
+endif()

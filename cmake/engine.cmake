@@ -1,0 +1,79 @@
+# Configure upstream's libraries: shared, with each backend a loadable module.
+
+set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)  # upstream's option() calls honour the variables below
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(BUILD_SHARED_LIBS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_PLATFORM_NO_VERSIONED_SONAME ON)  # wheels cannot hold symlinks
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+if(APPLE)
+  set(CMAKE_INSTALL_RPATH "@loader_path")
+else()
+  set(CMAKE_INSTALL_RPATH "$ORIGIN")
+endif()
+# Unique symbols would be shared with any other llama.cpp in the process.
+add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-gnu-unique>")
+
+set(GGML_BACKEND_DL ON)
+set(GGML_OPENMP OFF)  # OpenMP hangs after fork; contexts attach ggml's own pool
+set(GGML_CCACHE OFF)
+set(GGML_BLAS OFF)
+set(GGML_CUDA_NCCL OFF)
+set(LLAMA_ALL_WARNINGS OFF)
+set(LLAMA_BUILD_MTMD ON)
+set(LLAMA_OPENSSL OFF)
+set(LLAMA_SUBPROCESS OFF)
+set(LLAMA_BUILD_NUMBER 0)
+string(SUBSTRING ${LLAMA_PIN} 0 9 LLAMA_BUILD_COMMIT)
+foreach(backend cuda vulkan metal)
+  string(TOUPPER ${backend} name)
+  string(COMPARE EQUAL ${backend} ${LLAMABIND_BACKEND} GGML_${name})
+endforeach()
+include("${CMAKE_CURRENT_LIST_DIR}/cpu.cmake")
+
+add_subdirectory("${LLAMA_DIR}" llama.cpp EXCLUDE_FROM_ALL)
+
+if(LLAMABIND_TUNE)
+  target_compile_options(ggml-cpu PRIVATE ${LLAMABIND_TUNE})
+endif()
+
+# Compile some of upstream's sources with one of our headers in front of them.
+function(force_include header)
+  cmake_parse_arguments(arg "" "TARGET" "SOURCES" ${ARGN})
+  set(path "${PROJECT_SOURCE_DIR}/native/redirect/${header}")
+  set_source_files_properties(${arg_SOURCES} TARGET_DIRECTORY ${arg_TARGET} PROPERTIES
+    COMPILE_OPTIONS "$<IF:$<CXX_COMPILER_ID:MSVC>,/FI,-include>${path}")
+endfunction()
+force_include(grammar_errors.h TARGET llama SOURCES "${LLAMA_DIR}/src/llama-grammar.cpp")
+
+# The parts of common/ that we call. Upstream's own target would bring its HTTP client along.
+set(common "${LLAMA_DIR}/common")
+file(GLOB common_sources "${common}/chat*.cpp" "${common}/json*.cpp" "${common}/ngram*.cpp"
+  "${common}/jinja/*.cpp" "${common}/parsers/*.cpp")
+foreach(name common fit peg-parser reasoning-budget sampling speculative trie unicode)
+  list(APPEND common_sources "${common}/${name}.cpp")
+endforeach()
+configure_file("${common}/build-info.cpp.in" build-info.cpp)
+add_library(upstream-common STATIC ${common_sources} "${CMAKE_CURRENT_BINARY_DIR}/build-info.cpp")
+target_include_directories(upstream-common SYSTEM PUBLIC "${common}")
+target_link_libraries(upstream-common PUBLIC llama vendor::nlohmann vendor::sheredom)
+target_compile_features(upstream-common PUBLIC cxx_std_17)
+set_target_properties(upstream-common PROPERTIES
+  CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+if(MSVC)
+  target_compile_options(upstream-common PUBLIC /utf-8 /bigobj)
+else()
+  target_compile_options(upstream-common PRIVATE -ffunction-sections -fdata-sections)
+endif()
+force_include(schema_warnings.h TARGET upstream-common SOURCES "${common}/json-schema-to-grammar.cpp")
+force_include(keep_logger.h TARGET upstream-common SOURCES "${common}/fit.cpp")
+
+# Upstream's generator of tiny models, for the tests. An sdist does not carry it.
+if(EXISTS "${LLAMA_DIR}/tests/test-llama-archs.cpp")
+  add_executable(test-llama-archs EXCLUDE_FROM_ALL
+    "${LLAMA_DIR}/tests/test-llama-archs.cpp" "${common}/log.cpp")
+  target_link_libraries(test-llama-archs PRIVATE upstream-common)
+  set_target_properties(test-llama-archs PROPERTIES BUILD_WITH_INSTALL_RPATH OFF)
+endif()

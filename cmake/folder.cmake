@@ -1,0 +1,45 @@
+# Lay out the library folder: the libraries, their headers and notices, and build.json.
+
+set(LLAMABIND_LIB_DIR "${PROJECT_BINARY_DIR}/lib")
+
+get_target_property(modules ggml MANUALLY_ADDED_DEPENDENCIES)
+foreach(target ggml-base ggml llama mtmd llamabind ${modules})
+  # The generator expression stops multi-config generators from adding a subfolder.
+  set_target_properties(${target} PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "$<1:${LLAMABIND_LIB_DIR}>"
+    RUNTIME_OUTPUT_DIRECTORY "$<1:${LLAMABIND_LIB_DIR}>")
+  set_property(TARGET ${target} PROPERTY VERSION)
+  set_property(TARGET ${target} PROPERTY SOVERSION)
+endforeach()
+# The loader shares libraries by name, so ours must not be named like another package's.
+foreach(target ggml-base ggml llama mtmd)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME llamabind-${target})
+endforeach()
+
+set(digests ${LLAMA_PIN})
+foreach(header
+    vendor/llama.cpp/include/llama.h
+    vendor/llama.cpp/ggml/include/ggml.h
+    vendor/llama.cpp/ggml/include/ggml-alloc.h
+    vendor/llama.cpp/ggml/include/ggml-backend.h
+    vendor/llama.cpp/ggml/include/ggml-cpu.h
+    vendor/llama.cpp/ggml/include/ggml-opt.h
+    vendor/llama.cpp/ggml/include/gguf.h
+    vendor/llama.cpp/tools/mtmd/mtmd.h
+    vendor/llama.cpp/tools/mtmd/mtmd-helper.h
+    native/llamabind.h)
+  get_filename_component(name ${header} NAME)
+  configure_file(${header} "${LLAMABIND_LIB_DIR}/include/${name}" COPYONLY)
+  file(SHA256 "${PROJECT_SOURCE_DIR}/${header}" digest)
+  string(APPEND digests ${digest})
+endforeach()
+string(SHA256 headers ${digests})
+file(CONFIGURE OUTPUT "${LLAMABIND_LIB_DIR}/build.json" CONTENT
+  "{\"pin\": \"${LLAMA_PIN}\", \"backend\": \"${LLAMABIND_BACKEND}\", \"headers\": \"${headers}\"}\n")
+
+set(notices "${LLAMABIND_LIB_DIR}/licenses")
+configure_file("${LLAMA_DIR}/LICENSE" "${notices}/llama.cpp" COPYONLY)
+configure_file("${LLAMA_DIR}/licenses/LICENSE-jsonhpp" "${notices}/nlohmann-json" COPYONLY)
+configure_file("${LLAMA_DIR}/vendor/hash/xxhash/LICENSE" "${notices}/xxhash" COPYONLY)
+configure_file("${LLAMA_DIR}/vendor/hash/sha256/LICENSE" "${notices}/sha256" COPYONLY)
+configure_file("${LLAMA_DIR}/vendor/hash/rotate-bits/LICENSE.md" "${notices}/rotate-bits" COPYONLY)

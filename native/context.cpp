@@ -1,0 +1,109 @@
+// A llama_context with its thread pool and batch, and the one call that runs a step.
+#include "context.h"
+
+#include <algorithm>
+
+#include "turns.h"
+
+namespace {
+
+// Without a pool, ggml starts and joins its threads for every graph.
+std::shared_ptr<ggml_threadpool> new_pool(int threads) {
+    // The pool lives in the CPU backend, which is a loadable module.
+    const auto cpu  = ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
+    const auto make = reinterpret_cast<decltype(ggml_threadpool_new) *>(ggml_backend_reg_get_proc_address(cpu, "ggml_threadpool_new"));
+    const auto free = reinterpret_cast<decltype(ggml_threadpool_free) *>(ggml_backend_reg_get_proc_address(cpu, "ggml_threadpool_free"));
+    auto params = ggml_threadpool_params_default(threads);
+    return {make(&params), free};
+}
+
+bool stop_requested(void * stop) { return *static_cast<volatile int32_t *>(stop) != 0; }
+
+void fill(lb_context & context, const lb_span & span, const llama_token * tokens) {
+    for (int32_t i = 0; i < span.n_tokens; i++) {
+        const int32_t   index = llama_batch_ext_add_token(context.batch.get(), span.seq, tokens[i]);
+        const llama_pos pos   = span.pos + i;
+        if (index < 0) {
+            throw lb::failure(LB_INVALID, "the batch is too large, or names an unknown token or sequence");
+        }
+        llama_batch_ext_set_pos(context.batch.get(), index, &pos);
+        if (i >= span.n_tokens - span.n_outputs) {
+            llama_batch_ext_set_output_logits(context.batch.get(), index, true);
+            context.outputs.push_back(index);
+        }
+    }
+    if (context.outputs.size() > context.max_outputs) {
+        throw lb::failure(LB_INVALID, "the batch asks for too many rows of logits");
+    }
+}
+
+} // namespace
+
+void lb_context::process() {
+    const lb::turn turn(llama_n_threads(raw.get()), cpus, stop);
+    // Only the CPU backend stops within a graph.
+    const int32_t code = stop_requested(stop) ? 2 : llama_process(raw.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get());
+    if (code != 0) {
+        throw lb::failure(code == 1 ? LB_FULL : code == 2 ? LB_ABORTED : LB_FAILED, "llama_process returned " + std::to_string(code));
+    }
+}
+
+lb_context * lb_context_new(llama_model * model, llama_context_params params, int32_t * stop, int32_t cpus) {
+    return lb::guard_new([&]() -> lb_context * {
+        params.abort_callback      = stop_requested;
+        params.abort_callback_data = stop;
+        auto context = std::make_unique<lb_context>();
+        context->raw.reset(llama_init_from_model(model, params));
+        if (!context->raw) {
+            return nullptr;
+        }
+        context->pool = new_pool(params.n_threads);
+        llama_attach_threadpool(context->raw.get(), context->pool.get(), context->pool.get());
+        context->batch.reset(llama_batch_ext_init(context->raw.get()), llama_batch_ext_free);
+        context->stop        = stop;
+        context->cpus        = cpus;
+        context->max_outputs = params.n_outputs_max ? params.n_outputs_max : params.n_batch;
+        context->n_vocab     = llama_vocab_n_tokens(llama_model_get_vocab(model));
+        return context.release();
+    });
+}
+
+void lb_context_free(lb_context * context) { delete context; }
+
+llama_context * lb_context_raw(lb_context * context) { return context->raw.get(); }
+
+int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_spans, const llama_token * tokens,
+                lb_draw * draws, int32_t n_draws, float * logits) {
+    const int32_t status = lb::guard([&] {
+        context->outputs.clear();
+        llama_batch_ext_clear(context->batch.get());
+        for (int32_t i = 0; i < n_spans; tokens += spans[i++].n_tokens) {
+            fill(*context, spans[i], tokens);
+        }
+        context->process();
+        for (size_t i = 0; logits && i < context->outputs.size(); i++) {
+            const float * row = lb_logits(context, int32_t(i));
+            if (!row) {
+                throw lb::failure(LB_FAILED, "the model gave no logits");
+            }
+            std::copy_n(row, context->n_vocab, logits + i * context->n_vocab);
+        }
+    });
+    if (status != LB_OK) {
+        context->outputs.clear();
+        return status;
+    }
+    for (lb_draw * draw = draws; draw != draws + n_draws; draw++) {
+        if (draw->after >= 0 && draw != draws && (draw[-1].status != LB_OK || draw[-1].token != draw->after)) {
+            draw->status = LB_SKIPPED;
+        } else {
+            lb_draw_from(draw, lb_logits(context, draw->output), context->n_vocab);
+        }
+    }
+    return LB_OK;
+}
+
+const float * lb_logits(lb_context * context, int32_t output) {
+    const bool held = output >= 0 && size_t(output) < context->outputs.size();
+    return held ? llama_get_logits_ith(context->raw.get(), context->outputs[output]) : nullptr;
+}

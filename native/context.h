@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "guard.h"
+#include "llama-cpp.h"
+
+// Members are freed last to first, which is the order llama.cpp needs.
+struct lb_context {
+    std::shared_ptr<ggml_threadpool> pool;
+    llama_context_ptr                raw;
+    std::shared_ptr<llama_batch_ext> batch;
+    int32_t *                        stop;
+    int32_t                          cpus;
+    size_t                           max_outputs;
+    int32_t                          n_vocab;
+    std::vector<int32_t>             outputs; // the batch index of each output of the last step
+
+    // Runs the filled batch, or throws lb::failure.
+    void process();
+};

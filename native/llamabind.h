@@ -1,0 +1,164 @@
+// llamabind's shim over llama.cpp. Private: these names may change in any release.
+//
+// No function here throws. One that fails returns a negative status or NULL, and lb_error()
+// then gives the reason on the same thread.
+#ifndef LLAMABIND_H
+#define LLAMABIND_H
+
+#include "gguf.h"
+#include "llama.h"
+
+#if !defined(LLAMABIND_BUILD)
+#    define LB_API
+#elif defined(_WIN32)
+#    define LB_API __declspec(dllexport)
+#else
+#    define LB_API __attribute__((visibility("default")))
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum lb_status {
+    LB_OK      = 0,
+    LB_INVALID = -1, // the input is at fault
+    LB_FAILED  = -2, // the engine failed
+    LB_FULL    = -3, // no room in the KV cache; nothing was added
+    LB_ABORTED = -4, // the caller's stop flag was set
+    LB_SKIPPED = -5, // a draw that was not made
+};
+
+// A list of byte strings, each behind its uint32 length. Valid until this thread's next list.
+typedef struct lb_fields {
+    const char * data;
+    size_t       size;
+} lb_fields;
+
+// guard.cpp
+
+LB_API const char * lb_error(void);
+LB_API int32_t      lb_error_status(void);
+
+// log.cpp
+
+// Routes all native logging to a queue.
+LB_API void            lb_log_start(void);
+// The address of the queue's length, which can be read without a call.
+LB_API const int32_t * lb_log_length(void);
+LB_API void            lb_log_level(int32_t lowest);
+// Empties the queue. Each field is a byte of level and then one line.
+LB_API lb_fields       lb_log_drain(void);
+
+// model.cpp
+
+LB_API ggml_backend_reg_t    lb_backend_load(const char * path);
+LB_API struct gguf_context * lb_gguf_open(const char * path);
+// Two fields for each tensor: its name, and seven int64 (type, offset, size, four dimensions).
+LB_API lb_fields             lb_gguf_tensors(const struct gguf_context * gguf);
+LB_API struct llama_model *  lb_model_load(const char ** paths, size_t n_paths,
+                                           struct llama_model_params params, int32_t * stop);
+LB_API int32_t lb_quantize(const char * source, const char * target,
+                           const llama_model_quantize_params * params);
+
+// memory.cpp
+
+// What a model and context would allocate. Two fields for each place: the device's name, empty
+// for RAM, and three int64 (weights, cache, compute).
+LB_API int32_t lb_measure(const char ** paths, size_t n_paths, const struct llama_model_params * model,
+                          const struct llama_context_params * context, lb_fields * places);
+
+// vocab.cpp
+
+// Shaped like llama_tokenize. A failure returns 0 and sets lb_error_status().
+LB_API int32_t lb_tokenize(const struct llama_model * model, const char * text, int32_t size,
+                           llama_token * tokens, int32_t capacity, bool add_special, bool parse_special);
+// Shaped like llama_detokenize, and fails like lb_tokenize.
+LB_API int32_t lb_detokenize(const struct llama_model * model, const llama_token * tokens, int32_t n,
+                             char * text, int32_t capacity, bool special);
+// The bytes of every token, control tokens included, and each one's attributes.
+LB_API int32_t lb_pieces(const struct llama_model * model, lb_fields * pieces, int32_t * attributes);
+
+// sampler.cpp
+
+typedef struct lb_sampler lb_sampler;
+
+// What a step does to the candidates. It decides how much of the vocabulary a draw can skip.
+enum lb_step_kind {
+    LB_STEP_OTHER,
+    LB_STEP_SCALE,   // keeps their order
+    LB_STEP_TOP,     // keeps the best `reach`
+    LB_STEP_RECENT,  // changes only the last `reach` accepted tokens
+    LB_STEP_LISTED,  // changes only the `reach` tokens listed
+    LB_STEP_GRAMMAR, // removes some, each regardless of the others
+};
+
+// Edits `logits`, a row over the whole vocabulary. Returns false to fail the draw.
+typedef bool (*lb_logits_callback)(const llama_token * history, size_t n_history, float * logits);
+
+LB_API lb_sampler * lb_sampler_new(const struct llama_model * model);
+LB_API void         lb_sampler_free(lb_sampler * sampler);
+// Takes ownership of `step`.
+LB_API int32_t lb_sampler_add(lb_sampler * sampler, struct llama_sampler * step, enum lb_step_kind kind,
+                              int32_t reach, const llama_token * listed);
+LB_API int32_t lb_sampler_add_callback(lb_sampler * sampler, lb_logits_callback callback);
+// With a pattern or a token, the grammar starts at the first of them.
+LB_API int32_t lb_sampler_add_grammar(lb_sampler * sampler, const char * gbnf, const char * root,
+                                      const char ** patterns, size_t n_patterns,
+                                      const llama_token * tokens, size_t n_tokens);
+// Records tokens that were chosen elsewhere, in the grammars and in the other steps as asked.
+LB_API int32_t lb_sampler_accept(lb_sampler * sampler, const llama_token * tokens, size_t n,
+                                 bool grammars, bool others);
+LB_API int32_t lb_sampler_reset(lb_sampler * sampler);
+LB_API const char * lb_sampler_error(const lb_sampler * sampler);
+
+typedef struct lb_logprob {
+    llama_token token;
+    float       logprob;
+} lb_logprob;
+
+// One use of a row of logits: choose a token, read log-probabilities, or both.
+typedef struct lb_draw {
+    int32_t          output;  // which of the step's outputs
+    lb_sampler *     sampler; // NULL takes `token` as given, or the likeliest if that is negative
+    const uint32_t * mask;    // a bit for each allowed token, or NULL
+    bool             grammar; // whether the sampler's grammars apply
+    llama_token      after;   // skip unless the draw before chose this; negative never skips
+    int32_t          n_top;   // how many alternatives to report; negative skips log-probabilities
+    lb_logprob *     top;
+    llama_token      token;   // out
+    float            logprob; // out
+    int32_t          status;  // out; the reason is in lb_sampler_error()
+} lb_draw;
+
+LB_API void lb_draw_from(lb_draw * draw, const float * logits, int32_t n_logits);
+
+// context.cpp
+
+typedef struct lb_context lb_context;
+
+// Consecutive tokens of one sequence. The last `n_outputs` of them give logits.
+typedef struct lb_span {
+    llama_seq_id seq;
+    llama_pos    pos;
+    int32_t      n_tokens;
+    int32_t      n_outputs;
+} lb_span;
+
+// While `*stop` is not zero, computation ends at the next graph node. Contexts take turns when
+// together they have more threads than `cpus`; with 0, this one does not wait.
+LB_API lb_context * lb_context_new(struct llama_model * model, struct llama_context_params params,
+                                   int32_t * stop, int32_t cpus);
+LB_API void                   lb_context_free(lb_context * context);
+LB_API struct llama_context * lb_context_raw(lb_context * context);
+// Fills a batch with the spans, whose tokens lie end to end, runs it and makes the draws.
+// Unless `logits` is NULL, every output is copied there.
+LB_API int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_spans,
+                       const llama_token * tokens, lb_draw * draws, int32_t n_draws, float * logits);
+// A row from the last step, or NULL.
+LB_API const float * lb_logits(lb_context * context, int32_t output);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

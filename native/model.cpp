@@ -1,0 +1,70 @@
+// Opening backends and model files.
+#include <unordered_set>
+
+#include "ggml-cpp.h"
+#include "guard.h"
+
+namespace {
+
+// llama.cpp asserts that tokens are distinct.
+void check_vocabulary(const gguf_context * gguf) {
+    const int64_t key = gguf_find_key(gguf, "tokenizer.ggml.tokens");
+    if (key < 0 || gguf_get_kv_type(gguf, key) != GGUF_TYPE_ARRAY || gguf_get_arr_type(gguf, key) != GGUF_TYPE_STRING) {
+        return;
+    }
+    const size_t n = gguf_get_arr_n(gguf, key);
+    std::unordered_set<std::string_view> seen(n);
+    for (size_t i = 0; i < n; i++) {
+        const std::string_view token = gguf_get_arr_str(gguf, key, i);
+        if (!token.empty() && !seen.insert(token).second) {
+            throw lb::failure(LB_INVALID, "its vocabulary holds token " + std::to_string(i) + " twice");
+        }
+    }
+}
+
+} // namespace
+
+ggml_backend_reg_t lb_backend_load(const char * path) {
+    return lb::guard_new([&] { return ggml_backend_load(path); });
+}
+
+gguf_context * lb_gguf_open(const char * path) {
+    return lb::guard_new([&] {
+        gguf_context_ptr gguf(gguf_init_from_file(path, {/* no_alloc */ true, nullptr}));
+        if (gguf) {
+            check_vocabulary(gguf.get());
+        }
+        return gguf.release();
+    });
+}
+
+lb_fields lb_gguf_tensors(const gguf_context * gguf) {
+    lb::fields out;
+    lb::guard([&] {
+        for (int64_t i = 0; i < gguf_get_n_tensors(gguf); i++) {
+            const int64_t * shape = gguf_get_tensor_ne(gguf, i);
+            const int64_t   row[] = {
+                gguf_get_tensor_type(gguf, i),
+                int64_t(gguf_get_data_offset(gguf) + gguf_get_tensor_offset(gguf, i)),
+                int64_t(gguf_get_tensor_size(gguf, i)),
+                shape[0], shape[1], shape[2], shape[3],
+            };
+            out.add(gguf_get_tensor_name(gguf, i)).add({reinterpret_cast<const char *>(row), sizeof row});
+        }
+    });
+    return out;
+}
+
+llama_model * lb_model_load(const char ** paths, size_t n_paths, llama_model_params params, int32_t * stop) {
+    params.progress_callback           = [](float, void * stop) { return !*static_cast<volatile int32_t *>(stop); };
+    params.progress_callback_user_data = stop;
+    return lb::guard_new([&] { return llama_model_load_from_splits(paths, n_paths, params); });
+}
+
+int32_t lb_quantize(const char * source, const char * target, const llama_model_quantize_params * params) {
+    return lb::guard([&] {
+        if (llama_model_quantize(source, target, params) != 0) {
+            throw lb::failure(LB_FAILED, "");
+        }
+    });
+}

@@ -1,0 +1,225 @@
+// A chain of llama.cpp's samplers, run one step at a time so that none is given what makes it abort.
+#include <algorithm>
+#include <cmath>
+
+#include "guard.h"
+#include "llama-cpp.h"
+#include "logits.h"
+
+namespace {
+
+constexpr size_t max_shortlist = 1024; // beyond this, the whole vocabulary is as quick
+constexpr size_t grammar_spare = 64;   // extra candidates, for a grammar to refuse
+
+struct step {
+    llama_sampler_ptr        native;
+    lb_step_kind             kind;
+    size_t                   reach;
+    std::vector<llama_token> listed;
+    lb_logits_callback       callback;
+};
+
+bool permits(llama_sampler * grammar, llama_token token) {
+    llama_token_data       candidate = {token, 0, 0};
+    llama_token_data_array one       = {&candidate, 1, -1, false};
+    llama_sampler_apply(grammar, &one);
+    return candidate.logit == 0;
+}
+
+// Drops what a step ruled out. Later steps turn infinities into NaN.
+void drop_impossible(llama_token_data_array & array) {
+    const auto end = std::remove_if(array.data, array.data + array.size, [](const llama_token_data & candidate) {
+        if (!(candidate.logit < INFINITY)) {
+            throw lb::failure(LB_INVALID, "a sampler step made a logit NaN or infinite. Use milder values.");
+        }
+        return candidate.logit == -INFINITY;
+    });
+    array.size = end - array.data;
+}
+
+} // namespace
+
+struct lb_sampler {
+    const llama_vocab *           vocab;
+    std::vector<step>             steps;
+    std::vector<llama_token>      history;
+    std::vector<llama_token_data> candidates;
+    std::string                   error;
+
+    void apply(const step & step, llama_token_data_array & array, bool grammar) const {
+        if (step.callback) {
+            std::vector<float> row(llama_vocab_n_tokens(vocab), -INFINITY);
+            std::for_each_n(array.data, array.size, [&](const auto & c) { row[c.id] = c.logit; });
+            if (!step.callback(history.data(), history.size(), row.data())) {
+                throw lb::failure(LB_INVALID, "a Python sampler step raised");
+            }
+            std::for_each_n(array.data, array.size, [&](auto & c) { c.logit = row[c.id]; });
+            array.sorted = false;
+        } else if (array.size && (grammar || step.kind != LB_STEP_GRAMMAR)) {
+            llama_sampler_apply(step.native.get(), &array);
+        }
+        if (array.selected < 0) {
+            drop_impossible(array);
+        }
+    }
+
+    // Runs the steps ahead of a top-k on a shortlist that must hold its result: the tokens whose
+    // logits they change, and the best k of the rest. Returns how many steps ran, or -1.
+    int run_on_shortlist(const lb_draw & draw, const float * logits, int32_t n, llama_token_data_array & array) {
+        std::vector<llama_token> changed;
+        size_t                   spare = 0;
+        auto                     top   = steps.begin();
+        for (; top != steps.end() && top->kind != LB_STEP_TOP; ++top) {
+            if (top->kind == LB_STEP_OTHER) {
+                return -1;
+            } else if (top->kind == LB_STEP_RECENT) {
+                changed.insert(changed.end(), history.end() - std::min(top->reach, history.size()), history.end());
+            } else if (top->kind == LB_STEP_GRAMMAR && draw.grammar) {
+                spare = grammar_spare;
+            }
+            changed.insert(changed.end(), top->listed.begin(), top->listed.end());
+        }
+        std::sort(changed.begin(), changed.end());
+        changed.erase(std::unique(changed.begin(), changed.end()), changed.end());
+        if (top == steps.end() || top->reach + changed.size() > max_shortlist) {
+            return -1;
+        }
+        const auto is_changed = [&](const llama_token_data & c) { return std::binary_search(changed.begin(), changed.end(), c.id); };
+        lb::top_tokens(logits, n, draw.mask, top->reach + changed.size() + spare, candidates);
+        candidates.erase(std::remove_if(candidates.begin(), candidates.end(), is_changed), candidates.end());
+        for (const llama_token token : changed) {
+            if (token < n && lb::allowed(draw.mask, token)) {
+                candidates.push_back({token, logits[token], 0});
+            }
+        }
+        array = {candidates.data(), candidates.size(), -1, false};
+        std::for_each(steps.begin(), top, [&](const step & step) { apply(step, array, draw.grammar); });
+        const size_t left = array.size - std::count_if(array.data, array.data + array.size, is_changed);
+        return spare && left < top->reach ? -1 : int(top - steps.begin());
+    }
+
+    llama_token choose(const lb_draw & draw, const float * logits, int32_t n) {
+        llama_token_data_array array;
+        int                    done = run_on_shortlist(draw, logits, n, array);
+        if (done < 0) {
+            candidates.clear();
+            for (llama_token token = 0; token < n; token++) {
+                if (logits[token] > -INFINITY && lb::allowed(draw.mask, token)) {
+                    candidates.push_back({token, logits[token], 0});
+                }
+            }
+            array = {candidates.data(), candidates.size(), -1, false};
+            done  = 0;
+        }
+        std::for_each(steps.begin() + done, steps.end(), [&](const step & step) { apply(step, array, draw.grammar); });
+        if (array.selected < 0 || size_t(array.selected) >= array.size) {
+            throw lb::failure(LB_INVALID, "sampling ruled out every token. Loosen the grammar, constraint or logit bias.");
+        }
+        return array.data[array.selected].id;
+    }
+
+    void accept(llama_token token, bool grammars, bool others) {
+        for (const step & step : steps) {
+            if (grammars && step.kind == LB_STEP_GRAMMAR && !permits(step.native.get(), token)) {
+                throw lb::failure(LB_INVALID, "the grammar does not allow token " + std::to_string(token) + " here");
+            }
+        }
+        for (const step & step : steps) {
+            if (step.native && (step.kind == LB_STEP_GRAMMAR ? grammars : others)) {
+                try {
+                    llama_sampler_accept(step.native.get(), token);
+                } catch (...) {
+                    llama_sampler_reset(step.native.get()); // a grammar that has thrown aborts on its next use
+                    throw;
+                }
+            }
+        }
+        if (others) {
+            history.push_back(token);
+        }
+    }
+};
+
+lb_sampler * lb_sampler_new(const llama_model * model) {
+    return lb::guard_new([&] { return new lb_sampler{llama_model_get_vocab(model), {}, {}, {}, {}}; });
+}
+
+void lb_sampler_free(lb_sampler * sampler) { delete sampler; }
+
+int32_t lb_sampler_add(lb_sampler * sampler, llama_sampler * native, lb_step_kind kind, int32_t reach,
+                       const llama_token * listed) {
+    llama_sampler_ptr owned(native);
+    return lb::guard([&] {
+        if (!owned) {
+            throw lb::failure(LB_INVALID, "llama.cpp refused the sampler step");
+        }
+        sampler->steps.push_back({std::move(owned), kind, size_t(reach), {listed, listed + (listed ? reach : 0)}, nullptr});
+    });
+}
+
+int32_t lb_sampler_add_callback(lb_sampler * sampler, lb_logits_callback callback) {
+    return lb::guard([&] { sampler->steps.push_back({nullptr, LB_STEP_OTHER, 0, {}, callback}); });
+}
+
+int32_t lb_sampler_add_grammar(lb_sampler * sampler, const char * gbnf, const char * root, const char ** patterns,
+                               size_t n_patterns, const llama_token * tokens, size_t n_tokens) {
+    return lb::guard([&] {
+        llama_sampler_ptr grammar;
+        lb::on_stack(256 << 20, [&] { // it follows chains of rules recursively
+            grammar.reset(n_patterns || n_tokens
+                ? llama_sampler_init_grammar_lazy_patterns(sampler->vocab, gbnf, root, patterns, n_patterns, tokens, n_tokens)
+                : llama_sampler_init_grammar(sampler->vocab, gbnf, root));
+        });
+        if (!grammar) {
+            throw lb::failure(LB_INVALID, "");
+        }
+        sampler->steps.push_back({std::move(grammar), LB_STEP_GRAMMAR, 0, {}, nullptr});
+    }, LB_INVALID);
+}
+
+int32_t lb_sampler_accept(lb_sampler * sampler, const llama_token * tokens, size_t n, bool grammars, bool others) {
+    return lb::guard([&] {
+        std::for_each_n(tokens, n, [&](llama_token token) { sampler->accept(token, grammars, others); });
+    }, LB_INVALID);
+}
+
+int32_t lb_sampler_reset(lb_sampler * sampler) {
+    return lb::guard([&] {
+        sampler->history.clear();
+        for (const step & step : sampler->steps) {
+            if (step.native) {
+                llama_sampler_reset(step.native.get());
+            }
+        }
+    });
+}
+
+const char * lb_sampler_error(const lb_sampler * sampler) { return sampler->error.c_str(); }
+
+void lb_draw_from(lb_draw * draw, const float * logits, int32_t n) {
+    draw->status = lb::guard([&] {
+        std::vector<llama_token_data> best;
+        if (!logits || std::isnan(logits[0])) {
+            throw lb::failure(LB_FAILED, "the model gave no usable logits; its weights may be damaged");
+        }
+        if (draw->n_top >= 0 || !draw->sampler) {
+            lb::top_tokens(logits, n, nullptr, std::max(draw->n_top, 1), best);
+        }
+        if (draw->sampler) {
+            draw->token = draw->sampler->choose(*draw, logits, n);
+            draw->sampler->accept(draw->token, draw->grammar, true);
+        } else if (draw->token < 0) {
+            draw->token = best.at(0).id;
+        }
+        if (draw->n_top >= 0) {
+            const float shift = lb::log_normalizer(logits, n, best.at(0).logit);
+            draw->logprob     = logits[draw->token] - shift;
+            for (int32_t i = 0; i < draw->n_top; i++) {
+                draw->top[i] = size_t(i) < best.size() ? lb_logprob{best[i].id, best[i].logit - shift} : lb_logprob{-1, 0};
+            }
+        }
+    }, LB_INVALID);
+    if (draw->status != LB_OK && draw->sampler) {
+        draw->sampler->error = lb_error();
+    }
+}

@@ -1,0 +1,55 @@
+#include "turns.h"
+
+#include <chrono>
+#include <condition_variable>
+#include <list>
+#include <mutex>
+
+#ifndef _WIN32
+#    include <pthread.h>
+#endif
+
+namespace {
+
+struct queue {
+    std::mutex              mutex;
+    std::condition_variable changed;
+    std::list<const void *> waiting;
+    int32_t                 running = 0;
+};
+
+queue * shared = [] {
+#ifndef _WIN32
+    // The threads that held turns do not exist in a child.
+    pthread_atfork(nullptr, nullptr, [] { shared = new queue; });
+#endif
+    return new queue;
+}();
+
+} // namespace
+
+namespace lb {
+
+turn::turn(int32_t threads, int32_t cpus, const volatile int32_t * stop) {
+    if (cpus == 0) {
+        return;
+    }
+    std::unique_lock lock(shared->mutex);
+    const auto       place = shared->waiting.insert(shared->waiting.end(), this);
+    while (!*stop && (place != shared->waiting.begin() || (shared->running && shared->running + threads > cpus))) {
+        shared->changed.wait_for(lock, std::chrono::milliseconds(20));
+    }
+    shared->waiting.erase(place);
+    shared->running += taken = threads;
+    shared->changed.notify_all();
+}
+
+turn::~turn() {
+    if (taken) {
+        const std::lock_guard lock(shared->mutex);
+        shared->running -= taken;
+        shared->changed.notify_all();
+    }
+}
+
+} // namespace lb
