@@ -1,0 +1,75 @@
+"""Run GGUF language models inside a Python process through llama.cpp.
+
+Public are the names in `__all__`, and the modules `capi` and `samplers`. The rest is private.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from llamabind.errors import (
+    BackendError,
+    BusyError,
+    ClosedError,
+    ContextOverflowError,
+    Error,
+    ForkError,
+    InvalidInputError,
+    ModelLoadError,
+    NativeError,
+)
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `import llamabind` loads neither numpy nor a native library.
+_HOMES = {
+    "Batch": "core.batch",
+    "Context": "core.context",
+    "Device": "runtime.devices",
+    "Model": "core.model",
+    "RopeScaling": "core.settings",
+    "Sampler": "core.sampler",
+    "convert": "files.export",
+    "devices": "runtime.devices",
+}
+
+if _typing.TYPE_CHECKING:
+    from llamabind.core.batch import Batch
+    from llamabind.core.context import Context
+    from llamabind.core.model import Model
+    from llamabind.core.sampler import Sampler
+    from llamabind.core.settings import RopeScaling
+    from llamabind.files.export import convert
+    from llamabind.runtime.devices import Device, devices
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("capi", "samplers"):
+            return _importlib.import_module(f"llamabind.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'llamabind' has no attribute {name!r}")
+        globals()[name] = getattr(_importlib.import_module(f"llamabind.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__all__, "capi", "samplers"]
+
+
+__all__ = [
+    "BackendError",
+    "Batch",
+    "BusyError",
+    "ClosedError",
+    "Context",
+    "ContextOverflowError",
+    "Device",
+    "Error",
+    "ForkError",
+    "InvalidInputError",
+    "Model",
+    "ModelLoadError",
+    "NativeError",
+    "RopeScaling",
+    "Sampler",
+    "convert",
+    "devices",
+]

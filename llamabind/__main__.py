@@ -1,0 +1,3 @@
+from llamabind.cli import main
+
+main(prog_name="llamabind")

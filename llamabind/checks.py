@@ -1,0 +1,106 @@
+"""Argument checks. Each returns the value, normalised, or raises an error that names it."""
+
+import numbers
+import os
+import reprlib
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from llamabind.errors import InvalidInputError, WrongTypeError
+
+INT32_MAX = 2**31 - 1
+MAX_TEXT_BYTES = 64 << 20
+
+
+def show(value: object) -> str:
+    """A short repr, for messages."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python refuses to print huge integers
+        return "a huge number"
+
+
+def wrong_type(name: str, value: object, wanted: str) -> WrongTypeError:
+    return WrongTypeError(f"{name} must be {wanted}, not {type(value).__name__} ({show(value)}).")
+
+
+def integer(name: str, value: object, low: int = 0, high: int = INT32_MAX) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise wrong_type(name, value, "an integer")
+    if not low <= int(value) <= high:
+        raise InvalidInputError(f"{name} must be from {low} to {high}, not {show(value)}.")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float = -1e6, high: float = 1e6) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise wrong_type(name, value, "a number")
+    if value < low or not value <= high:  # NaN fails the second test
+        raise InvalidInputError(f"{name} must be from {low:g} to {high:g}, not {show(value)}.")
+    return float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise wrong_type(name, value, "True or False")
+    return value
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidInputError(f"{name} must be one of {', '.join(choices)}; not {show(value)}.")
+    return value
+
+
+def utf8(name: str, value: object) -> bytes:
+    if not isinstance(value, str):
+        raise wrong_type(name, value, "a str")
+    try:
+        if len(value) <= MAX_TEXT_BYTES and len(data := value.encode()) <= MAX_TEXT_BYTES:
+            return data
+    except UnicodeEncodeError as error:
+        raise InvalidInputError(
+            f"{name} has a lone surrogate at index {error.start}, which is not text. "
+            "Remove it, or decode the source with errors='replace'."
+        ) from None
+    raise InvalidInputError(f"{name} is over the limit of {MAX_TEXT_BYTES >> 20} MiB. Split it.")
+
+
+def c_string(name: str, value: object) -> bytes:
+    """Text for a C function that would stop reading at a NUL."""
+    data = utf8(name, value)
+    if not data or b"\0" in data:
+        raise InvalidInputError(f"{name} must not be empty or hold a NUL character.")
+    return data
+
+
+def items(name: str, value: object, wanted: str) -> list[Any]:
+    """The items of a list-like value. Text and mappings iterate too, but never by intent."""
+    if not isinstance(value, str | bytes | bytearray | Mapping) and isinstance(value, Iterable):
+        try:
+            iterator = iter(value)
+        except TypeError:  # a numpy array of no dimensions
+            pass
+        else:
+            return list(iterator)
+    raise wrong_type(name, value, f"a list of {wanted}")
+
+
+def tokens(value: object, n_vocab: int = INT32_MAX) -> list[int]:
+    ids = items("tokens", value, "token ids")
+    if all(type(token) is int and 0 <= token < n_vocab for token in ids):
+        return ids
+    return [integer(f"The token id at index {i}", t, 0, n_vocab - 1) for i, t in enumerate(ids)]
+
+
+def path(name: str, value: object) -> Path:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):
+        raise wrong_type(name, value, "a str or a Path")
+    try:
+        if text and b"\0" not in os.fsencode(text):
+            return Path(os.path.expanduser(text)).absolute()
+    except UnicodeEncodeError:
+        pass
+    raise InvalidInputError(f"{name} is not a usable path: {show(text)}.")

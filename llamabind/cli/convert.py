@@ -1,0 +1,17 @@
+"""`llamabind convert`."""
+
+import click
+
+import llamabind as lb
+
+
+@click.command("convert")
+@click.argument("model")
+@click.argument("output")
+@click.option("-q", "--quantize", help="A type such as Q8_0, Q4_K_M or BF16. The default is F16.")
+@click.option("--revision", help="A branch, tag or commit on the hub.")
+def command(model: str, output: str, quantize: str | None, revision: str | None) -> None:
+    """Write MODEL to OUTPUT as a GGUF file."""
+    click.echo(
+        click.format_filename(lb.convert(model, output, quantize=quantize, revision=revision))
+    )

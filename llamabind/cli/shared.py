@@ -1,0 +1,41 @@
+"""Options and output that several commands have in common."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _combine(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+model_options = _combine(
+    click.option(
+        "--device",
+        default="auto",
+        help="auto, cpu, cuda, vulkan or metal, with an optional :index.",
+    ),
+    click.option("--n-ctx", type=int, help="Tokens of context."),
+    click.option("--threads", type=int, help="CPU threads."),
+)
+sampling_options = _combine(
+    click.option("-n", "--max-tokens", type=int, help="Stop after this many tokens."),
+    click.option("--temperature", type=float, help="0 always picks the likeliest token."),
+    click.option("--seed", type=int, help="Make sampling repeatable."),
+)
+
+
+def write(text: str) -> None:
+    """Print at once. A character that the terminal's encoding lacks becomes a question mark."""
+    encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
+    sys.stdout.flush()

@@ -1,0 +1,1 @@
+"""Model, Context, Batch and Sampler: the thin binding."""

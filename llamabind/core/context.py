@@ -1,0 +1,236 @@
+"""`Context`."""
+
+import functools
+import os
+import threading
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamabind import checks
+from llamabind.core import statefile
+from llamabind.core.batch import Batch
+from llamabind.core.memory import Memory, check_seq
+from llamabind.core.runner import Runner, Stopped
+from llamabind.core.sampler import Sampler
+from llamabind.core.sequences import Sequences
+from llamabind.core.settings import Settings
+from llamabind.core.weights import Weights
+from llamabind.errors import BusyError, ContextOverflowError, InvalidInputError
+from llamabind.prefix import distinct_cells
+from llamabind.runtime import native
+from llamabind.runtime.lifetime import Handle, Lifetime
+from llamabind.samplers import Greedy
+from llamabind.text import utf8_decoder
+
+_QUICK = 16  # tokens that are not worth a thread to keep Ctrl-C prompt
+
+
+class Context(Handle):
+    """A KV cache and the threads that fill it, for one user at a time. See `Model.context`."""
+
+    def __init__(self, model: Handle, weights: Weights, settings: Settings) -> None:
+        self._model, self._weights, self._settings = model, weights, settings
+        self._stream: tuple[object, int] | None = None  # the open stream, and its thread
+        self._life = Lifetime("Context", model._life)
+        with self._life.building():
+            weights.require("a text generator")
+            self._runner = Runner(self._life, weights, weights.plan(settings))
+            self._held = Sequences(self._runner)
+
+    @property
+    def n_ctx(self) -> int:
+        """How many tokens all sequences together can hold."""
+        self._life.check()
+        return self._runner.n_ctx
+
+    @property
+    def n_seq(self) -> int:
+        self._life.check()
+        return self._runner.n_seq
+
+    @property
+    def memory(self) -> Memory:
+        self._life.check()
+        return Memory(self._use)
+
+    def decode(self, tokens_or_batch: Iterable[int] | Batch) -> None:
+        """Evaluate a batch, or append tokens to sequence 0. After an error nothing was added."""
+        with self._use() as held:
+            if not isinstance(batch := tokens_or_batch, Batch):
+                tokens, batch = batch, Batch()
+                batch.add(tokens)
+            if not batch._parts:
+                raise InvalidInputError("The batch is empty. Add tokens to it first.")
+            size = self._weights.vocab.size
+            self._append(
+                [(check_seq(held, s), checks.tokens(t, size), n) for s, t, n in batch._parts]
+            )
+
+    def logits(self, index: int = -1) -> NDArray[np.float32]:
+        """A copy of one output of the last decode: a score for each token of the vocabulary."""
+        with self._use():
+            return self._row(index).copy()
+
+    def sample(self, sampler: Sampler, index: int = -1) -> int:
+        """Pick a token from one output of the last decode. The sampler records it."""
+        with self._use():
+            return self._sample(self._check_sampler(sampler), index)
+
+    def stream(
+        self,
+        prompt: str | Iterable[int],
+        *,
+        sampler: Sampler | None = None,
+        max_tokens: int | None = None,
+        parse_special: bool = False,
+    ) -> Generator[str, None, None]:
+        """Append `prompt` to sequence 0 and yield what follows, greedily unless given a sampler.
+
+        It ends at an end-of-generation token, at `max_tokens` or when the context is full.
+        """
+        with self._use() as held:
+            vocab = self._weights.vocab
+            limit = self.n_ctx if max_tokens is None else checks.integer("max_tokens", max_tokens)
+            checks.flag("parse_special", parse_special)
+            if isinstance(prompt, str):
+                tokens = vocab.tokenize(prompt, False, parse_special)
+                if tokens and not held.tokens[0] and tokens[:1] != vocab.start:
+                    tokens = vocab.start + tokens
+            else:
+                tokens = checks.tokens(prompt, vocab.size)
+            if not tokens and not held.tokens[0]:
+                raise InvalidInputError("The prompt and the context are both empty. Give a prompt.")
+            if sampler is None:
+                sampler = Sampler(self._model, self._weights, [Greedy()])
+            return self._generate(tokens, self._check_sampler(sampler), limit, held.edits)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write every sequence to a file, atomically."""
+        with self._use() as held:
+            used = max((seq + 1 for seq, tokens in enumerate(held.tokens) if tokens), default=0)
+            follows = held.continues_first or held.logits_due
+            header = {
+                "kind": "context",
+                "sequences": held.tokens[:used],
+                "continues_first": follows,
+            }
+            blobs = [functools.partial(self._runner.snapshot, seq) for seq in range(used)]
+            last_row = held.logits[-1:].ravel().view(np.uint8).copy
+            settings = self._settings.cache_format()
+            statefile.write(
+                checks.path("path", path), self._weights, settings, header, [*blobs, last_row]
+            )
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Replace every sequence with those in a saved file. After an error nothing has changed."""
+        with self._use() as held:
+            settings = self._settings.cache_format()
+            state = statefile.read(checks.path("path", path), self._weights, settings, "context")
+            self._check_room(state.sequences)
+            held.restore(state)
+
+    def _check_room(self, sequences: list[list[int]]) -> None:
+        if len(sequences) > self.n_seq:
+            raise InvalidInputError(f"The saved state needs n_seq={len(sequences)} or more.")
+        cells, longest = distinct_cells(sequences), max(map(len, sequences), default=0)
+        if cells > self.n_ctx or longest > self._runner.max_length:
+            raise ContextOverflowError(
+                f"The saved state has {cells} tokens, and n_ctx is {self.n_ctx}. Raise n_ctx."
+            )
+
+    @contextmanager
+    def _use(self, stream: object = None) -> Iterator[Sequences]:
+        with self._life.use(alone=True):
+            current = self._stream
+            if current and current[0] is not stream and current[1] != threading.get_ident():
+                raise BusyError("Another thread is streaming from this Context. Close that stream.")
+            yield self._held
+
+    def _append(self, parts: list[tuple[int, list[int], int]]) -> None:
+        held = self._held
+        work = sum(len(t) + len(held.tokens[seq]) - held.cached[seq] for seq, t, _ in parts)
+        self._runner.stop[0] = 0
+        self._life.check()  # after the line above, which may have undone close()'s signal
+        try:
+            if work <= _QUICK:
+                held.append(parts)
+            else:
+                native.interruptible(lambda: held.append(parts), self._runner.stop)
+        except Stopped:
+            self._life.check()
+            raise
+
+    def _row(self, index: int) -> NDArray[np.float32]:
+        held = self._held
+        if held.logits_due:  # loaded state whose logits this engine cannot use
+            self._repeat_last()
+        if not (rows := len(held.logits)):
+            raise InvalidInputError("There are no logits. Decode a token that asks for them first.")
+        row: NDArray[np.float32] = held.logits[checks.integer("index", index, -rows, rows - 1)]
+        return row
+
+    def _repeat_last(self) -> None:
+        tokens = self._held.tokens[0]
+        last = tokens[-1]
+        self._held.remove(0, len(tokens) - 1, len(tokens))
+        try:
+            self._append([(0, [last], 1)])
+        except BaseException:
+            tokens.append(last)
+            raise
+
+    def _check_sampler(self, sampler: Sampler) -> Sampler:
+        if not isinstance(sampler, Sampler):
+            raise checks.wrong_type("sampler", sampler, "a Sampler from model.sampler(...)")
+        sampler._life.check()
+        if sampler._weights is not self._weights:
+            raise InvalidInputError("The sampler belongs to another model. Use this model's.")
+        return sampler
+
+    def _sample(self, sampler: Sampler, index: int) -> int:
+        with sampler._life.use(alone=True):
+            return sampler._chain.draw(self._row(index))
+
+    def _generate(
+        self, prompt: list[int], sampler: Sampler, limit: int, edits: int
+    ) -> Generator[str, None, None]:
+        vocab, decoder, me = self._weights.vocab, utf8_decoder(), object()
+        try:
+            for step in range(limit + 1):
+                with self._use(me) as held:
+                    if held.edits != edits:
+                        raise BusyError("The Context was changed under this stream. Start another.")
+                    self._stream = me, threading.get_ident()
+                    piece = b""
+                    if step:
+                        if (token := self._next(sampler)) is None:
+                            break
+                        piece = vocab.piece(token)
+                    elif prompt:
+                        self._append([(0, prompt, 1)])
+                    elif not held.continues_first:
+                        self._repeat_last()
+                    edits = held.edits
+                if text := decoder.decode(piece):
+                    yield text
+        finally:
+            if self._stream and self._stream[0] is me:
+                self._stream = None
+        if text := decoder.decode(b"", final=True):
+            yield text
+
+    def _next(self, sampler: Sampler) -> int | None:
+        """Sample a token and append it, so that the context always holds what was yielded."""
+        if len(self._held.tokens[0]) == self._runner.max_length:
+            return None
+        token = self._sample(sampler, -1)
+        if self._weights.vocab.is_eog(token):
+            return None
+        try:
+            self._append([(0, [token], 1)])
+        except ContextOverflowError:  # other sequences fill the rest
+            return None
+        return token

@@ -1,0 +1,139 @@
+"""`Model`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from llamabind import checks
+from llamabind.core.chain import StepLike
+from llamabind.core.context import Context
+from llamabind.core.placement import Placement, SplitMode
+from llamabind.core.sampler import Sampler
+from llamabind.core.settings import KVType, RopeScaling, Settings
+from llamabind.core.weights import Weights
+from llamabind.files.header import read_model
+from llamabind.files.progress import check as check_progress
+from llamabind.files.source import Source, check_digests, locate, verify
+from llamabind.runtime.lifetime import Handle, Lifetime
+
+
+class Model(Handle):
+    """A model's weights and vocabulary: read-only, and shared by any number of contexts.
+
+    `source` is a GGUF file, a folder of safetensors, or a hub name `owner/repo[:Q4_K_M]`.
+    docs/core.md explains the options.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        device: str = "auto",
+        gpu_layers: int | None = None,
+        revision: str | None = None,
+        sha256: str | Sequence[str] | None = None,
+        vocab_only: bool = False,
+        progress: bool | None = None,
+        mmap: bool | None = None,
+        mlock: bool = False,
+        split_mode: SplitMode = "layer",
+        tensor_split: Sequence[float] | None = None,
+        cpu_experts: bool | int = False,
+    ) -> None:
+        placement = Placement(
+            device, gpu_layers, mmap, mlock, split_mode, tensor_split, cpu_experts
+        )
+        placement.params.vocab_only = checks.flag("vocab_only", vocab_only)
+        digests = None if sha256 is None else check_digests(sha256)
+        found = locate(source, revision, check_progress(progress))
+        if digests is not None:
+            verify(found.weights(), digests)
+        headers = read_model(found.path(progress))
+
+        self._life = Lifetime("Model")
+        self._life.survives_fork = not placement.gpus
+        with self._life.building():
+            self._weights = Weights(self._life, headers, placement)
+
+    @property
+    def _open(self) -> Weights:
+        self._life.check()
+        return self._weights
+
+    @property
+    def path(self) -> Path:
+        """The GGUF file that was loaded; the first, of a split model."""
+        return self._open.headers[0].path
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """The file's keys and values, without arrays of over 1,024 items."""
+        return MappingProxyType(self._open.metadata)
+
+    @property
+    def n_vocab(self) -> int:
+        return self._open.vocab.size
+
+    @property
+    def n_ctx_train(self) -> int:
+        return self._open.n_ctx_train
+
+    @property
+    def device(self) -> str:
+        """Where the model runs: "cpu", a GPU such as "cuda:0", or "cuda" for several."""
+        names = list(self._open.placement.gpus) or ["cpu"]
+        return names[0] if len(names) == 1 else names[0].partition(":")[0]
+
+    def tokenize(
+        self, text: str, *, add_special: bool = True, parse_special: bool = False
+    ) -> list[int]:
+        """`add_special` adds BOS or EOS as the model wants; `parse_special` reads control tokens."""
+        with self._life.use():
+            flags = (
+                checks.flag("add_special", add_special),
+                checks.flag("parse_special", parse_special),
+            )
+            return self._weights.vocab.tokenize(text, *flags)
+
+    def detokenize(self, tokens: Iterable[int], *, special: bool = False) -> str:
+        """`special` writes control tokens out."""
+        with self._life.use():
+            ids = checks.tokens(tokens, self.n_vocab)
+            return self._weights.vocab.detokenize(ids, checks.flag("special", special))
+
+    def is_eog(self, token: int) -> bool:
+        """Whether the token ends a generation."""
+        with self._life.use():
+            return self._weights.vocab.is_eog(checks.integer("token", token, 0, self.n_vocab - 1))
+
+    def context(
+        self,
+        *,
+        n_ctx: int | None = None,
+        n_seq: int = 1,
+        threads: int | None = None,
+        kv_type: KVType = "f16",
+        n_batch: int | None = None,
+        n_ubatch: int | None = None,
+        flash_attention: bool | None = None,
+        rope_scaling: RopeScaling | None = None,
+        rope_freq_base: float | None = None,
+    ) -> Context:
+        """A new context, whose `n_seq` sequences share a pool of `n_ctx` tokens."""
+        settings = Settings(
+            n_ctx,
+            n_seq,
+            threads,
+            kv_type,
+            n_batch,
+            n_ubatch,
+            flash_attention,
+            rope_scaling,
+            rope_freq_base,
+        )
+        return Context(self, self._open, settings)
+
+    def sampler(self, *steps: StepLike) -> Sampler:
+        """A new chain of steps from `llamabind.samplers`."""
+        return Sampler(self, self._open, steps)

@@ -1,0 +1,76 @@
+"""Load options: where a model's weights go, and how they are read."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from llamabind import checks
+from llamabind.capi import ffi, lib
+from llamabind.errors import InvalidInputError
+from llamabind.runtime import devices
+
+SplitMode = Literal["layer", "row", "tensor"]
+_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
+
+
+class Placement:
+    """Checked options as `llama_model_params`, with the arrays that those point to."""
+
+    def __init__(
+        self,
+        device: str = "auto",
+        gpu_layers: int | None = None,
+        mmap: bool | None = None,
+        mlock: bool = False,
+        split_mode: SplitMode = "layer",
+        tensor_split: Sequence[float] | None = None,
+        cpu_experts: bool | int = False,
+    ) -> None:
+        self.gpus = devices.select(device)
+        self.params = params = ffi.new(
+            "struct llama_model_params *", lib.llama_model_default_params()
+        )
+        self._arrays: list[Any] = []
+
+        if gpu_layers is not None:
+            params.n_gpu_layers = checks.integer("gpu_layers", gpu_layers, -1)
+            if gpu_layers == 0 and device == "auto":
+                self.gpus = {}
+        checks.choice("split_mode", split_mode, ("layer", "row", "tensor"))
+        if not self.gpus and (gpu_layers or tensor_split is not None or split_mode != "layer"):
+            raise InvalidInputError(
+                f"gpu_layers, split_mode and tensor_split need a GPU, and device={device!r} is the "
+                "CPU here. Leave them out, or see `llamabind doctor`."
+            )
+        params.devices = self._keep("ggml_backend_dev_t[]", [*self.gpus.values(), ffi.NULL])
+        params.split_mode = getattr(lib, f"LLAMA_SPLIT_MODE_{split_mode.upper()}")
+        if tensor_split is not None:
+            shares = checks.items("tensor_split", tensor_split, "numbers")
+            shares = [checks.number("A share in tensor_split", share, 0) for share in shares]
+            if len(shares) != len(self.gpus) or not any(shares):
+                raise InvalidInputError(
+                    f"tensor_split needs a share for each of {list(self.gpus)}."
+                )
+            padding = [0.0] * (lib.llama_max_devices() - len(shares))
+            params.tensor_split = self._keep("float[]", shares + padding)
+
+        mapped = mmap is None or checks.flag("mmap", mmap)
+        if checks.flag("mlock", mlock):
+            params.load_mode = (
+                lib.LLAMA_LOAD_MODE_MMAP_MLOCK if mapped else lib.LLAMA_LOAD_MODE_MLOCK
+            )
+        elif mmap is not None:
+            params.load_mode = lib.LLAMA_LOAD_MODE_MMAP if mapped else lib.LLAMA_LOAD_MODE_NONE
+
+        if cpu_experts is not True and cpu_experts is not False:
+            checks.integer("cpu_experts", cpu_experts, 0, 512)
+        if cpu_experts and self.gpus:
+            layers = r"\d+" if cpu_experts is True else "|".join(map(str, range(cpu_experts)))
+            pattern = self._keep("char[]", rf"blk\.({layers}){_EXPERTS}".encode())
+            rules = [(pattern, lib.ggml_backend_cpu_buffer_type()), (ffi.NULL, ffi.NULL)]
+            params.tensor_buft_overrides = self._keep(
+                "struct llama_model_tensor_buft_override[]", rules
+            )
+
+    def _keep(self, ctype: str, values: object) -> Any:
+        self._arrays.append(ffi.new(ctype, values))
+        return self._arrays[-1]

@@ -1,0 +1,131 @@
+"""One native context, with no lock and no record of its tokens. Its owner provides both."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamabind.capi import ffi, lib
+from llamabind.core.settings import MAX_N_CTX
+from llamabind.core.weights import Weights
+from llamabind.errors import InvalidInputError, NativeError
+from llamabind.runtime import host, native
+from llamabind.runtime.lifetime import Lifetime
+
+
+class PoolFull(Exception):
+    """The step did not fit in the KV cache, and added nothing."""
+
+
+class Stopped(Exception):
+    """The stop flag ended the step part of the way."""
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of a sequence, of which the last `n_outputs` give logits."""
+
+    seq: int
+    pos: int
+    tokens: list[int]
+    n_outputs: int
+
+
+class Runner:
+    def __init__(self, life: Lifetime, weights: Weights, params: Any) -> None:
+        self.weights = weights
+        self.stop = stop = ffi.new("int32_t *")
+        life.on_close.append(lambda: stop.__setitem__(0, 1))
+        cpus = 0 if weights.placement.gpus else host.usable_cpus()
+        with weights.creating:
+            self.context = context = lib.lb_context_new(weights.raw, params[0], stop, cpus)
+        if not context:
+            raise InvalidInputError(
+                f"Could not create a context with these options: {native.reason()}"
+            )
+        life.on_free.append(lambda: (lib.lb_context_free(context), stop))
+        native.sync_logs()
+
+        self.raw = lib.lb_context_raw(context)
+        self._memory = lib.llama_get_memory(self.raw)
+        if not params.embeddings and not (self._memory and lib.llama_get_causal_attn(self.raw)):
+            raise InvalidInputError("This model reads text both ways, so it cannot generate.")
+        self.n_ctx: int = lib.llama_n_ctx(self.raw)
+        self.n_batch: int = lib.llama_n_batch(self.raw)
+        self.n_seq: int = params.n_seq_max
+        self.n_outputs: int = params.n_outputs_max
+        # A table of learned positions has no row past the trained length.
+        learned = not weights.rotary and not weights.recurrent
+        self.max_length: int = min(self.n_ctx, (learned and weights.n_ctx_train) or MAX_N_CTX)
+        # Whether part of a sequence's past is overwritten, so that it cannot simply go back.
+        self.forgets = weights.recurrent or weights.window > 0
+
+    def step(
+        self, spans: Sequence[Span], draws: Any = (), logits: NDArray[np.float32] | None = None
+    ) -> None:
+        """Run one batch. After a failure other than `PoolFull`, `repair` each sequence."""
+        shapes = [(span.seq, span.pos, len(span.tokens), span.n_outputs) for span in spans]
+        tokens = [token for span in spans for token in span.tokens]
+        out = ffi.NULL if logits is None else ffi.from_buffer("float[]", logits)
+        status = lib.lb_step(self.context, shapes, len(shapes), tokens, draws, len(draws), out)
+        self.check(status)
+
+    def check(self, status: int) -> None:
+        if status == lib.LB_FULL:
+            raise PoolFull
+        if status == lib.LB_ABORTED:
+            raise Stopped
+        if status != lib.LB_OK:
+            raise NativeError(f"The model failed to run: {native.reason()}")
+        native.sync_logs()
+
+    def length(self, seq: int) -> int:
+        return int(lib.llama_memory_seq_pos_max(self._memory, seq) + 1)
+
+    def truncate(self, seq: int, length: int) -> int:
+        """Keep a sequence's first `length` positions if the model can, else none. Returns how many."""
+        if length and lib.llama_memory_seq_rm(self._memory, seq, length, -1):
+            window = 0 if self.weights.recurrent else self.weights.window
+            if not window:
+                return length
+            # Removal succeeds even when the window before `length` is gone.
+            if 0 <= lib.llama_memory_seq_pos_min(self._memory, seq) <= max(0, length - window + 1):
+                return length
+        lib.llama_memory_seq_rm(self._memory, seq, -1, -1)
+        return 0
+
+    def repair(self, seq: int, length: int) -> int:
+        """`truncate` after a broken step, which may have half written a recurrent state."""
+        return self.truncate(seq, 0 if self.weights.recurrent else length)
+
+    def share(self, source: int, target: int) -> None:
+        """Let `target` refer to all of `source`. No data is copied."""
+        lib.llama_memory_seq_rm(self._memory, target, -1, -1)
+        lib.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    @property
+    def can_shift(self) -> bool:
+        return not self.forgets and self.weights.rotary and lib.llama_memory_can_shift(self._memory)
+
+    def cut(self, seq: int, start: int, end: int) -> None:
+        """Remove a range and move what follows into its place. Needs `can_shift`."""
+        lib.llama_memory_seq_rm(self._memory, seq, start, end)
+        lib.llama_memory_seq_add(self._memory, seq, end, -1, start - end)
+
+    def snapshot(self, seq: int, *, partial: bool = False) -> NDArray[np.uint8]:
+        """A sequence's cache; with `partial`, only the part that a model which `forgets` overwrites."""
+        flags = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
+        data = np.empty(lib.llama_state_seq_get_size_ext(self.raw, seq, flags), np.uint8)
+        pointer = ffi.from_buffer("uint8_t[]", data)
+        if not lib.llama_state_seq_get_data_ext(self.raw, pointer, len(data), seq, flags):
+            raise NativeError("llama.cpp could not read out the KV cache.")
+        return data
+
+    def restore(self, seq: int, data: NDArray[np.uint8], *, partial: bool = False) -> bool:
+        """Undo `snapshot`. On failure the sequence is left empty."""
+        flags = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
+        pointer = ffi.from_buffer("uint8_t[]", data)
+        if len(data) and lib.llama_state_seq_set_data_ext(self.raw, pointer, len(data), seq, flags):
+            return True
+        self.truncate(seq, 0)
+        return False

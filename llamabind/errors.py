@@ -1,0 +1,41 @@
+"""Every error that llamabind raises on purpose."""
+
+
+class Error(Exception):
+    """The base of llamabind's errors."""
+
+
+class InvalidInputError(Error, ValueError):
+    """An argument cannot be honoured. The object it was given to is still usable."""
+
+
+class WrongTypeError(InvalidInputError, TypeError):
+    """An argument of the wrong type, which callers may catch as either of its bases."""
+
+
+class ContextOverflowError(InvalidInputError):
+    """The tokens do not fit in the context."""
+
+
+class ClosedError(Error):
+    """The object, or the model it was built on, has been closed."""
+
+
+class BusyError(Error):
+    """The context or sampler is being used by someone else."""
+
+
+class ForkError(Error):
+    """The object was made before a fork, and cannot work in the child."""
+
+
+class ModelLoadError(Error):
+    """A model could not be found, downloaded, converted or read."""
+
+
+class BackendError(Error):
+    """The native libraries, a device or enough memory could not be had."""
+
+
+class NativeError(Error):
+    """llama.cpp failed while it was computing."""

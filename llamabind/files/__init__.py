@@ -1,0 +1,1 @@
+"""How a name becomes local GGUF files."""

@@ -1,0 +1,33 @@
+"""Safetensors to GGUF, without torch. The only code here that knows model families."""
+
+from pathlib import Path
+
+from llamabind.errors import Error, ModelLoadError
+from llamabind.files.converter import llama
+from llamabind.files.converter.checkpoint import Checkpoint
+from llamabind.files.converter.output import Output
+from llamabind.files.repository import Folder
+
+ARCHITECTURES = dict.fromkeys(llama.ARCHITECTURES, llama.describe)
+
+
+def write_gguf(
+    repository: Folder, weights: list[str], path: Path, kind: str | None, progress: bool | None
+) -> None:
+    """Write matrices as `kind`, or with None in the type they already have."""
+    try:
+        checkpoint = Checkpoint(repository, weights)
+        if checkpoint.architecture not in ARCHITECTURES:
+            raise checkpoint.unsupported(
+                f"its architecture is {checkpoint.architecture}, and llamabind converts only "
+                + ", ".join(ARCHITECTURES)
+            )
+        output: Output = ARCHITECTURES[checkpoint.architecture](checkpoint)
+        output.write(path, kind, progress)
+    except (Error, OSError):
+        raise
+    except Exception as error:  # the files are someone's JSON, and can be wrong in any way
+        raise ModelLoadError(
+            f"{repository.name} has a malformed config, tokenizer or tensor "
+            f"({type(error).__name__}: {error}). Download it again, or use a GGUF of it."
+        ) from error

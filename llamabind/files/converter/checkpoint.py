@@ -1,0 +1,102 @@
+"""Reading a transformers checkpoint: its JSON files, and its tensors a block at a time."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamabind.errors import ModelLoadError
+from llamabind.files.header import SHARD, refuse_placeholder
+from llamabind.files.repository import Folder
+
+MAX_JSON_BYTES = 100 << 20
+_STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def read(self, start: int, count: int) -> NDArray[np.float32]:
+        """`count` values of the flattened tensor."""
+        stored = np.dtype(_STORED_AS[self.dtype])
+        values = np.fromfile(self.path, stored, count, offset=self.offset + start * stored.itemsize)
+        if self.dtype == "BF16":
+            return (values.astype(np.uint32) << 16).view(np.float32)
+        return values.astype(np.float32)
+
+
+class Checkpoint:
+    def __init__(self, repository: Folder, weights: list[str]) -> None:
+        self.repository, self._weights = repository, weights
+        self.config: dict[str, Any] = self.json("config.json")
+        self.architecture = str((self.config.get("architectures") or ["not stated"])[0])
+
+    def unsupported(self, why: str) -> ModelLoadError:
+        name = Path(self.repository.name).name
+        return ModelLoadError(
+            f"{self.repository.name} cannot be converted: {why}. Look for a GGUF of it at "
+            f"https://huggingface.co/models?library=gguf&search={name}, or make one with "
+            "llama.cpp's convert_hf_to_gguf.py."
+        )
+
+    def text(self, name: str) -> str | None:
+        if name not in self.repository.files:
+            return None
+        path = self.repository.fetch(name)
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ModelLoadError(f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB.")
+        data = path.read_bytes()
+        refuse_placeholder(path, data)
+        return data.decode(json.detect_encoding(data))
+
+    def json(self, name: str) -> Any:
+        """A JSON file's content, or an empty dict if there is no such file."""
+        try:
+            return json.loads(self.text(name) or "{}")
+        except ValueError as error:
+            raise ModelLoadError(
+                f"{name} of {self.repository.name} is not JSON: {error}."
+            ) from None
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        if "quantization_config" in self.config:
+            raise self.unsupported("its weights are already quantized")
+        shard = SHARD.fullmatch(self._weights[0].replace(".safetensors", ".gguf"))
+        if shard and int(shard[3]) != len(self._weights):
+            raise ModelLoadError(
+                f"A shard is missing: {self.repository.name} has {len(self._weights)} safetensors "
+                f"files of {int(shard[3])}. Download the rest."
+            )
+        files = [self.repository.fetch(name) for name in self._weights]
+        return {name: tensor for path in files for name, tensor in self._index(path).items()}
+
+    def _index(self, path: Path) -> dict[str, StoredTensor]:
+        damaged = ModelLoadError(f"{path} is truncated or damaged. Download it again.")
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            refuse_placeholder(path, file.peek(32))
+            length = int.from_bytes(file.read(8), "little")
+            if length > min(MAX_JSON_BYTES, size - 8):
+                raise damaged
+            entries = json.loads(file.read(length))
+        entries.pop("__metadata__", None)
+        tensors = {}
+        for name, entry in entries.items():
+            dtype, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+            if name.endswith(("position_ids", "inv_freq")):  # buffers, not weights
+                continue
+            if dtype not in _STORED_AS:
+                raise self.unsupported(f"{name} has type {dtype}")
+            expected = math.prod(shape) * np.dtype(_STORED_AS[dtype]).itemsize
+            if min(shape) < 1 or start < 0 or end - start != expected or 8 + length + end > size:
+                raise damaged
+            tensors[name] = StoredTensor(path, 8 + length + start, dtype, tuple(shape))
+        return tensors

@@ -1,0 +1,95 @@
+"""Llama, and the models that differ from it only in biases and norms."""
+
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from llamabind.files.converter.checkpoint import Checkpoint
+from llamabind.files.converter.output import Output
+from llamabind.files.converter.tokenizer import add_vocabulary
+
+ARCHITECTURES = {
+    "LlamaForCausalLM": gguf.MODEL_ARCH.LLAMA,
+    "MistralForCausalLM": gguf.MODEL_ARCH.LLAMA,
+    "Qwen2ForCausalLM": gguf.MODEL_ARCH.QWEN2,
+    "Qwen3ForCausalLM": gguf.MODEL_ARCH.QWEN3,
+}
+
+
+def describe(checkpoint: Checkpoint) -> Output:
+    config, architecture = checkpoint.config, ARCHITECTURES[checkpoint.architecture]
+    if config.get("hidden_act", "silu") != "silu":
+        raise checkpoint.unsupported(f"its activation is {config['hidden_act']}")
+    heads = config["num_attention_heads"]
+    head_size = config.get("head_dim") or config["hidden_size"] // heads
+    output = Output(checkpoint, architecture, config["num_hidden_layers"])
+    writer = output.writer
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(_context_length(config))
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(config.get("num_key_value_heads") or heads)
+    writer.add_key_length(head_size)
+    writer.add_value_length(head_size)
+    writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
+    writer.add_vocab_size(config["vocab_size"])
+    _add_rope(output, checkpoint, config, head_size)
+    _add_sampling(writer, checkpoint.json("generation_config.json"))
+    add_vocabulary(writer, checkpoint, config["vocab_size"])
+
+    for stored_name, tensor in checkpoint.tensors().items():
+        name = output.name(stored_name)
+        rotated = architecture == gguf.MODEL_ARCH.LLAMA and (
+            ".attn_q." in name or ".attn_k." in name
+        )
+        output.add(name, tensor, head_size=head_size if rotated else 0)
+    return output
+
+
+def _context_length(config: dict[str, Any]) -> Any:
+    # These architectures run without a sliding window, so they are exact only within it.
+    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
+    return min(config["max_position_embeddings"], window or config["max_position_embeddings"])
+
+
+def _add_rope(output: Output, checkpoint: Checkpoint, config: dict[str, Any], size: int) -> None:
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    base = rope.get("rope_theta") or config.get("rope_theta", 10000.0)
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    output.writer.add_rope_dimension_count(size)
+    output.writer.add_rope_freq_base(base)
+    tuned = rope.keys() & {"attention_factor", "beta_fast", "beta_slow", "mscale"}
+    if kind == "llama3" and size <= 4096:
+        output.add_values("rope_freqs.weight", _llama3_factors(rope, base, size))
+    elif kind in ("linear", "yarn") and not tuned:
+        output.writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
+        output.writer.add_rope_scaling_factor(rope["factor"])
+        if original := rope.get("original_max_position_embeddings"):
+            output.writer.add_rope_scaling_orig_ctx_len(original)
+    elif kind != "default":
+        raise checkpoint.unsupported(f"its RoPE scaling is {rope}")
+
+
+def _llama3_factors(rope: dict[str, Any], base: float, size: int) -> NDArray[np.float32]:
+    """Slow rotations are stretched by `factor`, fast ones are kept, and those between blend."""
+    turns = rope["original_max_position_embeddings"] / (
+        2 * np.pi * base ** (np.arange(0, size, 2) / size)
+    )
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+    return np.asarray(1 / (kept + (1 - kept) / rope["factor"]), np.float32)
+
+
+def _add_sampling(writer: gguf.GGUFWriter, generation: dict[str, Any]) -> None:
+    for key, add in (
+        ("temperature", writer.add_sampling_temp),
+        ("top_k", writer.add_sampling_top_k),
+        ("top_p", writer.add_sampling_top_p),
+        ("min_p", writer.add_sampling_min_p),
+        ("repetition_penalty", writer.add_sampling_penalty_repeat),
+    ):
+        if generation.get(key) is not None:
+            add(generation[key])

@@ -1,0 +1,21 @@
+"""Comparing token lists. Pure logic."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+
+
+def common_length(a: list[int], b: list[int]) -> int:
+    """The length of the longest common prefix."""
+    limit, n, stride = min(len(a), len(b)), 0, 16
+    while n + stride <= limit and a[n : n + stride] == b[n : n + stride]:
+        n, stride = n + stride, stride * 2
+    while stride := stride // 2:  # slices compare in C
+        if n + stride <= limit and a[n : n + stride] == b[n : n + stride]:
+            n += stride
+    return n
+
+
+def distinct_cells(sequences: Iterable[list[int]]) -> int:
+    """How many tokens there are when each common prefix counts once."""
+    ordered = sorted(sequences)
+    return sum(map(len, ordered)) - sum(common_length(a, b) for a, b in pairwise(ordered))

@@ -1,0 +1,1 @@
+"""Start-up, devices, logging and the lifetime of native objects."""

@@ -1,0 +1,82 @@
+"""How much of this machine the process may use."""
+
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path("/")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders whose limits apply to us: our cgroup's and its ancestors', version 1 or 2."""
+    for line in _read(ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            for folder in (group, *group.parents):
+                yield ROOT / "sys/fs/cgroup" / controllers / folder
+
+
+def _affinity() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def usable_cpus() -> int:
+    """How many threads can run at once, by affinity and cgroup quota."""
+    limits = [len(_affinity())]
+    for folder in _cgroups("cpu"):
+        quota, _, period = _read(folder / "cpu.max").partition(" ")
+        quota = quota or _read(folder / "cpu.cfs_quota_us")
+        period = period or _read(folder / "cpu.cfs_period_us")
+        if quota.isdigit() and period.isdigit():
+            limits.append(max(1, math.floor(int(quota) / int(period))))
+    return min(limits)
+
+
+def _physical_cores() -> int:
+    if sys.platform == "darwin":
+        # Performance cores only: every thread waits for the slowest.
+        for key in ("hw.perflevel0.physicalcpu", "hw.physicalcpu"):
+            count = subprocess.run(["/usr/sbin/sysctl", "-n", key], capture_output=True).stdout
+            if count.strip().isdigit():
+                return int(count)
+    if sys.platform == "win32":
+        return max(1, len(_affinity()) // 2)
+    cpus = ROOT / "sys/devices/system/cpu"
+    return len({_read(cpus / f"cpu{i}/topology/thread_siblings_list") or i for i in _affinity()})
+
+
+def default_threads() -> int:
+    return min(_physical_cores(), usable_cpus())
+
+
+def _figures(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0].rstrip(":"): int(row[1]) for row in rows}
+
+
+def available_memory() -> int | None:
+    """Bytes that can be allocated without swapping or meeting a cgroup's limit, where known."""
+    limits = []
+    if kib := _figures(ROOT / "proc/meminfo").get("MemAvailable"):
+        limits.append(kib * 1024)
+    for folder in _cgroups("memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.isdigit():
+            stat = _figures(
+                folder / "memory.stat"
+            )  # the page cache gives way, so it is not counted
+            limits.append(max(0, int(limit) - stat.get("anon", stat.get("total_rss", 0))))
+    return min(limits, default=None)

@@ -1,0 +1,107 @@
+"""What every call into the shim shares: start-up, logs, failure reasons and Ctrl-C."""
+
+import contextlib
+import functools
+import logging
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from llamabind.capi import ffi, lib
+from llamabind.errors import InvalidInputError, NativeError
+
+T = TypeVar("T")
+
+logging.getLogger("llamabind").addHandler(logging.NullHandler())
+_logger = logging.getLogger("llamabind.native")
+_LEVELS = {1: logging.DEBUG, 2: logging.INFO, 3: logging.WARNING, 4: logging.ERROR}
+
+
+@functools.cache
+def _start() -> Any:
+    lib.llama_backend_init()
+    return lib.lb_log_length()
+
+
+def sync_logs() -> None:
+    """Pass queued native lines to `logging`, and have the queue follow the logger's level."""
+    _set_level(_logger.getEffectiveLevel())
+    if _start()[0]:
+        for line in fields(lib.lb_log_drain()):
+            _logger.log(_LEVELS[line[0]], "%s", line[1:].decode(errors="replace").rstrip())
+
+
+@functools.lru_cache(maxsize=1)
+def _set_level(level: int) -> None:
+    lib.lb_log_level(min((ours for ours in _LEVELS if _LEVELS[ours] >= level), default=5))
+
+
+def text(pointer: Any) -> str:
+    return str(ffi.string(pointer).decode(errors="replace")) if pointer else ""
+
+
+def fields(packed: Any) -> list[bytes]:
+    """Unpack an `lb_fields`."""
+    data, offset, result = ffi.unpack(packed.data, packed.size), 0, []
+    while offset < len(data):
+        start = offset + 4
+        offset = start + struct.unpack_from("I", data, offset)[0]
+        result.append(data[start:offset])
+    return result
+
+
+def reason() -> str:
+    """Why this thread's last shim call failed."""
+    lines = text(lib.lb_error()).splitlines()
+    sync_logs()
+    return "; ".join(dict.fromkeys(filter(None, map(str.strip, lines)))) or "no reason was given"
+
+
+def check(status: int, doing: str) -> None:
+    if status != lib.LB_OK:
+        kind = InvalidInputError if status == lib.LB_INVALID else NativeError
+        raise kind(f"Could not {doing}: {reason()}")
+
+
+def interruptible(work: Callable[[], T], stop: Any) -> T:
+    """Run long native work so that Ctrl-C sets `stop[0]`, which the work must obey.
+
+    Python runs signal handlers only on the main thread, and not during a native call.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return work()
+    results: list[T] = []
+    errors: list[BaseException] = []
+    turn = threading.Lock()  # held by the helper while it works, then kept by us
+
+    def run() -> None:
+        try:
+            if turn.acquire(blocking=False):
+                try:
+                    results.append(work())
+                finally:
+                    turn.release()
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            done.set()
+
+    done = threading.Event()
+    try:
+        try:
+            threading.Thread(target=run, name="llamabind-call", daemon=True).start()
+        except RuntimeError:  # no new threads: the interpreter is exiting
+            run()
+        while not done.wait(0.5):  # Windows cannot interrupt an endless wait
+            pass
+    except BaseException:
+        stop[0] = 1
+        while True:  # the caller may free what the work uses, so a second Ctrl-C must wait too
+            with contextlib.suppress(KeyboardInterrupt):
+                turn.acquire()
+                break
+        raise
+    if errors:
+        raise errors.pop()
+    return results[0]
