@@ -1,0 +1,39 @@
+from click.testing import CliRunner
+
+import llamabind as lb
+from llamabind.capi import _loader
+from llamabind.cli import main
+from tests import checkpoints
+
+
+def run(*args, **options):
+    return CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False, **options)
+
+
+def test_complete(quick):
+    assert run("complete", quick.path, "The capital of France is", "-n", 1).stdout == " Paris\n"
+    sampled = [
+        run("complete", quick.path, "Once", "-n", 12, "--seed", seed).stdout for seed in (1, 1, 2)
+    ]
+    assert sampled[0] == sampled[1] != sampled[2]
+
+
+def test_an_error_is_one_line():
+    result = run("complete", "absent.gguf", "Hi")
+    assert (result.exit_code, result.stderr.count("\n")) == (1, 1)
+    assert "absent.gguf does not exist" in result.stderr
+
+
+def test_convert(tmp_path):
+    checkpoints.make(tmp_path)
+    assert run("convert", tmp_path, tmp_path / "m.gguf", "--quantize", "Q8_0").exit_code == 0
+    assert lb.Model(tmp_path / "m.gguf").metadata["general.file_type"] == 7
+
+
+def test_doctor():
+    lines = dict(line.split(maxsplit=1) for line in run("doctor").stdout.splitlines() if line)
+    assert lines["llamabind"] == lb.__version__
+    assert lines["llama.cpp"] == _loader.build_info()["pin"]
+    assert lines["CPU"].startswith("variant ")
+    assert lines["cpu"] == "loaded"
+    assert "not built in" in lines["metal"]

@@ -1,0 +1,69 @@
+"""A stand-in for the Hugging Face hub on loopback, which serves folders as repositories."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        self.server.requests.append((self.command, path))
+        info = re.fullmatch(r"/api/models/(\w+/\w+)(?:/revision/(.+))?", path)
+        match = info or re.fullmatch(r"/(\w+/\w+)/resolve/([^/]+)/(.+)", path)
+        if not match or not (folder := self.server.root / match[1]).is_dir():
+            self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        elif match[2] not in (None, "main", COMMIT):
+            self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
+        elif info:
+            files = [
+                {"rfilename": str(p.relative_to(folder))} for p in folder.rglob("*") if p.is_file()
+            ]
+            self.reply(
+                200, json.dumps({"id": match[1], "sha": COMMIT, "siblings": files}).encode(), {}
+            )
+        else:
+            data = (folder / match[3]).read_bytes()
+            self.reply(
+                200,
+                data,
+                {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'},
+            )
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": str(len(body))}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@contextmanager
+def serve(root):
+    """Yields the server, with `requests` and the `env` that points a process at it."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.root, server.requests = root, []
+        server.env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(root / "home"),
+            "HF_HUB_CACHE": str(root / "home" / "hub"),
+            "LLAMABIND_CACHE": str(root / "cache"),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

@@ -1,0 +1,94 @@
+"""Make the figures in this folder, from tokenizers import Tokenizer
+from transformers and upstream's converter: `make reference`."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+HERE = Path(__file__).parent
+UPSTREAM = HERE.parents[1] / "vendor" / "llama.cpp"
+sys.path[:0] = [str(HERE.parents[1]), str(UPSTREAM / "gguf-py")]
+
+import gguf  # noqa: E402
+
+from tests import checkpoints  # noqa: E402
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = ["The capital of France is", "def fibonacci(n):", "Zoë's café serves 3 kinds of"]
+
+
+def logprobs(model, tokens):
+    """Of each token after the first."""
+    rows = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+    return [round(rows[i, token].item(), 5) for i, token in enumerate(tokens[1:])]
+
+
+def generation():
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    for prompt in PROMPTS:
+        ids = tokenizer(prompt).input_ids
+        tokens = model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=24)[0].tolist()
+        text = tokenizer.decode(tokens[len(ids) :], skip_special_tokens=True)
+        yield {
+            "prompt": prompt,
+            "n_prompt": len(ids),
+            "tokens": tokens,
+            "text": text,
+            "logprobs": logprobs(model, tokens),
+        }
+
+
+def families():
+    for family in checkpoints.FAMILIES:
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoints.make(Path(folder), family)
+            model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+            tokens = [(i * i * 7 + 3) % 260 for i in range(48)]
+            tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+            ids = [tokenizer.encode(text).ids for text in checkpoints.TEXTS]
+            yield {
+                "family": family,
+                "ids": ids,
+                "tokens": tokens,
+                "logprobs": logprobs(model, tokens),
+            }
+
+
+def converted():
+    """A digest of the tensors, and one of the vocabulary, that upstream's converter writes."""
+    for kind in ("f16", "bf16"):
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, UPSTREAM / "convert_hf_to_gguf.py", snapshot_download(SMOL)]
+            subprocess.run(
+                [*command, "--outtype", kind, "--outfile", f"{folder}/m.gguf"],
+                check=True,
+                capture_output=True,
+            )
+            reader = gguf.GGUFReader(f"{folder}/m.gguf")
+            tensors = hashlib.sha256()
+            for tensor in sorted(reader.tensors, key=lambda tensor: tensor.name):
+                tensors.update(
+                    f"{tensor.name} {tensor.tensor_type.name} {tensor.shape.tolist()}".encode()
+                )
+                tensors.update(tensor.data.tobytes())
+            keys = ("tokens", "token_type", "merges", "pre", "bos_token_id", "eos_token_id")
+            vocabulary = [reader.fields[f"tokenizer.ggml.{key}"].contents() for key in keys]
+            digest = hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
+            yield {"type": kind, "tensors": tensors.hexdigest(), "keys": keys, "vocabulary": digest}
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    for make in (generation, families, converted):
+        if make.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            rows = ",\n".join(json.dumps(row) for row in make())
+            (HERE / f"{make.__name__}.json").write_text(f"[\n{rows}\n]\n")

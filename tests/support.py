@@ -1,0 +1,80 @@
+"""Names and helpers that the tests share."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+ROOT = Path(__file__).parents[1]
+UPSTREAM = ROOT / "vendor" / "llama.cpp"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# One of each kind of memory: plain, sliding-window, recurrent, and two hybrids.
+MEMORY_KINDS = ["llama", "gemma2", "mamba", "lfm2", "qwen35"]
+
+
+def tiny_path(architecture, layout="dense"):
+    return ROOT / "build" / "tiny" / f"{architecture}-{layout}.gguf"
+
+
+def vocab_path(name):
+    return UPSTREAM / "models" / f"ggml-vocab-{name}.gguf"
+
+
+def reference(name):
+    return json.loads((ROOT / "tests" / "reference" / f"{name}.json").read_text())
+
+
+def python_command(code, *args):
+    source = "import os, sys, time, threading\nimport llamabind as lb\n" + textwrap.dedent(code)
+    return [sys.executable, "-c", source, *map(str, args)]
+
+
+def run_python(code, *args, env=None, cwd=None, timeout=120):
+    """Run code in a fresh process, which must exit with 0 and print nothing to stderr."""
+    done = subprocess.run(
+        python_command(code, *args),
+        env={**os.environ, **{key: str(value) for key, value in (env or {}).items()}},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
+    return done.stdout.strip()
+
+
+def log_softmax(logits):
+    shifted = np.asarray(logits, np.float64) - np.max(logits)
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+def rewrite_gguf(source, target, metadata=None, tensors=None, **options):
+    """Copy a GGUF with upstream's reader and writer. A value of None removes a key or tensor."""
+    reader = gguf.GGUFReader(source)
+    metadata = dict(metadata or {})
+    architecture = reader.fields["general.architecture"].contents()
+    writer = gguf.GGUFWriter(target, metadata.pop("general.architecture", architecture), **options)
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture" and key not in metadata:
+            value = field.contents()
+            if value != []:
+                writer.add_key_value(key, value, field.types[0], field.types[-1])
+    for key, value in metadata.items():
+        if value is not None:
+            kind = gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(
+                key, value, gguf.GGUFValueType.UINT32 if type(value) is int else kind
+            )
+    for name, data in ({t.name: t.data for t in reader.tensors} | (tensors or {})).items():
+        if data is not None:
+            writer.add_tensor(name, data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target
