@@ -9,7 +9,7 @@ export PATH := $(CURDIR)/$(BIN):$(CURDIR)/build/tools/bin:$(PATH)
 .PHONY: demo test lint format install test-install reference peers bench-core FORCE
 
 demo: install
-	$(BIN)/llamabind complete $(MODEL) "The three largest cities in Europe are" --max-tokens 60
+	$(BIN)/llamabind chat $(MODEL) "Why is the sky blue?" --max-tokens 120 </dev/null
 
 test: lint build/tiny/done
 	$(BIN)/pytest

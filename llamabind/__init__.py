@@ -9,13 +9,16 @@ import typing as _typing
 from llamabind.errors import (
     BackendError,
     BusyError,
+    CancelledError,
     ClosedError,
     ContextOverflowError,
+    DeadlineError,
     Error,
     ForkError,
     InvalidInputError,
     ModelLoadError,
     NativeError,
+    OverloadedError,
 )
 
 __version__ = "0.1.0"
@@ -23,11 +26,20 @@ __version__ = "0.1.0"
 # Imported on first use, so that `import llamabind` loads neither numpy nor a native library.
 _HOMES = {
     "Batch": "core.batch",
+    "Chunk": "engine.results",
     "Context": "core.context",
     "Device": "runtime.devices",
+    "Engine": "engine.engine",
+    "Generation": "engine.generation",
+    "Logprob": "engine.results",
     "Model": "core.model",
+    "Result": "engine.results",
     "RopeScaling": "core.settings",
     "Sampler": "core.sampler",
+    "Stats": "engine.results",
+    "ToolCall": "engine.results",
+    "ToolCallDelta": "engine.results",
+    "Usage": "engine.results",
     "convert": "files.export",
     "devices": "runtime.devices",
 }
@@ -38,6 +50,17 @@ if _typing.TYPE_CHECKING:
     from llamabind.core.model import Model
     from llamabind.core.sampler import Sampler
     from llamabind.core.settings import RopeScaling
+    from llamabind.engine.engine import Engine
+    from llamabind.engine.generation import Generation
+    from llamabind.engine.results import (
+        Chunk,
+        Logprob,
+        Result,
+        Stats,
+        ToolCall,
+        ToolCallDelta,
+        Usage,
+    )
     from llamabind.files.export import convert
     from llamabind.runtime.devices import Device, devices
 else:
@@ -58,18 +81,30 @@ __all__ = [
     "BackendError",
     "Batch",
     "BusyError",
+    "CancelledError",
+    "Chunk",
     "ClosedError",
     "Context",
     "ContextOverflowError",
+    "DeadlineError",
     "Device",
+    "Engine",
     "Error",
     "ForkError",
+    "Generation",
     "InvalidInputError",
+    "Logprob",
     "Model",
     "ModelLoadError",
     "NativeError",
+    "OverloadedError",
+    "Result",
     "RopeScaling",
     "Sampler",
+    "Stats",
+    "ToolCall",
+    "ToolCallDelta",
+    "Usage",
     "convert",
     "devices",
 ]

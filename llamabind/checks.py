@@ -11,6 +11,7 @@ from llamabind.errors import InvalidInputError, WrongTypeError
 
 INT32_MAX = 2**31 - 1
 MAX_TEXT_BYTES = 64 << 20
+MAX_DEPTH = 64
 
 
 def show(value: object) -> str:
@@ -92,6 +93,26 @@ def tokens(value: object, n_vocab: int = INT32_MAX) -> list[int]:
     if all(type(token) is int and 0 <= token < n_vocab for token in ids):
         return ids
     return [integer(f"The token id at index {i}", t, 0, n_vocab - 1) for i, t in enumerate(ids)]
+
+
+def plain(name: str, value: object, depth: int = 0) -> Any:
+    """A copy of a JSON-like value, which later changes by the caller cannot reach."""
+    if depth > MAX_DEPTH:
+        raise InvalidInputError(f"{name} is nested over {MAX_DEPTH} deep. Flatten it.")
+    if isinstance(value, str):
+        return utf8(name, value).decode()
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, numbers.Integral):
+        return integer(f"An integer in {name}", value, -(2**63), 2**63 - 1)
+    if isinstance(value, numbers.Real):
+        return number(f"A number in {name}", value, -1.7e308, 1.7e308)
+    if isinstance(value, Mapping):
+        keys = (utf8(f"A key in {name}", key).decode() for key in value)
+        return {key: plain(name, value[key], depth + 1) for key in keys}
+    if isinstance(value, list | tuple):
+        return [plain(name, item, depth + 1) for item in value]
+    raise wrong_type(f"A value in {name}", value, "something JSON can hold")
 
 
 def path(name: str, value: object) -> Path:

@@ -1,5 +1,10 @@
 """Every error that llamabind raises on purpose."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from llamabind.engine.results import Result
+
 
 class Error(Exception):
     """The base of llamabind's errors."""
@@ -37,5 +42,21 @@ class BackendError(Error):
     """The native libraries, a device or enough memory could not be had."""
 
 
+class OverloadedError(Error):
+    """The engine's queue is full. Try again later."""
+
+
+class CancelledError(Error):
+    """The generation was stopped by its caller. `partial` is what it had produced."""
+
+    partial: "Result"
+
+
+class DeadlineError(Error, TimeoutError):
+    """The generation ran past its `timeout`. `partial` is what it had produced."""
+
+    partial: "Result"
+
+
 class NativeError(Error):
-    """llama.cpp failed while it was computing."""
+    """llama.cpp failed while it was computing, or the model's output broke its own format."""

@@ -76,7 +76,9 @@ LB_API int32_t lb_tokenize(const struct llama_model * model, const char * text, 
 // Shaped like llama_detokenize, and fails like lb_tokenize.
 LB_API int32_t lb_detokenize(const struct llama_model * model, const llama_token * tokens, int32_t n,
                              char * text, int32_t capacity, bool special);
-// The bytes of every token, control tokens included, and each one's attributes.
+// The bytes of every token, control tokens included, and each one's attributes, with this
+// bit added to those that end a generation.
+#define LB_ATTR_EOG 0x40000000
 LB_API int32_t lb_pieces(const struct llama_model * model, lb_fields * pieces, int32_t * attributes);
 
 // sampler.cpp
@@ -123,7 +125,8 @@ typedef struct lb_draw {
     lb_sampler *     sampler; // NULL takes `token` as given, or the likeliest if that is negative
     const uint32_t * mask;    // a bit for each allowed token, or NULL
     bool             grammar; // whether the sampler's grammars apply
-    llama_token      after;   // skip unless the draw before chose this; negative never skips
+    bool             guessed; // skip unless the draw before chose `after`
+    llama_token      after;
     int32_t          n_top;   // how many alternatives to report; negative skips log-probabilities
     lb_logprob *     top;
     llama_token      token;   // out
@@ -157,6 +160,23 @@ LB_API int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_sp
                        const llama_token * tokens, lb_draw * draws, int32_t n_draws, float * logits);
 // A row from the last step, or NULL.
 LB_API const float * lb_logits(lb_context * context, int32_t output);
+
+// chat.cpp
+
+typedef struct lb_templates lb_templates;
+typedef struct lb_parser    lb_parser;
+
+// An empty `source` takes the model's own template.
+LB_API lb_templates * lb_templates_new(const struct llama_model * model, const char * source);
+LB_API void           lb_templates_free(lb_templates * templates);
+// Renders a JSON request, and returns the parser of its reply. The first field describes the
+// reply's format, in JSON. The rest are the prompt, each part behind a byte: 1 if it is input.
+LB_API lb_parser * lb_render(const lb_templates * templates, const char * request, lb_fields * out);
+LB_API void        lb_parser_free(lb_parser * parser);
+// `tokens` has an entry for each byte: the token that starts there, or -1. The fields are the
+// content, the reasoning, and each call's id, name and arguments.
+LB_API int32_t lb_parse(const lb_parser * parser, const char * text, const llama_token * tokens,
+                        size_t size, bool partial, lb_fields * out);
 
 #ifdef __cplusplus
 }

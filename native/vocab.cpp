@@ -93,7 +93,7 @@ int32_t lb_pieces(const llama_model * model, lb_fields * pieces, int32_t * attri
                 piece.resize(-size);
             }
             out.add({piece.data(), size_t(size)});
-            attributes[token] = llama_vocab_get_attr(vocab, token);
+            attributes[token] = llama_vocab_get_attr(vocab, token) | (llama_vocab_is_eog(vocab, token) ? LB_ATTR_EOG : 0);
         }
         *pieces = out;
     });

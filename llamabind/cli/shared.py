@@ -27,6 +27,16 @@ model_options = _combine(
     click.option("--n-ctx", type=int, help="Tokens of context."),
     click.option("--threads", type=int, help="CPU threads."),
 )
+engine_options = _combine(
+    model_options,
+    click.option("--max-parallel", type=int, help="Requests that run at once."),
+    click.option(
+        "--chat-template",
+        type=click.File(encoding="utf-8-sig", errors="replace"),
+        callback=lambda context, option, file: file and file.read(),
+        help="A Jinja file to use in place of the model's template.",
+    ),
+)
 sampling_options = _combine(
     click.option("-n", "--max-tokens", type=int, help="Stop after this many tokens."),
     click.option("--temperature", type=float, help="0 always picks the likeliest token."),

@@ -2,7 +2,8 @@
 
 import hashlib
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +23,16 @@ StepLike: TypeAlias = (
 _PICKS = (s.Greedy, s.Dist, s.MirostatV2, s.AdaptiveP)
 _DROPS = (s.TopK, s.TopP, s.MinP, s.Typical, s.TopNSigma, s.XTC, s.Infill)
 _COLDEST = 1e-6  # below this, dividing by a temperature can overflow, and 0 gives the same token
+
+
+@dataclass(frozen=True)
+class FormatGrammar(s.Step):
+    """A `Grammar` that upstream generated, to which our limits on users' grammars do not apply."""
+
+    gbnf: str
+    trigger_patterns: Sequence[str] = ()
+    trigger_tokens: Sequence[int] = ()
+    root: str = "root"
 
 
 def check_steps(given: Iterable[object], n_vocab: int) -> list[s.Step]:
@@ -81,6 +92,9 @@ class Chain:
         status = lib.lb_sampler_accept(self.raw, tokens, len(tokens), grammars, others)
         native.check(status, "accept the tokens")
 
+    def reset(self) -> None:
+        native.check(lib.lb_sampler_reset(self.raw), "reset the sampler")
+
     def draw(self, logits: NDArray[np.float32]) -> int:
         draw = ffi.new("lb_draw *", {"sampler": self.raw, "grammar": True, "n_top": -1})
         lib.lb_draw_from(draw, ffi.from_buffer("float[]", logits), len(logits))
@@ -99,7 +113,7 @@ class Chain:
         if isinstance(step, s.Custom):
             self._callbacks.append(_callback(step, self._vocab.size, self._raised))
             return lib.lb_sampler_add_callback(self.raw, self._callbacks[-1])
-        if isinstance(step, s.Grammar):
+        if isinstance(step, s.Grammar | FormatGrammar):
             patterns, tokens = _c_strings(step.trigger_patterns), list(step.trigger_tokens)
             gbnf, root = step.gbnf.encode(), step.root.encode()
             return lib.lb_sampler_add_grammar(

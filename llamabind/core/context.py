@@ -97,8 +97,8 @@ class Context(Handle):
             checks.flag("parse_special", parse_special)
             if isinstance(prompt, str):
                 tokens = vocab.tokenize(prompt, False, parse_special)
-                if tokens and not held.tokens[0] and tokens[:1] != vocab.start:
-                    tokens = vocab.start + tokens
+                if tokens and not held.tokens[0]:
+                    tokens = vocab.begin(tokens)
             else:
                 tokens = checks.tokens(prompt, vocab.size)
             if not tokens and not held.tokens[0]:

@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 
 from llamabind import checks
-from llamabind.capi import ffi, lib
+from llamabind.capi import ffi
 from llamabind.core.chain import Chain, StepLike, check_steps
 from llamabind.core.weights import Weights
-from llamabind.runtime import native
 from llamabind.runtime.lifetime import Handle, Lifetime
 
 
@@ -30,4 +29,4 @@ class Sampler(Handle):
     def reset(self) -> None:
         """Forget the accepted tokens, and restart grammars and random generators."""
         with self._life.use(alone=True):
-            native.check(lib.lb_sampler_reset(self._chain.raw), "reset the sampler")
+            self._chain.reset()

@@ -3,6 +3,9 @@
 import functools
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from llamabind import checks
 from llamabind.capi import ffi, lib
 from llamabind.runtime import native
@@ -54,6 +57,32 @@ class Vocab:
         if token not in self._endings:
             self._endings[token] = lib.llama_vocab_is_eog(self.raw, token)
         return self._endings[token]
+
+    def table(self) -> tuple[Any, NDArray[np.int32]]:
+        """Every token's bytes, as `lb_fields`, and every token's attributes."""
+        pieces, attributes = ffi.new("lb_fields *"), np.zeros(self.size, np.int32)
+        status = lib.lb_pieces(self._model, pieces, ffi.from_buffer("int32_t[]", attributes))
+        native.check(status, "read the vocabulary")
+        return pieces, attributes
+
+    @functools.cached_property
+    def attributes(self) -> NDArray[np.int32]:
+        return self.table()[1] if self.has_text else np.zeros(self.size, np.int32)
+
+    @functools.cached_property
+    def endings(self) -> list[int]:
+        return list(np.flatnonzero(self.attributes & lib.LB_ATTR_EOG).tolist())
+
+    @functools.cached_property
+    def suppressed(self) -> list[int]:
+        """Tokens that the model's makers say must never be sampled."""
+        count = ffi.new("int32_t *")
+        tokens = lib.llama_vocab_get_suppress_tokens(self.raw, count)
+        return [tokens[i] for i in range(count[0]) if 0 <= tokens[i] < self.size]
+
+    def begin(self, tokens: list[int]) -> list[int]:
+        """The tokens behind exactly one BOS, if the model wants one."""
+        return tokens if tokens[:1] == self.start else self.start + tokens
 
     @functools.cached_property
     def start(self) -> list[int]:

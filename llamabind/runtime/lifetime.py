@@ -23,16 +23,18 @@ _roots: dict[Lifetime, None] = {}
 
 
 class Lifetime:
-    def __init__(self, what: str, parent: Lifetime | None = None) -> None:
+    def __init__(
+        self, what: str, parent: Lifetime | None = None, owns_parent: bool = False
+    ) -> None:
         self.what = what
         self.closed = False
         self.survives_fork = False
         self.on_close: list[Callable[[], object]] = []  # ask running work to stop
         self.on_free: list[Callable[[], object]] = []  # run last to first
-        self._inherited = self._freeing = self._freed = False
+        self.inherited = self._freeing = self._freed = False
         self._users: list[int] = []
         self._children: dict[Lifetime, None] = {}
-        self._parent = parent
+        self._parent, self._owns_parent = parent, owns_parent
         with _changed:
             if parent:
                 parent.check()
@@ -42,7 +44,7 @@ class Lifetime:
         return self._parent._children if self._parent else _roots
 
     def check(self) -> None:
-        if self._inherited:
+        if self.inherited:
             raise ForkError(
                 f"This {self.what} was made before the process forked. Make a new one in the "
                 "child; only a Model on the CPU can be inherited."
@@ -80,7 +82,7 @@ class Lifetime:
             raise
 
     def close(self, *, wait: bool = True) -> None:
-        if self._inherited:
+        if self.inherited:
             return
         with _changed:
             first, self.closed = not self.closed, True
@@ -91,6 +93,8 @@ class Lifetime:
         for child in reversed(children):
             child.close(wait=False)
         self._free_if_unused()
+        if self._parent and self._owns_parent and (first or wait):
+            self._parent.close(wait=wait)
         if wait:
             with _changed:
                 # From inside a call, such as a sampler step, the end of that call frees instead.
@@ -123,7 +127,7 @@ class Lifetime:
         for child in list(self._children):
             child._after_fork(survives)
         if not survives:
-            self._inherited = True
+            self.inherited = True
             self._siblings().pop(self, None)
 
 

@@ -1,7 +1,6 @@
 // Included ahead of upstream's schema converter, which prints to stderr when it drops a keyword.
-// Sent to the log instead, the warning lets us refuse the schema.
 #include <cstdio>
 
 #include "log.h"
 
-#define fprintf(stream, ...) LOG_ERR(__VA_ARGS__)
+#define fprintf(stream, ...) LOG_WRN(__VA_ARGS__)

@@ -1,0 +1,35 @@
+"""For classes that take either a `Model` or the source of one."""
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+from llamabind.core.model import Model
+from llamabind.core.placement import SplitMode
+from llamabind.files.source import Source
+
+
+class LoadOptions(TypedDict, total=False):
+    """The keywords of `Model`."""
+
+    device: str
+    gpu_layers: int | None
+    revision: str | None
+    sha256: str | Sequence[str] | None
+    vocab_only: bool
+    progress: bool | None
+    mmap: bool | None
+    mlock: bool
+    split_mode: SplitMode
+    tensor_split: Sequence[float] | None
+    cpu_experts: bool | int
+
+
+def model_for(given: Model | Source, load: LoadOptions) -> tuple[Model, bool]:
+    """The model, and whether the caller now owns it."""
+    if not isinstance(given, Model):
+        return Model(given, **load), True
+    if load:
+        raise TypeError(
+            f"Unexpected keyword argument {next(iter(load))!r}: the Model is already loaded."
+        )
+    return given, False

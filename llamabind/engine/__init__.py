@@ -1,0 +1,1 @@
+"""`Engine`: scheduling, the prefix cache, chat and constraints."""

@@ -1,0 +1,95 @@
+"""Keeping text as text: what a message says never becomes a control token.
+
+Before rendering, each control token's text is swapped for a number that no filter of a template
+changes. After rendering it is put back, and that stretch is tokenized as plain text. Upstream also
+marks which parts of a prompt are input. `tojson` and `join` lose those marks, so they are only the
+second defence, against a template that edits the input into a control token.
+"""
+
+import bisect
+import re
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from llamabind.capi import lib
+from llamabind.core.vocab import Vocab
+
+Part = tuple[bool, str]  # whether it is input, and its text
+
+
+class Escaper:
+    def __init__(self, vocab: Vocab) -> None:
+        self._vocab = vocab
+        control = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+        ids = (vocab.attributes & control).nonzero()[0].tolist()
+        self._texts = {token: vocab.piece(token, True).decode(errors="replace") for token in ids}
+        self._ids = {text: token for token, text in self._texts.items() if text}
+        self._lengths = sorted({len(text) for text in self._ids}, reverse=True)
+        starts = sorted({text[:2] for text in self._ids})
+        self._starts = re.compile(f"(?={'|'.join(map(re.escape, starts))})" if starts else "(?!)")
+        self._mark = f"7{secrets.randbelow(10**23):023}"
+        self._marks = re.compile(rf"{self._mark}([0-9]{{7}})")
+
+    def _find(self, text: str) -> Iterator[tuple[int, int, int]]:
+        """Each control token in the text, as its start, end and id."""
+        end = 0
+        for candidate in self._starts.finditer(text):
+            if (start := candidate.start()) >= end:
+                for length in self._lengths:
+                    if (found := text[start : start + length]) in self._ids:
+                        end = start + len(found)
+                        yield start, end, self._ids[found]
+                        break
+
+    def hide(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.hide(key): self.hide(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.hide(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        pieces, done = [], 0
+        for start, end, token in self._find(value):
+            pieces += [value[done:start], f"{self._mark}{token:07}"]
+            done = end
+        return "".join(pieces) + value[done:]
+
+    def reveal(self, text: str) -> str:
+        return self._marks.sub(lambda match: self._texts.get(int(match[1]), ""), text)
+
+    def tokenize(self, parts: list[Part]) -> list[int]:
+        """Stretches with nothing to protect go to the tokenizer whole, so they split as usual."""
+        text, tokens, done = "".join(text for _, text in parts), [], 0
+        for start, end, before, after in self._guarded(text, parts):
+            plain = self.reveal(text[start:end])
+            # Some control tokens swallow the white space beside them.
+            if before is not None and self._vocab.attributes[before] & lib.LLAMA_TOKEN_ATTR_RSTRIP:
+                plain = plain.lstrip(" \t\n\r\v\f")
+            if after is not None and self._vocab.attributes[after] & lib.LLAMA_TOKEN_ATTR_LSTRIP:
+                plain = plain.rstrip(" \t\n\r\v\f")
+            tokens += self._vocab.tokenize(text[done:start], False, True)
+            tokens += self._vocab.tokenize(plain, False, False)
+            done = end
+        return tokens + self._vocab.tokenize(text[done:], False, True)
+
+    def _guarded(
+        self, text: str, parts: list[Part]
+    ) -> Iterator[tuple[int, int, int | None, int | None]]:
+        """The stretches between the template's control tokens that hold one from the input."""
+        ours, offset = [], 0  # where each of the template's own parts ends, and starts
+        for is_input, part in parts:
+            if part and not is_input:
+                ours.append((offset + len(part), offset))
+            offset += len(part)
+        start, before, suspect = 0, None, False
+        for left, right, token in self._find(text):
+            nearest = bisect.bisect_right(ours, (left, len(text)))
+            if nearest == len(ours) or ours[nearest][1] >= right:
+                suspect = True
+                continue
+            if suspect or text.find(self._mark, start, left) >= 0:
+                yield start, left, before, token
+            start, before, suspect = right, token, False
+        if suspect or text.find(self._mark, start) >= 0:
+            yield start, len(text), before, None

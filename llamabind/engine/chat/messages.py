@@ -1,0 +1,83 @@
+"""Checking OpenAI's message dictionaries, and copying them into one plain form."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from llamabind import checks
+from llamabind.errors import InvalidInputError
+
+Message = dict[str, Any]
+MAX_MESSAGES = 10_000
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_TEXT_KEYS = ("name", "tool_call_id", "reasoning_content")
+
+
+def check(given: object) -> list[Message]:
+    if isinstance(given, str):
+        given = [{"role": "user", "content": given}]
+    messages = checks.items("messages", given, "message dicts")
+    checks.integer("The number of messages", len(messages), 1, MAX_MESSAGES)
+    checked, size = [], 0
+    for i, message in enumerate(messages):
+        checked.append(_message(f"messages[{i}]", message))
+        size += len(checked[-1]["content"])
+        checks.integer("The length of the messages' text", size, 0, checks.MAX_TEXT_BYTES)
+    if checked[-1].get("tool_calls"):
+        raise InvalidInputError(
+            "The last message calls tools. Add a 'tool' message with each result."
+        )
+    return checked
+
+
+def _message(where: str, given: object) -> Message:
+    if not isinstance(given, Mapping):
+        raise checks.wrong_type(where, given, "a dict with a role and content")
+    # Clients fill the keys that they do not use with None or [].
+    given = {k: v for k, v in given.items() if not (v is None or (isinstance(v, list) and not v))}
+    message: Message = {"role": checks.choice(f"The role of {where}", given.get("role"), ROLES)}
+    if "content" not in given and "tool_calls" not in given:
+        raise InvalidInputError(f"{where} has no content. Give it a 'content' string.")
+    for key in given:
+        checks.choice(f"A key of {where}", key, ("role", "content", "tool_calls", *_TEXT_KEYS))
+        if key in ("tool_calls", "reasoning_content") and message["role"] != "assistant":
+            raise InvalidInputError(f"{where} has {key}, which only an assistant message can.")
+        if key in _TEXT_KEYS:
+            message[key] = checks.utf8(f"The {key} of {where}", given[key]).decode()
+    message["content"] = _content(f"The content of {where}", given.get("content", ""))
+    if "tool_calls" in given:
+        calls = checks.items(f"The tool_calls of {where}", given["tool_calls"], "dicts")
+        message["tool_calls"] = [_call(f"A tool call of {where}", call) for call in calls]
+    return message
+
+
+def _content(where: str, content: object) -> str:
+    if isinstance(content, str):
+        return checks.utf8(where, content).decode()
+    texts = []
+    for part in checks.items(where, content, "parts, or a str"):
+        if not isinstance(part, Mapping):
+            raise checks.wrong_type(f"Each part in {where.lower()}", part, "a dict")
+        checks.choice(f"The type of a part in {where.lower()}", part.get("type"), ["text"])
+        texts.append(checks.utf8(where, part.get("text")).decode())
+    return "\n".join(texts)
+
+
+def _call(where: str, given: object) -> dict[str, Any]:
+    call = checks.plain(where, given)
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise InvalidInputError(
+            f"{where} must be {{'id': ..., 'function': {{'name': ..., 'arguments': ...}}}}."
+        )
+    arguments = function.get("arguments") or {}
+    try:
+        # Decoded now, or an escape such as \u003c could hide a control token from us.
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise InvalidInputError(f"{where} has arguments that are not a JSON object.")
+    function = {"name": function["name"], "arguments": checks.plain(where, arguments)}
+    call_id = checks.utf8(f"{where}'s id", call.get("id") or "").decode()
+    return {"id": call_id, "type": "function", "function": function}

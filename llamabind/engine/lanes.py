@@ -1,0 +1,26 @@
+"""A thread that runs functions in order while a `Lifetime` is open."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+
+from llamabind.errors import ClosedError
+from llamabind.runtime.lifetime import Lifetime
+
+
+class Lane:
+    def __init__(self, life: Lifetime, name: str) -> None:
+        self._life = life
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        life.on_close.append(lambda: self._jobs.put(None))
+        threading.Thread(target=self._run, name=f"llamabind-{name}", daemon=True).start()
+
+    def put(self, job: Callable[[], None]) -> None:
+        self._jobs.put(job)
+
+    def _run(self) -> None:
+        with contextlib.suppress(ClosedError), self._life.use():
+            while (job := self._jobs.get()) and not self._life.closed:
+                job()
+                del job  # or it would live until the next one came

@@ -1,0 +1,87 @@
+"""`save_cache` and `load_cache`. What touches the cache runs on the worker's thread."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from llamabind import checks
+from llamabind.core import statefile
+from llamabind.core.settings import Settings
+from llamabind.engine.cache import Scope, Slot
+from llamabind.engine.worker import Worker
+from llamabind.errors import InvalidInputError
+from llamabind.prefix import common_length
+
+
+def save(worker: Worker, settings: Settings, path: Path) -> None:
+    runner = worker.runner
+    slots = [slot for slot in worker.cache.slots if slot.tokens and not slot.scope.private]
+    for slot in sorted(slots, key=lambda slot: slot.used):
+        if not runner.forgets and any(
+            other is not slot and _covers(other, slot) for other in slots
+        ):
+            slots.remove(slot)
+    slots.sort(key=lambda slot: (slot.busy, slot.used))
+    blobs: list[Callable[[], Any]] = [
+        functools.partial(runner.snapshot, slot.seq) for slot in slots
+    ]
+    blobs += [
+        functools.partial(slot.checkpoints.get, at) for slot in slots for at in slot.checkpoints
+    ]
+    header = {
+        "kind": "cache",
+        "sequences": [slot.tokens for slot in slots],
+        "slots": [
+            {"scope": slot.scope._asdict(), "checkpoints": list(slot.checkpoints)} for slot in slots
+        ],
+    }
+    statefile.write(path, runner.weights, settings.cache_format(), header, blobs)
+
+
+def _covers(longer: Slot, slot: Slot) -> bool:
+    return longer.scope == slot.scope and common_length(longer.tokens, slot.tokens) == len(
+        slot.tokens
+    )
+
+
+def read(worker: Worker, settings: Settings, path: Path) -> tuple[statefile.State, list[Slot]]:
+    """The saved slots, oldest first. Their `seq` is the index of their blob."""
+    state = statefile.read(path, worker.runner.weights, settings.cache_format(), "cache")
+    extra, slots = iter(state.blobs[len(state.sequences) :]), []
+    try:
+        for i, (tokens, entry) in enumerate(
+            zip(state.sequences, state.header["slots"], strict=True)
+        ):
+            scope = Scope(**entry["scope"])
+            hash(scope)
+            points = {
+                checks.integer("A checkpoint", at, 1, len(tokens)): next(extra)
+                for at in entry["checkpoints"]
+            }
+            slots.append(Slot(i, tokens, scope, dict(points)))
+    except (KeyError, TypeError, ValueError, StopIteration):
+        raise InvalidInputError(f"{path} is damaged. Save it again.") from None
+    return state, slots
+
+
+def restore(worker: Worker, state: statefile.State, saved: Slot) -> bool:
+    """Put a saved slot back. If that cannot be done, the caller evaluates its tokens instead."""
+    cache, runner = worker.cache, worker.runner
+    if not state.current or not 0 < len(saved.tokens) <= runner.max_length:
+        return False
+    slot = cache.take(None, 0, saved.scope)
+    try:
+        while not runner.restore(slot.seq, state.blobs[saved.seq]):
+            if not cache.evict():
+                return False
+        if runner.length(slot.seq) != len(saved.tokens):
+            cache.clear(slot)
+            return False
+        slot.tokens = saved.tokens
+        slot.checkpoints = {at: np.array(data) for at, data in saved.checkpoints.items()}
+        return True
+    finally:
+        cache.release(slot)

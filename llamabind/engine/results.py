@@ -1,0 +1,108 @@
+"""The frozen values that an engine returns."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log-probability before sampling and constraints, and the likeliest in its place."""
+
+    token: int
+    piece: bytes
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+
+    @property
+    def text(self) -> str:
+        """`piece` decoded. A token can hold part of a character."""
+        return self.piece.decode(errors="replace")
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call that the model asks for."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """More of call number `index`. The `arguments` of its deltas join into JSON."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """What a generation has added since its last chunk."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCallDelta, ...] = ()
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Token counts. `cached_tokens` are those of the prompt that were not evaluated again."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    dropped_messages: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """A whole generation. `finish_reason` is None only in an error's `partial`."""
+
+    text: str
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
+    tokens: tuple[int, ...]
+    logprobs: tuple[Logprob, ...]
+    finish_reason: FinishReason | None
+    usage: Usage
+    seed: int
+    stop: str | None = None  # the stop string that ended it
+    parsed: Any = None
+    choice_probs: dict[str, float] | None = None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as an assistant message, to append to the history."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        for call in self.tool_calls:
+            function = {
+                "name": call.name,
+                "arguments": json.dumps(call.arguments, ensure_ascii=False),
+            }
+            entry = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(entry)
+        return message
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """An engine's load now, and its totals since it was made."""
+
+    queued: int
+    active: int
+    requests: int
+    cache_hits: int  # requests that reused any tokens
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    tokens_per_second: float  # generated, over the last steps

@@ -1,0 +1,150 @@
+"""Which tokens go into the next step. It never touches the model.
+
+Jobs start in the order of their arrival. The oldest is never set aside, so every job ends.
+"""
+
+from collections import deque
+from typing import Generic, NamedTuple, TypeVar
+
+from llamabind.engine.cache import Cache, Scope, Slot
+from llamabind.prefix import common_length, distinct_cells
+
+CHUNK = 512  # prompt tokens in a step
+FLOWING_CHUNK = 128  # the same, while someone is reading a stream
+WORTH_WAITING = 8  # shared tokens for which a job waits until another has evaluated them
+HEADROOM = 16  # cells that a job is expected to need soon
+TAIL = 16  # a prompt's next version most often differs within this many tokens of its end
+
+
+class Job:
+    """Tokens to evaluate. Logits are wanted for those from index `need` on."""
+
+    def __init__(self, tokens: list[int], need: int, scope: Scope) -> None:
+        self.tokens, self.need, self.scope = tokens, need, scope
+        self.slot: Slot | None = None
+        self.reused = 0
+        self.flowing = False  # whether it is past its prompt
+        self.suspect = False  # whether it was in a step that failed
+        self.leader: tuple[Job, int] | None = None
+        self.marks: set[int] = set()  # lengths at which to take a checkpoint
+
+    @property
+    def evaluated(self) -> int:
+        return len(self.slot.tokens) if self.slot else 0
+
+
+J = TypeVar("J", bound=Job)
+
+
+class Piece(NamedTuple):
+    start: int
+    end: int
+    n_outputs: int
+
+
+class Scheduler(Generic[J]):
+    def __init__(
+        self, cache: Cache, n_ctx: int, max_parallel: int, n_batch: int, n_outputs: int
+    ) -> None:
+        self.cache = cache
+        self.waiting: deque[J] = deque()
+        self.active: list[J] = []
+        self._n_ctx, self._max_parallel = n_ctx, max_parallel
+        self._n_batch, self._n_outputs = n_batch, n_outputs
+        self._full = False  # until an active job ends
+
+    def admit(self) -> J | None:
+        """Make the next waiting job active, if there is room for it."""
+        if not self.waiting or (
+            self.active and (self._full or len(self.active) >= self._max_parallel)
+        ):
+            return None
+        jobs = [*self.active, self.waiting[0]]
+        room = self._n_ctx - HEADROOM * len(jobs)
+        if self.active and sum(len(job.tokens) for job in jobs) > room:
+            scopes = {job.scope for job in jobs}
+            shared = sum(
+                distinct_cells(j.tokens for j in jobs if j.scope == scope) for scope in scopes
+            )
+            if shared > room:
+                self._full = True
+                return None
+        self.active.append(self.waiting.popleft())
+        return self.active[-1]
+
+    def remove(self, job: J) -> None:
+        """End an active job. Its tokens stay cached."""
+        self.active.remove(job)
+        self._full = False
+        if job.slot:
+            self.cache.release(job.slot)
+        job.slot = job.leader = None
+
+    def set_aside(self) -> J | None:
+        """The pool is full: send the newest job back to wait, unless it is the only one."""
+        if len(self.active) < 2:
+            return None
+        job = self.active[-1]
+        if job.slot:
+            self.cache.clear(job.slot)
+        self.remove(job)
+        self.waiting.appendleft(job)
+        self._full = True
+        return job
+
+    def plan(self, chunk: int = CHUNK) -> dict[J, Piece]:
+        jobs = [job for job in self.active if job.slot or self._start(job)]
+        jobs = [job for job in jobs if job.suspect][:1] or jobs
+        plan: dict[J, Piece] = {}
+        room, rows = self._n_batch, self._n_outputs
+        for job in sorted(jobs, key=lambda job: not job.flowing):
+            start = job.evaluated
+            first_output = max(start, job.need)
+            # A flowing job is behind its outputs only when it is being recomputed.
+            reading = not job.flowing or job.need - start > TAIL
+            marks = (mark for mark in job.marks if mark > start)
+            end = min(
+                len(job.tokens),
+                start + (min(room, chunk) if reading else room),
+                first_output + rows,
+                *marks,
+            )
+            if end > start:
+                plan[job] = Piece(start, end, max(0, end - first_output))
+                room, rows = room - (end - start), rows - plan[job].n_outputs
+                chunk -= (end - start) * reading
+        # In any other order, llama.cpp swaps whole rows of logits afterwards.
+        return dict(sorted(plan.items(), key=lambda item: item[0].slot.seq if item[0].slot else 0))
+
+    def record(self, job: J, piece: Piece) -> None:
+        assert job.slot
+        job.slot.tokens += job.tokens[piece.start : piece.end]
+        job.suspect = False
+        if piece.end in job.marks:
+            job.marks.remove(piece.end)
+            self.cache.checkpoint(job.slot)
+
+    def _start(self, job: J) -> bool:
+        """Give the job a slot with its longest known prefix, unless a longer one is on its way."""
+        if job.leader and job.leader[0].slot and job.leader[0].evaluated < job.leader[1]:
+            return False
+        source, length, common = self.cache.match(job.tokens, job.need, job.scope)
+        job.leader, longest = None, length + WORTH_WAITING - 1
+        for other in self.active:
+            if other.slot and other.scope == job.scope:
+                shared = min(job.need, common_length(other.tokens, job.tokens))
+                if shared > max(longest, other.evaluated):
+                    job.leader, longest = (other, shared), shared
+        if job.leader:
+            if self.cache.pool.forgets:
+                job.leader[0].marks.add(longest)
+            return False
+        job.slot = self.cache.take(source, length, job.scope)
+        job.reused = job.evaluated
+        if self.cache.pool.forgets:
+            job.marks = {
+                at
+                for at in (job.need, job.need - TAIL, common * (common >= WORTH_WAITING))
+                if at > job.reused
+            }
+        return True

@@ -1,0 +1,92 @@
+"""A job that belongs to a request, and the simplest kind: scoring given tokens."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llamabind.capi import ffi, lib
+from llamabind.core.vocab import Vocab
+from llamabind.engine.cache import Scope
+from llamabind.engine.reply import Reply
+from llamabind.engine.results import Chunk, Logprob
+from llamabind.engine.scheduler import Job, Piece
+from llamabind.errors import NativeError
+
+Draw = dict[str, Any]  # the fields of an lb_draw
+Redraw = Callable[[Draw], Any]
+
+
+class Task(Job):
+    def __init__(
+        self, tokens: list[int], need: int, scope: Scope, reply: Reply, vocab: Vocab
+    ) -> None:
+        super().__init__(tokens, need, scope)
+        self.reply, self._vocab = reply, vocab
+        self.n_prompt = len(tokens)
+        self.generated = 0  # since the engine last looked
+        self.retired = False
+        # Once it has retired: tasks that take its place, or the arguments of `Reply.finish`.
+        self.followers: list[Task] = []
+        self.ending: dict[str, Any] | None = None
+
+    @property
+    def over(self) -> bool:
+        return self.retired or self.reply.done
+
+    def begin(self) -> None:
+        """Called each time the task becomes active."""
+
+    def draws(self, piece: Piece) -> list[Draw]:
+        """One for each output of the piece, in order."""
+        raise NotImplementedError
+
+    def record(self, draws: Any, redraw: Redraw) -> None:
+        raise NotImplementedError
+
+    def _logprob(self, draw: Any) -> Logprob:
+        if draw.status != lib.LB_OK:
+            raise NativeError("The model gave no usable logits; its weights may be damaged.")
+        piece = self._vocab.piece
+        best = [draw.top[i] for i in range(draw.n_top)]
+        top = tuple(Logprob(b.token, piece(b.token, True), b.logprob) for b in best if b.token >= 0)
+        return Logprob(draw.token, piece(draw.token, True), draw.logprob, top)
+
+
+def reporting(n_top: int | None) -> Draw:
+    return (
+        {"n_top": n_top, "top": ffi.new("lb_logprob[]", n_top)}
+        if n_top
+        else {"n_top": -1 if n_top is None else 0}
+    )
+
+
+class Scoring(Task):
+    """The log-probability of each token from index `first` on, a batch at a time."""
+
+    def __init__(
+        self,
+        tokens: list[int],
+        first: int,
+        scope: Scope,
+        reply: Reply,
+        vocab: Vocab,
+        n_top: int = 0,
+    ) -> None:
+        super().__init__(tokens[:-1], first - 1, scope, reply, vocab)
+        self._targets, self._n_top = tokens, n_top
+        self.logprobs: list[Logprob] = []
+        self.on_done: Callable[[Scoring], None] | None = None
+
+    def draws(self, piece: Piece) -> list[Draw]:
+        targets = self._targets[self.need + 1 : self.need + 1 + piece.n_outputs]
+        return [{"token": token, **reporting(self._n_top)} for token in targets]
+
+    def record(self, draws: Any, redraw: Redraw) -> None:
+        self.logprobs += map(self._logprob, draws)
+        self.need += len(draws)
+        if self.need == len(self.tokens):
+            self.retired = True
+            if self.on_done:
+                self.on_done(self)
+            else:
+                self.reply.add(Chunk(logprobs=tuple(self.logprobs)))
+                self.ending = {"finish_reason": "stop"}

@@ -1,0 +1,224 @@
+"""The one thread that runs the model: schedule, run, record."""
+
+import dataclasses
+import functools
+import logging
+import queue
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+from llamabind.capi import ffi, lib
+from llamabind.core.runner import PoolFull, Runner, Span, Stopped
+from llamabind.engine.cache import Cache
+from llamabind.engine.scheduler import CHUNK, FLOWING_CHUNK, Piece, Scheduler
+from llamabind.engine.tasks import Draw, Task
+from llamabind.errors import ClosedError, ContextOverflowError, NativeError
+from llamabind.runtime.lifetime import Lifetime
+
+T = TypeVar("T")
+
+
+class Worker:
+    """Other threads use only `submit`, `call`, `notice` and the statistics."""
+
+    def __init__(self, life: Lifetime, runner: Runner, max_parallel: int) -> None:
+        self.runner, self.cache = runner, Cache(runner)
+        self.totals: Counter[str] = Counter()
+        self._life = life
+        self._scheduler: Scheduler[Task] = Scheduler(
+            self.cache, runner.n_ctx, max_parallel, runner.n_batch, runner.n_outputs
+        )
+        self._inbox: queue.SimpleQueue[Task | Callable[[], None] | None] = queue.SimpleQueue()
+        self._recent: deque[tuple[int, float]] = deque(maxlen=32)  # tokens and seconds of steps
+        self._running: list[Task] = []
+        self._stop_lock = threading.RLock()
+        life.on_close.append(lambda: self._inbox.put(None))
+        threading.Thread(target=self._run, name="llamabind-engine", daemon=True).start()
+
+    def submit(self, task: Task) -> None:
+        self._inbox.put(task)
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Run a function between two steps, and wait for it."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._inbox.put(run)
+        while not wait([future], 0.1).done:
+            self._life.check()
+        return future.result()
+
+    def notice(self) -> None:
+        """A reply has ended. Break off the step if nobody is left who wants it."""
+        with self._stop_lock:
+            if self._running and all(task.reply.done for task in self._running):
+                self.runner.stop[0] = 1
+
+    @property
+    def tokens_per_second(self) -> float:
+        recent = list(self._recent)
+        return sum(n for n, _ in recent) / sum(t for _, t in recent) if recent else 0.0
+
+    def _run(self) -> None:
+        try:
+            with self._life.use():
+                while not self._life.closed:
+                    self._receive()
+                    self.step()
+        except ClosedError:
+            pass
+        except BaseException:
+            # Closing fails every open request, where a dead thread would leave them waiting.
+            logging.getLogger("llamabind").exception("The engine's worker failed")
+            self._life.close(wait=False)
+
+    def _receive(self) -> None:
+        scheduler = self._scheduler
+        while not (self._inbox.empty() and (scheduler.active or scheduler.waiting)):
+            item = self._inbox.get()
+            if item is None:
+                return
+            if isinstance(item, Task):
+                scheduler.waiting.append(item)
+            else:
+                item()
+
+    def step(self) -> None:
+        start = time.monotonic()
+        self._admit(start)
+        streams = any(task.flowing and task.reply.streaming for task in self._scheduler.active)
+        plan = self._scheduler.plan(FLOWING_CHUNK if streams else CHUNK)
+        wanted: dict[Task, list[Draw]] = {}
+        for task, piece in list(plan.items()):
+            self._count(task)
+            try:
+                wanted[task] = task.draws(piece) if piece.n_outputs else []
+            except Exception as error:
+                task.reply.fail(error)
+                del plan[task]
+        if not plan:
+            return
+        # `flat` keeps alive what the native draws point to.
+        flat = [
+            {**draw, "output": i} for i, draw in enumerate(d for ds in wanted.values() for d in ds)
+        ]
+        draws = ffi.new("lb_draw[]", flat)
+        if not self._evaluate(plan, draws):
+            return
+
+        first, generated = 0, 0
+        for task, piece in plan.items():
+            try:
+                self._scheduler.record(task, piece)
+                if piece.n_outputs and not task.over:
+                    mine = [draws[first + i] for i in range(piece.n_outputs)]
+                    task.record(mine, functools.partial(self._redraw, first))
+            except BaseException as error:  # whatever a sampler function raised
+                task.reply.fail(error)
+            first += piece.n_outputs
+            generated += self._collect(task)
+        self._recent.append((generated, max(time.monotonic() - start, 1e-6)))
+        self._sweep()
+
+    def _admit(self, now: float) -> None:
+        for running in self._scheduler.active:
+            running.reply.expire(now)
+        self._sweep()
+        while task := self._scheduler.admit():
+            task.reply.expire(now)
+            try:
+                if not task.over:
+                    task.reply.running = True
+                    task.begin()
+            except Exception as error:
+                task.reply.fail(error)
+            if task.over:
+                self._sweep()
+
+    def _evaluate(self, plan: dict[Task, Piece], draws: Any) -> bool:
+        spans = [
+            Span(task.slot.seq, start, task.tokens[start:end], n_outputs)
+            for task, (start, end, n_outputs) in plan.items()
+            if task.slot
+        ]
+        with self._stop_lock:
+            self._running = list(plan)
+            self.runner.stop[0] = 0
+        if self._life.closed:
+            return False
+        self.notice()
+        try:
+            while True:
+                try:
+                    self.runner.step(spans, draws)
+                    return True
+                except PoolFull:
+                    if not self.cache.evict():
+                        raise
+        except PoolFull:
+            if newest := self._scheduler.set_aside():
+                newest.reply.running = False
+            else:
+                self._scheduler.active[0].reply.fail(
+                    ContextOverflowError("The KV cache is full. Raise n_ctx.")
+                )
+        except (Stopped, NativeError) as error:
+            for task in plan:
+                if task.slot:
+                    self.cache.repair(task.slot)
+                if isinstance(error, NativeError):
+                    task.suspect = True  # each runs alone next, to find whose fault it is
+                    if len(plan) == 1:
+                        task.reply.fail(error)
+        finally:
+            self._running = []
+        return False
+
+    def _redraw(self, output: int, fields: Draw) -> Any:
+        """Another draw from a row of the last step."""
+        draw = ffi.new("lb_draw *", fields)
+        self._kept = fields  # until the caller has read the result
+        lib.lb_draw_from(
+            draw, lib.lb_logits(self.runner.context, output), self.runner.weights.vocab.size
+        )
+        return draw
+
+    def _count(self, task: Task) -> None:
+        reply = task.reply
+        if not reply.counted:
+            reply.counted = True
+            cached = min(task.reused, reply.usage.prompt_tokens)
+            reply.usage = dataclasses.replace(reply.usage, cached_tokens=cached)
+            self.totals.update(
+                requests=1,
+                cache_hits=int(cached > 0),
+                prompt_tokens=reply.usage.prompt_tokens,
+                cached_tokens=cached,
+            )
+
+    def _collect(self, task: Task) -> int:
+        generated, task.generated = task.generated, 0
+        self.totals["completion_tokens"] += generated
+        return generated
+
+    def _sweep(self) -> None:
+        """Take out the tasks that are over. A reply ends only once its slot is free."""
+        for task in [task for task in self._scheduler.active if task.over]:
+            self._scheduler.remove(task)
+            if task.ending:
+                self._count(task)
+                self._collect(task)
+                task.reply.finish(**task.ending)
+            self._scheduler.waiting.extendleft(reversed(task.followers))
+            task.followers = []
+            if task.reply.done and task.scope.private:
+                self.cache.forget(task.scope)

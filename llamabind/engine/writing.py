@@ -1,0 +1,168 @@
+"""The task that generates text."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llamabind.capi import ffi
+from llamabind.core.chain import Chain
+from llamabind.core.vocab import Vocab
+from llamabind.engine.cache import Scope
+from llamabind.engine.choices import Choice, Chooser
+from llamabind.engine.options import Options
+from llamabind.engine.readers import Delta, Reader
+from llamabind.engine.reply import Reply
+from llamabind.engine.results import Chunk, FinishReason, Logprob
+from llamabind.engine.scheduler import Piece
+from llamabind.engine.steering import Phase, Steering
+from llamabind.engine.tasks import Draw, Redraw, Task, reporting
+from llamabind.errors import NativeError
+from llamabind.text import StopFilter
+
+
+class Writing(Task):
+    """Generates text."""
+
+    def __init__(
+        self,
+        tokens: list[int],
+        scope: Scope,
+        reply: Reply,
+        vocab: Vocab,
+        options: Options,
+        *,
+        limit: int,
+        chain: Callable[[], Chain],
+        steering: Steering,
+        reader: Reader,
+        chooser: Chooser | None,
+    ) -> None:
+        super().__init__(tokens, len(tokens) - 1, scope, reply, vocab)
+        self._options, self._limit, self._make_chain = options, limit, chain
+        self._steering, self._reader, self._chooser = steering, reader, chooser
+        self._chain: Chain | None = None
+        self._stops = StopFilter(options.stop)
+        self._sent = len(tokens)
+        self._logprobs: list[Logprob] = []
+        self._calls: set[int] = set()
+
+    def begin(self) -> None:
+        if self._chain is None:  # not before, so that queued requests stay small
+            self._chain = self._make_chain()
+            self._steering.begin(self._chain)
+            self._chain.accept(self.tokens, grammars=False)
+            if self._limit:
+                self._hurry()
+
+    def draws(self, piece: Piece) -> list[Draw]:
+        return [self._draw()] * piece.n_outputs
+
+    def _draw(self) -> Draw:
+        steering, report = self._steering, reporting(self._options.logprobs)
+        assert self._chain
+        if steering.forced:
+            return {"token": steering.forced[0], **report}
+        if steering.undecided or not self._limit:
+            return {"token": -1, "n_top": -1}
+        mask = steering.mask()
+        return {
+            "sampler": self._chain.raw,
+            "mask": ffi.NULL if mask is None else mask,
+            "grammar": steering.grammar,
+            **report,
+        }
+
+    def record(self, draws: Any, redraw: Redraw) -> None:
+        [draw], steering = draws, self._steering
+        assert self._chain
+        self.flowing = True
+        if not self._limit:
+            return self._finish("length")
+        if steering.undecided:
+            steering.decide(self._logprob(draw).token)
+            if self._choose():
+                return None
+            draw = redraw(self._draw())
+        if draw.sampler:
+            self._chain.check(draw.status)
+        logprob = self._logprob(draw) if draw.n_top >= 0 or not draw.sampler else None
+        if self._vocab.is_eog(draw.token):
+            return self._end_of_text()
+        if draw.n_top >= 0 and logprob:
+            self._logprobs.append(logprob)
+        if steering.forced:
+            self._force()
+        else:
+            self._add(draw.token)
+        return self._hurry()
+
+    def _hurry(self) -> None:
+        """Append forced tokens now, to evaluate in one step. Log-probabilities need a step each."""
+        while self._steering.forced and self._options.logprobs is None and not self.over:
+            self._force()
+        if not self.over and not self._choose() and self._steering.complete:
+            self._finish("stop")
+
+    def _choose(self) -> bool:
+        """Where the answer is one of some labels, hand over to the tasks that weigh them."""
+        if not self._chooser or self._steering.phase is not Phase.ANSWER:
+            return False
+        self.followers = list(self._chooser.weigh(self, self._take))
+        self.retired = True
+        return True
+
+    def _take(self, choice: Choice) -> dict[str, Any] | None:
+        room = self._limit - (len(self.tokens) - self.n_prompt)
+        tokens = [logprob.token for logprob in choice.logprobs[:room]]
+        whole = len(choice.logprobs) <= room
+        self.tokens += tokens
+        if self._options.logprobs is not None:
+            self._logprobs += choice.logprobs[:room]
+        self._send(Delta(choice.label if whole else self._vocab.detokenize(tokens, False)))
+        self._finish("stop" if whole else "length", choice_probs=choice.probabilities)
+        return self.ending
+
+    def _force(self) -> None:
+        assert self._chain
+        token = self._steering.forced.popleft()
+        self._chain.accept([token], grammars=self._steering.grammar)
+        self._add(token)
+
+    def _add(self, token: int) -> None:
+        self.need = len(self.tokens)
+        self.tokens.append(token)
+        self.generated += 1
+        eager = self.reply.streaming or bool(self._options.stop)
+        self._send(self._reader.feed(token, self._steering.phase, eager))
+        self._steering.advance(token)
+        if self._stops.found is not None or self._reader.ended or self._steering.complete:
+            self._finish("stop")
+        elif len(self.tokens) - self.n_prompt >= self._limit:
+            self._finish("length")
+
+    def _send(self, delta: Delta, last: bool = False) -> None:
+        text = self._stops.feed(delta.text) + (self._stops.flush() if last else "")
+        self._calls.update(call.index for call in delta.calls)
+        if text or delta.reasoning or delta.calls or (last and self._sent < len(self.tokens)):
+            tokens = tuple(self.tokens[self._sent :])
+            self.reply.add(Chunk(text, delta.reasoning, delta.calls, tokens, tuple(self._logprobs)))
+            self._sent, self._logprobs = len(self.tokens), []
+
+    def _end_of_text(self) -> None:
+        steering = self._steering
+        if steering.bound and steering.phase is Phase.REASONING:
+            steering.end_reasoning()  # an answer is still owed
+            self._hurry()
+        else:
+            self._finish("stop")
+
+    def _finish(self, reason: FinishReason, **extras: Any) -> None:
+        cut = self._stops.found is not None
+        self._send(Delta() if cut else self._reader.finish(reason == "stop"), last=True)
+        if self._stops.found is not None:
+            reason = "stop"
+        elif reason == "stop" and (self._calls or self._options.forced_tools):
+            if not self._calls or len(self.reply.tool_calls()) < len(self._calls):
+                raise NativeError("The model's tool call is not valid JSON. Try again.")
+            reason = "tool_calls"
+        self.retired = True
+        self.ending = {"finish_reason": reason, "stop": self._stops.found, **extras}
