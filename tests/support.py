@@ -1,5 +1,6 @@
 """Names and helpers that the tests share."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+
+from llamabind.samplers import Greedy
 
 ROOT = Path(__file__).parents[1]
 UPSTREAM = ROOT / "vendor" / "llama.cpp"
@@ -23,6 +26,22 @@ def tiny_path(architecture, layout="dense"):
 
 def vocab_path(name):
     return UPSTREAM / "models" / f"ggml-vocab-{name}.gguf"
+
+
+def template(name):
+    return (UPSTREAM / "models" / "templates" / f"{name}.jinja").read_text()
+
+
+def script(model, text):
+    """Sampler steps that make a model write `text` and stop, if its grammar lets it."""
+    planned, position = [*model.tokenize(text, add_special=False), 2], itertools.count()
+
+    def step(tokens, logits):
+        token = planned[min(next(position), len(planned) - 1)]
+        keep, logits[:] = logits[token], -np.inf
+        logits[token] = keep
+
+    return [step, Greedy()]
 
 
 def reference(name):

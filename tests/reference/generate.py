@@ -23,6 +23,16 @@ from tests import checkpoints  # noqa: E402
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["The capital of France is", "def fibonacci(n):", "Zoë's café serves 3 kinds of"]
+CHATS = [
+    [("user", "Name a fruit.")],
+    [
+        ("system", "Be brief."),
+        ("user", " Zoë\n\n測試 "),
+        ("assistant", "Yes?"),
+        ("user", "a < b | c"),
+    ],
+    [("user", "Count."), ("assistant", "One, two,")],
+]
 
 
 def logprobs(model, tokens):
@@ -45,6 +55,17 @@ def generation():
             "text": text,
             "logprobs": logprobs(model, tokens),
         }
+
+
+def chats():
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    for turns in CHATS:
+        messages = [{"role": role, "content": content} for role, content in turns]
+        continued = turns[-1][0] == "assistant"
+        tokens = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=not continued, continue_final_message=continued
+        )
+        yield {"messages": messages, "tokens": tokens["input_ids"]}
 
 
 def families():
@@ -88,7 +109,7 @@ def converted():
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for make in (generation, families, converted):
+    for make in (generation, chats, families, converted):
         if make.__name__ in sys.argv[1:] or not sys.argv[1:]:
             rows = ",\n".join(json.dumps(row) for row in make())
             (HERE / f"{make.__name__}.json").write_text(f"[\n{rows}\n]\n")
