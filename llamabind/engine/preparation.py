@@ -133,11 +133,12 @@ class Preparer:
                 "A schema or a forced call starts an answer, so it cannot continue one."
             )
         thinking = _thinking_state(form)
-        if (
-            steering.bound
-            and (form.thinks or form.preserved)
-            and _hides_answer(form, thinking, vocab)
-        ):
+        found = "answer"
+        if (steering.bound or options.thinking) and (form.thinks or form.preserved):
+            found = _probe(form, thinking, vocab)
+        if thinking == "optional" and found.startswith(form.think_start):
+            form.thinks, thinking, found = False, "unknown", "answer"  # its parser ignores the tags
+        if steering.bound and found != "answer":
             if options.schema is None:
                 raise InvalidInputError(
                     f"This model's format hides where the answer starts, so {options.constraint or 'a grammar'} "
@@ -152,7 +153,7 @@ class Preparer:
             steering.bound = False
         plain = steering.bound or not (options.tools or form.thinks or form.preserved)
 
-        if options.forced_tools:
+        if options.forced_tools and form.calls_grammar:
             grammar.append(FormatGrammar(form.calls_grammar))
             steering.bound = steering.grammar_of_calls = True
             steering.opening = steering.tag(form.opening)
@@ -179,17 +180,17 @@ def _thinking_state(form: Format) -> str:
     return "closed" if end >= 0 else "optional"
 
 
-def _hides_answer(form: Format, thinking: str, vocab: Vocab) -> bool:
-    """Whether markup comes between the reasoning and the answer. The parser is asked."""
+def _probe(form: Format, thinking: str, vocab: Vocab) -> str:
+    """The text that the parser finds in a reply which reasons if it can, and then says "answer"."""
     before = {"open": "r", "optional": form.think_start + "r"}.get(thinking, "")
-    text = (before + form.think_ends[0] if before else "") + "answer"
+    reply = (before + form.think_ends[0] if before else "") + "answer"
     try:
         reader = FormatReader(vocab, form)
-        for token in vocab.tokenize(text, False, True):
+        for token in vocab.tokenize(reply, False, True):
             reader.feed(token, Phase.ANSWER, eager=False)
-        return reader.finish(True).text.strip() != "answer"
+        return reader.finish(True).text.strip()
     except NativeError:
-        return True
+        return ""
 
 
 def _steer_reasoning(steering: Steering, form: Format, state: str, options: Options) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from llamabind.engine.options import Options
 from llamabind.engine.results import Result
-from llamabind.errors import InvalidInputError
+from llamabind.errors import InvalidInputError, NativeError
 
 
 def conclude(
@@ -21,8 +21,12 @@ def conclude(
     """`loose` says that upstream's grammar wrote the text."""
     functions = {tool["function"]["name"]: tool["function"] for tool in options.tools}
     for call in result.tool_calls if result.finish_reason else ():
-        function = functions.get(call.name, {})
-        if function and function.get("strict", True):
+        if call.name not in (options.forced_tools or functions):
+            raise NativeError(
+                f"The model called {call.name!r}, which it was not offered. Try again."
+            )
+        function = functions[call.name]
+        if function.get("strict", True):
             advice = "Try again, or add 'strict': False to the function and check the arguments yourself."
             _validate(call.arguments, function["parameters"], f"The call to {call.name}", advice)
     if not parse or result.finish_reason != "stop":

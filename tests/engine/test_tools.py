@@ -136,7 +136,7 @@ def test_calls_through_the_engine_and_back_into_history(make, quick, name):
     assert "21 degrees" in quick.detokenize(llm.chat_tokens(messages, tools=TOOLS))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "LFM2.5-Instruct", "upstage-Solar-Open-100B"])
 def test_a_forced_call_starts_at_once_and_is_the_tool_named(make, name):
     llm = make(chat_template=template(name))
     options = {

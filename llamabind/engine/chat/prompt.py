@@ -55,7 +55,6 @@ class Chat:
         thinking = not options.forced_tools if options.thinking is None else bool(options.thinking)
         settings: dict[str, Any] = {
             "tools": options.tools,
-            "forced": bool(options.forced_tools),
             "parallel": options.parallel_tool_calls,
             "thinking": thinking,
             "arguments": options.template_args,
@@ -66,18 +65,37 @@ class Chat:
         parts, reply_format = self.render(messages, options)
         advice = "Give the engine a template that supports tools as chat_template=."
         if options.tools:
-            without = self.render(messages, options, tools=[], forced=False)[0]
-            if _text(parts) == _text(without) or not reply_format.calls_grammar:
+            ignored = _text(parts) == _text(self.render(messages, options, tools=[])[0])
+            if ignored or not (reply_format.calls_grammar or reply_format.grammar):
                 raise InvalidInputError(f"This model's chat template ignores tools. {advice}")
-            callable_ = [t for t in options.tools if t["function"]["name"] in options.forced_tools]
-            if 0 < len(callable_) < len(options.tools):  # upstream cannot name a tool
-                reply_format = self.render(messages, options, tools=callable_)[1]
+            if options.forced_tools:
+                reply_format = self._forced_format(messages, options)
         names = {call["function"]["name"] for m in messages for call in m.get("tool_calls", ())}
         if any(self.template.escaper.hide(name) not in _text(parts) for name in names):
             raise InvalidInputError(f"This model's chat template ignores tool calls. {advice}")
         return Prompt(
             self._weights.vocab.begin(self.template.escaper.tokenize(parts)), reply_format
         )
+
+    def _forced_format(self, messages: list[Message], options: Options) -> Format:
+        # Upstream cannot name a tool, so the grammar comes from a rendering without the others.
+        tools = [tool for tool in options.tools if tool["function"]["name"] in options.forced_tools]
+        form = self.render(messages, options, tools=tools)[1]
+        if not form.calls_grammar:
+            return self.render(messages, options, tools=tools, forced=True)[1]
+        form.calls_grammar = _only_declared_calls(form.calls_grammar)
+        return form
+
+
+def _only_declared_calls(gbnf: str) -> str:
+    """Drop the ways to start that are only a part of a call, or that call an unknown tool."""
+    rules = dict(line.split(" ::= ", 1) for line in gbnf.split("\n") if " ::= " in line)
+    starts = rules.pop("root").split(" | ")
+    inner = {word.strip("()?*+") for name in starts for word in rules[name].split() if word != name}
+    rules["root"] = " | ".join([name for name in starts if name not in inner] or starts)
+    return "".join(
+        f"{name} ::= {body.replace(' | tool-undeclared)', ')')}\n" for name, body in rules.items()
+    )
 
 
 def _text(parts: list[Part]) -> str:
