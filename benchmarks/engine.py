@@ -1,0 +1,140 @@
+"""`Engine` beside its peers. Usage: python -m benchmarks.engine [MODEL [WORKLOAD...]]
+
+PEERS=llama-server limits the contenders to those whose names begin so.
+"""
+
+import itertools
+import json
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks import texts
+from benchmarks.contenders import Answers, Contender, Library, llama_server
+from benchmarks.harness import SMALL, THREADS, compare, gguf, llama_bench
+from benchmarks.texts import ask, turn, words
+
+Requests = list[dict[str, Any]]
+Field = dict[str, Callable[[], Contender]]
+N_CTX = 8192
+
+
+def field(model: Path, *, slots: tuple[int, ...] = (), n_ctx: int = N_CTX, cache: bool = False) -> Field:
+    """Everyone at their defaults but for the context's size, and then at other settings."""
+    python = partial(Library, "llama_cpp_python", model, n_ctx=n_ctx)
+    xllamacpp = partial(Library, "xllamacpp", model, n_ctx=n_ctx, threads=THREADS)
+    tuned = {"n_threads": THREADS, "flash_attn": True, "cache": cache}
+    contenders: Field = {
+        "llamabind": partial(Library, "llamabind", model, n_ctx=n_ctx),
+        "llama-server": partial(llama_server, model, "-c", n_ctx),
+        "llama-cpp-python": python,
+        "llama-cpp-python, tuned": partial(python, **tuned),
+        "xllamacpp": xllamacpp,
+    }
+    for n in slots:
+        contenders[f"llama-server, {n} slots"] = partial(llama_server, model, "-c", n_ctx, "-np", n, "-kvu")
+        contenders[f"xllamacpp, {n} slots"] = partial(xllamacpp, n_parallel=n, kv_unified=True)
+    return contenders
+
+
+def entered(contenders: Field) -> Field:
+    wanted = ("llamabind", *os.environ.get("PEERS", "").split(","))
+    return {name: start for name, start in contenders.items() if name.startswith(wanted)}
+
+
+def exactly(requests: Requests, answers: Answers) -> bool:
+    return [n for n, _ in answers] == [request["n_predict"] for request in requests]
+
+
+def race(
+    title: str,
+    contenders: Field,
+    make: Callable[[int], Requests],
+    *,
+    same_work: Callable[[Requests, Answers], bool] = exactly,
+    before: Callable[[int], list[Requests]] = lambda round_: [],
+    others: dict[str, Callable[[], float]] | None = None,
+) -> None:
+    """`make` gives a round's requests, and `before` what to run first without timing it."""
+
+    def one_round(name: str, contender: Contender, rounds: Any) -> float:
+        round_ = next(rounds)
+        for requests in before(round_):
+            contender.run(requests)
+        seconds, answers = contender.run(requests := make(round_))
+        if not same_work(requests, answers):
+            raise AssertionError(f"{name} did other work: {answers}")
+        return seconds
+
+    with ExitStack() as stack:
+        running = {name: stack.enter_context(start()) for name, start in entered(contenders).items()}
+        rounds = {name: partial(one_round, name, c, itertools.count()) for name, c in running.items()}
+        compare(title, {**rounds, **(others or {})})
+
+
+def write(prompt: str, tokens: int, **options: Any) -> dict[str, Any]:
+    return {"prompt": prompt, "n_predict": tokens, "ignore_eos": True, **options}
+
+
+def one(model: Path) -> None:
+    bench = {"llama-bench": partial(llama_bench, model, generate=128)}
+    race("One stream, 128 tokens", field(model), lambda _: [write("Once", 128)], others=bench)
+
+
+def deep(model: Path) -> None:
+    prompt = " ".join([texts.PASSAGE] * 7)
+    race("One stream, 64 tokens, about 2,048 deep", field(model), lambda _: [write(prompt, 64)])
+
+
+def many(model: Path) -> None:
+    def make(round_: int) -> Requests:
+        return [write(words(12, round_, i), 32) for i in range(32)]
+
+    race("32 at once, 32 tokens each", field(model, slots=(16, 32)), make)
+
+
+def prefix(model: Path) -> None:
+    def make(round_: int) -> Requests:
+        return [write(f"{words(400, round_)}. {words(12, round_, i)}", 32) for i in range(32)]
+
+    race("32 behind a cold 400-word prefix", field(model, slots=(8,)), make)
+
+
+def chats(model: Path) -> None:
+    def prompt(round_: int, chat: int, turns: int) -> str:
+        history = turn("system", words(40, round_, chat))
+        for i in range(turns - 1):
+            history += turn("user", words(10, chat, i)) + turn("assistant", words(10, i))
+        return ask(words(10, chat, turns - 1), history)
+
+    def before(round_: int) -> list[Requests]:
+        return [[write(prompt(round_, chat, turns), 1)] for turns in (1, 2, 3) for chat in range(8)]
+
+    contenders = field(model, slots=(8,), cache=True)
+    title = "Eight chats taking turns, the fourth turn's first token"
+    race(title, contenders, lambda round_: [write(prompt(round_, 0, 4), 1)], before=before)
+
+
+def extract(model: Path) -> None:
+    def make(round_: int) -> Requests:
+        question = f"{round_}. Give the name, age, job, city and email as JSON. {texts.PERSON}"
+        return [{"prompt": ask(question), "n_predict": 200, "temperature": 0, "json_schema": texts.SCHEMA}]
+
+    def valid(requests: Requests, answers: Answers) -> bool:
+        return list(json.loads(answers[0][1])) == texts.SCHEMA["required"]
+
+    race("Five fields of JSON", field(model), make, same_work=valid)
+
+
+WORKLOADS = [one, deep, many, prefix, chats, extract]
+
+if __name__ == "__main__":
+    source = sys.argv[1] if sys.argv[1:] else f"{SMALL}:Q8_0"
+    print(f"\n# {source}")
+    for workload in WORKLOADS:
+        if workload.__name__ in sys.argv[2:] or not sys.argv[2:]:
+            workload(gguf(source))

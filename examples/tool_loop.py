@@ -1,0 +1,27 @@
+"""Let a model call a function. Usage: python tool_loop.py MODEL [TEMPLATE.jinja]"""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import llamabind as lb
+
+
+def weather(city: Annotated[str, "The city's name"]) -> str:
+    """Get the weather in a city."""
+    return f"It is 21 degrees in {city}."
+
+
+template = Path(sys.argv[2]).read_text() if sys.argv[2:] else None
+messages: list[Any] = [{"role": "user", "content": "What is the weather in Paris?"}]
+with lb.Engine(sys.argv[1], chat_template=template) as llm:
+    # A capable model can be left on "auto" throughout. A small one needs telling.
+    for choice in ("required", "none"):
+        result = llm.chat(
+            messages, tools=[weather], tool_choice=choice, parallel_tool_calls=False, temperature=0, max_tokens=100
+        ).result()
+        messages.append(result.message)
+        for call in result.tool_calls:
+            print(f"{call.name}({call.arguments})")
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": weather(**call.arguments)})
+    print(result.text)
