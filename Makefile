@@ -51,7 +51,7 @@ test-install: install
 
 build/reference/bin/python:
 	$(PYTHON) -m venv build/reference
-	build/reference/bin/pip install --quiet torch==2.13.0 transformers sentencepiece protobuf
+	build/reference/bin/pip install --quiet torch==2.13.0 transformers sentencepiece protobuf sentence-transformers
 
 reference: install build/reference/bin/python
 	build/reference/bin/python tests/reference/generate.py

@@ -65,7 +65,9 @@ class Server(Contender):
             port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         arguments = [*map(str, command), "--port", str(port)]
-        self.process = subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True)
+        self.process = subprocess.Popen(
+            arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, text=True
+        )
         while self.process.poll() is None:
             with suppress(OSError), urllib.request.urlopen(self.url + health):
                 return
@@ -73,14 +75,19 @@ class Server(Contender):
         raise RuntimeError(f"{arguments} did not start")
 
     def post(self, route: str, body: dict[str, Any]) -> bytes:
-        request = urllib.request.Request(self.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
         with urllib.request.urlopen(request) as response:
             return bytes(response.read())
 
     def run(self, requests: list[dict[str, Any]]) -> tuple[float, Answers]:
         began = time.perf_counter()
         with ThreadPoolExecutor(len(requests)) as pool:
-            results = [json.loads(r) for r in pool.map(lambda body: self.post("/completion", body), requests)]
+            results = [
+                json.loads(r)
+                for r in pool.map(lambda body: self.post("/completion", body), requests)
+            ]
         return time.perf_counter() - began, [(r["tokens_predicted"], r["content"]) for r in results]
 
 

@@ -24,7 +24,9 @@ def llamabind(path: str, settings: dict[str, Any]) -> Run:
         options |= {"max_tokens": request["n_predict"], "schema": request.get("json_schema")}
         return llm.generate(request["prompt"], parse_special=True, **options)
 
-    return lambda requests: [(len(r.tokens), r.text) for r in [g.result() for g in list(map(start, requests))]]
+    return lambda requests: [
+        (len(r.tokens), r.text) for r in [g.result() for g in list(map(start, requests))]
+    ]
 
 
 def llama_cpp_python(path: str, settings: dict[str, Any]) -> Run:
@@ -36,11 +38,16 @@ def llama_cpp_python(path: str, settings: dict[str, Any]) -> Run:
         llm.set_cache(llama_cpp.LlamaRAMCache())
 
     def answer(request: dict[str, Any]) -> Any:
-        options = {"max_tokens": request["n_predict"], "temperature": request.get("temperature", 0.8)}
+        options = {
+            "max_tokens": request["n_predict"],
+            "temperature": request.get("temperature", 0.8),
+        }
         if request.get("ignore_eos"):
             options["logit_bias"] = {0: -1e9, 2: -1e9}  # SmolLM2's two endings
         if schema := request.get("json_schema"):
-            options["grammar"] = llama_cpp.LlamaGrammar.from_json_schema(json.dumps(schema), verbose=False)
+            options["grammar"] = llama_cpp.LlamaGrammar.from_json_schema(
+                json.dumps(schema), verbose=False
+            )
         result = llm.create_completion(request["prompt"], **options)
         return result["usage"]["completion_tokens"], result["choices"][0]["text"]
 

@@ -23,7 +23,9 @@ Field = dict[str, Callable[[], Contender]]
 N_CTX = 8192
 
 
-def field(model: Path, *, slots: tuple[int, ...] = (), n_ctx: int = N_CTX, cache: bool = False) -> Field:
+def field(
+    model: Path, *, slots: tuple[int, ...] = (), n_ctx: int = N_CTX, cache: bool = False
+) -> Field:
     """Everyone at their defaults but for the context's size, and then at other settings."""
     python = partial(Library, "llama_cpp_python", model, n_ctx=n_ctx)
     xllamacpp = partial(Library, "xllamacpp", model, n_ctx=n_ctx, threads=THREADS)
@@ -36,7 +38,9 @@ def field(model: Path, *, slots: tuple[int, ...] = (), n_ctx: int = N_CTX, cache
         "xllamacpp": xllamacpp,
     }
     for n in slots:
-        contenders[f"llama-server, {n} slots"] = partial(llama_server, model, "-c", n_ctx, "-np", n, "-kvu")
+        contenders[f"llama-server, {n} slots"] = partial(
+            llama_server, model, "-c", n_ctx, "-np", n, "-kvu"
+        )
         contenders[f"xllamacpp, {n} slots"] = partial(xllamacpp, n_parallel=n, kv_unified=True)
     return contenders
 
@@ -71,8 +75,12 @@ def race(
         return seconds
 
     with ExitStack() as stack:
-        running = {name: stack.enter_context(start()) for name, start in entered(contenders).items()}
-        rounds = {name: partial(one_round, name, c, itertools.count()) for name, c in running.items()}
+        running = {
+            name: stack.enter_context(start()) for name, start in entered(contenders).items()
+        }
+        rounds = {
+            name: partial(one_round, name, c, itertools.count()) for name, c in running.items()
+        }
         compare(title, {**rounds, **(others or {})})
 
 
@@ -122,7 +130,14 @@ def chats(model: Path) -> None:
 def extract(model: Path) -> None:
     def make(round_: int) -> Requests:
         question = f"{round_}. Give the name, age, job, city and email as JSON. {texts.PERSON}"
-        return [{"prompt": ask(question), "n_predict": 200, "temperature": 0, "json_schema": texts.SCHEMA}]
+        return [
+            {
+                "prompt": ask(question),
+                "n_predict": 200,
+                "temperature": 0,
+                "json_schema": texts.SCHEMA,
+            }
+        ]
 
     def valid(requests: Requests, answers: Answers) -> bool:
         return list(json.loads(answers[0][1])) == texts.SCHEMA["required"]

@@ -18,11 +18,16 @@ def queues(llm: lb.Engine) -> None:
     print("\nQueued requests of 8 tokens")
     for count in (100, 100, 1000):
         began = time.perf_counter()
-        started = [llm.generate(texts.words(3, count, i), max_tokens=8, ignore_eos=True) for i in range(count)]
+        started = [
+            llm.generate(texts.words(3, count, i), max_tokens=8, ignore_eos=True)
+            for i in range(count)
+        ]
         llm.score([1])  # returns once all of them are prepared
         memory = resident_mib()
         tokens = sum(len(generation.result().tokens) for generation in started)
-        print(f"  {count:5}: {1000 * (time.perf_counter() - began) / tokens:.2f} ms a token, {memory:.0f} MiB")
+        print(
+            f"  {count:5}: {1000 * (time.perf_counter() - began) / tokens:.2f} ms a token, {memory:.0f} MiB"
+        )
 
 
 def busy_thread(llm: lb.Engine) -> None:
@@ -42,7 +47,10 @@ def busy_thread(llm: lb.Engine) -> None:
         finally:
             stop.set()
 
-    compare("64 tokens, with a core left free", {"alone": generate, "beside a busy Python thread": beside})
+    compare(
+        "64 tokens, with a core left free",
+        {"alone": generate, "beside a busy Python thread": beside},
+    )
 
 
 async def stalls(llm: lb.Engine) -> None:
@@ -71,7 +79,10 @@ def masks() -> None:
                 matcher.forced()
 
         first, later = seconds(follow), min(seconds(follow) for _ in range(5))
-        print(f"\nA schema on {model.n_vocab:,} tokens: {1000 * later / len(tokens):.3f} ms a token", end="")
+        print(
+            f"\nA schema on {model.n_vocab:,} tokens: {1000 * later / len(tokens):.3f} ms a token",
+            end="",
+        )
         print(f", and {first:.2f} s for an engine's first")
 
 

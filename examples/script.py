@@ -7,6 +7,8 @@ with lb.Engine("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0") as llm:
 
     # Every request starts at once, so these run together in one batch.
     countries = ["France", "Japan", "Italy"]
-    running = [llm.chat(f"What is the capital of {c}?", temperature=0, max_tokens=30) for c in countries]
+    running = [
+        llm.chat(f"What is the capital of {c}?", temperature=0, max_tokens=30) for c in countries
+    ]
     for generation in running:
         print(generation.result().text)

@@ -18,10 +18,17 @@ with lb.Engine(sys.argv[1], chat_template=template) as llm:
     # A capable model can be left on "auto" throughout. A small one needs telling.
     for choice in ("required", "none"):
         result = llm.chat(
-            messages, tools=[weather], tool_choice=choice, parallel_tool_calls=False, temperature=0, max_tokens=100
+            messages,
+            tools=[weather],
+            tool_choice=choice,
+            parallel_tool_calls=False,
+            temperature=0,
+            max_tokens=100,
         ).result()
         messages.append(result.message)
         for call in result.tool_calls:
             print(f"{call.name}({call.arguments})")
-            messages.append({"role": "tool", "tool_call_id": call.id, "content": weather(**call.arguments)})
+            messages.append(
+                {"role": "tool", "tool_call_id": call.id, "content": weather(**call.arguments)}
+            )
     print(result.text)

@@ -29,10 +29,14 @@ _HOMES = {
     "Chunk": "engine.results",
     "Context": "core.context",
     "Device": "runtime.devices",
+    "Embedder": "embed.embedder",
     "Engine": "engine.engine",
+    "Estimate": "core.estimates",
     "Generation": "engine.generation",
     "Logprob": "engine.results",
     "Model": "core.model",
+    "ModelInfo": "files.inspection",
+    "Reranker": "embed.reranker",
     "Result": "engine.results",
     "RopeScaling": "core.settings",
     "Sampler": "core.sampler",
@@ -42,14 +46,19 @@ _HOMES = {
     "Usage": "engine.results",
     "convert": "files.export",
     "devices": "runtime.devices",
+    "estimate": "core.estimates",
+    "inspect": "files.inspection",
 }
 
 if _typing.TYPE_CHECKING:
     from llamabind.core.batch import Batch
     from llamabind.core.context import Context
+    from llamabind.core.estimates import Estimate, estimate
     from llamabind.core.model import Model
     from llamabind.core.sampler import Sampler
     from llamabind.core.settings import RopeScaling
+    from llamabind.embed.embedder import Embedder
+    from llamabind.embed.reranker import Reranker
     from llamabind.engine.engine import Engine
     from llamabind.engine.generation import Generation
     from llamabind.engine.results import (
@@ -62,6 +71,7 @@ if _typing.TYPE_CHECKING:
         Usage,
     )
     from llamabind.files.export import convert
+    from llamabind.files.inspection import ModelInfo, inspect
     from llamabind.runtime.devices import Device, devices
 else:
 
@@ -88,16 +98,20 @@ __all__ = [
     "ContextOverflowError",
     "DeadlineError",
     "Device",
+    "Embedder",
     "Engine",
     "Error",
+    "Estimate",
     "ForkError",
     "Generation",
     "InvalidInputError",
     "Logprob",
     "Model",
+    "ModelInfo",
     "ModelLoadError",
     "NativeError",
     "OverloadedError",
+    "Reranker",
     "Result",
     "RopeScaling",
     "Sampler",
@@ -107,4 +121,6 @@ __all__ = [
     "Usage",
     "convert",
     "devices",
+    "estimate",
+    "inspect",
 ]

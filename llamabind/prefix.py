@@ -19,3 +19,9 @@ def distinct_cells(sequences: Iterable[list[int]]) -> int:
     """How many tokens there are when each common prefix counts once."""
     ordered = sorted(sequences)
     return sum(map(len, ordered)) - sum(common_length(a, b) for a, b in pairwise(ordered))
+
+
+def position(tokens: list[int], index: int) -> int:
+    """The position of the token at `index`. Odd negative tokens, cells of an image, take none."""
+    before = tokens[:index]
+    return index if min(before, default=0) >= 0 else sum(t >= 0 or t % 2 == 0 for t in before)

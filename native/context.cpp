@@ -42,7 +42,10 @@ void fill(lb_context & context, const lb_span & span, const llama_token * tokens
 void lb_context::process() {
     const lb::turn turn(llama_n_threads(raw.get()), cpus, stop);
     // Only the CPU backend stops within a graph.
-    const int32_t code = stop_requested(stop) ? 2 : llama_process(raw.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get());
+    check(stop_requested(stop) ? 2 : llama_process(raw.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()));
+}
+
+void lb_context::check(int32_t code) {
     if (code != 0) {
         throw lb::failure(code == 1 ? LB_FULL : code == 2 ? LB_ABORTED : LB_FAILED, "llama_process returned " + std::to_string(code));
     }
@@ -106,4 +109,12 @@ int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_spans, co
 const float * lb_logits(lb_context * context, int32_t output) {
     const bool held = output >= 0 && size_t(output) < context->outputs.size();
     return held ? llama_get_logits_ith(context->raw.get(), context->outputs[output]) : nullptr;
+}
+
+int32_t lb_set_adapters(lb_context * context, llama_adapter_lora ** adapters, float * scales, size_t n) {
+    return lb::guard([&] {
+        if (llama_set_adapters_lora(context->raw.get(), adapters, n, scales) != 0) {
+            throw lb::failure(LB_FAILED, "the adapters could not be applied");
+        }
+    });
 }

@@ -19,4 +19,6 @@ struct lb_context {
 
     // Runs the filled batch, or throws lb::failure.
     void process();
+    // Throws the lb::failure for a code of llama_process.
+    static void check(int32_t code);
 };

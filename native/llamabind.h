@@ -7,6 +7,7 @@
 
 #include "gguf.h"
 #include "llama.h"
+#include "mtmd.h"
 
 #if !defined(LLAMABIND_BUILD)
 #    define LB_API
@@ -58,6 +59,7 @@ LB_API struct gguf_context * lb_gguf_open(const char * path);
 LB_API lb_fields             lb_gguf_tensors(const struct gguf_context * gguf);
 LB_API struct llama_model *  lb_model_load(const char ** paths, size_t n_paths,
                                            struct llama_model_params params, int32_t * stop);
+LB_API struct llama_adapter_lora * lb_adapter_load(struct llama_model * model, const char * path);
 LB_API int32_t lb_quantize(const char * source, const char * target,
                            const llama_model_quantize_params * params);
 
@@ -67,6 +69,14 @@ LB_API int32_t lb_quantize(const char * source, const char * target,
 // for RAM, and three int64 (weights, cache, compute).
 LB_API int32_t lb_measure(const char ** paths, size_t n_paths, const struct llama_model_params * model,
                           const struct llama_context_params * context, lb_fields * places);
+
+// Lowers what `model` puts on the GPUs until it fits beside such a context. It points `model` at
+// the two arrays, which have llama.cpp's maximum lengths.
+LB_API int32_t lb_fit(const char ** paths, size_t n_paths, struct llama_model_params * model,
+                      struct llama_context_params context, float * tensor_split,
+                      struct llama_model_tensor_buft_override * overrides);
+// The name of the device that holds each layer, empty for RAM.
+LB_API lb_fields lb_layer_devices(const struct llama_model * model);
 
 // vocab.cpp
 
@@ -160,6 +170,28 @@ LB_API int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_sp
                        const llama_token * tokens, lb_draw * draws, int32_t n_draws, float * logits);
 // A row from the last step, or NULL.
 LB_API const float * lb_logits(lb_context * context, int32_t output);
+
+// Replaces the context's LoRA adapters.
+LB_API int32_t lb_set_adapters(lb_context * context, struct llama_adapter_lora ** adapters, float * scales,
+                               size_t n);
+
+// embed.cpp
+
+// Writes `width` pooled values for each sequence. Unless `segment` is NULL, it is added to the
+// embedding of each span's last `n_outputs` tokens, which is how BERT tells two texts apart.
+LB_API int32_t lb_embed(lb_context * context, const lb_span * spans, int32_t n_spans,
+                        const llama_token * tokens, const float * segment, float * out, int32_t width);
+
+// media.cpp
+
+LB_API mtmd_context * lb_projector_new(const char * path, const struct llama_model * model,
+                                       struct mtmd_context_params params);
+// Decodes an image or a sound, and lays it out as chunks of tokens and of embeddings to be.
+LB_API mtmd_input_chunks * lb_media_chunks(mtmd_context * projector, const unsigned char * data, size_t size,
+                                           bool audio, uint64_t max_pixels, float max_seconds);
+// Encodes one chunk of embeddings and appends it to a sequence.
+LB_API int32_t lb_media_step(lb_context * context, mtmd_context * projector, const mtmd_input_chunk * chunk,
+                             llama_seq_id seq, llama_pos pos);
 
 // chat.cpp
 

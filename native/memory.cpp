@@ -1,6 +1,9 @@
-// Upstream's memory accounting, which allocates nothing.
+// Where a model's memory goes, from upstream's own accounting.
+#include <algorithm>
+
 #include "fit.h"
 #include "guard.h"
+#include "llama-model.h"
 
 int32_t lb_measure(const char ** paths, size_t n_paths, const llama_model_params * model,
                    const llama_context_params * context, lb_fields * places) {
@@ -13,4 +16,37 @@ int32_t lb_measure(const char ** paths, size_t n_paths, const llama_model_params
         }
         *places = out;
     }, LB_INVALID);
+}
+
+int32_t lb_fit(const char ** paths, size_t n_paths, llama_model_params * model, llama_context_params context,
+               float * tensor_split, llama_model_tensor_buft_override * overrides) {
+    return lb::guard([&] {
+        // CUDA aborts when it runs out of memory while computing. This is upstream's default margin.
+        std::vector<size_t> margins(llama_max_devices(), size_t(1) << 30);
+        const auto status = common_fit_params({paths, paths + n_paths}, model, &context, tensor_split, overrides,
+                                              margins.data(), context.n_ctx, nullptr, GGML_LOG_LEVEL_ERROR);
+        if (status != COMMON_PARAMS_FIT_STATUS_SUCCESS) {
+            throw lb::failure(LB_FAILED, "");
+        }
+    });
+}
+
+lb_fields lb_layer_devices(const llama_model * model) {
+    lb::fields out;
+    lb::guard([&] {
+        // A layer's first tensor is never one of its experts, which may stay in RAM.
+        std::vector<const ggml_tensor *> first(llama_model_n_layer(model));
+        for (const auto & [name, tensor] : model->tensors_by_name) {
+            size_t layer;
+            if (sscanf(name.c_str(), "blk.%zu.", &layer) == 1 && layer < first.size() && !first[layer]) {
+                first[layer] = tensor;
+            }
+        }
+        for (const ggml_tensor * tensor : first) {
+            const bool placed = tensor && tensor->buffer && !ggml_backend_buffer_is_host(tensor->buffer);
+            const auto device = placed ? ggml_backend_buft_get_device(ggml_backend_buffer_get_type(tensor->buffer)) : nullptr;
+            out.add(device && ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_CPU ? ggml_backend_dev_name(device) : "");
+        }
+    });
+    return out;
 }

@@ -61,6 +61,10 @@ llama_model * lb_model_load(const char ** paths, size_t n_paths, llama_model_par
     return lb::guard_new([&] { return llama_model_load_from_splits(paths, n_paths, params); });
 }
 
+llama_adapter_lora * lb_adapter_load(llama_model * model, const char * path) {
+    return lb::guard_new([&] { return llama_adapter_lora_init(model, path); });
+}
+
 int32_t lb_quantize(const char * source, const char * target, const llama_model_quantize_params * params) {
     return lb::guard([&] {
         if (llama_model_quantize(source, target, params) != 0) {

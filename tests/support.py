@@ -10,7 +10,9 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import pytest
 
+import llamabind as lb
 from llamabind.samplers import Greedy
 
 ROOT = Path(__file__).parents[1]
@@ -97,3 +99,13 @@ def rewrite_gguf(source, target, metadata=None, tensors=None, **options):
     writer.write_tensors_to_file()
     writer.close()
     return target
+
+
+def skip_unless_served(name):
+    """For models that a hub mirror may refuse."""
+    try:
+        lb.inspect(name)
+    except lb.ModelLoadError as error:
+        if "403" not in str(error):
+            raise
+        pytest.skip(str(error))

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import llamabind as lb
-from llamabind.cli import batch, chat, complete, convert, doctor
+from llamabind.cli import batch, chat, complete, convert, doctor, inspect
 
 
 class _Commands(click.Group):
@@ -31,5 +31,5 @@ def main(verbose: bool) -> None:
         logger.setLevel(logging.INFO)
 
 
-for _module in (batch, chat, complete, convert, doctor):
+for _module in (batch, chat, complete, convert, doctor, inspect):
     main.add_command(_module.command)

@@ -38,6 +38,7 @@ class Context(Handle):
         with self._life.building():
             weights.require("a text generator")
             self._runner = Runner(self._life, weights, weights.plan(settings))
+            self._runner.adapt(settings.blend)
             self._held = Sequences(self._runner)
 
     @property

@@ -1,6 +1,6 @@
 """For classes that take either a `Model` or the source of one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 from llamabind.core.model import Model
@@ -16,6 +16,8 @@ class LoadOptions(TypedDict, total=False):
     revision: str | None
     sha256: str | Sequence[str] | None
     vocab_only: bool
+    projector: Source | None
+    adapters: Mapping[str, Source] | None
     progress: bool | None
     mmap: bool | None
     mlock: bool

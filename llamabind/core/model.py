@@ -1,20 +1,23 @@
 """`Model`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 from llamabind import checks
+from llamabind.core.adapters import AdapterChoice
+from llamabind.core.adapters import find as find_adapters
 from llamabind.core.chain import StepLike
 from llamabind.core.context import Context
 from llamabind.core.placement import Placement, SplitMode
 from llamabind.core.sampler import Sampler
 from llamabind.core.settings import KVType, RopeScaling, Settings
 from llamabind.core.weights import Weights
-from llamabind.files.header import read_model
+from llamabind.errors import InvalidInputError
+from llamabind.files.header import read_header, read_model
 from llamabind.files.progress import check as check_progress
-from llamabind.files.source import Source, check_digests, locate, verify
+from llamabind.files.source import Located, Source, check_digests, locate, verify
 from llamabind.runtime.lifetime import Handle, Lifetime
 
 
@@ -34,6 +37,8 @@ class Model(Handle):
         revision: str | None = None,
         sha256: str | Sequence[str] | None = None,
         vocab_only: bool = False,
+        projector: Source | None = "auto",
+        adapters: Mapping[str, Source] | None = None,
         progress: bool | None = None,
         mmap: bool | None = None,
         mlock: bool = False,
@@ -50,11 +55,17 @@ class Model(Handle):
         if digests is not None:
             verify(found.weights(), digests)
         headers = read_model(found.path(progress))
+        if vocab_only and (adapters or projector not in ("auto", None)):
+            raise InvalidInputError(
+                "adapters and projector need the weights. Leave out vocab_only=True."
+            )
+        adapter_headers = find_adapters(adapters, progress)
+        find_projector = _projector_finder(projector, found, progress)
 
         self._life = Lifetime("Model")
         self._life.survives_fork = not placement.gpus
         with self._life.building():
-            self._weights = Weights(self._life, headers, placement)
+            self._weights = Weights(self._life, headers, placement, adapter_headers, find_projector)
 
     @property
     def _open(self) -> Weights:
@@ -84,6 +95,12 @@ class Model(Handle):
         """Where the model runs: "cpu", a GPU such as "cuda:0", or "cuda" for several."""
         names = list(self._open.placement.gpus) or ["cpu"]
         return names[0] if len(names) == 1 else names[0].partition(":")[0]
+
+    @property
+    def layer_devices(self) -> tuple[str, ...]:
+        """The device that holds each layer."""
+        with self._life.use():
+            return self._weights.layer_devices()
 
     def tokenize(
         self, text: str, *, add_special: bool = True, parse_special: bool = False
@@ -119,6 +136,7 @@ class Model(Handle):
         flash_attention: bool | None = None,
         rope_scaling: RopeScaling | None = None,
         rope_freq_base: float | None = None,
+        adapter: AdapterChoice = None,
     ) -> Context:
         """A new context, whose `n_seq` sequences share a pool of `n_ctx` tokens."""
         settings = Settings(
@@ -131,9 +149,23 @@ class Model(Handle):
             flash_attention,
             rope_scaling,
             rope_freq_base,
+            self._open.adapters.blend(adapter),
         )
         return Context(self, self._open, settings)
 
     def sampler(self, *steps: StepLike) -> Sampler:
         """A new chain of steps from `llamabind.samplers`."""
         return Sampler(self, self._open, steps)
+
+
+def _projector_finder(
+    projector: Source | None, model: Located, progress: bool | None
+) -> Callable[[], Path | None]:
+    if projector is None:
+        return lambda: None
+    if projector == "auto":
+        return lambda: model.projector(progress)
+    path = read_header(
+        locate(projector, None, progress).path(progress)
+    ).path  # a wrong name fails now
+    return lambda: path

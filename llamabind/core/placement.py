@@ -30,6 +30,13 @@ class Placement:
             "struct llama_model_params *", lib.llama_model_default_params()
         )
         self._arrays: list[Any] = []
+        # Whether we may choose what goes to the GPUs.
+        self.flexible = (
+            gpu_layers is None
+            and tensor_split is None
+            and split_mode == "layer"
+            and not cpu_experts
+        )
 
         if gpu_layers is not None:
             params.n_gpu_layers = checks.integer("gpu_layers", gpu_layers, -1)
@@ -41,7 +48,7 @@ class Placement:
                 f"gpu_layers, split_mode and tensor_split need a GPU, and device={device!r} is the "
                 "CPU here. Leave them out, or see `llamabind doctor`."
             )
-        params.devices = self._keep("ggml_backend_dev_t[]", [*self.gpus.values(), ffi.NULL])
+        params.devices = self.keep("ggml_backend_dev_t[]", [*self.gpus.values(), ffi.NULL])
         params.split_mode = getattr(lib, f"LLAMA_SPLIT_MODE_{split_mode.upper()}")
         if tensor_split is not None:
             shares = checks.items("tensor_split", tensor_split, "numbers")
@@ -51,7 +58,7 @@ class Placement:
                     f"tensor_split needs a share for each of {list(self.gpus)}."
                 )
             padding = [0.0] * (lib.llama_max_devices() - len(shares))
-            params.tensor_split = self._keep("float[]", shares + padding)
+            params.tensor_split = self.keep("float[]", shares + padding)
 
         mapped = mmap is None or checks.flag("mmap", mmap)
         if checks.flag("mlock", mlock):
@@ -65,12 +72,17 @@ class Placement:
             checks.integer("cpu_experts", cpu_experts, 0, 512)
         if cpu_experts and self.gpus:
             layers = r"\d+" if cpu_experts is True else "|".join(map(str, range(cpu_experts)))
-            pattern = self._keep("char[]", rf"blk\.({layers}){_EXPERTS}".encode())
+            pattern = self.keep("char[]", rf"blk\.({layers}){_EXPERTS}".encode())
             rules = [(pattern, lib.ggml_backend_cpu_buffer_type()), (ffi.NULL, ffi.NULL)]
-            params.tensor_buft_overrides = self._keep(
+            params.tensor_buft_overrides = self.keep(
                 "struct llama_model_tensor_buft_override[]", rules
             )
 
-    def _keep(self, ctype: str, values: object) -> Any:
+    def our_name(self, native_name: bytes) -> str:
+        """Our name for one of ggml's devices. An empty name is RAM."""
+        ours = {ffi.string(lib.ggml_backend_dev_name(h)): name for name, h in self.gpus.items()}
+        return ours.get(native_name, native_name.decode() or "cpu")
+
+    def keep(self, ctype: str, values: object) -> Any:
         self._arrays.append(ffi.new(ctype, values))
         return self._arrays[-1]

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamabind.capi import ffi, lib
+from llamabind.core.adapters import Blend
 from llamabind.core.settings import MAX_N_CTX
 from llamabind.core.weights import Weights
 from llamabind.errors import InvalidInputError, NativeError
@@ -34,6 +35,7 @@ class Span(NamedTuple):
 class Runner:
     def __init__(self, life: Lifetime, weights: Weights, params: Any) -> None:
         self.weights = weights
+        self._blend: Blend = ()
         self.stop = stop = ffi.new("int32_t *")
         life.on_close.append(lambda: stop.__setitem__(0, 1))
         cpus = 0 if weights.placement.gpus else host.usable_cpus()
@@ -69,6 +71,16 @@ class Runner:
         out = ffi.NULL if logits is None else ffi.from_buffer("float[]", logits)
         status = lib.lb_step(self.context, shapes, len(shapes), tokens, draws, len(draws), out)
         self.check(status)
+
+    def adapt(self, blend: Blend) -> None:
+        if blend != self._blend:
+            adapters = [self.weights.adapters.raw[key] for key, _ in blend]
+            self.check(
+                lib.lb_set_adapters(
+                    self.context, adapters, [scale for _, scale in blend], len(blend)
+                )
+            )
+            self._blend = blend
 
     def check(self, status: int) -> None:
         if status == lib.LB_FULL:

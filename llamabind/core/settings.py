@@ -1,6 +1,7 @@
 """Context options, and what a context with them would cost."""
 
 import dataclasses
+import logging
 import os
 import struct
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any, Literal, get_args
 
 from llamabind import checks
 from llamabind.capi import ffi, lib
+from llamabind.core.adapters import Blend
 from llamabind.core.placement import Placement
 from llamabind.errors import InvalidInputError
 from llamabind.files.header import Header
@@ -49,6 +51,7 @@ class Settings:
     flash_attention: bool | None = None
     rope_scaling: RopeScaling | None = None
     rope_freq_base: float | None = None
+    blend: Blend = ()
 
     def __post_init__(self) -> None:
         limits = {"n_ctx": MAX_N_CTX, "threads": 512, "n_batch": 1 << 16, "n_ubatch": 1 << 16}
@@ -94,11 +97,34 @@ class Settings:
     def cache_format(self) -> list[object]:
         """The options that change what a KV cache holds for the same tokens."""
         scaling = self.rope_scaling and dataclasses.astuple(self.rope_scaling)
-        return [self.kv_type, self.flash_attention, scaling, self.rope_freq_base]
+        return [self.kv_type, self.flash_attention, scaling, self.rope_freq_base, *self.blend]
 
 
 def c_paths(headers: Sequence[Header]) -> list[Any]:
     return [ffi.new("char[]", os.fsencode(header.path)) for header in headers]
+
+
+def default_n_ctx(header: Header) -> int:
+    trained = header.key("context_length")
+    return (
+        min(trained, DEFAULT_N_CTX) if isinstance(trained, int) and trained > 0 else DEFAULT_N_CTX
+    )
+
+
+def fit(headers: Sequence[Header], placement: Placement) -> None:
+    """Keep on the GPUs only as much of the model as leaves room for the default context."""
+    if not (placement.gpus and placement.flexible) or placement.params.vocab_only:
+        return
+    paths, context = c_paths(headers), Settings().params(default_n_ctx(headers[0]))
+    split = placement.keep("float[]", lib.llama_max_devices())
+    overrides = placement.keep(
+        "struct llama_model_tensor_buft_override[]", lib.llama_max_tensor_buft_overrides()
+    )
+    if lib.lb_fit(paths, len(paths), placement.params, context[0], split, overrides) != lib.LB_OK:
+        # Loading is tried anyway, and gives the better error if the file is at fault.
+        logging.getLogger("llamabind").warning(
+            "Could not fit the model to the GPUs: %s", native.reason()
+        )
 
 
 def measure(
@@ -108,11 +134,10 @@ def measure(
     paths, packed = c_paths(headers), ffi.new("lb_fields *")
     status = lib.lb_measure(paths, len(paths), placement.params, params, packed)
     native.check(status, "plan a context with these options")
-    ours = {ffi.string(lib.ggml_backend_dev_name(h)): name for name, h in placement.gpus.items()}
     places: dict[str, tuple[int, ...]] = {}
     rows = native.fields(packed)
     for device, sizes in zip(rows[::2], rows[1::2], strict=True):
-        name = ours.get(device, device.decode() or "cpu")
+        name = placement.our_name(device)
         pairs = zip(places.get(name, (0, 0, 0)), struct.unpack("3q", sizes), strict=True)
         places[name] = tuple(a + b for a, b in pairs)
     return places

@@ -77,7 +77,12 @@ def read(path: Path, weights: Weights, settings: object, kind: str) -> State:
     if header.get("kind") != kind:
         raise InvalidInputError(f"{path} holds a saved {header.get('kind')}, not a saved {kind}.")
     listed = checks.items(f"The sequences in {path}", header.get("sequences"), "token lists")
-    sequences = [checks.tokens(tokens, weights.vocab.size) for tokens in listed]
+    sequences = [checks.items("A saved sequence", tokens, "token ids") for tokens in listed]
+    for tokens in sequences:  # in a cache, negative numbers stand for images
+        checks.tokens(
+            [t for t in tokens if not (kind == "cache" and type(t) is int and t < 0)],
+            weights.vocab.size,
+        )
     current = header.get("engine") == _engine(settings) and len(blobs) >= len(sequences)
     return State(header, sequences, blobs, current)
 

@@ -1,28 +1,43 @@
 """A loaded llama_model, and what contexts need to know about it."""
 
 import threading
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from llamabind.capi import ffi, lib
+from llamabind.core.adapters import Adapters
 from llamabind.core.placement import Placement
-from llamabind.core.settings import CELL_BLOCK, DEFAULT_N_CTX, Settings, c_paths, measure
+from llamabind.core.projector import Projector
+from llamabind.core.settings import CELL_BLOCK, Settings, c_paths, default_n_ctx, fit, measure
 from llamabind.core.vocab import Vocab
 from llamabind.errors import BackendError, InvalidInputError, ModelLoadError
 from llamabind.files.header import Header, fingerprint
-from llamabind.runtime import host, native
+from llamabind.runtime import devices, host, native
 from llamabind.runtime.lifetime import Lifetime
 
 _RANKING_HEAD = {"cls.weight", "cls.output.weight"}
 
 
 class Weights:
-    def __init__(self, life: Lifetime, headers: list[Header], placement: Placement) -> None:
+    def __init__(
+        self,
+        life: Lifetime,
+        headers: list[Header],
+        placement: Placement,
+        adapters: dict[str, Header],
+        find_projector: Callable[[], Path | None],
+    ) -> None:
         self.headers, self.placement = headers, placement
-        self.metadata = headers[0].metadata
+        self.metadata, self.key = headers[0].metadata, headers[0].key
+        self.tensors = {t.name: (header, t) for header in headers for t in header.tensors}
         self.vocab_only: bool = placement.params.vocab_only
         self.fingerprint = fingerprint(headers)
+        fit(headers, placement)
         self.raw = self._load(life)
         self.vocab = Vocab(self.raw)
+        self.adapters = Adapters(self.raw, adapters)
+        self.projector = Projector(life, self.raw, placement, find_projector)
         self.creating = threading.RLock()  # a new context can write to the model
 
         # From the header, since a vocabulary-only load leaves the native sizes at 0.
@@ -34,10 +49,6 @@ class Weights:
         )
         self.window: int = lib.llama_model_n_swa(self.raw)
         self.rotary: bool = lib.llama_model_rope_type(self.raw) != lib.LLAMA_ROPE_TYPE_NONE
-
-    def key(self, name: str, default: Any = None) -> Any:
-        """A metadata value under the architecture's name."""
-        return self.metadata.get(f"{self.metadata.get('general.architecture')}.{name}", default)
 
     def _load(self, life: Lifetime) -> Any:
         paths, stop = c_paths(self.headers), ffi.new("int32_t *")
@@ -62,9 +73,10 @@ class Weights:
     @property
     def kind(self) -> str:
         """What the model is for, in words for a message."""
-        names = {tensor.name for header in self.headers for tensor in header.tensors}
         pooling, encoder = self.key("pooling_type"), self.key("attention.causal") is False
-        if pooling == lib.LLAMA_POOLING_TYPE_RANK or (encoder and names & _RANKING_HEAD):
+        if pooling == lib.LLAMA_POOLING_TYPE_RANK or (
+            encoder and self.tensors.keys() & _RANKING_HEAD
+        ):
             return "a reranker"
         if encoder or pooling in range(lib.LLAMA_POOLING_TYPE_MEAN, lib.LLAMA_POOLING_TYPE_RANK):
             return "an embedding model"
@@ -81,7 +93,7 @@ class Weights:
 
     def plan(self, settings: Settings) -> Any:
         """Context parameters that fit in memory. Only a default `n_ctx` is lowered to fit."""
-        n_ctx = settings.n_ctx or min(self.n_ctx_train or DEFAULT_N_CTX, DEFAULT_N_CTX)
+        n_ctx = settings.n_ctx or default_n_ctx(self.headers[0])
         while shortfall := self.shortfall(params := settings.params(n_ctx)):
             if settings.n_ctx or n_ctx <= CELL_BLOCK:
                 raise BackendError(f"{shortfall}. Lower n_ctx, or use kv_type='q8_0'.")
@@ -89,17 +101,23 @@ class Weights:
         return params
 
     def shortfall(self, params: Any) -> str | None:
-        """Why RAM cannot hold a context. llama.cpp fills its cache at once, and would be killed."""
-        available = host.available_memory()
+        """Why a context does not fit. llama.cpp fills its cache at once, and would be killed."""
+        free = {d.name: d.memory_free for d in devices.devices() if d.name in self.placement.gpus}
+        if (ram := host.available_memory()) is not None:
+            free["cpu"] = ram
         # Measuring reads the vocabulary again, so it is skipped where a generous bound fits.
         width = max(lib.llama_model_n_embd(self.raw), 1)
         per_cell = 16 * width * lib.llama_model_n_layer(self.raw) + 512 * params.n_ubatch
-        if available is None or (params.n_ctx + 256 * params.n_seq_max) * per_cell < available:
+        cells = params.n_ctx + 256 * params.n_seq_max * self.recurrent
+        if cells * per_cell + 1024 * width * params.n_ubatch < min(free.values(), default=1 << 62):
             return None
-        needed = sum(measure(self.headers, self.placement, params)["cpu"][1:])
-        if needed <= available:
-            return None
-        return (
-            f"A context of {params.n_ctx:,} tokens needs {needed >> 20:,} MiB of memory, "
-            f"and {available >> 20:,} MiB is available"
-        )
+        for name, (_, cache, compute) in measure(self.headers, self.placement, params).items():
+            if cache + compute > free.get(name, 1 << 62):
+                return (
+                    f"A context of {params.n_ctx:,} tokens needs {cache + compute >> 20:,} MiB on {name}, "
+                    f"and {free[name] >> 20:,} MiB is available"
+                )
+        return None
+
+    def layer_devices(self) -> tuple[str, ...]:
+        return tuple(map(self.placement.our_name, native.fields(lib.lb_layer_devices(self.raw))))

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from llamabind.prefix import common_length
+from llamabind.prefix import common_length, position
 
 MAX_CHECKPOINT_BYTES = 1 << 30
 MAX_CHECKPOINTS = 8  # in a slot
@@ -30,6 +30,7 @@ class Scope(NamedTuple):
     """Only requests of equal scope share tokens."""
 
     name: Hashable = ""
+    blend: tuple[tuple[str, float], ...] = ()  # its LoRA adapters
 
     @property
     def private(self) -> bool:
@@ -91,7 +92,7 @@ class Cache:
         slot.tokens = source.tokens[:length]
         slot.checkpoints = {at: data for at, data in source.checkpoints.items() if at <= length}
         restored = state is None or pool.restore(slot.seq, state, partial=True)
-        if not restored or not pool.truncate(slot.seq, length):
+        if not restored or not pool.truncate(slot.seq, position(slot.tokens, length)):
             self.clear(slot)
 
     def release(self, slot: Slot) -> None:
@@ -103,7 +104,7 @@ class Cache:
 
     def repair(self, slot: Slot) -> None:
         """After a step that broke off."""
-        if not self.pool.repair(slot.seq, len(slot.tokens)):
+        if not self.pool.repair(slot.seq, position(slot.tokens, len(slot.tokens))):
             self.clear(slot)
 
     def evict(self) -> bool:

@@ -58,6 +58,7 @@ class Chooser:
                 after.tokens + tokens, first, after.scope, after.reply, self._vocab, self._n_top
             )
             task.on_done = done
+            task.attach(after.media)
             yield task
 
     def _draw(self, scores: dict[int, list[Logprob]]) -> Choice:

@@ -70,12 +70,13 @@ class Engine(Frontend):
             self._settings = dataclasses.replace(settings, n_seq=n_seq)
             runner = Runner(self._life, weights, weights.plan(self._settings))
             self._n_vocab, self._n_ctx = weights.vocab.size, runner.n_ctx
+            self._adapters = list(weights.adapters.ids)
             self._open = OpenReplies(
                 self._life, None if max_queue is None else parallel + max_queue
             )
             self._preparer = Preparer(weights, chat_template, runner.max_length)
             self._worker = Worker(self._life, runner, parallel)
-            # Two, so that a schema which is slow to compile holds up no plain request.
+            # Two, so that a slow schema or image holds up no plain request.
             self._lanes = Lane(self._life, "prompts"), Lane(self._life, "constraints")
 
     @property
@@ -111,7 +112,9 @@ class Engine(Frontend):
             if slot.tokens and not worker.call(
                 functools.partial(persistence.restore, worker, state, slot)
             ):
-                tokens, reply = slot.tokens[: worker.runner.max_length], Reply()
+                tokens, reply = persistence.computable(worker, slot), Reply()
+                if not tokens:
+                    continue
                 reply.counted = True
                 self._open.add(reply, limited=False)
                 worker.submit(
@@ -123,7 +126,7 @@ class Engine(Frontend):
 
     def _submit(self, request: Request, reply: Reply) -> None:
         reply.watch(self._worker.notice)
-        slow = bool(request.options.constraint or request.options.tools)
+        slow = bool(request.options.constraint or request.options.tools or request.has_media)
         self._lanes[slow].put(
             functools.partial(_prepare, self._preparer, self._worker, request, reply)
         )

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from typing_extensions import Unpack
 
 from llamabind import checks
+from llamabind.core.adapters import AdapterChoice
 from llamabind.engine import schemas
 from llamabind.engine.chat import messages as message_checks
 from llamabind.engine.generation import Generation
@@ -57,6 +58,7 @@ class OpenReplies:
 class Frontend(Handle):
     _n_vocab: int
     _n_ctx: int
+    _adapters: list[str]
     _open: OpenReplies
 
     def _submit(self, request: Request, reply: Reply) -> None:
@@ -94,15 +96,15 @@ class Frontend(Handle):
             self._start(Request("tokens", message_checks.check(messages), checked)).result().tokens
         )
 
-    def score(self, prompt: str | Iterable[int]) -> list[float]:
+    def score(self, prompt: str | Iterable[int], *, adapter: AdapterChoice = None) -> list[float]:
         """The log-probability of each token after the first. Text gets BOS if the model wants one."""
-        checked = self._check({}, GenerateOptions)
+        checked = self._check({"adapter": adapter}, GenerateOptions)
         result = self._start(Request("score", self._text_or_tokens(prompt), checked)).result()
         return [logprob.logprob for logprob in result.logprobs]
 
     def _check(self, options: Mapping[str, Any], allowed: Any) -> Options:
         self._life.check()
-        return check_options(options, allowed, self._n_vocab)
+        return check_options(options, allowed, self._n_vocab, self._adapters)
 
     def _text_or_tokens(self, prompt: str | Iterable[int]) -> str | list[int]:
         checked: str | list[int]

@@ -3,11 +3,12 @@
 import dataclasses
 import difflib
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from llamabind import checks, samplers
+from llamabind.core.adapters import AdapterChoice, check_choice
 from llamabind.core.chain import StepLike, check_steps
 from llamabind.engine import schemas
 from llamabind.engine.chat import tools as tool_specs
@@ -48,6 +49,7 @@ class GenerateOptions(TypedDict, total=False):
     ignore_eos: bool | None
     timeout: float | None
     cache: bool | str | None
+    adapter: AdapterChoice
     schema: Mapping[str, Any] | type | None
     regex: str | None
     choices: Sequence[str] | None
@@ -75,6 +77,7 @@ class Options:
     ignore_eos: bool = False
     timeout: float | None = None
     cache: bool | str = True
+    adapter: dict[str, float] = field(default_factory=dict)
     schema: dict[str, Any] | None = None
     regex: str | None = None
     choices: list[str] | None = None
@@ -91,7 +94,9 @@ class Options:
         return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
 
 
-def check(keywords: Mapping[str, Any], allowed: Any, n_vocab: int) -> Options:
+def check(
+    keywords: Mapping[str, Any], allowed: Any, n_vocab: int, adapters: Collection[str] = ()
+) -> Options:
     """`allowed` is the TypedDict of the method that was called."""
     for name in keywords.keys() - allowed.__annotations__.keys():
         close = difflib.get_close_matches(name, allowed.__annotations__, 1)
@@ -105,6 +110,7 @@ def check(keywords: Mapping[str, Any], allowed: Any, n_vocab: int) -> Options:
             options.sampling[name] = test(name, value, *SAMPLING[name])
         elif name in _CHECKS:
             setattr(options, name, _CHECKS[name](name, value))
+    options.adapter = check_choice(given.get("adapter"), adapters)
     if options.logit_bias:
         checks.tokens(list(options.logit_bias.biases), n_vocab)
     if "sampler" in given:

@@ -1,6 +1,7 @@
 """`save_cache` and `load_cache`. What touches the cache runs on the worker's thread."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from llamabind.core.settings import Settings
 from llamabind.engine.cache import Scope, Slot
 from llamabind.engine.worker import Worker
 from llamabind.errors import InvalidInputError
-from llamabind.prefix import common_length
+from llamabind.prefix import common_length, position
 
 
 def save(worker: Worker, settings: Settings, path: Path) -> None:
@@ -55,8 +56,8 @@ def read(worker: Worker, settings: Settings, path: Path) -> tuple[statefile.Stat
         for i, (tokens, entry) in enumerate(
             zip(state.sequences, state.header["slots"], strict=True)
         ):
-            scope = Scope(**entry["scope"])
-            hash(scope)
+            blend = tuple((str(key), float(scale)) for key, scale in entry["scope"]["blend"])
+            scope = Scope(str(entry["scope"]["name"]), blend)
             points = {
                 checks.integer("A checkpoint", at, 1, len(tokens)): next(extra)
                 for at in entry["checkpoints"]
@@ -77,7 +78,7 @@ def restore(worker: Worker, state: statefile.State, saved: Slot) -> bool:
         while not runner.restore(slot.seq, state.blobs[saved.seq]):
             if not cache.evict():
                 return False
-        if runner.length(slot.seq) != len(saved.tokens):
+        if runner.length(slot.seq) != position(saved.tokens, len(saved.tokens)):
             cache.clear(slot)
             return False
         slot.tokens = saved.tokens
@@ -85,3 +86,11 @@ def restore(worker: Worker, state: statefile.State, saved: Slot) -> bool:
         return True
     finally:
         cache.release(slot)
+
+
+def computable(worker: Worker, saved: Slot) -> list[int]:
+    """What can be evaluated again: the text before any image, if its adapters are loaded."""
+    runner = worker.runner
+    if any(key not in runner.weights.adapters.raw for key, _ in saved.scope.blend):
+        return []
+    return list(itertools.takewhile(lambda token: token >= 0, saved.tokens[: runner.max_length]))

@@ -56,10 +56,15 @@ class Preparer:
             raise InvalidInputError("The prompt is empty. Give some text or tokens.")
         if len(tokens) + (request.kind != "score") > self._max_length:
             raise self._overflow(f"{len(tokens)} tokens", request)
-        scope = Scope("" if options.cache is True else options.cache or object())
+        scope = Scope(
+            "" if options.cache is True else options.cache or object(),
+            self._weights.adapters.blend(options.adapter),
+        )
         if request.kind == "score":
             return Scoring(tokens, 1, scope, reply, self._vocab)
-        return self._writing(request, prompt, scope, reply)
+        task = self._writing(request, prompt, scope, reply)
+        task.attach(dict(prompt.media))
+        return task
 
     def _overflow(self, size: str, request: Request) -> ContextOverflowError:
         fix = ", or pass overflow='drop_oldest'" * (
@@ -80,7 +85,7 @@ class Preparer:
         if isinstance(given, list):
             return self._chat.prompt(given, request.options, self._max_length)
         tokens = self._vocab.tokenize(given, False, request.parse_special)
-        return Prompt(self._vocab.begin(tokens) if tokens and request.add_special else tokens)
+        return Prompt(self._vocab.begin(tokens) if tokens else tokens)
 
     def _writing(self, request: Request, prompt: Prompt, scope: Scope, reply: Reply) -> Writing:
         options, vocab = request.options, self._vocab

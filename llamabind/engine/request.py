@@ -11,5 +11,10 @@ class Request:
     kind: Literal["generate", "chat", "score", "tokens"]
     prompt: str | list[int] | list[dict[str, Any]]
     options: Options
-    add_special: bool = True
     parse_special: bool = False
+
+    @property
+    def has_media(self) -> bool:
+        return isinstance(self.prompt, list) and any(
+            isinstance(m, dict) and "media" in m for m in self.prompt
+        )

@@ -4,6 +4,7 @@ Jobs start in the order of their arrival. The oldest is never set aside, so ever
 """
 
 from collections import deque
+from collections.abc import Hashable
 from typing import Generic, NamedTuple, TypeVar
 
 from llamabind.engine.cache import Cache, Scope, Slot
@@ -13,6 +14,7 @@ CHUNK = 512  # prompt tokens in a step
 FLOWING_CHUNK = 128  # the same, while someone is reading a stream
 WORTH_WAITING = 8  # shared tokens for which a job waits until another has evaluated them
 HEADROOM = 16  # cells that a job is expected to need soon
+TURN = 8  # steps for one blend of adapters; a change costs llama.cpp a new graph
 TAIL = 16  # a prompt's next version most often differs within this many tokens of its end
 
 
@@ -26,6 +28,7 @@ class Job:
         self.flowing = False  # whether it is past its prompt
         self.suspect = False  # whether it was in a step that failed
         self.leader: tuple[Job, int] | None = None
+        self.blocks: dict[int, int] = {}  # the start and end of each range that must stay whole
         self.marks: set[int] = set()  # lengths at which to take a checkpoint
 
     @property
@@ -52,6 +55,8 @@ class Scheduler(Generic[J]):
         self._n_ctx, self._max_parallel = n_ctx, max_parallel
         self._n_batch, self._n_outputs = n_batch, n_outputs
         self._full = False  # until an active job ends
+        self._turns: list[Hashable] = []
+        self._steps, self._block_ran = 0, False
 
     def admit(self) -> J | None:
         """Make the next waiting job active, if there is room for it."""
@@ -94,7 +99,9 @@ class Scheduler(Generic[J]):
 
     def plan(self, chunk: int = CHUNK) -> dict[J, Piece]:
         jobs = [job for job in self.active if job.slot or self._start(job)]
-        jobs = [job for job in jobs if job.suspect][:1] or jobs
+        jobs = [job for job in jobs if job.suspect][:1] or self._in_turn(jobs)
+        if block := self._next_block(jobs):
+            return block
         plan: dict[J, Piece] = {}
         room, rows = self._n_batch, self._n_outputs
         for job in sorted(jobs, key=lambda job: not job.flowing):
@@ -102,7 +109,9 @@ class Scheduler(Generic[J]):
             first_output = max(start, job.need)
             # A flowing job is behind its outputs only when it is being recomputed.
             reading = not job.flowing or job.need - start > TAIL
-            marks = (mark for mark in job.marks if mark > start)
+            marks = [at for at in job.marks if at > start] + [
+                at for at in job.blocks if at >= start
+            ]
             end = min(
                 len(job.tokens),
                 start + (min(room, chunk) if reading else room),
@@ -115,6 +124,24 @@ class Scheduler(Generic[J]):
                 chunk -= (end - start) * reading
         # In any other order, llama.cpp swaps whole rows of logits afterwards.
         return dict(sorted(plan.items(), key=lambda item: item[0].slot.seq if item[0].slot else 0))
+
+    def _in_turn(self, jobs: list[J]) -> list[J]:
+        """The jobs of one blend of adapters. Blends take turns, since a step can have only one."""
+        blends = dict.fromkeys(job.scope.blend for job in jobs)
+        self._turns = [blend for blend in self._turns if blend in blends]
+        self._turns += [blend for blend in blends if blend not in self._turns]
+        if len(self._turns) < 2:
+            return jobs
+        self._steps += 1
+        if self._steps % TURN == 0:
+            self._turns.append(self._turns.pop(0))
+        return [job for job in jobs if job.scope.blend == self._turns[0]]
+
+    def _next_block(self, jobs: list[J]) -> dict[J, Piece]:
+        """An image's block has a step to itself. Every other step goes to the jobs that have none."""
+        blocked = [job for job in jobs if job.evaluated in job.blocks]
+        self._block_ran = bool(blocked) and not (self._block_ran and len(blocked) < len(jobs))
+        return {j: Piece(j.evaluated, j.blocks[j.evaluated], 0) for j in blocked[: self._block_ran]}
 
     def record(self, job: J, piece: Piece) -> None:
         assert job.slot

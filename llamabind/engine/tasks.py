@@ -6,10 +6,12 @@ from typing import Any
 from llamabind.capi import ffi, lib
 from llamabind.core.vocab import Vocab
 from llamabind.engine.cache import Scope
+from llamabind.engine.media import Block
 from llamabind.engine.reply import Reply
 from llamabind.engine.results import Chunk, Logprob
 from llamabind.engine.scheduler import Job, Piece
 from llamabind.errors import NativeError
+from llamabind.prefix import position
 
 Draw = dict[str, Any]  # the fields of an lb_draw
 Redraw = Callable[[Draw], Any]
@@ -22,11 +24,22 @@ class Task(Job):
         super().__init__(tokens, need, scope)
         self.reply, self._vocab = reply, vocab
         self.n_prompt = len(tokens)
+        self.media: dict[int, Block] = {}
         self.generated = 0  # since the engine last looked
         self.retired = False
         # Once it has retired: tasks that take its place, or the arguments of `Reply.finish`.
         self.followers: list[Task] = []
         self.ending: dict[str, Any] | None = None
+
+    def attach(self, media: dict[int, Block]) -> None:
+        self.media, index = media, 0
+        while media and index < len(self.tokens):
+            if block := media.get(self.tokens[index]):
+                self.blocks[index] = index + block.length
+            index = self.blocks.get(index, index + 1)
+
+    def position(self, index: int) -> int:
+        return position(self.tokens, index) if self.media else index
 
     @property
     def over(self) -> bool:

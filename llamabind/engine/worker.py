@@ -145,11 +145,6 @@ class Worker:
                 self._sweep()
 
     def _evaluate(self, plan: dict[Task, Piece], draws: Any) -> bool:
-        spans = [
-            Span(task.slot.seq, start, task.tokens[start:end], n_outputs)
-            for task, (start, end, n_outputs) in plan.items()
-            if task.slot
-        ]
         with self._stop_lock:
             self._running = list(plan)
             self.runner.stop[0] = 0
@@ -159,7 +154,7 @@ class Worker:
         try:
             while True:
                 try:
-                    self.runner.step(spans, draws)
+                    self._run_plan(plan, draws)
                     return True
                 except PoolFull:
                     if not self.cache.evict():
@@ -182,6 +177,22 @@ class Worker:
         finally:
             self._running = []
         return False
+
+    def _run_plan(self, plan: dict[Task, Piece], draws: Any) -> None:
+        runner, spans = self.runner, []
+        runner.adapt(next(iter(plan)).scope.blend)
+        for task, (start, end, n_outputs) in plan.items():
+            assert task.slot
+            seq, pos = task.slot.seq, task.position(start)
+            if start in task.blocks:
+                block = task.media[task.tokens[start]]
+                status = lib.lb_media_step(runner.context, block.projector, block.chunk, seq, pos)
+                if status == lib.LB_FULL and block.length > runner.n_batch:
+                    self.cache.repair(task.slot)  # its first batches went in
+                    raise Stopped if self.cache.evict() else PoolFull
+                return runner.check(status)
+            spans.append(Span(seq, pos, task.tokens[start:end], n_outputs))
+        return runner.step(spans, draws)
 
     def _redraw(self, output: int, fields: Draw) -> Any:
         """Another draw from a row of the last step."""

@@ -49,7 +49,7 @@ class Writing(Task):
         if self._chain is None:  # not before, so that queued requests stay small
             self._chain = self._make_chain()
             self._steering.begin(self._chain)
-            self._chain.accept(self.tokens, grammars=False)
+            self._chain.accept([token for token in self.tokens if token >= 0], grammars=False)
             if self._limit:
                 self._hurry()
 

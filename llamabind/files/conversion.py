@@ -35,6 +35,10 @@ def weight_files(repository: Folder) -> list[str]:
     return [f for f in repository.files if re.fullmatch(r"model-\d+-of-\d+\.safetensors", f)]
 
 
+def sees_images(repository: Folder) -> bool:
+    return "preprocessor_config.json" in repository.files
+
+
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
     try:
@@ -45,10 +49,10 @@ def _writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def cached(repository: Folder, kind: str, progress: bool | None) -> Path:
+def cached(repository: Folder, kind: str, progress: bool | None, projector: bool = False) -> Path:
     """The converted file, made by whichever process asks first."""
     inputs = [f for f in repository.files if f.endswith((".json", ".jinja", ".safetensors"))]
-    label = f"{Path(repository.name).name[:50]}-{kind}.gguf"
+    label = f"{'mmproj-' * projector}{Path(repository.name).name[:50]}-{kind}.gguf"
     path = cache_path("models", label, CONVERTER_VERSION, repository.version(inputs), kind)
     if not path.exists():
         from filelock import FileLock
@@ -59,18 +63,20 @@ def cached(repository: Folder, kind: str, progress: bool | None) -> Path:
                 for leftover in path.parent.glob(".*.tmp"):  # of a process that was killed
                     leftover.unlink()
                 if not path.exists():
-                    from_safetensors(repository, path, kind, progress)
+                    from_safetensors(repository, path, kind, progress, projector)
     return path
 
 
-def from_safetensors(repository: Folder, path: Path, kind: str, progress: bool | None) -> None:
+def from_safetensors(
+    repository: Folder, path: Path, kind: str, progress: bool | None, projector: bool = False
+) -> None:
     from llamabind.files.converter import write_gguf
 
     weights = weight_files(repository)
     with _writing(path):
         if kind in FLOAT_TYPES:
             with replacing(path) as scratch:
-                write_gguf(repository, weights, scratch, kind, progress)
+                write_gguf(repository, weights, scratch, kind, progress, projector)
         else:
             with scratch_beside(path) as exact:
                 write_gguf(repository, weights, exact, None, progress)

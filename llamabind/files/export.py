@@ -8,7 +8,7 @@ from llamabind.errors import InvalidInputError
 from llamabind.files import conversion
 from llamabind.files.header import read_model
 from llamabind.files.progress import check as check_progress
-from llamabind.files.source import Source, locate
+from llamabind.files.source import Source, locate, projector_beside
 
 
 def convert(
@@ -22,6 +22,7 @@ def convert(
     """Write `source` to `path` as a GGUF file: at F16, or at a type such as "Q4_K_M".
 
     The source is safetensors, or a GGUF of 16 or 32 bits to quantize. Returns the path.
+    A vision model's projector is written beside it, with "mmproj-" before the name.
     """
     target = checks.path("path", path)
     kind = None if quantize is None else conversion.check_type(quantize)
@@ -33,6 +34,10 @@ def convert(
             )
         kind = kind or found.quantization or "F16"
         conversion.from_safetensors(found.repository, target, kind, progress)
+        if conversion.sees_images(found.repository):
+            conversion.from_safetensors(
+                found.repository, projector_beside(target), "F16", progress, True
+            )
     elif kind:
         conversion.quantize(read_model(found.path(progress))[0].path, target, kind)
     else:

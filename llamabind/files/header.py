@@ -24,6 +24,8 @@ _C_TYPES = (
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor's entry in a file. `size` and `offset` are in bytes."""
+
     name: str
     type: str
     shape: tuple[int, ...]
@@ -36,6 +38,10 @@ class Header:
     path: Path
     metadata: dict[str, Any]
     tensors: list[Tensor]
+
+    def key(self, name: str, default: Any = None) -> Any:
+        """A metadata value under the architecture's name."""
+        return self.metadata.get(f"{self.metadata.get('general.architecture')}.{name}", default)
 
 
 def shard_names(name: str) -> list[str]:

@@ -42,6 +42,26 @@ class Located:
             return self.weights()[0]
         return conversion.cached(self.repository, self.quantization or "F16", progress)
 
+    def projector(self, progress: bool | None) -> Path | None:
+        """The projector that was published with the model, if one was."""
+        if self.repository is None:
+            beside = projector_beside(Path(str(self.gguf)))
+            return beside if os.path.exists(beside) else None
+        if not self.gguf:
+            seeing = conversion.sees_images(self.repository)
+            return conversion.cached(self.repository, "F16", progress, True) if seeing else None
+        files = [f for f in self.repository.files if re.search(r"mmproj.*\.gguf$", f, re.I)]
+        # Its own if it has one, else at 16 bits: projectors suffer from quantization.
+        own = projector_beside(Path(self.gguf)).as_posix()
+        files.sort(
+            key=lambda file: (file != own, not re.search("(?<!b)f16", file, re.I), "16" not in file)
+        )
+        return self.repository.fetch(files[0]) if files else None
+
+
+def projector_beside(model: Path) -> Path:
+    return model.with_name(f"mmproj-{model.name}")
+
 
 def locate(source: Source, revision: str | None = None, progress: bool | None = None) -> Located:
     path = checks.path("source", source)

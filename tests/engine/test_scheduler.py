@@ -137,3 +137,29 @@ def test_a_growing_chat_keeps_its_cut_for_many_turns():
         assert 490 <= 10 * (len(roles) - end + 1) <= 1000
         chosen.append(end)
     assert len(set(chosen)) <= 5
+
+
+def test_adapters_take_turns():
+    harness = Harness()
+    jobs = [harness.add([i], new=100) for i in range(6)]
+    for i, job in enumerate(jobs):
+        job.scope = Scope("", ((str(i % 3), 1.0),))
+    for _ in range(30):
+        assert len({job.scope for job in harness.step()}) == 1
+    assert all(job.left <= 93 for job in jobs)
+
+
+def test_a_block_stays_whole_and_lets_streams_flow():
+    harness = Harness()
+    stream = harness.add([1], new=99)
+    harness.step()
+    job = harness.add([2] * 5 + [-2] * 100 + [-4] * 100 + [3])
+    job.blocks = {5: 105, 105: 205}
+    plans = [harness.step() for _ in range(5)]
+    assert [plan[job][:2] for plan in plans if job in plan] == [
+        (0, 5),
+        (5, 105),
+        (105, 205),
+        (205, 206),
+    ]
+    assert [stream in plan for plan in plans] == [True, False, True, False, True]

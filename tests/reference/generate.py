@@ -1,4 +1,5 @@
-"""Make the figures in this folder, from tokenizers import Tokenizer
+"""Make the figures in this folder, from sentence_transformers import SentenceTransformer
+from tokenizers import Tokenizer
 from transformers and upstream's converter: `make reference`."""
 
 import hashlib
@@ -10,8 +11,9 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
+from sentence_transformers import SentenceTransformer
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 HERE = Path(__file__).parent
 UPSTREAM = HERE.parents[1] / "vendor" / "llama.cpp"
@@ -23,6 +25,13 @@ from tests import checkpoints  # noqa: E402
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["The capital of France is", "def fibonacci(n):", "Zoë's café serves 3 kinds of"]
+PASSAGES = [
+    "Berlin has a population of about 3.5 million people.",
+    "Zoë's CAFÉ serves naïve 寿司, doesn't it?!",
+    "The museum is closed on Mondays. " * 20,
+    "word",
+    "",
+]
 CHATS = [
     [("user", "Name a fruit.")],
     [
@@ -68,6 +77,23 @@ def chats():
         yield {"messages": messages, "tokens": tokens["input_ids"]}
 
 
+def embeddings():
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    for text in PASSAGES:
+        yield {"text": text, "vector": [round(value, 4) for value in model.encode(text).tolist()]}
+
+
+def rankings():
+    name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(name),
+        AutoModelForSequenceClassification.from_pretrained(name),
+    )
+    for text in PASSAGES:
+        logit = model(**tokenizer([query], [text], return_tensors="pt")).logits.item()
+        yield {"query": query, "text": text, "logit": round(logit, 4)}
+
+
 def families():
     for family in checkpoints.FAMILIES:
         with tempfile.TemporaryDirectory() as folder:
@@ -109,7 +135,7 @@ def converted():
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for make in (generation, chats, families, converted):
+    for make in (generation, chats, embeddings, rankings, families, converted):
         if make.__name__ in sys.argv[1:] or not sys.argv[1:]:
             rows = ",\n".join(json.dumps(row) for row in make())
             (HERE / f"{make.__name__}.json").write_text(f"[\n{rows}\n]\n")

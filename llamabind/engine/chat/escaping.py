@@ -9,7 +9,7 @@ second defence, against a template that edits the input into a control token.
 import bisect
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from llamabind.capi import lib
@@ -56,9 +56,13 @@ class Escaper:
         return "".join(pieces) + value[done:]
 
     def reveal(self, text: str) -> str:
-        return self._marks.sub(lambda match: self._texts.get(int(match[1]), ""), text)
+        return self._marks.sub(lambda match: self._texts.get(int(match[1]), match[0]), text)
 
-    def tokenize(self, parts: list[Part]) -> list[int]:
+    def placeholder(self, index: int) -> str:
+        """Text that `tokenize` replaces with the tokens of attachment number `index`."""
+        return f"{self._mark}9{index:06}"
+
+    def tokenize(self, parts: list[Part], attached: Sequence[list[int]] = ()) -> list[int]:
         """Stretches with nothing to protect go to the tokenizer whole, so they split as usual."""
         text, tokens, done = "".join(text for _, text in parts), [], 0
         for start, end, before, after in self._guarded(text, parts):
@@ -69,7 +73,10 @@ class Escaper:
             if after is not None and self._vocab.attributes[after] & lib.LLAMA_TOKEN_ATTR_LSTRIP:
                 plain = plain.rstrip(" \t\n\r\v\f")
             tokens += self._vocab.tokenize(text[done:start], False, True)
-            tokens += self._vocab.tokenize(plain, False, False)
+            for i, piece in enumerate(self._marks.split(plain)):
+                tokens += (
+                    attached[int(piece[1:])] if i % 2 else self._vocab.tokenize(piece, False, False)
+                )
             done = end
         return tokens + self._vocab.tokenize(text[done:], False, True)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from llamabind import checks
+from llamabind.engine.chat import attachments
 from llamabind.errors import InvalidInputError
 
 Message = dict[str, Any]
@@ -18,11 +19,15 @@ def check(given: object) -> list[Message]:
         given = [{"role": "user", "content": given}]
     messages = checks.items("messages", given, "message dicts")
     checks.integer("The number of messages", len(messages), 1, MAX_MESSAGES)
-    checked, size = [], 0
+    checked, size, media = [], 0, 0
     for i, message in enumerate(messages):
         checked.append(_message(f"messages[{i}]", message))
+        media += len(checked[-1].get("media", ()))
+        checks.integer("The number of images and sounds", media, 0, attachments.MAX_COUNT)
         size += len(checked[-1]["content"])
         checks.integer("The length of the messages' text", size, 0, checks.MAX_TEXT_BYTES)
+    if checked[-1]["role"] == "assistant" and "media" in checked[-1]:
+        raise InvalidInputError("A message that is to be continued cannot hold an image or audio.")
     if checked[-1].get("tool_calls"):
         raise InvalidInputError(
             "The last message calls tools. Add a 'tool' message with each result."
@@ -44,23 +49,34 @@ def _message(where: str, given: object) -> Message:
             raise InvalidInputError(f"{where} has {key}, which only an assistant message can.")
         if key in _TEXT_KEYS:
             message[key] = checks.utf8(f"The {key} of {where}", given[key]).decode()
-    message["content"] = _content(f"The content of {where}", given.get("content", ""))
+    message["content"], media = _content(f"The content of {where}", given.get("content", ""))
+    if media:
+        message["media"] = media
     if "tool_calls" in given:
         calls = checks.items(f"The tool_calls of {where}", given["tool_calls"], "dicts")
         message["tool_calls"] = [_call(f"A tool call of {where}", call) for call in calls]
     return message
 
 
-def _content(where: str, content: object) -> str:
+def _content(where: str, content: object) -> tuple[str, list[attachments.Attachment]]:
+    """The text, with a line break between neighbouring parts, and what is attached within it."""
     if isinstance(content, str):
-        return checks.utf8(where, content).decode()
-    texts = []
-    for part in checks.items(where, content, "parts, or a str"):
+        return checks.utf8(where, content).decode(), []
+    text, previous = "", None
+    media: list[attachments.Attachment] = []
+    for index, part in enumerate(checks.items(where, content, "parts, or a str")):
+        name = f"{where}, part {index},"
         if not isinstance(part, Mapping):
-            raise checks.wrong_type(f"Each part in {where.lower()}", part, "a dict")
-        checks.choice(f"The type of a part in {where.lower()}", part.get("type"), ["text"])
-        texts.append(checks.utf8(where, part.get("text")).decode())
-    return "\n".join(texts)
+            raise checks.wrong_type(name, part, "a dict")
+        kind = checks.choice(
+            f"{name} has a type that", part.get("type"), ["text", *attachments.TYPES]
+        )
+        if kind == "text":
+            text += "\n" * (previous == "text") + checks.utf8(name, part.get("text")).decode()
+        elif len(media) <= attachments.MAX_COUNT:  # one more is enough to be refused
+            media.append(attachments.read(name, part, len(text)))
+        previous = kind
+    return text, media
 
 
 def _call(where: str, given: object) -> dict[str, Any]:

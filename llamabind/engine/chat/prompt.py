@@ -1,6 +1,8 @@
 """A chat request as prompt tokens and a reply format, or the reason that it cannot be one."""
 
+import itertools
 import threading
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from llamabind.core.weights import Weights
@@ -8,6 +10,7 @@ from llamabind.engine.chat import history
 from llamabind.engine.chat.escaping import Part
 from llamabind.engine.chat.messages import Message
 from llamabind.engine.chat.template import Format, Template
+from llamabind.engine.media import Block, expand
 from llamabind.engine.options import Options
 from llamabind.errors import InvalidInputError
 
@@ -16,6 +19,7 @@ class Prompt(NamedTuple):
     tokens: list[int]
     format: Format | None = None
     dropped_messages: int = 0
+    media: tuple[tuple[int, Block], ...] = ()
 
 
 class Chat:
@@ -59,7 +63,7 @@ class Chat:
             "thinking": thinking,
             "arguments": options.template_args,
         }
-        return self.template.render(messages, **settings | overrides)
+        return self.template.render(list(self._with_placeholders(messages)), **settings | overrides)
 
     def _prompt(self, messages: list[Message], options: Options) -> Prompt:
         parts, reply_format = self.render(messages, options)
@@ -73,9 +77,34 @@ class Chat:
         names = {call["function"]["name"] for m in messages for call in m.get("tool_calls", ())}
         if any(self.template.escaper.hide(name) not in _text(parts) for name in names):
             raise InvalidInputError(f"This model's chat template ignores tool calls. {advice}")
+        escaper, blocks = self.template.escaper, dict[int, Block]()
+        attachments = [
+            attachment for message in messages for attachment in message.get("media", ())
+        ]
+        attached = [expand(self._weights.projector, a, blocks) for a in attachments]
+        if any(escaper.placeholder(i) not in _text(parts) for i in range(len(attached))):
+            raise InvalidInputError(
+                "The chat template leaves out a message with an image or audio. Move it to a user's turn."
+            )
         return Prompt(
-            self._weights.vocab.begin(self.template.escaper.tokenize(parts)), reply_format
+            self._weights.vocab.begin(escaper.tokenize(parts, attached)),
+            reply_format,
+            media=tuple(blocks.items()),
         )
+
+    def _with_placeholders(self, messages: list[Message]) -> Iterator[Message]:
+        count = itertools.count()
+        for message in messages:
+            text, pieces, done = message["content"], [], 0
+            for attachment in message.get("media", ()):
+                pieces += [
+                    text[done : attachment.offset],
+                    self.template.escaper.placeholder(next(count)),
+                ]
+                done = attachment.offset
+            yield {k: v for k, v in message.items() if k != "media"} | {
+                "content": "".join(pieces) + text[done:]
+            }
 
     def _forced_format(self, messages: list[Message], options: Options) -> Format:
         # Upstream cannot name a tool, so the grammar comes from a rendering without the others.

@@ -3,16 +3,23 @@
 from pathlib import Path
 
 from llamabind.errors import Error, ModelLoadError
-from llamabind.files.converter import llama
+from llamabind.files.converter import bert, llama, smolvlm
 from llamabind.files.converter.checkpoint import Checkpoint
 from llamabind.files.converter.output import Output
 from llamabind.files.repository import Folder
 
-ARCHITECTURES = dict.fromkeys(llama.ARCHITECTURES, llama.describe)
+ARCHITECTURES = {
+    name: family.describe for family in (llama, bert, smolvlm) for name in family.ARCHITECTURES
+}
 
 
 def write_gguf(
-    repository: Folder, weights: list[str], path: Path, kind: str | None, progress: bool | None
+    repository: Folder,
+    weights: list[str],
+    path: Path,
+    kind: str | None,
+    progress: bool | None,
+    projector: bool = False,
 ) -> None:
     """Write matrices as `kind`, or with None in the type they already have."""
     try:
@@ -22,7 +29,10 @@ def write_gguf(
                 f"its architecture is {checkpoint.architecture}, and llamabind converts only "
                 + ", ".join(ARCHITECTURES)
             )
-        output: Output = ARCHITECTURES[checkpoint.architecture](checkpoint)
+        describe = (
+            smolvlm.describe_projector if projector else ARCHITECTURES[checkpoint.architecture]
+        )
+        output: Output = describe(checkpoint)
         output.write(path, kind, progress)
     except (Error, OSError):
         raise

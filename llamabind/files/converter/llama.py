@@ -1,29 +1,46 @@
 """Llama, and the models that differ from it only in biases and norms."""
 
+import re
 from typing import Any
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from llamabind.files.converter.checkpoint import Checkpoint
+from llamabind.files.converter.checkpoint import Checkpoint, StoredTensor
 from llamabind.files.converter.output import Output
+from llamabind.files.converter.pooling import add_pooling
 from llamabind.files.converter.tokenizer import add_vocabulary
 
+_FAMILIES = {"Llama": "LLAMA", "Mistral": "LLAMA", "Qwen2": "QWEN2", "Qwen3": "QWEN3"}
 ARCHITECTURES = {
-    "LlamaForCausalLM": gguf.MODEL_ARCH.LLAMA,
-    "MistralForCausalLM": gguf.MODEL_ARCH.LLAMA,
-    "Qwen2ForCausalLM": gguf.MODEL_ARCH.QWEN2,
-    "Qwen3ForCausalLM": gguf.MODEL_ARCH.QWEN3,
+    family + head: gguf.MODEL_ARCH[name]
+    for family, name in _FAMILIES.items()
+    for head in ("ForCausalLM", "Model")
 }
 
 
 def describe(checkpoint: Checkpoint) -> Output:
     config, architecture = checkpoint.config, ARCHITECTURES[checkpoint.architecture]
+    output = start(checkpoint, config, architecture)
+    add_pooling(output.writer, checkpoint)
+    # A model that was saved without its head has no "model." in its names.
+    tensors = {
+        re.sub(r"^(?!model\.|lm_head\.)", "model.", n): t for n, t in checkpoint.tensors().items()
+    }
+    return add_tensors(output, config, tensors, rotate=architecture == gguf.MODEL_ARCH.LLAMA)
+
+
+def _head_size(config: dict[str, Any]) -> int:
+    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+
+
+def start(checkpoint: Checkpoint, config: dict[str, Any], architecture: gguf.MODEL_ARCH) -> Output:
+    """Everything but the tensors, so that a refusal comes before their download."""
     if config.get("hidden_act", "silu") != "silu":
         raise checkpoint.unsupported(f"its activation is {config['hidden_act']}")
     heads = config["num_attention_heads"]
-    head_size = config.get("head_dim") or config["hidden_size"] // heads
+    head_size = _head_size(config)
     output = Output(checkpoint, architecture, config["num_hidden_layers"])
     writer = output.writer
     writer.add_block_count(config["num_hidden_layers"])
@@ -39,13 +56,16 @@ def describe(checkpoint: Checkpoint) -> Output:
     _add_rope(output, checkpoint, config, head_size)
     _add_sampling(writer, checkpoint.json("generation_config.json"))
     add_vocabulary(writer, checkpoint, config["vocab_size"])
+    return output
 
-    for stored_name, tensor in checkpoint.tensors().items():
+
+def add_tensors(
+    output: Output, config: dict[str, Any], tensors: dict[str, StoredTensor], rotate: bool
+) -> Output:
+    for stored_name, tensor in tensors.items():
         name = output.name(stored_name)
-        rotated = architecture == gguf.MODEL_ARCH.LLAMA and (
-            ".attn_q." in name or ".attn_k." in name
-        )
-        output.add(name, tensor, head_size=head_size if rotated else 0)
+        rotated = rotate and (".attn_q." in name or ".attn_k." in name)
+        output.add(name, tensor, head_size=_head_size(config) if rotated else 0)
     return output
 
 

@@ -54,6 +54,38 @@ def add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) -
     writer.add_token_types(types)
 
 
+def add_word_pieces(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) -> None:
+    spec = checkpoint.json("tokenizer.json")
+    normalizer = spec.get("normalizer") or {}
+    if (
+        normalizer.get("type") != "BertNormalizer"
+        or spec["model"].get("type", "WordPiece") != "WordPiece"
+    ):
+        raise checkpoint.unsupported("it has no tokenizer.json of BERT's WordPiece kind")
+    tokens, types = _tokens(checkpoint, spec, size)
+    for role, token in {
+        "bos": "[CLS]",
+        "sep": "[SEP]",
+        "unk": "[UNK]",
+        "pad": "[PAD]",
+        "mask": "[MASK]",
+    }.items():
+        getattr(writer, f"add_{role}_token_id")(tokens.index(token))
+    lowercase, strip = normalizer["lowercase"], normalizer["strip_accents"]
+    writer.add_bool("tokenizer.ggml.normalizer.lowercase", lowercase)
+    writer.add_bool(
+        "tokenizer.ggml.normalizer.strip_accents", lowercase if strip is None else strip
+    )
+    writer.add_tokenizer_model("bert")
+    # llama.cpp marks the pieces that start a word, where BERT marks those that do not.
+    marked = [
+        token if kind == TokenType.CONTROL else token[2:] if token.startswith("##") else "▁" + token
+        for token, kind in zip(tokens, types, strict=True)
+    ]
+    writer.add_token_list(marked)
+    writer.add_token_types(types)
+
+
 def _tokens(checkpoint: Checkpoint, spec: Any, size: int) -> tuple[list[str], list[TokenType]]:
     known = {i: (token, TokenType.NORMAL) for token, i in spec["model"]["vocab"].items()}
     extra = checkpoint.json("tokenizer_config.json").get("added_tokens_decoder", {})

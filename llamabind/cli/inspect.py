@@ -1,0 +1,47 @@
+"""`llamabind inspect`."""
+
+import dataclasses
+import json
+from typing import Any
+
+import click
+
+import llamabind as lb
+from llamabind.cli.shared import write
+
+
+@click.command("inspect")
+@click.argument("model")
+@click.option("--n-ctx", type=int, help="The context to estimate memory for.")
+@click.option("--kv-type", default="f16", help="The cache type to estimate memory for.")
+@click.option(
+    "--json",
+    "as_json",
+    is_flag=True,
+    help="Everything, with metadata, tensors and the chat template.",
+)
+def command(model: str, n_ctx: int | None, kv_type: Any, as_json: bool) -> None:
+    """Describe MODEL and the memory it needs, without reading its weights."""
+    info = lb.inspect(model)
+    memory = None
+    try:
+        memory = lb.estimate(info.path, n_ctx=n_ctx, kv_type=kv_type)
+    except lb.Error as error:  # a projector, an adapter or an unknown architecture
+        if n_ctx is not None or kv_type != "f16":
+            raise
+        click.echo(f"No memory estimate: {error}", err=True)
+    if as_json:
+        everything = dataclasses.asdict(info) | {"memory": memory and dataclasses.asdict(memory)}
+        return write(json.dumps(everything, indent=2, default=str) + "\n")
+    rows = {
+        "file": click.format_filename(info.path),
+        "architecture": ascii(info.architecture)[1:-1],
+        "parameters": f"{info.parameters:,} in {len(info.tensors)} tensors",
+        "quantization": f"{info.quantization}, {info.size >> 20:,} MiB",
+        "trained length": ascii(info.n_ctx_train),
+        "chat template": "yes" if info.chat_template else "no",
+    }
+    for name, part in memory.devices.items() if memory else ():
+        sizes = (size >> 20 for size in (part.total, part.weights, part.kv_cache, part.compute))
+        rows[f"memory, {name}"] = "{:,} MiB: weights {:,}, cache {:,}, compute {:,}".format(*sizes)
+    return write("".join(f"{label:<16}{value}\n" for label, value in rows.items()))

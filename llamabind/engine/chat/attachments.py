@@ -1,0 +1,67 @@
+"""Reading image and audio parts of a message. Nothing is fetched, and no string is a path."""
+
+import base64
+import binascii
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from llamabind import checks
+from llamabind.errors import InvalidInputError
+
+MAX_BYTES = 32 << 20
+MAX_COUNT = 64  # in a request
+TYPES = ("image", "image_url", "audio", "input_audio")
+
+
+class Attachment(NamedTuple):
+    offset: int  # in its message's text
+    audio: bool
+    data: bytes
+
+
+def read(where: str, part: Mapping[str, Any], offset: int) -> Attachment:
+    kind = part["type"]
+    value = part.get(kind)
+    if kind == "image_url":
+        url = value.get("url") if isinstance(value, Mapping) else value
+        head, comma, text = url.partition(",") if isinstance(url, str) else ("", "", "")
+        if not (comma and head.startswith("data:") and head.endswith(";base64")):
+            raise InvalidInputError(
+                f"{where} must be a base64 data: URL. llamabind never fetches one; read it yourself."
+            )
+        value = _decode(where, text)
+    elif kind == "input_audio":
+        value = _decode(where, value.get("data") if isinstance(value, Mapping) else None)
+    elif isinstance(value, os.PathLike):
+        value = _load(where, value)
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise checks.wrong_type(where, value, "bytes or a pathlib.Path")
+    _check_size(where, memoryview(value).nbytes)
+    return Attachment(offset, "audio" in kind, bytes(value))
+
+
+def _check_size(where: str, size: int) -> None:
+    if not 0 < size <= MAX_BYTES:
+        raise InvalidInputError(f"{where} is empty, or over the limit of {MAX_BYTES >> 20} MiB.")
+
+
+def _decode(where: str, text: object) -> bytes:
+    if not isinstance(text, str):
+        raise checks.wrong_type(where, text, "base64 text")
+    _check_size(where, len(text) * 3 // 4 - 2)
+    try:
+        return base64.b64decode("".join(text.split()), validate=True)
+    except (binascii.Error, ValueError):
+        raise InvalidInputError(f"{where} is not valid base64.") from None
+
+
+def _load(where: str, given: os.PathLike[str]) -> bytes:
+    path = checks.path(where, given)
+    try:
+        if not path.is_file():
+            raise OSError("there is no such file")
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InvalidInputError(f"Could not read {path}: {error}.") from None

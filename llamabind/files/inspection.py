@@ -1,0 +1,47 @@
+"""`llamabind.inspect`."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from llamabind.capi import ffi
+from llamabind.files.header import Tensor, read_model
+from llamabind.files.progress import check as check_progress
+from llamabind.files.source import Source, locate
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a model's files say. Tensor shapes are ggml's, innermost first; sizes are in bytes."""
+
+    path: Path
+    architecture: str
+    parameters: int
+    quantization: str
+    size: int
+    n_ctx_train: int | None
+    chat_template: str | None = field(repr=False)
+    metadata: dict[str, Any] = field(repr=False)
+    tensors: tuple[Tensor, ...] = field(repr=False)
+
+
+def inspect(
+    source: Source, *, revision: str | None = None, progress: bool | None = None
+) -> ModelInfo:
+    """Describe a model from its header alone. One that is not yet local is fetched first."""
+    headers = read_model(locate(source, revision, check_progress(progress)).path(progress))
+    metadata, tensors = headers[0].metadata, tuple(t for header in headers for t in header.tensors)
+    largest = max(tensors, key=lambda tensor: tensor.size).type if tensors else "none"
+    declared = ffi.typeof("enum llama_ftype").elements.get(metadata.get("general.file_type"), "")
+    return ModelInfo(
+        path=headers[0].path,
+        architecture=str(metadata.get("general.architecture", "unknown")),
+        parameters=sum(math.prod(tensor.shape) for tensor in tensors),
+        quantization=declared.partition("_MOSTLY_")[2] or largest,
+        size=sum(tensor.size for tensor in tensors),
+        n_ctx_train=headers[0].key("context_length"),
+        chat_template=metadata.get("tokenizer.chat_template"),
+        metadata=metadata,
+        tensors=tensors,
+    )

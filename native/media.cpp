@@ -1,0 +1,66 @@
+// Images and audio, through mtmd.
+#include "context.h"
+#include "mtmd-helper.h"
+#include "turns.h"
+
+namespace {
+
+constexpr float min_seconds = 0.1f; // some audio encoders assert on less than a few frames
+
+void check_media(mtmd_context * projector, const unsigned char * data, size_t size, bool audio, uint64_t max_pixels,
+                 float max_seconds) {
+    const auto refuse = [](const std::string & why) { throw lb::failure(LB_INVALID, why); };
+    if (!(audio ? mtmd_support_audio(projector) : mtmd_support_vision(projector))) {
+        refuse(audio ? "this model's projector takes no audio" : "this model's projector takes no images");
+    }
+    mtmd_helper_media_meta meta;
+    const auto wanted = audio ? MTMD_HELPER_MEDIA_TYPE_AUDIO : MTMD_HELPER_MEDIA_TYPE_IMAGE;
+    if (mtmd_helper_get_media_meta(data, size, mtmd_helper_init_opt_default(), &meta) != 0 || meta.type != wanted) {
+        refuse(audio ? "it is not WAV, MP3 or FLAC. Convert it" : "it is not PNG, JPEG, BMP or GIF. Convert it");
+    } else if (!audio && (!meta.width || !meta.height || uint64_t(meta.width) * meta.height > max_pixels)) {
+        refuse("it has " + std::to_string(meta.width) + " by " + std::to_string(meta.height) + " pixels, and the limit is " +
+               std::to_string(max_pixels) + ". Scale it down");
+    } else if (audio && !(meta.duration >= min_seconds && meta.duration <= max_seconds)) {
+        refuse("it must last from 0.1 to " + std::to_string(int(max_seconds)) + " seconds");
+    }
+}
+
+} // namespace
+
+mtmd_context * lb_projector_new(const char * path, const llama_model * model, mtmd_context_params params) {
+    return lb::guard_new([&] { return mtmd_init_from_file(path, model, params); });
+}
+
+mtmd_input_chunks * lb_media_chunks(mtmd_context * projector, const unsigned char * data, size_t size, bool audio,
+                                    uint64_t max_pixels, float max_seconds) {
+    return lb::guard_new([&]() -> mtmd_input_chunks * {
+        check_media(projector, data, size, audio, max_pixels, max_seconds);
+        const mtmd::bitmap_ptr bitmap(
+            mtmd_helper_bitmap_init_from_buf(projector, data, size, false, mtmd_helper_init_opt_default()).bitmap);
+        mtmd::input_chunks_ptr  chunks(mtmd_input_chunks_init());
+        const mtmd_input_part   part  = {nullptr, bitmap.get()};
+        const mtmd_input_part * parts = &part;
+        return bitmap && mtmd_tokenize_from_parts(projector, chunks.get(), &parts, 1, false) == 0 ? chunks.release() : nullptr;
+    }, LB_INVALID);
+}
+
+int32_t lb_media_step(lb_context * context, mtmd_context * projector, const mtmd_input_chunk * chunk, llama_seq_id seq,
+                      llama_pos pos) {
+    return lb::guard([&] {
+        llama_context * raw = context->raw.get();
+        if (mtmd_decode_use_non_causal(projector, chunk) && mtmd_input_chunk_get_n_tokens(chunk) > llama_n_ubatch(raw)) {
+            throw lb::failure(LB_FAILED, "this model reads an image in one pass, and this one is over " +
+                                             std::to_string(llama_n_ubatch(raw)) + " tokens. Scale it down");
+        }
+        const lb::turn turn(std::max(llama_n_threads(raw), context->cpus), context->cpus, context->stop);
+        // A batch has its own output, so engines can share the projector.
+        const std::unique_ptr<mtmd_batch, decltype(&mtmd_batch_free)> batch(mtmd_batch_init(projector), mtmd_batch_free);
+        lb_context::check(*context->stop ? 2 : 0);
+        if (mtmd_batch_add_chunk(batch.get(), chunk) != 0 || mtmd_batch_encode(batch.get()) != 0) {
+            throw lb::failure(LB_FAILED, "the projector failed");
+        }
+        context->outputs.clear();
+        lb_context::check(mtmd_helper_decode_image_chunk(projector, raw, chunk, mtmd_batch_get_output_embd(batch.get(), chunk),
+                                                         pos, seq, int32_t(llama_n_batch(raw)), &pos, nullptr, nullptr));
+    });
+}
