@@ -21,6 +21,8 @@ set(GGML_OPENMP OFF)  # OpenMP hangs after fork; contexts attach ggml's own pool
 set(GGML_CCACHE OFF)
 set(GGML_BLAS OFF)
 set(GGML_CUDA_NCCL OFF)
+set(GGML_RPC ON)
+set(GGML_RPC_RDMA OFF)
 set(LLAMA_ALL_WARNINGS OFF)
 set(LLAMA_BUILD_MTMD ON)
 set(LLAMA_OPENSSL OFF)

@@ -19,6 +19,7 @@ from llamabind.errors import (
     ModelLoadError,
     NativeError,
     OverloadedError,
+    WorkerCrashedError,
 )
 
 __version__ = "0.1.0"
@@ -33,6 +34,7 @@ _HOMES = {
     "Engine": "engine.engine",
     "Estimate": "core.estimates",
     "Generation": "engine.generation",
+    "IsolatedEngine": "engine.isolation.engine",
     "Logprob": "engine.results",
     "Model": "core.model",
     "ModelInfo": "files.inspection",
@@ -61,6 +63,7 @@ if _typing.TYPE_CHECKING:
     from llamabind.embed.reranker import Reranker
     from llamabind.engine.engine import Engine
     from llamabind.engine.generation import Generation
+    from llamabind.engine.isolation.engine import IsolatedEngine
     from llamabind.engine.results import (
         Chunk,
         Logprob,
@@ -105,6 +108,7 @@ __all__ = [
     "ForkError",
     "Generation",
     "InvalidInputError",
+    "IsolatedEngine",
     "Logprob",
     "Model",
     "ModelInfo",
@@ -119,6 +123,7 @@ __all__ = [
     "ToolCall",
     "ToolCallDelta",
     "Usage",
+    "WorkerCrashedError",
     "convert",
     "devices",
     "estimate",

@@ -58,5 +58,9 @@ class DeadlineError(Error, TimeoutError):
     partial: "Result"
 
 
+class WorkerCrashedError(Error):
+    """The process of an `IsolatedEngine` died. The next request starts another."""
+
+
 class NativeError(Error):
     """llama.cpp failed while it was computing, or the model's output broke its own format."""

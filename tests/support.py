@@ -3,9 +3,13 @@
 import itertools
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
+import threading
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import gguf
@@ -109,3 +113,34 @@ def skip_unless_served(name):
         if "403" not in str(error):
             raise
         pytest.skip(str(error))
+
+
+def until(condition, patience=60):
+    """Wait for something that another thread or process does."""
+    deadline = time.monotonic() + patience
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.02)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serving(app):
+    """Run an ASGI app on loopback, and yield its URL."""
+    import uvicorn
+
+    server = uvicorn.Server(
+        uvicorn.Config(app, port=0, log_level="warning", timeout_graceful_shutdown=5)
+    )
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    until(lambda: server.started)
+    try:
+        yield f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}"
+    finally:
+        server.should_exit = True
+        thread.join()

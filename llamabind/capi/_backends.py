@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ def load_backends(folder: Path, mode: int, ffi: Any, shim: Any) -> list[Attempt]
         scores = {}
         for path in paths:
             try:
-                module = ctypes.CDLL(str(path), mode)
+                module = _open(path, mode)
             except OSError as error:
                 attempts.append(Attempt(backend, path, str(error)))
                 continue
@@ -42,3 +43,31 @@ def load_backends(folder: Path, mode: int, ffi: Any, shim: Any) -> list[Attempt]
                 problem = ffi.string(shim.lb_error()).decode(errors="replace").strip()
             attempts.append(Attempt(backend, path, problem))
     return attempts
+
+
+def missing_library(problem: str) -> str | None:
+    """The library that a loader's message says is absent."""
+    match = re.match(r"([\w.+-]+): cannot open shared object", problem)
+    return match[1] if match else None
+
+
+def _open(path: Path, mode: int) -> ctypes.CDLL:
+    """Load a module, with NVIDIA's libraries from pip's packages if the system lacks them."""
+    wheels = [Path(entry, "nvidia") for entry in sys.path if os.path.isabs(entry)]
+    if sys.platform == "win32" and "cuda" in path.name:
+        toolkit = [Path(root) for root in [os.environ.get("CUDA_PATH")] if root]
+        for folder in {
+            dll.parent for root in wheels + toolkit for dll in root.rglob("cu*64_*.dll")
+        }:
+            os.add_dll_directory(str(folder))
+    tried = set()
+    while True:
+        try:
+            return ctypes.CDLL(str(path), mode)
+        except OSError as error:
+            name = missing_library(str(error))
+            found = [file for root in wheels for file in root.glob(f"*/lib/{name}")]
+            if not found or name in tried:
+                raise
+            tried.add(name)
+            _open(found[0], mode)  # once loaded, it is found by name

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import llamabind as lb
-from llamabind.cli import batch, chat, complete, convert, doctor, inspect
+from llamabind.cli import batch, chat, complete, convert, doctor, inspect, rpc_worker, serve
 
 
 class _Commands(click.Group):
@@ -31,5 +31,5 @@ def main(verbose: bool) -> None:
         logger.setLevel(logging.INFO)
 
 
-for _module in (batch, chat, complete, convert, doctor, inspect):
+for _module in (batch, chat, complete, convert, doctor, inspect, rpc_worker, serve):
     main.add_command(_module.command)

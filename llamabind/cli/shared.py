@@ -1,5 +1,6 @@
 """Options and output that several commands have in common."""
 
+import ipaddress
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -49,3 +50,10 @@ def write(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
     sys.stdout.flush()
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

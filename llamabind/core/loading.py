@@ -18,6 +18,7 @@ class LoadOptions(TypedDict, total=False):
     vocab_only: bool
     projector: Source | None
     adapters: Mapping[str, Source] | None
+    rpc: Sequence[str]
     progress: bool | None
     mmap: bool | None
     mlock: bool

@@ -39,6 +39,7 @@ class Model(Handle):
         vocab_only: bool = False,
         projector: Source | None = "auto",
         adapters: Mapping[str, Source] | None = None,
+        rpc: Sequence[str] = (),
         progress: bool | None = None,
         mmap: bool | None = None,
         mlock: bool = False,
@@ -47,7 +48,7 @@ class Model(Handle):
         cpu_experts: bool | int = False,
     ) -> None:
         placement = Placement(
-            device, gpu_layers, mmap, mlock, split_mode, tensor_split, cpu_experts
+            device, gpu_layers, mmap, mlock, split_mode, tensor_split, cpu_experts, rpc
         )
         placement.params.vocab_only = checks.flag("vocab_only", vocab_only)
         digests = None if sha256 is None else check_digests(sha256)

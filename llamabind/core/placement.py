@@ -24,8 +24,9 @@ class Placement:
         split_mode: SplitMode = "layer",
         tensor_split: Sequence[float] | None = None,
         cpu_experts: bool | int = False,
+        rpc: Sequence[str] = (),
     ) -> None:
-        self.gpus = devices.select(device)
+        self.gpus = devices.remote(rpc) | devices.select(device)
         self.params = params = ffi.new(
             "struct llama_model_params *", lib.llama_model_default_params()
         )
@@ -40,7 +41,7 @@ class Placement:
 
         if gpu_layers is not None:
             params.n_gpu_layers = checks.integer("gpu_layers", gpu_layers, -1)
-            if gpu_layers == 0 and device == "auto":
+            if gpu_layers == 0 and device == "auto" and not rpc:
                 self.gpus = {}
         checks.choice("split_mode", split_mode, ("layer", "row", "tensor"))
         if not self.gpus and (gpu_layers or tensor_split is not None or split_mode != "layer"):

@@ -19,6 +19,17 @@ from llamabind.runtime.lifetime import Lifetime
 _RANKING_HEAD = {"cls.weight", "cls.output.weight"}
 
 
+def kind_of(headers: list[Header]) -> str:
+    """What a model is for, as far as its header tells."""
+    pooling, encoder = headers[0].key("pooling_type"), headers[0].key("attention.causal") is False
+    has_head = any(tensor.name in _RANKING_HEAD for header in headers for tensor in header.tensors)
+    if pooling == lib.LLAMA_POOLING_TYPE_RANK or (encoder and has_head):
+        return "a reranker"
+    if encoder or pooling in range(lib.LLAMA_POOLING_TYPE_MEAN, lib.LLAMA_POOLING_TYPE_RANK):
+        return "an embedding model"
+    return "a text generator"
+
+
 class Weights:
     def __init__(
         self,
@@ -73,13 +84,8 @@ class Weights:
     @property
     def kind(self) -> str:
         """What the model is for, in words for a message."""
-        pooling, encoder = self.key("pooling_type"), self.key("attention.causal") is False
-        if pooling == lib.LLAMA_POOLING_TYPE_RANK or (
-            encoder and self.tensors.keys() & _RANKING_HEAD
-        ):
-            return "a reranker"
-        if encoder or pooling in range(lib.LLAMA_POOLING_TYPE_MEAN, lib.LLAMA_POOLING_TYPE_RANK):
-            return "an embedding model"
+        if (kind := kind_of(self.headers)) != "a text generator":
+            return kind
         if lib.llama_model_has_encoder(self.raw) or lib.llama_model_is_diffusion(self.raw):
             return "an encoder or diffusion model"
         return "a text generator"

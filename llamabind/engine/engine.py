@@ -70,6 +70,7 @@ class Engine(Frontend):
             self._settings = dataclasses.replace(settings, n_seq=n_seq)
             runner = Runner(self._life, weights, weights.plan(self._settings))
             self._n_vocab, self._n_ctx = weights.vocab.size, runner.n_ctx
+            self._parallel = parallel
             self._adapters = list(weights.adapters.ids)
             self._open = OpenReplies(
                 self._life, None if max_queue is None else parallel + max_queue
@@ -123,6 +124,9 @@ class Engine(Frontend):
                     )
                 )
                 Generation(self, reply).result()
+
+    def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
+        return self._model.tokenize(text, add_special=add_special, parse_special=parse_special)
 
     def _submit(self, request: Request, reply: Reply) -> None:
         reply.watch(self._worker.notice)

@@ -120,5 +120,9 @@ class Frontend(Handle):
         reply = Reply(request.options.seed, request.options.timeout)
         generation = Generation(self, reply, functools.partial(conclude, request.options, parse))
         self._open.add(reply, limited=request.kind != "tokens")
-        self._submit(request, reply)
+        try:
+            self._submit(request, reply)
+        except BaseException:
+            reply.cancel()
+            raise
         return generation

@@ -102,7 +102,8 @@ class Generation:
         reply = self._reply
         if self._engine._life.inherited:
             self._engine._life.check()
-        reply.streaming |= seen is not None
+        if seen is not None and not reply.streaming:
+            reply.stream()
         return self.done or (seen is not None and seen < len(reply.chunks))
 
     def _patience(self) -> float:

@@ -23,6 +23,7 @@ class Reply:
         self.running = False  # as opposed to queued
         self.counted = False  # in the engine's statistics
         self.streaming = False  # whether anyone reads the chunks
+        self.on_stream: Callable[[], object] = lambda: None
         self.loose = False  # whether a grammar that may drop keywords enforces the schema
         self.error: BaseException | None = None
         self.ending: dict[str, Any] = {}
@@ -39,6 +40,11 @@ class Reply:
                 (self._on_done if chunks_seen is None else self._on_chunk).append(wake)
                 return
         wake()
+
+    def stream(self) -> None:
+        """Somebody has begun to read the chunks."""
+        self.streaming = True
+        self.on_stream()
 
     def add(self, chunk: Chunk) -> None:
         with self._lock:

@@ -1,11 +1,17 @@
 """The devices that the loaded backends offer, and choosing among them."""
 
+import ctypes
+import functools
 import re
+import sys
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from llamabind import checks
 from llamabind.capi import _loader, ffi, lib
+from llamabind.capi._backends import missing_library
 from llamabind.errors import BackendError, InvalidInputError
 from llamabind.runtime import native
 
@@ -56,7 +62,72 @@ def why_missing(backend: str) -> str:
             "it is not built in. Reinstall from llamabind's source folder with "
             f"`LLAMABIND_BACKEND={backend} pip install --force-reinstall --no-cache-dir .`"
         )
-    return attempt.problem or "it found no device."
+    missing = missing_library(attempt.problem or "")
+    if backend == "cuda" and not _has_nvidia_driver():
+        return (
+            "there is no NVIDIA driver. Install it; in a container, pass the GPU in (--gpus all)."
+        )
+    if missing:
+        fix = {"cuda": "the CUDA Toolkit, or `pip install nvidia-cuda-runtime nvidia-cublas`"}
+        return f"the library {missing} is missing. Install {fix.get(backend, 'the Vulkan loader (libvulkan1)')}."
+    hider = {"cuda": "CUDA_VISIBLE_DEVICES", "vulkan": "GGML_VK_VISIBLE_DEVICES"}.get(backend)
+    advice = (
+        f" Check that the GPU's driver is installed and recent, and check {hider}." if hider else ""
+    )
+    return f"{attempt.problem or 'it found no device'}.{advice}"
+
+
+def _has_nvidia_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+@functools.cache
+def _warn_of_unused_backends() -> None:
+    for backend in {a.backend for a in _loader.attempts} & set(GPU_BACKENDS):
+        warnings.warn(
+            f"llamabind was built for {backend} but runs on the CPU: {why_missing(backend)} "
+            "Pass device='cpu' if that is intended.",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+
+
+def remote(endpoints: Sequence[str]) -> dict[str, Any]:
+    """The devices of RPC workers. They stay out of ggml's registry, so no other model uses them."""
+    found: list[Any] = []
+    for endpoint in checks.items("rpc", endpoints, "'host:port' strings"):
+        address = checks.c_string("An rpc address", endpoint)
+        if not (match := re.fullmatch(r"[\w.-]+:([0-9]{1,5})", endpoint)) or int(match[1]) > 65535:
+            raise InvalidInputError(
+                f"An rpc address must be host:port, not {checks.show(endpoint)}."
+            )
+        registry = rpc_function("add_server", "ggml_backend_reg_t (*)(const char *)")(address)
+        if not registry:
+            raise BackendError(
+                f"No RPC worker answers at {endpoint}. Start `llamabind rpc-worker` there."
+            )
+        found += [
+            lib.ggml_backend_reg_dev_get(registry, i)
+            for i in range(lib.ggml_backend_reg_dev_count(registry))
+        ]
+    if len(set(found)) < len(found) or len(found) > lib.llama_max_devices() // 2:
+        raise InvalidInputError(
+            f"rpc must name each worker once, and at most {lib.llama_max_devices() // 2} devices."
+        )
+    return {f"rpc:{index}": handle for index, handle in enumerate(found)}
+
+
+def rpc_function(name: str, ctype: str) -> Any:
+    native.sync_logs()
+    if not (registry := lib.ggml_backend_reg_by_name(b"RPC")):
+        raise BackendError("The RPC backend did not load. See `llamabind doctor`, and reinstall.")
+    return ffi.cast(
+        ctype, lib.ggml_backend_reg_get_proc_address(registry, f"ggml_backend_rpc_{name}".encode())
+    )
 
 
 def select(device: str) -> dict[str, Any]:
@@ -74,6 +145,8 @@ def select(device: str) -> dict[str, Any]:
     known = handles()
     gpus = {name: handle for name, handle in known.items() if name != "cpu"}
     if device == "auto":
+        if not gpus:
+            _warn_of_unused_backends()
         # An integrated GPU would only slow a discrete one down.
         discrete = lib.GGML_BACKEND_DEVICE_TYPE_GPU
         return {n: h for n, h in gpus.items() if lib.ggml_backend_dev_type(h) == discrete} or gpus

@@ -5,14 +5,26 @@ import pytest
 import llamabind as lb
 
 
+@pytest.fixture(scope="module")
+def engine_class():
+    """Modules about behaviour override this, to run against both classes."""
+    return lb.Engine
+
+
+def build(engine_class, model, **options):
+    return engine_class(model if engine_class is lb.Engine else model.path, **options)
+
+
 @pytest.fixture
-def make(quick):
+def make(engine_class, quick):
     """Makes engines on the quick model, and closes them."""
     with contextlib.ExitStack() as stack:
-        yield lambda **options: stack.enter_context(lb.Engine(quick, **{"n_ctx": 2048} | options))
+        yield lambda **options: stack.enter_context(
+            build(engine_class, quick, **{"n_ctx": 2048} | options)
+        )
 
 
 @pytest.fixture(scope="module")
-def llm(quick):
-    with lb.Engine(quick, n_ctx=4096) as engine:
+def llm(engine_class, quick):
+    with build(engine_class, quick, n_ctx=4096) as engine:
         yield engine

@@ -15,6 +15,11 @@ LONG = [500] * 8000
 ENDLESS = {"ignore_eos": True}
 
 
+@pytest.fixture(scope="module", params=["Engine", "IsolatedEngine"])
+def engine_class(request):
+    return getattr(lb, request.param)
+
+
 def assert_works(llm):
     assert (
         llm.generate("The capital of France is", temperature=0, max_tokens=1).result().text
@@ -132,20 +137,21 @@ def test_a_queued_request_times_out(make):
         llm.generate("Once", timeout=0.1).result()
 
 
-def test_one_bad_request_harms_no_other(make):
+def test_one_bad_request_harms_no_other(make, engine_class):
     def explode(tokens, logits):
         raise KeyError("mine")
 
     llm = make()
     good = llm.generate("a b c d e", temperature=0, max_tokens=3)
     bad = [
-        llm.generate("Hi", sampler=[explode, Greedy()]),
         llm.generate("Hi", grammar="root ::= ("),
         llm.generate("Hi", grammar='root ::= "a"', logit_bias={81: float("-inf")}),
         llm.generate(LONG),
     ]
-    for generation, error in zip(bad, [KeyError, *[lb.InvalidInputError] * 3], strict=True):
-        with pytest.raises(error):
+    with pytest.raises(KeyError if engine_class is lb.Engine else lb.InvalidInputError):
+        llm.generate("Hi", sampler=[explode, Greedy()]).result()
+    for generation in bad:
+        with pytest.raises(lb.InvalidInputError):
             generation.result()
     assert good.result().text == " f g h"
 

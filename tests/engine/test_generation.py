@@ -13,6 +13,11 @@ from tests.support import log_softmax, reference, rewrite_gguf, tiny_path
 PHRASE = 'root ::= "one! END two"'
 
 
+@pytest.fixture(scope="module", params=["Engine", "IsolatedEngine"])
+def engine_class(request):
+    return getattr(lb, request.param)
+
+
 def test_greedy_text_and_scores_match_transformers(smol):
     with lb.Engine(smol, n_ctx=512) as llm:
         cases = reference("generation")

@@ -1,0 +1,109 @@
+"""`llamabind serve`."""
+
+import os
+import re
+from typing import Any
+
+import click
+
+from llamabind.cli.shared import engine_options, is_loopback
+
+
+@click.command("serve")
+@click.argument("models", nargs=-1, required=True, metavar="[NAME=]MODEL...")
+@click.option("--host", default="127.0.0.1", help="The address to listen on.")
+@click.option("--port", default=8000, type=click.IntRange(0, 65535), help="The port to listen on.")
+@click.option(
+    "--api-key",
+    multiple=True,
+    envvar="LLAMABIND_API_KEY",
+    help="A key that clients must send. Repeatable; also read from LLAMABIND_API_KEY.",
+)
+@click.option("--no-auth", is_flag=True, help="Allow an address other than loopback with no key.")
+@click.option("--isolated", is_flag=True, help="Run each generating model in a child process.")
+@click.option(
+    "--preload",
+    multiple=True,
+    metavar="NAME",
+    help="Load before reporting ready. The default is the first model.",
+)
+@click.option(
+    "--sha256",
+    multiple=True,
+    metavar="[NAME=]DIGEST",
+    help="Check a model's weights before reporting ready.",
+)
+@click.option(
+    "--memory-budget",
+    type=click.IntRange(1),
+    metavar="MIB",
+    help="Unload models to stay under this.",
+)
+@click.option(
+    "--idle-timeout",
+    type=float,
+    metavar="SECONDS",
+    help="Unload a model that is unused for this long.",
+)
+@click.option("--max-requests", default=256, help="Requests at once for each model, before a 429.")
+@engine_options
+def command(
+    models: tuple[str, ...],
+    host: str,
+    port: int,
+    api_key: tuple[str, ...],
+    no_auth: bool,
+    preload: tuple[str, ...],
+    sha256: tuple[str, ...],
+    memory_budget: int | None,
+    idle_timeout: float | None,
+    max_requests: int,
+    **options: Any,
+) -> None:
+    """Serve models over OpenAI's and Anthropic's HTTP APIs."""
+    if not (is_loopback(host) or api_key or no_auth):
+        raise click.UsageError(f"{host} is open to other machines. Give --api-key, or --no-auth.")
+    try:
+        import uvicorn
+
+        from llamabind.server import create_app
+    except ModuleNotFoundError as error:
+        raise click.ClickException(
+            f"{error}. In llamabind's source folder, run: pip install '.[server]'"
+        ) from None
+
+    given = {
+        key: value for key, value in options.items() if value is not None and value is not False
+    }
+    specs = {name: {"source": source, **given} for name, source in map(_named, models)}
+    if len(specs) < len(models):
+        raise click.UsageError("Two models have the same name. Write NAME=MODEL.")
+    first = next(iter(specs))
+    for name in preload or [first]:
+        _spec(specs, name)["preload"] = True
+    for entry in sha256:
+        name, _, digest = entry.rpartition("=")
+        _spec(specs, name or first).setdefault("sha256", []).append(digest)
+    budget = memory_budget and memory_budget << 20
+    app = create_app(
+        specs,
+        api_keys=api_key or None,
+        memory_budget=budget,
+        idle_timeout=idle_timeout,
+        max_requests=max_requests,
+    )
+    uvicorn.run(app, host=host, port=port, timeout_graceful_shutdown=300)
+
+
+def _named(argument: str) -> tuple[str, str]:
+    """A file's default name leaves out its folder, which is not for clients to see."""
+    if os.path.exists(argument):
+        return os.path.basename(os.path.abspath(argument)).removesuffix(".gguf"), argument
+    match = re.fullmatch(r"([^=]+)=(.+)", argument)
+    return (match[1], match[2]) if match else (argument, argument)
+
+
+def _spec(specs: dict[str, dict[str, Any]], name: str) -> dict[str, Any]:
+    if name not in specs:
+        raise click.UsageError(f"{name} is not one of the models: {', '.join(specs)}.")
+    return specs[name]

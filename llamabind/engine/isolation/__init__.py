@@ -1,0 +1,1 @@
+"""`IsolatedEngine`: an `Engine` in a child process."""

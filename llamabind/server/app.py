@@ -1,0 +1,129 @@
+"""`create_app`: the routes."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.routing import Route
+
+from llamabind import checks
+from llamabind.errors import InvalidInputError
+from llamabind.server import anthropic_messages, openai_chat, openai_responses, vectors
+from llamabind.server.call import Handler, Service
+from llamabind.server.exchange import Endpoint
+from llamabind.server.metrics import Metrics
+from llamabind.server.problems import Problem
+from llamabind.server.registry import Registry
+
+_ROUTES: dict[str, Handler] = {
+    "/v1/chat/completions": openai_chat.chat,
+    "/v1/completions": openai_chat.completions,
+    "/v1/responses": openai_responses.responses,
+    "/v1/messages": anthropic_messages.messages,
+    "/v1/messages/count_tokens": anthropic_messages.count_tokens,
+    "/v1/embeddings": vectors.embeddings,
+    "/v1/rerank": vectors.rerank,
+    "/tokenize": vectors.tokenize,
+}
+
+
+def create_app(
+    models: Mapping[str, Any],
+    *,
+    api_keys: str | Iterable[str] | None = None,
+    memory_budget: int | None = None,
+    idle_timeout: float | None = None,
+    max_requests: int = 256,
+    max_body_bytes: int = 32 << 20,
+    stall_timeout: float = 60,
+) -> FastAPI:
+    """An app to run or to mount, which serves each model under its name.
+
+    A model is an engine, an `Embedder` or a `Reranker`, which stays yours to close. Or it is a
+    source, or a dict of "source", "preload", "isolated" and `Engine`'s keywords, which the app loads
+    on first use and unloads to keep within `memory_budget` bytes or after `idle_timeout` seconds.
+    """
+    budget = (
+        None if memory_budget is None else checks.integer("memory_budget", memory_budget, 1, 2**62)
+    )
+    idle = None if idle_timeout is None else checks.number("idle_timeout", idle_timeout, 0.01, 1e9)
+    service = Service(
+        Registry(models, budget, idle, checks.integer("max_requests", max_requests, 1)),
+        Metrics(),
+        _digests(api_keys),
+        checks.integer("max_body_bytes", max_body_bytes, 1),
+        checks.number("stall_timeout", stall_timeout, 0.01),
+    )
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        service.models.start()  # a mounted app has no lifespan, and starts at its first request
+        yield
+        await asyncio.to_thread(service.models.close)
+
+    app = FastAPI(title="llamabind", lifespan=lifespan, openapi_url=None)
+    app.router.routes += [
+        Route(path, Endpoint(service, path, h), methods=["POST"]) for path, h in _ROUTES.items()
+    ]
+    _add_status_routes(app, service)
+    return app
+
+
+def _digests(api_keys: str | Iterable[str] | None) -> list[bytes]:
+    if api_keys is None:
+        return []
+    keys = (
+        [api_keys]
+        if isinstance(api_keys, str)
+        else list(api_keys)
+        if isinstance(api_keys, Iterable)
+        else []
+    )
+    if not keys or not all(
+        isinstance(key, str) and key.isascii() and key.split() == [key] for key in keys
+    ):
+        raise InvalidInputError(
+            "api_keys must hold at least one key, each ASCII with no spaces. Give None for an open server."
+        )
+    return [hashlib.sha256(key.encode()).digest() for key in keys]
+
+
+def _add_status_routes(app: FastAPI, service: Service) -> None:
+    def describe(name: str) -> dict[str, Any]:
+        return {"id": name, "object": "model", "created": 0, "owned_by": "llamabind"}
+
+    @app.exception_handler(Problem)
+    async def refuse(request: Request, problem: Problem) -> Response:
+        return JSONResponse(
+            problem.body("anthropic-version" in request.headers), problem.status, problem.headers
+        )
+
+    @app.get("/healthz")
+    async def healthz() -> Response:
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/readyz")
+    async def readyz() -> Response:
+        service.models.start()
+        ready = service.models.ready
+        return JSONResponse({"ready": ready}, 200 if ready else 503)
+
+    @app.get("/metrics")
+    def metrics(request: Request) -> Response:
+        service.caller(request.headers)
+        return Response(service.metrics.render(service.models), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/v1/models")
+    async def models(request: Request) -> Response:
+        service.caller(request.headers)
+        return JSONResponse({"object": "list", "data": list(map(describe, service.models.entries))})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(request: Request, name: str) -> Response:
+        service.caller(request.headers)
+        return JSONResponse(describe(service.models.find(name).name))

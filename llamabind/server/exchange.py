@@ -1,0 +1,123 @@
+"""One request over ASGI: the key, the body, the handler and the answer, cut short if the client goes."""
+
+import asyncio
+import json
+from collections.abc import Awaitable
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+from starlette.datastructures import Headers
+from starlette.types import Message, Receive, Scope, Send
+
+from llamabind.server import problems
+from llamabind.server.call import Call, Handler, Service, dumps, event
+from llamabind.server.problems import Problem
+
+T = TypeVar("T")
+
+
+class Endpoint:
+    def __init__(self, service: Service, route: str, handler: Handler) -> None:
+        self.service, self.route, self.handler = service, route, handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.service.models.start()
+        await Exchange(self, Headers(scope=scope), receive, send).run()
+
+
+class Exchange:
+    def __init__(self, endpoint: Endpoint, headers: Headers, receive: Receive, send: Send) -> None:
+        self._endpoint, self._service = endpoint, endpoint.service
+        self._headers, self._receive, self._send = headers, receive, send
+        self._status = 0  # until the response starts
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        self._work = asyncio.ensure_future(self._answer())
+        try:
+            await asyncio.wait([self._work])
+            if self._work.cancelled() and not self._status:
+                await self._json(
+                    408, Problem(408, "The request was not completed.").body(False), {}
+                )
+        finally:
+            self._work.cancel()
+            if self._watcher:
+                self._watcher.cancel()
+            self._service.metrics.requests.labels(self._endpoint.route, self._status).inc()
+
+    async def _answer(self) -> None:
+        anthropic = self._endpoint.route.startswith("/v1/messages")
+        try:
+            with ExitStack() as cleanup:
+                scope = self._service.caller(self._headers)
+                call = Call(self._service, scope, await self._body(), cleanup)
+                self._watcher = asyncio.ensure_future(self._cancel_on_disconnect())
+                answer = await self._endpoint.handler(call)
+                if not isinstance(answer, dict):
+                    async for text in answer:
+                        if not self._status:  # only now, so that a refusal has its own status
+                            await self._begin(
+                                200,
+                                {"content-type": "text/event-stream", "cache-control": "no-cache"},
+                            )
+                        await self._write(text, more=True)
+            await (self._json(200, answer, {}) if isinstance(answer, dict) else self._write(""))
+        except Exception as error:
+            problem = problems.from_error(error)
+            if not self._status:
+                await self._json(problem.status, problem.body(anthropic), problem.headers)
+            elif not isinstance(error, OSError):  # which is how ASGI says that the client has gone
+                await self._write(event(problem.body(anthropic), "error" if anthropic else None))
+
+    async def _body(self) -> Any:
+        limit, data = self._service.max_body_bytes, bytearray()
+        declared = self._headers.get("content-length", "")
+        too_large = Problem(
+            413, f"The body is over the limit of {limit:,} bytes.", "request_too_large"
+        )
+        if declared.isdecimal() and (len(declared) > 18 or int(declared) > limit):
+            raise too_large
+        message: Message = {"more_body": True}
+        while message.get("more_body"):
+            message = await self._promptly(self._receive())
+            data += message.get("body", b"")
+            if len(data) > limit:
+                raise too_large
+        try:
+            return json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise Problem(400, f"The body is not valid JSON: {error}.") from None
+
+    async def _cancel_on_disconnect(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._work.cancel()
+
+    async def _promptly(self, io: Awaitable[T]) -> T:
+        """A client that neither sends nor reads loses its request."""
+        timer = asyncio.get_running_loop().call_later(
+            self._service.stall_timeout, self._work.cancel
+        )
+        try:
+            return await io
+        finally:
+            timer.cancel()
+
+    async def _begin(self, status: int, headers: dict[str, str]) -> None:
+        self._status = status
+        pairs = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": pairs})
+
+    async def _write(self, text: str, more: bool = False) -> None:
+        await self._promptly(
+            self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+        )
+
+    async def _json(self, status: int, value: Any, headers: dict[str, str]) -> None:
+        text = dumps(value)
+        await self._begin(
+            status,
+            {"content-type": "application/json", "content-length": str(len(text)), **headers},
+        )
+        await self._write(text)

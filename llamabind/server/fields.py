@@ -1,0 +1,52 @@
+"""Reading a JSON object so that every key is used, known to be harmless, or refused."""
+
+from typing import Any
+
+from llamabind.checks import show
+from llamabind.server.problems import Problem
+
+REQUIRED: Any = object()
+
+
+class Fields:
+    def __init__(self, value: Any, where: str = "") -> None:
+        if not isinstance(value, dict):
+            raise Problem(400, f"{where or 'The body'} must be a JSON object.", param=where or None)
+        self._left = {key: item for key, item in value.items() if item is not None}
+        self._prefix = f"{where}." if where else ""
+
+    def refuse(self, key: str, why: str) -> Problem:
+        return Problem(400, f"{self._prefix}{key[:100]} {why}.", param=self._prefix + key[:100])
+
+    def take(self, key: str, kind: Any = object, default: Any = None) -> Any:
+        value = self._left.pop(key, default)
+        if value is REQUIRED:
+            raise self.refuse(key, "is required")
+        if value is not default and (
+            not isinstance(value, kind) or (kind is int and type(value) is bool)
+        ):
+            raise self.refuse(key, f"has the wrong type: {show(value)}")
+        return value
+
+    def inner(self, key: str) -> "Fields":
+        return Fields(self.take(key, dict, {}), self._prefix + key)
+
+    def each(self, key: str, items: list[Any]) -> list["Fields"]:
+        return [Fields(item, f"{self._prefix}{key}[{i}]") for i, item in enumerate(items)]
+
+    def one_of(self, key: str, *values: Any) -> Any:
+        """The first value is the default."""
+        value = self._left.pop(key, values[0])
+        if value not in values:
+            raise self.refuse(key, f"cannot be {show(value)} on this server")
+        return value
+
+    def same(self, *keys: str) -> dict[str, Any]:
+        """Keys that the engine takes under the same names, and checks itself."""
+        return {key: self._left.pop(key) for key in keys if key in self._left}
+
+    def done(self, *harmless: str) -> None:
+        """`harmless` keys do not change the answer."""
+        for key in self._left:
+            if key not in harmless:
+                raise self.refuse(key, "is not supported by this server")

@@ -1,0 +1,58 @@
+"""Errors as HTTP statuses, in the shape of each protocol."""
+
+import logging
+from typing import Any
+
+import llamabind as lb
+
+_ANTHROPIC_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+class Problem(Exception):
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {
+            401: {"WWW-Authenticate": "Bearer"},
+            429: {"Retry-After": "1"},
+            503: {"Retry-After": "1"},
+        }.get(self.status, {})
+
+    def body(self, anthropic: bool) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(
+            self.status, "api_error" if self.status >= 500 else "invalid_request_error"
+        )
+        if anthropic:
+            return {"type": "error", "error": {"type": kind, "message": str(self)}}
+        kind = "server_error" if self.status >= 500 else kind
+        return {
+            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        }
+
+
+def from_error(error: BaseException) -> Problem:
+    if isinstance(error, Problem):
+        return error
+    if isinstance(error, lb.InvalidInputError):
+        overflow = isinstance(error, lb.ContextOverflowError)
+        return Problem(400, str(error), "context_length_exceeded" if overflow else None)
+    if isinstance(error, lb.OverloadedError):
+        return Problem(429, str(error), "overloaded")
+    # The rest can name paths and quote logs, which are the operator's to read.
+    logging.getLogger("llamabind.server").error("A request failed", exc_info=error)
+    passing = isinstance(error, lb.WorkerCrashedError | lb.ClosedError)
+    return Problem(
+        503 if passing else 500,
+        f"The model failed ({type(error).__name__}). The server's log has the reason.",
+    )
