@@ -4,9 +4,10 @@ PRESET ?= cpu
 BIN := .venv/bin
 LIB := $(CURDIR)/build/$(PRESET)/lib
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+BENCH_MODELS ?= $(foreach size,135M 360M,$(foreach type,Q8_0 Q4_0,HuggingFaceTB/SmolLM2-$(size)-Instruct:$(type)))
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/build/tools/bin:$(PATH)
 
-.PHONY: demo test lint format install test-install reference peers bench-core FORCE
+.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-ray reference peers bench soak sanitize api test-architectures FORCE
 
 demo: install
 	$(BIN)/llamabind chat $(MODEL) "Why is the sky blue?" --max-tokens 120 </dev/null
@@ -35,7 +36,7 @@ build/$(PRESET)/built: FORCE | $(BIN)/pip
 	@[ -f $@ ] && [ -z "$$(find $(LIB) -type f -newer $@)" ] || touch $@
 
 .venv/installed-$(PRESET): build/$(PRESET)/built pyproject.toml cmake/generate_ffi.py
-	LLAMABIND_LIB_DIR=$(LIB) $(BIN)/pip install --quiet --editable '.[dev]'
+	LLAMABIND_LIB_DIR=$(LIB) $(BIN)/pip install --quiet --editable '.[dev,server]'
 	@rm -f .venv/installed-* && touch $@
 
 # Random two-layer models, one for each kind of memory, from upstream's generator.
@@ -49,9 +50,38 @@ build/tiny/done: cmake/pin.json | install
 test-install: install
 	$(BIN)/pytest -m slow tests/test_install.py
 
+# Each builds that wheel, installs it in an environment of its own, and tests it there.
+test-portable test-vulkan test-cuda: test-%: build/tiny/done
+	tests/backends/build.sh $*
+	$(BIN)/pytest -m slow tests/backends/test_$*.py
+
+test-portable: peers
+
+soak: build/tiny/done
+	$(BIN)/pytest -m slow tests/test_soak.py
+
+test-architectures: build/tiny/done
+	$(BIN)/pytest -m slow tests/engine/test_architectures.py
+
+# Python itself is not instrumented, so the runtime is preloaded, and its own leaks are not counted.
+sanitize: build/tiny/done
+	./build_lib.sh sanitize
+	LLAMABIND_LIB_DIR=$(CURDIR)/build/sanitize/lib ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+	$(BIN)/pytest tests/core/test_lifetime.py tests/core/test_hazards.py tests/core/test_sampler.py \
+		tests/core/test_state.py tests/engine/test_cache.py tests/engine/test_reasoning.py tests/embed/test_reranker.py \
+		-k 'not memory_threads_and_files_flat'  # the sanitizer holds freed memory back
+
+test-ray: install
+	$(BIN)/pip install --quiet 'ray[serve,data]'
+	$(BIN)/pytest -m slow tests/test_examples.py
+
 build/reference/bin/python:
 	$(PYTHON) -m venv build/reference
 	build/reference/bin/pip install --quiet torch==2.13.0 transformers sentencepiece protobuf sentence-transformers
+
+api: install
+	$(BIN)/python -m tests.public_api
 
 reference: install build/reference/bin/python
 	build/reference/bin/python tests/reference/generate.py
@@ -61,5 +91,10 @@ peers: install
 		-DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF
 	cmake --build build/peers --target llama-bench llama-server
 
-bench-core: peers
-	$(BIN)/python -m benchmarks.core
+build/bench-env/bin/python:
+	$(PYTHON) -m venv build/bench-env
+	CMAKE_ARGS=-DLLAMA_BUILD=OFF build/bench-env/bin/pip install --quiet llama-cpp-python==0.3.38 xllamacpp
+
+bench: peers build/bench-env/bin/python build/reference/bin/python
+	for module in core overheads boundaries embed; do $(BIN)/python -m benchmarks.$$module || exit; done
+	for model in $(BENCH_MODELS); do $(BIN)/python -m benchmarks.engine $$model || exit; done

@@ -17,7 +17,7 @@ Run = Callable[[list[dict[str, Any]]], list[Any]]
 def llamabind(path: str, settings: dict[str, Any]) -> Run:
     import llamabind as lb
 
-    llm = lb.Engine(path, **settings)
+    llm = (lb.IsolatedEngine if settings.pop("isolated", False) else lb.Engine)(path, **settings)
 
     def start(request: dict[str, Any]) -> Any:
         options = {key: request.get(key) for key in ("temperature", "ignore_eos")}

@@ -7,8 +7,10 @@ import itertools
 import json
 import os
 import sys
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from difflib import SequenceMatcher
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -94,8 +96,77 @@ def one(model: Path) -> None:
 
 
 def deep(model: Path) -> None:
-    prompt = " ".join([texts.PASSAGE] * 7)
-    race("One stream, 64 tokens, about 2,048 deep", field(model), lambda _: [write(prompt, 64)])
+    prompt, contenders = " ".join([texts.PASSAGE] * 7), field(model)
+    without = partial(Library, "llamabind", model, n_ctx=N_CTX, flash_attention=False)
+    contenders["llamabind, flash_attention=False"] = without
+    race("One stream, 64 tokens, about 2,048 deep", contenders, lambda _: [write(prompt, 64)])
+
+
+def speculating(model: Path) -> Field:
+    contenders: Field = {
+        "llamabind, ngram": partial(Library, "llamabind", model, n_ctx=N_CTX, speculate="ngram")
+    }
+    contenders |= {
+        name: start for name, start in field(model).items() if name in ("llamabind", "llama-server")
+    }
+    for kind in ("ngram-simple", "ngram-map-k"):
+        contenders[f"llama-server, {kind}"] = partial(
+            llama_server, model, "-c", N_CTX, "--spec-type", kind
+        )
+    return contenders
+
+
+def rewrite(model: Path) -> None:
+    # These models are too small to edit on request, so the prompt starts the copy for them.
+    edited = texts.PASSAGE[:40].replace("Skerry", "Raven")
+    prompt = (
+        ask(f"Copy this text, but change Skerry Point to Raven Point.\n\n{texts.PASSAGE}")
+        + edited.rpartition(" ")[0]
+    )
+
+    def copies(requests: Requests, answers: Answers) -> bool:
+        return (
+            exactly(requests, answers)
+            and SequenceMatcher(None, answers[0][1].split(), texts.PASSAGE.split()).ratio() > 0.8
+        )
+
+    race(
+        "Rewrite a 300-token text",
+        speculating(model),
+        lambda _: [write(prompt, 280, temperature=0)],
+        same_work=copies,
+    )
+
+
+def prose(model: Path) -> None:
+    race(
+        "Free prose, 128 tokens",
+        speculating(model),
+        lambda _: [write(ask("Tell me a story about the sea."), 128)],
+    )
+
+
+def footprint(model: Path) -> None:
+    contenders = {
+        name: start for name, start in entered(field(model)).items() if "tuned" not in name
+    }
+
+    def started(start: Callable[[], Contender]) -> float:
+        began = time.perf_counter()
+        with start() as contender:
+            contender.run([write("Once", 1)])
+            return time.perf_counter() - began
+
+    def peak(start: Callable[[], Contender]) -> float:
+        with start() as contender:
+            contender.run([write(texts.PASSAGE, 4)])
+            return float(contender.peak_mib())
+
+    compare(
+        "Process start to first token",
+        {name: partial(started, s) for name, s in contenders.items()},
+    )
+    compare("Peak memory", {name: partial(peak, s) for name, s in contenders.items()}, "MiB")
 
 
 def many(model: Path) -> None:
@@ -145,7 +216,7 @@ def extract(model: Path) -> None:
     race("Five fields of JSON", field(model), make, same_work=valid)
 
 
-WORKLOADS = [one, deep, many, prefix, chats, extract]
+WORKLOADS = [one, deep, many, prefix, chats, extract, rewrite, prose, footprint]
 
 if __name__ == "__main__":
     source = sys.argv[1] if sys.argv[1:] else f"{SMALL}:Q8_0"

@@ -97,11 +97,7 @@ int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_spans, co
         return status;
     }
     for (lb_draw * draw = draws; draw != draws + n_draws; draw++) {
-        if (draw->guessed && draw != draws && (draw[-1].status != LB_OK || draw[-1].token != draw->after)) {
-            draw->status = LB_SKIPPED;
-        } else {
-            lb_draw_from(draw, lb_logits(context, draw->output), context->n_vocab);
-        }
+        lb_draw_from(draw, lb_logits(context, draw->output), context->n_vocab);
     }
     return LB_OK;
 }

@@ -27,7 +27,6 @@ enum lb_status {
     LB_FAILED  = -2, // the engine failed
     LB_FULL    = -3, // no room in the KV cache; nothing was added
     LB_ABORTED = -4, // the caller's stop flag was set
-    LB_SKIPPED = -5, // a draw that was not made
 };
 
 // A list of byte strings, each behind its uint32 length. Valid until this thread's next list.
@@ -135,8 +134,6 @@ typedef struct lb_draw {
     lb_sampler *     sampler; // NULL takes `token` as given, or the likeliest if that is negative
     const uint32_t * mask;    // a bit for each allowed token, or NULL
     bool             grammar; // whether the sampler's grammars apply
-    bool             guessed; // skip unless the draw before chose `after`
-    llama_token      after;
     int32_t          n_top;   // how many alternatives to report; negative skips log-probabilities
     lb_logprob *     top;
     llama_token      token;   // out

@@ -19,6 +19,7 @@ from llamabind.engine.preparation import Preparer
 from llamabind.engine.reply import Reply
 from llamabind.engine.request import Request
 from llamabind.engine.results import Stats
+from llamabind.engine.speculation import setup as speculation
 from llamabind.engine.tasks import Scoring
 from llamabind.engine.worker import Worker
 from llamabind.errors import InvalidInputError
@@ -44,6 +45,7 @@ class Engine(Frontend):
         threads: int | None = None,
         kv_type: KVType = "f16",
         chat_template: str | None = None,
+        speculate: Source | None = None,
         flash_attention: bool | None = None,
         rope_scaling: RopeScaling | None = None,
         **load: Unpack[LoadOptions],
@@ -76,7 +78,12 @@ class Engine(Frontend):
                 self._life, None if max_queue is None else parallel + max_queue
             )
             self._preparer = Preparer(weights, chat_template, runner.max_length)
-            self._worker = Worker(self._life, runner, parallel)
+            drafter = None
+            if speculate is not None:
+                drafter = speculation.drafter(
+                    speculate, self._life, self._model, self._settings, load.get("progress")
+                )
+            self._worker = Worker(self._life, runner, parallel, drafter)
             # Two, so that a slow schema or image holds up no plain request.
             self._lanes = Lane(self._life, "prompts"), Lane(self._life, "constraints")
 

@@ -45,6 +45,11 @@ class Task(Job):
     def over(self) -> bool:
         return self.retired or self.reply.done
 
+    @property
+    def room(self) -> int:
+        """How many more tokens it may write."""
+        return 0
+
     def begin(self) -> None:
         """Called each time the task becomes active."""
 

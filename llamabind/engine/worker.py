@@ -15,6 +15,8 @@ from llamabind.capi import ffi, lib
 from llamabind.core.runner import PoolFull, Runner, Span, Stopped
 from llamabind.engine.cache import Cache
 from llamabind.engine.scheduler import CHUNK, FLOWING_CHUNK, Piece, Scheduler
+from llamabind.engine.speculation.drafters import Drafter
+from llamabind.engine.speculation.speculator import Draft, Speculator
 from llamabind.engine.tasks import Draw, Task
 from llamabind.errors import ClosedError, ContextOverflowError, NativeError
 from llamabind.runtime.lifetime import Lifetime
@@ -25,8 +27,11 @@ T = TypeVar("T")
 class Worker:
     """Other threads use only `submit`, `call`, `notice` and the statistics."""
 
-    def __init__(self, life: Lifetime, runner: Runner, max_parallel: int) -> None:
+    def __init__(
+        self, life: Lifetime, runner: Runner, max_parallel: int, drafter: Drafter | None
+    ) -> None:
         self.runner, self.cache = runner, Cache(runner)
+        self.speculator = drafter and Speculator(drafter, self.cache, runner.n_outputs)
         self.totals: Counter[str] = Counter()
         self._life = life
         self._scheduler: Scheduler[Task] = Scheduler(
@@ -107,27 +112,49 @@ class Worker:
                 del plan[task]
         if not plan:
             return
+        drafts = self.speculator.drafts(plan) if self.speculator else {}
         # `flat` keeps alive what the native draws point to.
-        flat = [
-            {**draw, "output": i} for i, draw in enumerate(d for ds in wanted.values() for d in ds)
-        ]
+        flat: list[Draw] = []
+        firsts, row = {}, 0
+        for task, mine in wanted.items():
+            firsts[task] = len(flat), row
+            flat += [{**draw, "output": row + i} for i, draw in enumerate(mine)]
+            row += len(mine) + (len(drafts[task].tokens) if task in drafts else 0)
         draws = ffi.new("lb_draw[]", flat)
-        if not self._evaluate(plan, draws):
+        if not self._evaluate(plan, drafts, draws):
             return
 
-        first, generated = 0, 0
         for task, piece in plan.items():
-            try:
-                self._scheduler.record(task, piece)
-                if piece.n_outputs and not task.over:
-                    mine = [draws[first + i] for i in range(piece.n_outputs)]
-                    task.record(mine, functools.partial(self._redraw, first))
-            except BaseException as error:  # whatever a sampler function raised
-                task.reply.fail(error)
-            first += piece.n_outputs
-            generated += self._collect(task)
-        self._recent.append((generated, max(time.monotonic() - start, 1e-6)))
+            first, row = firsts[task]
+            self._record(
+                task,
+                piece,
+                [draws[first + i] for i in range(piece.n_outputs)],
+                row,
+                drafts.get(task),
+            )
+        self._recent.append((sum(map(self._collect, plan)), max(time.monotonic() - start, 1e-6)))
         self._sweep()
+
+    def _record(
+        self, task: Task, piece: Piece, draws: list[Any], row: int, draft: Draft | None
+    ) -> None:
+        try:
+            self._scheduler.record(task, piece)
+            if draws and not task.over:
+                task.record(draws, functools.partial(self._redraw, row))
+            # While the task writes what the draft guessed, the logits for its next token are at hand.
+            while (
+                draft
+                and not task.over
+                and (new := task.tokens[piece.end :]) == draft.tokens[: len(new)]
+            ):
+                redraw = functools.partial(self._redraw, row + len(new))
+                task.record([redraw(draw) for draw in task.draws(piece)], redraw)
+        except BaseException as error:  # whatever a sampler function raised
+            task.reply.fail(error)
+        if draft and self.speculator:
+            self.speculator.settle(task, piece, draft)
 
     def _admit(self, now: float) -> None:
         for running in self._scheduler.active:
@@ -144,7 +171,7 @@ class Worker:
             if task.over:
                 self._sweep()
 
-    def _evaluate(self, plan: dict[Task, Piece], draws: Any) -> bool:
+    def _evaluate(self, plan: dict[Task, Piece], drafts: dict[Task, Draft], draws: Any) -> bool:
         with self._stop_lock:
             self._running = list(plan)
             self.runner.stop[0] = 0
@@ -154,13 +181,15 @@ class Worker:
         try:
             while True:
                 try:
-                    self._run_plan(plan, draws)
+                    self._run_plan(plan, drafts, draws)
                     return True
                 except PoolFull:
                     if not self.cache.evict():
                         raise
         except PoolFull:
-            if newest := self._scheduler.set_aside():
+            if drafts and self.speculator:
+                self.speculator.rest()
+            elif newest := self._scheduler.set_aside():
                 newest.reply.running = False
             else:
                 self._scheduler.active[0].reply.fail(
@@ -178,7 +207,7 @@ class Worker:
             self._running = []
         return False
 
-    def _run_plan(self, plan: dict[Task, Piece], draws: Any) -> None:
+    def _run_plan(self, plan: dict[Task, Piece], drafts: dict[Task, Draft], draws: Any) -> None:
         runner, spans = self.runner, []
         runner.adapt(next(iter(plan)).scope.blend)
         for task, (start, end, n_outputs) in plan.items():
@@ -191,8 +220,14 @@ class Worker:
                     self.cache.repair(task.slot)  # its first batches went in
                     raise Stopped if self.cache.evict() else PoolFull
                 return runner.check(status)
-            spans.append(Span(seq, pos, task.tokens[start:end], n_outputs))
-        return runner.step(spans, draws)
+            guess = drafts[task].tokens if task in drafts else []
+            spans.append(Span(seq, pos, task.tokens[start:end] + guess, n_outputs + len(guess)))
+        began = time.perf_counter()
+        runner.step(spans, draws)
+        if self.speculator and all(task.flowing for task in plan):
+            size = sum(len(span.tokens) for span in spans)
+            self.speculator.planner.costs.record(size, time.perf_counter() - began)
+        return None
 
     def _redraw(self, output: int, fields: Draw) -> Any:
         """Another draw from a row of the last step."""

@@ -45,6 +45,10 @@ class Writing(Task):
         self._logprobs: list[Logprob] = []
         self._calls: set[int] = set()
 
+    @property
+    def room(self) -> int:
+        return self._limit - (len(self.tokens) - self.n_prompt)
+
     def begin(self) -> None:
         if self._chain is None:  # not before, so that queued requests stay small
             self._chain = self._make_chain()
@@ -111,7 +115,7 @@ class Writing(Task):
         return True
 
     def _take(self, choice: Choice) -> dict[str, Any] | None:
-        room = self._limit - (len(self.tokens) - self.n_prompt)
+        room = self.room
         tokens = [logprob.token for logprob in choice.logprobs[:room]]
         whole = len(choice.logprobs) <= room
         self.tokens += tokens
@@ -136,7 +140,7 @@ class Writing(Task):
         self._steering.advance(token)
         if self._stops.found is not None or self._reader.ended or self._steering.complete:
             self._finish("stop")
-        elif len(self.tokens) - self.n_prompt >= self._limit:
+        elif self.room <= 0:
             self._finish("length")
 
     def _send(self, delta: Delta, last: bool = False) -> None:

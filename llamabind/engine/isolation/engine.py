@@ -32,6 +32,7 @@ class EngineOptions(LoadOptions, total=False):
     threads: int | None
     kv_type: KVType
     chat_template: str | None
+    speculate: Source | None
     flash_attention: bool | None
     rope_scaling: RopeScaling | None
 

@@ -1,0 +1,1 @@
+"""Guessing several tokens ahead, and checking the guess in one step."""

@@ -1,0 +1,39 @@
+"""From `speculate=` to a drafter."""
+
+import dataclasses
+
+from llamabind.core.model import Model
+from llamabind.core.placement import Placement
+from llamabind.core.runner import Runner
+from llamabind.core.settings import Settings
+from llamabind.core.weights import Weights
+from llamabind.engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
+from llamabind.errors import InvalidInputError
+from llamabind.files.header import read_model
+from llamabind.files.source import Source, locate
+from llamabind.runtime import native
+from llamabind.runtime.lifetime import Lifetime
+
+
+def drafter(
+    speculate: Source, life: Lifetime, target: Model, settings: Settings, progress: bool | None
+) -> Drafter:
+    """A draft model runs on the target's device, and is freed with `life`."""
+    if speculate == "ngram":
+        return NgramDrafter()
+    headers = read_model(locate(speculate, None, progress).path(progress))
+    device = "cpu" if target.device.startswith("rpc") else target.device
+    weights = Weights(life, headers, Placement(device), {}, lambda: None)
+    weights.require("a text generator")
+    if _pieces(weights) != _pieces(target._weights):
+        raise InvalidInputError(
+            f"{headers[0].path.name} has another vocabulary than {target.path.name}, so it cannot "
+            "draft for it. Use a smaller model of the same family, or speculate='ngram'."
+        )
+    return ModelDrafter(
+        Runner(life, weights, weights.plan(dataclasses.replace(settings, rope_scaling=None)))
+    )
+
+
+def _pieces(weights: Weights) -> object:
+    return native.fields(weights.vocab.table()[0]) if weights.vocab.has_text else weights.vocab.size

@@ -1,0 +1,73 @@
+"""Adding drafts to a step, and taking back what the model does not confirm.
+
+Each row of logits is sampled exactly as it would be without a draft, and a row counts only if the
+tokens before it are the ones that were drawn. So the output's distribution does not change.
+"""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from llamabind.engine.cache import Cache
+from llamabind.engine.scheduler import Piece
+from llamabind.engine.speculation.drafters import Drafter
+from llamabind.engine.speculation.planner import Planner
+from llamabind.engine.tasks import Task
+from llamabind.prefix import common_length
+
+
+class Draft(NamedTuple):
+    tokens: list[int]
+    kind: Hashable
+    state: Any  # from before the step, for a model that cannot go back
+
+
+class Speculator:
+    def __init__(self, drafter: Drafter, cache: Cache, n_outputs: int) -> None:
+        self.planner = Planner()
+        self.accepted = 0
+        self._drafter, self._cache, self._n_outputs = drafter, cache, n_outputs
+        self._rest = 0
+
+    def rest(self) -> None:
+        """Drafts did not fit, or were in a step that failed."""
+        self._rest = 64
+
+    def drafts(self, plan: dict[Task, Piece]) -> dict[Task, Draft]:
+        self._rest = max(0, self._rest - 1)
+        self.planner.age()
+        if self._rest or not all(task.flowing and piece.n_outputs for task, piece in plan.items()):
+            return {}
+        drafts, pool = {}, self._cache.pool
+        size, expected, rows = (
+            sum(p.end - p.start for p in plan.values()),
+            float(len(plan)),
+            self._n_outputs - len(plan),
+        )
+        for task in plan:
+            if task.slot and not task.marks and (kind := self._drafter.kind(task)) is not None:
+                limit, per_token = min(rows, task.room - 1), self._drafter.seconds_per_token
+                length, gain = self.planner.length(kind, max(0, limit), size, expected, per_token)
+                if length and (tokens := self._drafter.draft(task, length)):
+                    state = pool.snapshot(task.slot.seq, partial=True) if pool.forgets else None
+                    drafts[task] = Draft(tokens, kind, state)
+                    size, expected, rows = size + len(tokens), expected + gain, rows - len(tokens)
+        return drafts
+
+    def settle(self, task: Task, piece: Piece, draft: Draft) -> None:
+        """Leave the slot with the confirmed part of the draft, once the task has drawn its tokens."""
+        slot, pool = task.slot, self._cache.pool
+        assert slot
+        confirmed = common_length(task.tokens[piece.end :], draft.tokens)
+        self.planner.record(draft.kind, len(draft.tokens), confirmed)
+        self.accepted += confirmed
+        kept = min(confirmed, max(0, task.need - piece.end))
+        slot.tokens += draft.tokens[:kept]
+        if kept == len(draft.tokens):
+            return
+        if (
+            pool.forgets
+        ):  # back to before the step; the next one evaluates the confirmed tokens again
+            del slot.tokens[piece.start :]
+        restored = not pool.forgets or pool.restore(slot.seq, draft.state, partial=True)
+        if not restored or not pool.truncate(slot.seq, task.position(len(slot.tokens))):
+            self._cache.clear(slot)

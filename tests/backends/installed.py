@@ -1,0 +1,42 @@
+"""Running code against a preset's wheel, in an environment of its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support import ROOT, python_command
+
+SMOKE = Path(__file__).with_name("smoke.py")
+GREEDY = """
+    def greedy(device, **options):
+        with lb.Model(sys.argv[1], device=device, **options) as model, model.context(n_ctx=256) as ctx:
+            return model.layer_devices, "".join(ctx.stream("The capital of France is", max_tokens=4))
+"""
+
+
+def wheel_of(preset):
+    [wheel] = (ROOT / "build" / preset / "wheel").glob("*.whl")
+    return wheel
+
+
+class Installed:
+    def __init__(self, folder, wheel, python=sys.executable):
+        self.folder, self.python = folder, folder / "bin" / "python"
+        subprocess.run([python, "-m", "venv", folder], check=True)
+        self.install("--only-binary=:all:", wheel)
+
+    def install(self, *arguments, **env):
+        self.call(self.python, "-m", "pip", "install", "--quiet", *arguments, **{"PATH": ""} | env)
+
+    def call(self, *command, **env):
+        # OpenBLAS must detect an emulated CPU for itself.
+        inherited = {key: value for key, value in os.environ.items() if key != "OPENBLAS_CORETYPE"}
+        done = subprocess.run(
+            command, cwd=self.folder, env=inherited | env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def run(self, code, *args, **env):
+        return self.call(self.python, *python_command(code, *args)[1:], **env)

@@ -1,0 +1,45 @@
+"""Every architecture that upstream can generate, through `Engine`: `make test-architectures`."""
+
+import subprocess
+
+import pytest
+
+from llamabind.capi import _loader
+from tests.support import ROOT, python_command
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+RUN = """
+    prompt = [(i * i + 5) % 128 for i in range(60)]
+    options = {"temperature": 0, "max_tokens": 1, "logprobs": 0}
+    try:
+        with lb.Engine(sys.argv[1], n_ctx=512, threads=1) as llm:
+            llm.generate([*prompt, 1], **options | {"max_tokens": 4}).result()
+            shared, fresh = (llm.generate([*prompt, 2], cache=cache, **options).result() for cache in (True, False))
+    except lb.Error as error:
+        sys.exit(print("refused:", error))
+    assert shared.usage.cached_tokens == 60, shared.usage
+    assert abs(shared.logprobs[0].logprob - fresh.logprobs[0].logprob) < 0.01, (shared.logprobs, fresh.logprobs)
+"""
+
+
+def test_each_runs_twice_with_a_shared_prefix(tmp_path):
+    generate = [ROOT / "build/cpu/test-llama-archs", "--seed", "1", "-o", tmp_path]
+    subprocess.run(generate, cwd=_loader.folder(), check=True, capture_output=True)
+    paths, failed, refused = sorted(tmp_path.glob("*.gguf")), {}, {}
+    for path in paths:
+        done = subprocess.run(python_command(RUN, path), capture_output=True, text=True)
+        if done.returncode:
+            failed[path.stem] = done.stderr.strip()[-200:]
+        elif done.stdout:
+            refused[path.stem] = done.stdout.strip()
+        path.unlink()
+    print(
+        f"{len(paths)} models",
+        *(f"{name}: {why}" for name, why in (refused | failed).items()),
+        sep="\n",
+    )
+    assert len(paths) > 100
+    assert not failed
+    assert all(
+        "needs a text generator" in why or "cannot generate" in why for why in refused.values()
+    )

@@ -1,0 +1,99 @@
+"""The public surface, as lines to compare and as a reference page. `make api` writes both."""
+
+import dataclasses
+import inspect
+import re
+
+import llamabind as lb
+from llamabind import samplers
+from llamabind.cli import main
+from llamabind.core.loading import LoadOptions
+from llamabind.core.memory import Memory
+from llamabind.engine.isolation.engine import EngineOptions
+from llamabind.engine.options import ChatOptions, GenerateOptions
+from llamabind.server import create_app
+from tests.support import ROOT
+
+SNAPSHOT, PAGE = ROOT / "tests" / "fixtures" / "api.txt", ROOT / "docs" / "api.md"
+KEYWORDS = {
+    kind.__name__: kind for kind in (EngineOptions, ChatOptions, GenerateOptions, LoadOptions)
+}
+MADE_FOR_YOU = (lb.Context, lb.Sampler, lb.Generation, Memory)
+
+
+def things():
+    """Each public name with its object, and whether it is a member of the one before."""
+    named = [(f"lb.{name}", getattr(lb, name)) for name in lb.__all__] + [
+        ("Context.memory", Memory)
+    ]
+    named += [(f"samplers.{name}", getattr(samplers, name)) for name in samplers.__all__]
+    for name, thing in [*named, ("server.create_app", create_app)]:
+        yield name, thing, False
+        if isinstance(thing, type) and not issubclass(thing, BaseException):
+            for member in dir(thing):
+                value = inspect.getattr_static(thing, member)
+                if member[0] != "_" and (inspect.isfunction(value) or isinstance(value, property)):
+                    yield f"{name}.{member}", value, True
+
+
+def parameters(thing):
+    """With no annotations, and with `**options` spelt out. None for what is not called."""
+    if (
+        not callable(thing)
+        or thing in MADE_FOR_YOU
+        or (isinstance(thing, type) and issubclass(thing, BaseException))
+    ):
+        return None
+    found = []
+    for p in inspect.signature(thing).parameters.values():
+        if p.kind == p.VAR_KEYWORD:
+            keys = KEYWORDS[re.search(r"(\w+Options)", str(p.annotation))[1]].__annotations__
+            found += [inspect.Parameter(key, p.KEYWORD_ONLY, default=...) for key in keys]
+        elif p.name != "self":
+            found.append(p.replace(annotation=p.empty))
+    return found
+
+
+def lines():
+    """One for each fact, so that an addition changes none of them."""
+    for name, thing, _ in things():
+        bases = [
+            b.__name__
+            for b in getattr(thing, "__mro__", ())[1:-3]
+            if issubclass(thing, BaseException)
+        ]
+        yield from [name, *(f"{name} is {base}" for base in bases)]
+        for i, p in enumerate(parameters(thing) or ()):
+            yield f"{name}({'*' if p.kind == p.KEYWORD_ONLY else i}: {p})".replace(
+                "Ellipsis", "..."
+            )
+    for name, command in main.commands.items():
+        for parameter in command.params:
+            yield from (
+                f"llamabind {name} {flag}" for flag in parameter.opts + parameter.secondary_opts
+            )
+    for route in create_app({"m": "m.gguf"}).routes:
+        yield f"{min(route.methods)} {route.path}"
+
+
+def page():
+    text = "# API reference\n\nMade from the docstrings by `make api`. The package has type annotations.\n"
+    for name, thing, member in things():
+        listed = parameters(thing)
+        call = name + (
+            "" if listed is None else str(inspect.Signature(listed)).replace("Ellipsis", "...")
+        )
+        about = inspect.getdoc(thing) or ""
+        if dataclasses.is_dataclass(thing) and about.startswith(f"{thing.__name__}("):
+            about = ""
+        if member:
+            text += f"\n- `{call.removeprefix(name.rpartition('.')[0])}`{': ' * bool(about)}{' '.join(about.split())}"
+        else:
+            text += f"\n\n## {name}\n\n" + f"`{call}`\n\n" * bool(listed) + f"{about}\n"
+    return re.sub(r"\n{3,}", "\n\n", text).rstrip() + "\n"
+
+
+if __name__ == "__main__":
+    released = SNAPSHOT.read_text().splitlines() if SNAPSHOT.exists() else []
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted({*released, *lines()})))
+    PAGE.write_text(page())

@@ -1,0 +1,119 @@
+"""The examples and the manual's code run as they are written."""
+
+import re
+import runpy
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from tests.engine.test_images import SMOLVLM, square
+from tests.engine.test_tools import QWEN
+from tests.support import (
+    ROOT,
+    SMOL,
+    UPSTREAM,
+    free_port,
+    serving,
+    skip_unless_served,
+    until,
+)
+
+EXAMPLES = ROOT / "examples"
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = {
+    f"{page.stem}-{i}": code
+    for page in PAGES
+    for i, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+}
+
+
+def example(name, *args, stdin=""):
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / name, *args], input=stdin, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_the_manual_s_code(name, capsys):
+    exec(BLOCKS[name], {"__name__": "__main__"})
+    assert bool(capsys.readouterr().out.strip()) == ("print(" in BLOCKS[name])
+
+
+def test_the_manual_s_links():
+    links = [
+        (page, link)
+        for page in PAGES
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    ]
+    assert len(links) > 20
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_scripts():
+    assert "Tokyo" in example("script.py")
+    assert "Paris" in example("chat_loop.py", stdin="What is the capital of France?\n")
+    assert "age=34" in example("extract.py")
+    assert re.findall("positive|negative", example("classify.py")) == ["positive", "negative"]
+    call, answer = example(
+        "tool_loop.py", f"{SMOL}:Q8_0", UPSTREAM / "models/templates" / f"{QWEN}.jinja"
+    ).split("\n", 1)
+    assert (call, "21" in answer) == ("weather({'city': 'Paris'})", True)
+
+
+def test_searching_a_folder(tmp_path):
+    (tmp_path / "ferry.txt").write_text("The ferry to the island takes forty minutes.")
+    (tmp_path / "bread.txt").write_text("The bakery opens at six.")
+    answer = example("search_folder.py", tmp_path, "How long is the boat trip?")
+    assert answer.strip().endswith("ferry.txt")
+
+
+def test_asking_about_an_image(tmp_path):
+    skip_unless_served(SMOLVLM)
+    (tmp_path / "red.bmp").write_bytes(square((255, 0, 0)))
+    first, second = (
+        example(
+            "ask_image.py", tmp_path / "red.bmp", "What colour is the square?", "What shape is it?"
+        )
+        .strip()
+        .split("cache)\n")
+    )
+    assert "red" in first.lower()
+    assert int(re.search(r"\((\d+) tokens", second)[1]) > 1000
+
+
+def test_the_service_frees_the_slot_of_a_client_that_leaves():
+    with serving(runpy.run_path(str(EXAMPLES / "fastapi_service.py"))["app"]) as url:
+        with httpx.stream(
+            "GET", f"{url}/ask", params={"question": "Tell a long story."}, timeout=60
+        ) as response:
+            assert next(response.iter_text())
+        until(lambda: httpx.get(f"{url}/stats").json()["active"] == 0)
+        assert httpx.get(f"{url}/stats").json()["completion_tokens"] < 50
+
+
+@pytest.mark.slow
+def test_ray_data():
+    assert "Tokyo" in example("ray_data.py")
+
+
+@pytest.mark.slow
+def test_ray_serve():
+    code = f"""
+import httpx, ray, sys
+from ray import serve
+from ray_serve import app
+ray.init(include_dashboard=False)
+serve.start(http_options={{"host": "127.0.0.1", "port": {(port := free_port())}}})
+serve.run(app)
+body = {{"model": "smol", "prompt": "The capital of France is", "max_tokens": 1, "temperature": 0}}
+for stream in (False, True):
+    print(httpx.post("http://127.0.0.1:{port}/v1/completions", json=body | {{"stream": stream}}, timeout=120).text)
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=EXAMPLES, capture_output=True, text=True
+    )
+    assert done.stdout.count('" Paris"') == 2, done.stderr[-3000:]

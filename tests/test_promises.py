@@ -1,0 +1,60 @@
+"""Programs keep working, and stored files keep opening."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import llamabind as lb
+from tests import checkpoints, public_api
+from tests.cli.test_commands import run
+from tests.support import ROOT
+
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+def test_the_public_api_is_the_snapshot():
+    released, present = set(public_api.SNAPSHOT.read_text().splitlines()), set(public_api.lines())
+    assert not released - present, "these were released, and must keep working"
+    assert not present - released, "if these are meant to be public for good, run `make api`"
+    assert public_api.PAGE.read_text() == public_api.page(), "run `make api`"
+
+
+@pytest.fixture
+def model(tmp_path):
+    checkpoints.make(tmp_path)
+    with lb.Model(lb.convert(tmp_path, tmp_path / "m.gguf", quantize="F32")) as model:
+        yield model
+
+
+def unpacked(name, folder):
+    """The samples are kept as hexadecimal text."""
+    (folder / name).write_bytes(bytes.fromhex((FIXTURES / f"{name}.hex").read_text()))
+    return folder / name
+
+
+def test_a_version_1_context_opens(model, tmp_path):
+    saved, fresh = model.context(), model.context()
+    saved.load(unpacked("context-v1", tmp_path))
+    fresh.decode([1, 40, 50])
+    assert saved.memory.tokens() == [1, 40, 50]
+    for ctx in (saved, fresh):
+        ctx.decode([60])
+    np.testing.assert_allclose(saved.logits(), fresh.logits(), atol=0.01)
+
+
+def test_a_version_1_cache_opens(model, tmp_path):
+    with lb.Engine(model) as llm:
+        llm.load_cache(unpacked("cache-v1", tmp_path))
+        assert (
+            llm.generate([1, 40, 50, 60], max_tokens=1, cache="ann").result().usage.cached_tokens
+            == 3
+        )
+
+
+def test_batch_output_resumes(model, tmp_path):
+    (tmp_path / "in").write_text('{"id": "a", "text": "Hi"}\n{"id": "b", "text": "Ho"}\n')
+    out = shutil.copy(FIXTURES / "batch-output.jsonl", tmp_path / "out")
+    assert run("batch", model.path, tmp_path / "in", "-o", out, "-n", 1).exit_code == 0
+    assert [json.loads(line)["id"] for line in out.read_text().splitlines()] == ["a", "b"]
