@@ -7,7 +7,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 BENCH_MODELS ?= $(foreach size,135M 360M,$(foreach type,Q8_0 Q4_0,HuggingFaceTB/SmolLM2-$(size)-Instruct:$(type)))
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/build/tools/bin:$(PATH)
 
-.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-ray reference peers bench soak sanitize api test-architectures FORCE
+.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-examples reference peers bench soak sanitize api test-architectures FORCE
 
 demo: install
 	$(BIN)/llamabind chat $(MODEL) "Why is the sky blue?" --max-tokens 120 </dev/null
@@ -44,7 +44,7 @@ build/tiny/done: cmake/pin.json | install
 	cmake --build build/$(PRESET) --target test-llama-archs
 	mkdir -p build/tiny
 	cd $(LIB) && ../test-llama-archs --seed 1 --stdev 0.1 -o $(CURDIR)/build/tiny \
-		--arch '^(llama|gpt2|gemma2|mamba|lfm2|qwen35|qwen2vl)$$' >/dev/null 2>&1
+		--arch '^(llama|gpt2|gemma2|mamba|lfm2|qwen35|qwen2vl|deepseek41)$$' >/dev/null 2>&1
 	touch $@
 
 test-install: install
@@ -72,7 +72,7 @@ sanitize: build/tiny/done
 		tests/core/test_state.py tests/engine/test_cache.py tests/engine/test_reasoning.py tests/embed/test_reranker.py \
 		-k 'not memory_threads_and_files_flat'  # the sanitizer holds freed memory back
 
-test-ray: install
+test-examples: install
 	$(BIN)/pip install --quiet 'ray[serve,data]'
 	$(BIN)/pytest -m slow tests/test_examples.py
 

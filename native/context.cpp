@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "llama-memory.h"
 #include "turns.h"
 
 namespace {
@@ -105,6 +106,15 @@ int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_spans, co
 const float * lb_logits(lb_context * context, int32_t output) {
     const bool held = output >= 0 && size_t(output) < context->outputs.size();
     return held ? llama_get_logits_ith(context->raw.get(), context->outputs[output]) : nullptr;
+}
+
+int32_t lb_finish_copies(lb_context * context) {
+    return lb::guard([&] {
+        const auto update = llama_get_memory(context->raw.get())->init_update(context->raw.get(), false);
+        if (update->get_status() == LLAMA_MEMORY_STATUS_SUCCESS && !update->apply()) {
+            throw lb::failure(LB_FAILED, "a sequence could not be copied");
+        }
+    });
 }
 
 int32_t lb_set_adapters(lb_context * context, llama_adapter_lora ** adapters, float * scales, size_t n) {

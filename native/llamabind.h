@@ -168,6 +168,8 @@ LB_API int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_sp
 // A row from the last step, or NULL.
 LB_API const float * lb_logits(lb_context * context, int32_t output);
 
+// Carries out the copies between sequences that some caches put off until the next step.
+LB_API int32_t lb_finish_copies(lb_context * context);
 // Replaces the context's LoRA adapters.
 LB_API int32_t lb_set_adapters(lb_context * context, struct llama_adapter_lora ** adapters, float * scales,
                                size_t n);

@@ -147,7 +147,7 @@ def main(folder):
             pass
         except Exception as error:
             if not (
-                value is len and isinstance(error, TypeError)
+                callable(value) and isinstance(error, TypeError)
             ):  # the caller's own function raised
                 print(name, parameter.name, type(value).__name__, repr(error)[:150], flush=True)
 

@@ -71,6 +71,7 @@ def test_searching_a_folder(tmp_path):
     assert answer.strip().endswith("ferry.txt")
 
 
+@pytest.mark.slow
 def test_asking_about_an_image(tmp_path):
     skip_unless_served(SMOLVLM)
     (tmp_path / "red.bmp").write_bytes(square((255, 0, 0)))

@@ -68,7 +68,8 @@ def usage():
     return resident, threading.active_count(), len(os.listdir("/proc/self/fd"))
 
 
-def test_soak(tmp_path):
+def test_soak(tmp_path, caplog):
+    caplog.set_level("CRITICAL", "llamabind")  # pytest would keep every record
     checkpoints.make(tmp_path)
     path, outcomes = lb.convert(tmp_path, tmp_path / "m.gguf"), Counter()
     options = {"n_ctx": 512, "max_parallel": 6, "threads": 1, "chat_template": TEMPLATE}

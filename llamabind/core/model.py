@@ -51,6 +51,8 @@ class Model(Handle):
             device, gpu_layers, mmap, mlock, split_mode, tensor_split, cpu_experts, rpc
         )
         placement.params.vocab_only = checks.flag("vocab_only", vocab_only)
+        if projector is not None:
+            checks.path("projector", projector)
         digests = None if sha256 is None else check_digests(sha256)
         found = locate(source, revision, check_progress(progress))
         if digests is not None:

@@ -26,6 +26,9 @@ class Placement:
         cpu_experts: bool | int = False,
         rpc: Sequence[str] = (),
     ) -> None:
+        checks.choice("split_mode", split_mode, ("layer", "row", "tensor"))
+        if not isinstance(cpu_experts, bool):
+            checks.integer("cpu_experts", cpu_experts, 0, 512)
         self.gpus = devices.remote(rpc) | devices.select(device)
         self.params = params = ffi.new(
             "struct llama_model_params *", lib.llama_model_default_params()
@@ -43,7 +46,6 @@ class Placement:
             params.n_gpu_layers = checks.integer("gpu_layers", gpu_layers, -1)
             if gpu_layers == 0 and device == "auto" and not rpc:
                 self.gpus = {}
-        checks.choice("split_mode", split_mode, ("layer", "row", "tensor"))
         if not self.gpus and (gpu_layers or tensor_split is not None or split_mode != "layer"):
             raise InvalidInputError(
                 f"gpu_layers, split_mode and tensor_split need a GPU, and device={device!r} is the "
@@ -69,8 +71,6 @@ class Placement:
         elif mmap is not None:
             params.load_mode = lib.LLAMA_LOAD_MODE_MMAP if mapped else lib.LLAMA_LOAD_MODE_NONE
 
-        if cpu_experts is not True and cpu_experts is not False:
-            checks.integer("cpu_experts", cpu_experts, 0, 512)
         if cpu_experts and self.gpus:
             layers = r"\d+" if cpu_experts is True else "|".join(map(str, range(cpu_experts)))
             pattern = self.keep("char[]", rf"blk\.({layers}){_EXPERTS}".encode())

@@ -1,5 +1,6 @@
 """One native context, with no lock and no record of its tokens. Its owner provides both."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -83,10 +84,9 @@ class Runner:
             self._blend = blend
 
     def check(self, status: int) -> None:
-        if status == lib.LB_FULL:
-            raise PoolFull
-        if status == lib.LB_ABORTED:
-            raise Stopped
+        if status in (lib.LB_FULL, lib.LB_ABORTED):
+            native.sync_logs(logging.DEBUG)  # llama.cpp warns of what is routine for us
+            raise PoolFull if status == lib.LB_FULL else Stopped
         if status != lib.LB_OK:
             raise NativeError(f"The model failed to run: {native.reason()}")
         native.sync_logs()
@@ -111,9 +111,11 @@ class Runner:
         return self.truncate(seq, 0 if self.weights.recurrent else length)
 
     def share(self, source: int, target: int) -> None:
-        """Let `target` refer to all of `source`. No data is copied."""
+        """Let `target` refer to all of `source`."""
         lib.llama_memory_seq_rm(self._memory, target, -1, -1)
         lib.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        if self.forgets:  # or the copy could land on top of a checkpoint that is restored next
+            self.check(lib.lb_finish_copies(self.context))
 
     @property
     def can_shift(self) -> bool:

@@ -84,10 +84,12 @@ class Weights:
     @property
     def kind(self) -> str:
         """What the model is for, in words for a message."""
+        if lib.llama_model_is_diffusion(self.raw):
+            return "a diffusion model"
         if (kind := kind_of(self.headers)) != "a text generator":
             return kind
-        if lib.llama_model_has_encoder(self.raw) or lib.llama_model_is_diffusion(self.raw):
-            return "an encoder or diffusion model"
+        if lib.llama_model_has_encoder(self.raw):
+            return "a model with an encoder, such as T5"
         return "a text generator"
 
     def require(self, kind: str) -> None:

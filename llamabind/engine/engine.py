@@ -57,6 +57,8 @@ class Engine(Frontend):
             max_parallel = checks.integer("max_parallel", max_parallel, 1, MAX_SEQUENCES)
         if max_queue is not None:
             max_queue = checks.integer("max_queue", max_queue)
+        if speculate is not None:
+            checks.path("speculate", speculate)
         if chat_template is not None:
             _check_template(chat_template)
 

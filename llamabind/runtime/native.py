@@ -24,12 +24,14 @@ def _start() -> Any:
     return lib.lb_log_length()
 
 
-def sync_logs() -> None:
+def sync_logs(highest: int = logging.ERROR) -> None:
     """Pass queued native lines to `logging`, and have the queue follow the logger's level."""
     _set_level(_logger.getEffectiveLevel())
     if _start()[0]:
         for line in fields(lib.lb_log_drain()):
-            _logger.log(_LEVELS[line[0]], "%s", line[1:].decode(errors="replace").rstrip())
+            _logger.log(
+                min(_LEVELS[line[0]], highest), "%s", line[1:].decode(errors="replace").rstrip()
+            )
 
 
 @functools.lru_cache(maxsize=1)

@@ -50,6 +50,11 @@ def test_the_same_prompt_and_its_variants(model):
         assert llm.stats().cache_hits >= 5
 
 
+def test_a_cache_that_copies_sequences_late():
+    with lb.Model(tiny_path("deepseek41", "moe")) as model, lb.Engine(model, n_ctx=512) as llm:
+        assert [cached(llm, model, P, max_tokens=3) for _ in range(2)] == [0, len(P) - 1]
+
+
 def test_requests_that_arrive_together_share_their_prefix(model):
     with lb.Engine(model, n_ctx=2048) as llm:
         prompts = [[*P, i, i] for i in range(32)]
