@@ -1,11 +1,12 @@
 """`Engine` beside its peers. Usage: python -m benchmarks.engine [MODEL [WORKLOAD...]]
 
-PEERS=llama-server limits the contenders to those whose names begin so.
+PEERS is a regular expression for the names of the peers to run, and ROUNDS how often.
 """
 
 import itertools
 import json
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
@@ -48,8 +49,8 @@ def field(
 
 
 def entered(contenders: Field) -> Field:
-    wanted = ("llamabind", *os.environ.get("PEERS", "").split(","))
-    return {name: start for name, start in contenders.items() if name.startswith(wanted)}
+    wanted = re.compile(f"llamabind.*|{os.environ.get('PEERS', '.*')}")
+    return {name: start for name, start in contenders.items() if wanted.fullmatch(name)}
 
 
 def exactly(requests: Requests, answers: Answers) -> bool:

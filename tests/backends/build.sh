@@ -12,9 +12,13 @@ if [ "$preset" = vulkan ] && [ -z "${VULKAN_SDK:-}" ]; then
         'glslang<16.4'  # later ones emit what the matching optimizer rejects
     options=("-DCMAKE_PREFIX_PATH=$sdk")
 elif [ "$preset" = cuda ]; then
-    # One architecture. Without a GPU to ask, PTX for the oldest is the quickest to compile.
-    nvidia-smi >/dev/null 2>&1 && architecture=native || architecture=75-virtual
-    options=("-DCMAKE_CUDA_ARCHITECTURES=$architecture")
+    # One architecture. With no GPU to run it, take what is quickest to compile: PTX for the
+    # oldest, and no flash attention kernels, which alone take over half an hour on one core.
+    if nvidia-smi >/dev/null 2>&1; then
+        options=(-DCMAKE_CUDA_ARCHITECTURES=native)
+    else
+        options=(-DCMAKE_CUDA_ARCHITECTURES=75-virtual -DGGML_CUDA_FA=OFF)
+    fi
     if [ ! -f "$(dirname "$(realpath "$(command -v nvcc)")")/../include/cublas_v2.h" ]; then
         blas=$PWD/build/cublas/nvidia/cu13
         [ -d "$blas" ] || .venv/bin/pip install --quiet --no-deps --target build/cublas \
