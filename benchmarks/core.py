@@ -22,7 +22,7 @@ def import_ms() -> float:
 
 def main() -> None:
     path = gguf(f"{SMALL}:Q8_0")
-    model = lb.Model(path, device="cpu")
+    model = lb.Model(path)
     ctx = model.context(n_ctx=1024)
     endings = {token: -math.inf for token in range(model.n_vocab) if model.is_eog(token)}
     sampler = model.sampler(LogitBias(endings), Greedy())

@@ -1,5 +1,6 @@
 """Run contenders in turn, so that the machine's noise falls on all alike, and print ratios."""
 
+import compileall
 import json
 import os
 import statistics
@@ -15,6 +16,8 @@ PEERS = Path(__file__).parents[1] / "build" / "peers" / "bin"
 ROUNDS = int(os.environ.get("ROUNDS", 7))
 THREADS = default_threads()
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+compileall.compile_dir(Path(lb.__file__).parent, quiet=1)  # as pip does, and did for the peers
 
 
 def gguf(source: str) -> Path:

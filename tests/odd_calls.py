@@ -94,13 +94,25 @@ def main(folder):
     }
     usual = {
         "source": path,
-        "model": path,
+        "model_or_source": path,
         "path": "out",
         "sampler": greedy,
         "kind": "yarn",
         "biases": {},
     }
-    usual |= dict.fromkeys(["text", "texts", "prompt", "messages", "query", "documents"], "Hi")
+    usual |= dict.fromkeys(
+        [
+            "text",
+            "texts",
+            "prompt",
+            "text_or_tokens",
+            "text_or_messages",
+            "messages",
+            "query",
+            "documents",
+        ],
+        "Hi",
+    )
     usual |= {
         "tokens": [1],
         "tokens_or_batch": [1],
@@ -161,7 +173,14 @@ def main(folder):
         st.text() | st.floats() | st.lists(st.integers() | st.text(), max_size=3),
     )
     def random_values(call, value):
-        if call[3].name not in ("path", "source", "model", "projector", "speculate", "rpc"):
+        if call[3].name not in (
+            "path",
+            "source",
+            "model_or_source",
+            "projector",
+            "speculate",
+            "rpc",
+        ):
             attempt(*call, value)
 
     random_values()

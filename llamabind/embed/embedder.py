@@ -26,7 +26,7 @@ class Embedder(Encoder):
 
     def __init__(
         self,
-        model: Model | Source,
+        model_or_source: Model | Source,
         *,
         threads: int | None = None,
         pooling: Literal["mean", "cls", "last"] | None = None,
@@ -34,7 +34,7 @@ class Embedder(Encoder):
     ) -> None:
         if pooling is not None:
             checks.choice("pooling", pooling, ("mean", "cls", "last"))
-        with self._open(_fastest(model, load), threads, load).building():
+        with self._open(_fastest(model_or_source, load), threads, load).building():
             weights = self._weights
             weights.require(
                 weights.kind

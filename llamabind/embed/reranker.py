@@ -22,9 +22,13 @@ class Reranker(Encoder):
     """Scores how well documents answer a query. It is safe from any thread."""
 
     def __init__(
-        self, model: Model | Source, *, threads: int | None = None, **load: Unpack[LoadOptions]
+        self,
+        model_or_source: Model | Source,
+        *,
+        threads: int | None = None,
+        **load: Unpack[LoadOptions],
     ) -> None:
-        with self._open(model, threads, load).building():
+        with self._open(model_or_source, threads, load).building():
             weights = self._weights
             self._template = weights.metadata.get("tokenizer.chat_template.rerank")
             self._check_head()

@@ -37,7 +37,7 @@ class Engine(Frontend):
 
     def __init__(
         self,
-        model: Model | Source,
+        model_or_source: Model | Source,
         *,
         n_ctx: int | None = None,
         max_parallel: int | None = None,
@@ -62,7 +62,7 @@ class Engine(Frontend):
         if chat_template is not None:
             _check_template(chat_template)
 
-        self._model, owned = model_for(model, load)
+        self._model, owned = model_for(model_or_source, load)
         self._life = Lifetime("Engine", self._model._life, owns_parent=owned)
         with self._life.building():
             weights = self._model._weights
@@ -70,7 +70,8 @@ class Engine(Frontend):
             # A sequence costs nothing by itself, unless it has a recurrent state or a window.
             costly = weights.recurrent or weights.window > 0
             parallel = max_parallel or (4 if costly else 32)
-            n_seq = min(MAX_SEQUENCES, parallel + (4 if costly else 32))
+            # The rest keep finished prompts. Each takes a row of logits in RAM.
+            n_seq = min(MAX_SEQUENCES, parallel + (4 if costly else max(8, 32 - parallel)))
             self._settings = dataclasses.replace(settings, n_seq=n_seq)
             runner = Runner(self._life, weights, weights.plan(self._settings))
             self._n_vocab, self._n_ctx = weights.vocab.size, runner.n_ctx

@@ -72,21 +72,21 @@ class Frontend(Handle):
 
     def generate(
         self,
-        prompt: str | Iterable[int],
+        text_or_tokens: str | Iterable[int],
         *,
         parse_special: bool = False,
         **options: Unpack[GenerateOptions],
     ) -> Generation:
         """Continue a text, or token ids, with no chat template."""
         checked = self._check(options, GenerateOptions)
-        request = Request("generate", self._text_or_tokens(prompt), checked)
+        request = Request("generate", self._prompt(text_or_tokens), checked)
         request.parse_special = checks.flag("parse_special", parse_special)
         return self._start(request, schemas.parser(options.get("schema")))
 
-    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Generation:
+    def chat(self, text_or_messages: Messages, **options: Unpack[ChatOptions]) -> Generation:
         """Answer a user's text, or a list of messages. A last assistant message is continued."""
         checked = self._check(options, ChatOptions)
-        request = Request("chat", message_checks.check(messages), checked)
+        request = Request("chat", message_checks.check(text_or_messages), checked)
         return self._start(request, schemas.parser(options.get("schema")))
 
     def chat_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
@@ -96,17 +96,19 @@ class Frontend(Handle):
             self._start(Request("tokens", message_checks.check(messages), checked)).result().tokens
         )
 
-    def score(self, prompt: str | Iterable[int], *, adapter: AdapterChoice = None) -> list[float]:
+    def score(
+        self, text_or_tokens: str | Iterable[int], *, adapter: AdapterChoice = None
+    ) -> list[float]:
         """The log-probability of each token after the first. Text gets BOS if the model wants one."""
         checked = self._check({"adapter": adapter}, GenerateOptions)
-        result = self._start(Request("score", self._text_or_tokens(prompt), checked)).result()
+        result = self._start(Request("score", self._prompt(text_or_tokens), checked)).result()
         return [logprob.logprob for logprob in result.logprobs]
 
     def _check(self, options: Mapping[str, Any], allowed: Any) -> Options:
         self._life.check()
         return check_options(options, allowed, self._n_vocab, self._adapters)
 
-    def _text_or_tokens(self, prompt: str | Iterable[int]) -> str | list[int]:
+    def _prompt(self, prompt: str | Iterable[int]) -> str | list[int]:
         checked: str | list[int]
         if isinstance(prompt, str):
             checked = checks.utf8("The prompt", prompt).decode()
