@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 
 from llamabind import checks
 from llamabind.capi import ffi, lib
+from llamabind.errors import InvalidInputError
 from llamabind.runtime import native
+
+MAX_SPECIAL_TOKENS = 40_000  # in one text; llama.cpp takes quadratic time over them
 
 
 class Vocab:
@@ -22,6 +25,8 @@ class Vocab:
 
     def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         data = checks.utf8("The text", text)
+        if len(data) > MAX_SPECIAL_TOKENS:
+            self._check_specials(data, parse_special)
         count = -(len(data) + 8)
         while count < 0:  # a negative count is the room needed
             tokens = ffi.new("llama_token[]", -count)
@@ -31,6 +36,22 @@ class Vocab:
         if not count:
             native.check(lib.lb_error_status(), "tokenize")
         return list(ffi.unpack(tokens, count))
+
+    def _check_specials(self, data: bytes, parse_special: bool) -> None:
+        matched = lib.LLAMA_TOKEN_ATTR_USER_DEFINED
+        if parse_special:
+            matched |= lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+        pieces = (
+            self.piece(token, True) for token in np.flatnonzero(self.attributes & matched).tolist()
+        )
+        found = 0
+        for piece in sorted(filter(None, pieces), key=len, reverse=True):
+            if count := data.count(piece):
+                found, data = found + count, data.replace(piece, b"\xff")
+        if found > MAX_SPECIAL_TOKENS:
+            raise InvalidInputError(
+                f"The text has {found:,} special tokens, and the limit is {MAX_SPECIAL_TOKENS:,}. Split it."
+            )
 
     def detokenize(self, tokens: list[int], special: bool) -> str:
         size = -(8 * len(tokens) + 8)

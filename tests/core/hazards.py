@@ -108,6 +108,10 @@ CASES = {
     "empty prompt": ("empty", lambda: ctx.stream("")),
     "lone surrogate": ("surrogate", lambda: model.tokenize("a\ud800")),
     "huge text": ("64 MiB", lambda: model.tokenize("a" * (65 << 20))),
+    "many special tokens": (
+        "40,000",
+        lambda: model.tokenize("<|im_end|>" * 10**6, parse_special=True),
+    ),
     "long run": ("20000 characters", long_run_on_a_small_stack),
     "long word": ("without a break", lambda: vocab("falcon").tokenize("a1" * 200_000)),
     "no tokenizer": ("no tokenizer", lambda: no_tokenizer().tokenize("a")),

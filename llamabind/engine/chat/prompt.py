@@ -67,22 +67,23 @@ class Chat:
 
     def _prompt(self, messages: list[Message], options: Options) -> Prompt:
         parts, reply_format = self.render(messages, options)
+        text = _text(parts)
         advice = "Give the engine a template that supports tools as chat_template=."
         if options.tools:
-            ignored = _text(parts) == _text(self.render(messages, options, tools=[])[0])
+            ignored = text == _text(self.render(messages, options, tools=[])[0])
             if ignored or not (reply_format.calls_grammar or reply_format.grammar):
                 raise InvalidInputError(f"This model's chat template ignores tools. {advice}")
             if options.forced_tools:
                 reply_format = self._forced_format(messages, options)
         names = {call["function"]["name"] for m in messages for call in m.get("tool_calls", ())}
-        if any(self.template.escaper.hide(name) not in _text(parts) for name in names):
+        if any(self.template.escaper.hide(name) not in text for name in names):
             raise InvalidInputError(f"This model's chat template ignores tool calls. {advice}")
         escaper, blocks = self.template.escaper, dict[int, Block]()
         attachments = [
             attachment for message in messages for attachment in message.get("media", ())
         ]
         attached = [expand(self._weights.projector, a, blocks) for a in attachments]
-        if any(escaper.placeholder(i) not in _text(parts) for i in range(len(attached))):
+        if any(escaper.placeholder(i) not in text for i in range(len(attached))):
             raise InvalidInputError(
                 "The chat template leaves out a message with an image or audio. Move it to a user's turn."
             )
