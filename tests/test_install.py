@@ -49,6 +49,20 @@ def test_an_unknown_backend_lists_the_known(tmp_path):
     assert "Use cpu, cuda, vulkan or metal" in configure(tmp_path, "-DLLAMABIND_BACKEND=gpu")
 
 
+@pytest.mark.parametrize(
+    ("backend", "package", "advice"),
+    [
+        ("cuda", "CUDAToolkit", "cuda-toolkit"),
+        ("vulkan", "Vulkan", "glslc"),
+        ("metal", "None", "needs macOS"),
+    ],
+)
+def test_a_missing_toolkit_says_what_to_install(tmp_path, backend, package, advice):
+    assert advice in configure(
+        tmp_path, f"-DLLAMABIND_BACKEND={backend}", f"-DCMAKE_DISABLE_FIND_PACKAGE_{package}=ON"
+    )
+
+
 def test_a_missing_source_says_how_to_supply_it(tmp_path):
     shutil.copy(ROOT / "cmake" / "fetch_source.py", tmp_path)
     (tmp_path / "pin.json").write_text(json.dumps(PIN | {"url": str(tmp_path / "absent")}))

@@ -79,5 +79,7 @@ def test_devices():
     assert 0 < cpu.memory_free <= cpu.memory_total
     with pytest.raises(lb.BackendError, match=r"no device cpu:1"):
         lb.Model(tiny_path("llama"), device="cpu:1")
+    with pytest.raises(lb.BackendError, match=r"not built in.*=metal pip install .*--no-cache-dir"):
+        lb.Model(tiny_path("llama"), device="metal")
     with pytest.raises(lb.InvalidInputError, match="device must be"):
         lb.Model(tiny_path("llama"), device="gpu")
