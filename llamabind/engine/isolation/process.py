@@ -1,7 +1,9 @@
 """One child process, from the parent's side."""
 
+import codecs
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -92,12 +94,16 @@ class Child:
 
     def _read_errors(self) -> None:
         assert self._process.stderr
+        decoder, rest = codecs.getincrementaldecoder("utf-8")("replace"), ""
         with self._process.stderr as pipe:
             while data := os.read(pipe.fileno(), 4096):
-                text = data.decode(errors="replace")
+                text = decoder.decode(data)
                 if self._show_progress and not self.hello.done:
                     print(text, end="", file=sys.stderr, flush=True)
-                self._lines.extend(filter(str.strip, text.splitlines()))
+                # A line can arrive in pieces, as a fault handler's do.
+                *lines, rest = re.split(r"[\r\n]", rest[-4096:] + text)
+                self._lines.extend(filter(str.strip, lines))
+        self._lines.extend(filter(str.strip, [rest]))
 
     def _read(self) -> None:
         assert self._process.stdout
