@@ -57,7 +57,7 @@ def test_scripts():
     assert "Tokyo" in example("script.py")
     assert "Paris" in example("chat_loop.py", stdin="What is the capital of France?\n")
     assert "age=34" in example("extract.py")
-    assert re.findall("positive|negative", example("classify.py")) == ["positive", "negative"]
+    assert re.findall("English|French|German", example("classify.py")) == ["French", "German"]
     call, answer = example(
         "tool_loop.py", f"{SMOL}:Q8_0", UPSTREAM / "models/templates" / f"{QWEN}.jinja"
     ).split("\n", 1)

@@ -180,6 +180,7 @@ def test_cycles_leave_memory_threads_and_files_flat():
                 model.close()
 
         def usage():
+            time.sleep(0.5)  # a thread is listed for a moment after its work is done
             pages = int(open("/proc/self/statm").read().split()[1])
             return pages * 4096, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
 

@@ -15,8 +15,9 @@ import llamabind as lb
 from llamabind.engine import constraints
 from llamabind.engine.choices import probabilities
 
-# Closing marks are favoured, so that most hot samples end.
-HOT = {"temperature": 1.5, "max_tokens": 120, "logit_bias": {18: 6, 77: 4, 109: 4}}
+# Closing marks are favoured and digits are not, so that most hot samples end.
+ENDING = {18: 6, 77: 4, 109: 4} | dict.fromkeys(range(32, 42), -20)
+HOT = {"temperature": 1.5, "max_tokens": 120, "logit_bias": ENDING}
 
 
 def holding(schema, name="a"):

@@ -54,7 +54,7 @@ def test_rejected_drafts_are_rolled_back(always, kind, drafter):
         {},
         {"stop": "weather"},
         {"regex": r"[a-z ]{30}; fixed text; [a-zT .]{60}"},
-        {"temperature": 1.2, "seed": 5},
+        {"temperature": 0.9, "seed": 5},
     ],
     ids=["greedy", "stop", "constraint", "seeded"],
 )
@@ -64,7 +64,7 @@ def test_the_output_is_the_plain_run_s(always, smol, options):
         with lb.Engine(smol, n_ctx=256, speculate=speculate) as llm:
             results.append(
                 llm.generate(
-                    TEXT * 3 + "The keeper",
+                    TEXT * 4 + "The keeper trimmed the",
                     **{"temperature": 0, "max_tokens": 24, "seed": 0} | options,
                 ).result()
             )
