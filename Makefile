@@ -44,7 +44,7 @@ build/tiny/done: cmake/pin.json | install
 	cmake --build build/$(PRESET) --target test-llama-archs
 	mkdir -p build/tiny
 	cd $(LIB) && ../test-llama-archs --seed 1 --stdev 0.1 -o $(CURDIR)/build/tiny \
-		--arch '^(llama|gpt2|gemma2|mamba|lfm2|qwen35|qwen2vl|deepseek41)$$' >/dev/null 2>&1
+		--arch '^(llama|gpt2|gemma2|mamba|lfm2|qwen35|qwen3next|glm4moe|cohere2moe|qwen2vl|deepseek41)$$' >/dev/null 2>&1
 	touch $@
 
 test-install: install

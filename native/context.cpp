@@ -52,7 +52,8 @@ void lb_context::check(int32_t code) {
     }
 }
 
-lb_context * lb_context_new(llama_model * model, llama_context_params params, int32_t * stop, int32_t cpus) {
+lb_context * lb_context_new(llama_model * model, llama_context_params params, int32_t * stop, int32_t cpus,
+                            const lb_context * partner) {
     return lb::guard_new([&]() -> lb_context * {
         params.abort_callback      = stop_requested;
         params.abort_callback_data = stop;
@@ -61,7 +62,7 @@ lb_context * lb_context_new(llama_model * model, llama_context_params params, in
         if (!context->raw) {
             return nullptr;
         }
-        context->pool = new_pool(params.n_threads);
+        context->pool = partner ? partner->pool : new_pool(params.n_threads);
         llama_attach_threadpool(context->raw.get(), context->pool.get(), context->pool.get());
         context->batch.reset(llama_batch_ext_init(context->raw.get()), llama_batch_ext_free);
         context->stop        = stop;

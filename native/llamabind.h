@@ -156,9 +156,10 @@ typedef struct lb_span {
 } lb_span;
 
 // While `*stop` is not zero, computation ends at the next graph node. Contexts take turns when
-// together they have more threads than `cpus`; with 0, this one does not wait.
+// together they have more threads than `cpus`; with 0, this one does not wait. It shares the
+// threads of `partner`, if that is not NULL, and must then never run at the same time.
 LB_API lb_context * lb_context_new(struct llama_model * model, struct llama_context_params params,
-                                   int32_t * stop, int32_t cpus);
+                                   int32_t * stop, int32_t cpus, const lb_context * partner);
 LB_API void                   lb_context_free(lb_context * context);
 LB_API struct llama_context * lb_context_raw(lb_context * context);
 // Fills a batch with the spans, whose tokens lie end to end, runs it and makes the draws.
@@ -173,6 +174,22 @@ LB_API int32_t lb_finish_copies(lb_context * context);
 // Replaces the context's LoRA adapters.
 LB_API int32_t lb_set_adapters(lb_context * context, struct llama_adapter_lora ** adapters, float * scales,
                                size_t n);
+
+// heads.cpp
+
+typedef struct lb_heads lb_heads;
+
+LB_API bool       lb_has_heads(const struct llama_model * model);
+// `own` is a context of type MTP. Each draft computes `length` tokens.
+LB_API lb_heads * lb_heads_new(lb_context * target, lb_context * own, int32_t length);
+LB_API void       lb_heads_free(lb_heads * heads);
+// Runs the heads over the step that the target has just made.
+LB_API int32_t lb_heads_follow(lb_heads * heads, const lb_span * spans, int32_t n_spans, const llama_token * tokens);
+// Guesses what follows `last`, which is not evaluated yet, and returns how many tokens it wrote.
+LB_API int32_t lb_heads_draft(lb_heads * heads, llama_seq_id seq, llama_pos pos, llama_token last,
+                              llama_token * out, int32_t capacity);
+// Says how many tokens of the last draft stay.
+LB_API int32_t lb_heads_accept(lb_heads * heads, llama_seq_id seq, int32_t n);
 
 // embed.cpp
 

@@ -30,7 +30,7 @@ model_options = _combine(
 )
 engine_options = _combine(
     model_options,
-    click.option("--speculate", help="ngram, or a smaller model to draft with."),
+    click.option("--speculate", help="ngram, mtp, or a smaller model to draft with."),
     click.option("--max-parallel", type=int, help="Requests that run at once."),
     click.option(
         "--chat-template",

@@ -25,6 +25,7 @@ class LoadOptions(TypedDict, total=False):
     split_mode: SplitMode
     tensor_split: Sequence[float] | None
     cpu_experts: bool | int
+    mtp: bool
 
 
 def model_for(given: Model | Source, load: LoadOptions) -> tuple[Model, bool]:

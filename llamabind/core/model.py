@@ -46,11 +46,13 @@ class Model(Handle):
         split_mode: SplitMode = "layer",
         tensor_split: Sequence[float] | None = None,
         cpu_experts: bool | int = False,
+        mtp: bool = False,
     ) -> None:
         placement = Placement(
             device, gpu_layers, mmap, mlock, split_mode, tensor_split, cpu_experts, rpc
         )
         placement.params.vocab_only = checks.flag("vocab_only", vocab_only)
+        placement.params.load_mtp = checks.flag("mtp", mtp)
         if projector is not None:
             checks.path("projector", projector)
         digests = None if sha256 is None else check_digests(sha256)
@@ -58,9 +60,9 @@ class Model(Handle):
         if digests is not None:
             verify(found.weights(), digests)
         headers = read_model(found.path(progress))
-        if vocab_only and (adapters or projector not in ("auto", None)):
+        if vocab_only and (adapters or mtp or projector not in ("auto", None)):
             raise InvalidInputError(
-                "adapters and projector need the weights. Leave out vocab_only=True."
+                "adapters, projector and mtp need the weights. Leave out vocab_only=True."
             )
         adapter_headers = find_adapters(adapters, progress)
         find_projector = _projector_finder(projector, found, progress)

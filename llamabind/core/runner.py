@@ -33,15 +33,26 @@ class Span(NamedTuple):
     n_outputs: int
 
 
+def packed(spans: Sequence[Span]) -> tuple[list[tuple[int, ...]], int, list[int]]:
+    """Spans as the shim takes them."""
+    shapes: list[tuple[int, ...]] = [(s.seq, s.pos, len(s.tokens), s.n_outputs) for s in spans]
+    return shapes, len(shapes), [token for span in spans for token in span.tokens]
+
+
 class Runner:
-    def __init__(self, life: Lifetime, weights: Weights, params: Any) -> None:
+    def __init__(
+        self, life: Lifetime, weights: Weights, params: Any, partner: "Runner | None" = None
+    ) -> None:
+        """Partners take turns on one thread pool, since an idle pool spins for a while."""
         self.weights = weights
         self._blend: Blend = ()
         self.stop = stop = ffi.new("int32_t *")
         life.on_close.append(lambda: stop.__setitem__(0, 1))
         cpus = 0 if weights.placement.gpus else host.usable_cpus()
+        shared = partner.context if partner else ffi.NULL
         with weights.creating:
-            self.context = context = lib.lb_context_new(weights.raw, params[0], stop, cpus)
+            context = lib.lb_context_new(weights.raw, params[0], stop, cpus, shared)
+        self.context: Any = context
         if not context:
             raise InvalidInputError(
                 f"Could not create a context with these options: {native.reason()}"
@@ -62,16 +73,15 @@ class Runner:
         self.max_length: int = min(self.n_ctx, (learned and weights.n_ctx_train) or MAX_N_CTX)
         # Whether part of a sequence's past is overwritten, so that it cannot simply go back.
         self.forgets = weights.recurrent or weights.window > 0
+        # Even so, it can take back the end of a step in which the sequence had this few tokens.
+        self.undoable: int = lib.llama_n_rs_seq(self.raw) + 1 if weights.recurrent else self.n_batch
 
     def step(
         self, spans: Sequence[Span], draws: Any = (), logits: NDArray[np.float32] | None = None
     ) -> None:
         """Run one batch. After a failure other than `PoolFull`, `repair` each sequence."""
-        shapes = [(span.seq, span.pos, len(span.tokens), span.n_outputs) for span in spans]
-        tokens = [token for span in spans for token in span.tokens]
         out = ffi.NULL if logits is None else ffi.from_buffer("float[]", logits)
-        status = lib.lb_step(self.context, shapes, len(shapes), tokens, draws, len(draws), out)
-        self.check(status)
+        self.check(lib.lb_step(self.context, *packed(spans), draws, len(draws), out))
 
     def adapt(self, blend: Blend) -> None:
         if blend != self._blend:

@@ -52,6 +52,8 @@ class Settings:
     rope_scaling: RopeScaling | None = None
     rope_freq_base: float | None = None
     blend: Blend = ()
+    heads: bool = False  # a context for the prediction heads alone
+    earlier_states: int = 0  # for each sequence of a recurrent model to keep
 
     def __post_init__(self) -> None:
         limits = {"n_ctx": MAX_N_CTX, "threads": 512, "n_batch": 1 << 16, "n_ubatch": 1 << 16}
@@ -81,6 +83,8 @@ class Settings:
         params.n_outputs_max = min(max(self.n_seq, 64), params.n_batch)
         params.n_threads = params.n_threads_batch = self.threads or host.default_threads()
         params.type_k = params.type_v = getattr(lib, f"GGML_TYPE_{self.kv_type.upper()}")
+        params.ctx_type = lib.LLAMA_CONTEXT_TYPE_MTP if self.heads else params.ctx_type
+        params.n_rs_seq = self.earlier_states
         params.kv_unified = True
         params.swa_full = False
         if self.flash_attention is not None:

@@ -46,6 +46,11 @@ class Weights:
         self.fingerprint = fingerprint(headers)
         fit(headers, placement)
         self.raw = self._load(life)
+        if placement.params.load_mtp and not lib.lb_has_heads(self.raw):
+            raise InvalidInputError(
+                f"{headers[0].path.name} has no prediction heads that llama.cpp can run. Use a GGUF "
+                "that was converted with them, or speculate='ngram' in place of 'mtp'."
+            )
         self.vocab = Vocab(self.raw)
         self.adapters = Adapters(self.raw, adapters)
         self.projector = Projector(life, self.raw, placement, find_projector)
@@ -116,7 +121,7 @@ class Weights:
         # Measuring reads the vocabulary again, so it is skipped where a generous bound fits.
         width = max(lib.llama_model_n_embd(self.raw), 1)
         per_cell = 16 * width * lib.llama_model_n_layer(self.raw) + 512 * params.n_ubatch
-        cells = params.n_ctx + 256 * params.n_seq_max * self.recurrent
+        cells = params.n_ctx + 256 * params.n_seq_max * (1 + params.n_rs_seq) * self.recurrent
         if cells * per_cell + 1024 * width * params.n_ubatch < min(free.values(), default=1 << 62):
             return None
         for name, (_, cache, compute) in measure(self.headers, self.placement, params).items():

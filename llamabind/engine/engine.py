@@ -62,6 +62,8 @@ class Engine(Frontend):
         if chat_template is not None:
             _check_template(chat_template)
 
+        if speculate == "mtp" and not isinstance(model_or_source, Model):
+            load.setdefault("mtp", True)
         self._model, owned = model_for(model_or_source, load)
         self._life = Lifetime("Engine", self._model._life, owns_parent=owned)
         with self._life.building():
@@ -72,7 +74,8 @@ class Engine(Frontend):
             parallel = max_parallel or (4 if costly else 32)
             # The rest keep finished prompts. Each takes a row of logits in RAM.
             n_seq = min(MAX_SEQUENCES, parallel + (4 if costly else max(8, 32 - parallel)))
-            self._settings = dataclasses.replace(settings, n_seq=n_seq)
+            earlier = speculation.earlier_states(speculate, weights)
+            self._settings = dataclasses.replace(settings, n_seq=n_seq, earlier_states=earlier)
             runner = Runner(self._life, weights, weights.plan(self._settings))
             self._n_vocab, self._n_ctx = weights.vocab.size, runner.n_ctx
             self._parallel = parallel
@@ -84,7 +87,7 @@ class Engine(Frontend):
             drafter = None
             if speculate is not None:
                 drafter = speculation.drafter(
-                    speculate, self._life, self._model, self._settings, load.get("progress")
+                    speculate, self._life, self._model, runner, self._settings, load.get("progress")
                 )
             self._worker = Worker(self._life, runner, parallel, drafter)
             # Two, so that a slow schema or image holds up no plain request.

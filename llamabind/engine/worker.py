@@ -30,8 +30,8 @@ class Worker:
     def __init__(
         self, life: Lifetime, runner: Runner, max_parallel: int, drafter: Drafter | None
     ) -> None:
-        self.runner, self.cache = runner, Cache(runner)
-        self.speculator = drafter and Speculator(drafter, self.cache, runner.n_outputs)
+        self.runner, self.cache = runner, Cache(drafter.pool(runner) if drafter else runner)
+        self.speculator = drafter and Speculator(drafter, self.cache, runner)
         self.totals: Counter[str] = Counter()
         self._life = life
         self._scheduler: Scheduler[Task] = Scheduler(
@@ -224,9 +224,9 @@ class Worker:
             spans.append(Span(seq, pos, task.tokens[start:end] + guess, n_outputs + len(guess)))
         began = time.perf_counter()
         runner.step(spans, draws)
-        if self.speculator and all(task.flowing for task in plan):
-            size = sum(len(span.tokens) for span in spans)
-            self.speculator.planner.costs.record(size, time.perf_counter() - began)
+        if self.speculator:
+            flowing = all(task.flowing for task in plan)
+            self.speculator.follow(spans, time.perf_counter() - began, flowing)
         return None
 
     def _redraw(self, output: int, fields: Draw) -> Any:

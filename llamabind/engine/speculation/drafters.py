@@ -2,78 +2,94 @@
 
 import itertools
 import time
-from collections.abc import Hashable
-from typing import Protocol
+from collections.abc import Hashable, Sequence
 from weakref import WeakKeyDictionary
 
 from llamabind.capi import ffi
 from llamabind.core.runner import PoolFull, Runner, Span, Stopped
-from llamabind.engine.scheduler import CHUNK, Job
+from llamabind.engine.cache import Pool
+from llamabind.engine.scheduler import CHUNK
+from llamabind.engine.speculation.planner import LENGTHS
+from llamabind.engine.tasks import Task
 from llamabind.errors import NativeError
 from llamabind.prefix import common_length
 
 _GRAM = 4  # shorter matches are mostly chance
 
 
-class Drafter(Protocol):
-    seconds_per_token: float
+class Drafter:
+    seconds_per_token = 0.0
+    longest = LENGTHS[-1]
 
-    def kind(self, job: Job) -> Hashable | None:
+    def kind(self, task: Task) -> Hashable | None:
         """What sort of draft it could offer now, or None. This is cheap."""
+        raise NotImplementedError
 
-    def draft(self, job: Job, length: int) -> list[int]: ...
+    def draft(self, task: Task, length: int) -> list[int]:
+        raise NotImplementedError
+
+    def pool(self, target: Runner) -> Pool:
+        """What the prefix cache is to manage."""
+        return target
+
+    def follow(self, spans: Sequence[Span]) -> None:
+        """The model has just run these."""
+
+    def accept(self, seq: int, count: int) -> None:
+        """This much of the sequence's last draft stays."""
+
+    def _spent(self, seconds: float) -> None:
+        old = self.seconds_per_token
+        self.seconds_per_token = old + 0.2 * (seconds - old) if old else seconds
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     """Guesses that what followed the last few tokens before will follow them again."""
 
-    seconds_per_token = 0.0
-
     def __init__(self) -> None:
-        self._seen: WeakKeyDictionary[Job, tuple[dict[tuple[int, ...], int], int]] = (
+        self._seen: WeakKeyDictionary[Task, tuple[dict[tuple[int, ...], int], int]] = (
             WeakKeyDictionary()
         )
 
-    def _match(self, job: Job) -> int | None:
-        """The index after the latest earlier occurrence of the job's last tokens."""
-        tokens, (ends, indexed) = job.tokens, self._seen.get(job) or ({}, _GRAM)
+    def _match(self, task: Task) -> int | None:
+        """The index after the latest earlier occurrence of the task's last tokens."""
+        tokens, (ends, indexed) = task.tokens, self._seen.get(task) or ({}, _GRAM)
         for end in range(indexed, len(tokens)):
             ends[tuple(tokens[end - _GRAM : end])] = end
-        self._seen[job] = ends, max(indexed, len(tokens))
+        self._seen[task] = ends, max(indexed, len(tokens))
         return ends.get(tuple(tokens[-_GRAM:]))
 
-    def kind(self, job: Job) -> Hashable | None:
-        if (end := self._match(job)) is None:
+    def kind(self, task: Task) -> Hashable | None:
+        if (end := self._match(task)) is None:
             return None
-        length = common_length(job.tokens[max(0, end - 16) : end][::-1], job.tokens[:-17:-1])
+        length = common_length(task.tokens[max(0, end - 16) : end][::-1], task.tokens[:-17:-1])
         return length.bit_length()
 
-    def draft(self, job: Job, length: int) -> list[int]:
-        end = self._match(job) or 0
-        following = itertools.cycle(job.tokens[end : end + length])  # a short period repeats
+    def draft(self, task: Task, length: int) -> list[int]:
+        end = self._match(task) or 0
+        following = itertools.cycle(task.tokens[end : end + length])  # a short period repeats
         return list(
             itertools.takewhile(lambda token: token >= 0, itertools.islice(following, length))
         )
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     """Runs a smaller model greedily. Its cache catches up only when a draft is wanted."""
 
     def __init__(self, runner: Runner) -> None:
-        self.seconds_per_token = 0.0
         self._runner = runner
         self._held: list[list[int]] = [[] for _ in range(runner.n_seq)]
 
-    def kind(self, job: Job) -> Hashable | None:
-        return None if job.blocks or len(job.tokens) + 32 > self._runner.max_length else "model"
+    def kind(self, task: Task) -> Hashable | None:
+        return None if task.blocks or len(task.tokens) + 32 > self._runner.max_length else "model"
 
-    def draft(self, job: Job, length: int) -> list[int]:
-        assert job.slot
-        seq, tokens = job.slot.seq, list(job.tokens)
+    def draft(self, task: Task, length: int) -> list[int]:
+        assert task.slot
+        seq, tokens = task.slot.seq, list(task.tokens)
         held = self._held[seq]
         del held[self._runner.truncate(seq, common_length(held, tokens[:-1])) :]
         try:
-            while len(tokens) < len(job.tokens) + length:
+            while len(tokens) < len(task.tokens) + length:
                 began, new = (
                     time.perf_counter(),
                     tokens[len(held) : len(held) + min(CHUNK, self._runner.n_batch)],
@@ -83,14 +99,11 @@ class ModelDrafter:
                 self._runner.step([Span(seq, len(held), new, int(last))], draws)
                 held += new
                 if len(new) == 1:
-                    spent = time.perf_counter() - began
-                    self.seconds_per_token += (
-                        0.2 * (spent - self.seconds_per_token) if self.seconds_per_token else spent
-                    )
+                    self._spent(time.perf_counter() - began)
                 if last and draws[0].token < 0:
                     break
                 tokens += [draws[0].token] if last else []
         except (PoolFull, Stopped, NativeError):  # a draft is never worth failing for
             for other, theirs in enumerate(self._held):
                 del theirs[self._runner.truncate(other, 0) :]
-        return tokens[len(job.tokens) :]
+        return tokens[len(task.tokens) :]

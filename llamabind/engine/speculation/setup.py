@@ -8,6 +8,7 @@ from llamabind.core.runner import Runner
 from llamabind.core.settings import Settings
 from llamabind.core.weights import Weights
 from llamabind.engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
+from llamabind.engine.speculation.heads import LONGEST, HeadsDrafter
 from llamabind.errors import InvalidInputError
 from llamabind.files.header import read_model
 from llamabind.files.source import Source, locate
@@ -15,12 +16,30 @@ from llamabind.runtime import native
 from llamabind.runtime.lifetime import Lifetime
 
 
+def earlier_states(speculate: Source | None, weights: Weights) -> int:
+    """Heads draft at every step, where a checkpoint of a recurrent state each time would cost too much."""
+    if speculate != "mtp":
+        return 0
+    if not weights.placement.params.load_mtp:
+        raise InvalidInputError("speculate='mtp' needs the model to be loaded with mtp=True.")
+    return LONGEST if weights.recurrent else 0
+
+
 def drafter(
-    speculate: Source, life: Lifetime, target: Model, settings: Settings, progress: bool | None
+    speculate: Source,
+    life: Lifetime,
+    target: Model,
+    runner: Runner,
+    settings: Settings,
+    progress: bool | None,
 ) -> Drafter:
     """A draft model runs on the target's device, and is freed with `life`."""
     if speculate == "ngram":
         return NgramDrafter()
+    settings = dataclasses.replace(settings, earlier_states=0)
+    if speculate == "mtp":
+        params = runner.weights.plan(dataclasses.replace(settings, n_ctx=runner.n_ctx, heads=True))
+        return HeadsDrafter(life, runner, Runner(life, runner.weights, params, runner))
     headers = read_model(locate(speculate, None, progress).path(progress))
     device = "cpu" if target.device.startswith("rpc") else target.device
     weights = Weights(life, headers, Placement(device), {}, lambda: None)
@@ -30,9 +49,8 @@ def drafter(
             f"{headers[0].path.name} has another vocabulary than {target.path.name}, so it cannot "
             "draft for it. Use a smaller model of the same family, or speculate='ngram'."
         )
-    return ModelDrafter(
-        Runner(life, weights, weights.plan(dataclasses.replace(settings, rope_scaling=None)))
-    )
+    params = weights.plan(dataclasses.replace(settings, rope_scaling=None))
+    return ModelDrafter(Runner(life, weights, params, runner))
 
 
 def _pieces(weights: Weights) -> object:

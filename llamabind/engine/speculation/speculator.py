@@ -4,9 +4,11 @@ Each row of logits is sampled exactly as it would be without a draft, and a row 
 tokens before it are the ones that were drawn. So the output's distribution does not change.
 """
 
-from collections.abc import Hashable
+import time
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+from llamabind.core.runner import Runner, Span
 from llamabind.engine.cache import Cache
 from llamabind.engine.scheduler import Piece
 from llamabind.engine.speculation.drafters import Drafter
@@ -18,19 +20,28 @@ from llamabind.prefix import common_length
 class Draft(NamedTuple):
     tokens: list[int]
     kind: Hashable
-    state: Any  # from before the step, for a model that cannot go back
+    state: Any  # from before the step, for a model that cannot take the step back
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, cache: Cache, n_outputs: int) -> None:
+    def __init__(self, drafter: Drafter, cache: Cache, runner: Runner) -> None:
         self.planner = Planner()
         self.accepted = 0
-        self._drafter, self._cache, self._n_outputs = drafter, cache, n_outputs
+        self._drafter, self._cache = drafter, cache
+        self._n_outputs, self._undoable = runner.n_outputs, runner.undoable
         self._rest = 0
 
     def rest(self) -> None:
         """Drafts did not fit, or were in a step that failed."""
         self._rest = 64
+
+    def follow(self, spans: Sequence[Span], seconds: float, flowing: bool) -> None:
+        """A step has run. One that reads a prompt says nothing of what a draft would cost."""
+        began = time.perf_counter()
+        self._drafter.follow(spans)
+        if flowing:
+            size = sum(len(span.tokens) for span in spans)
+            self.planner.costs.record(size, seconds + time.perf_counter() - began)
 
     def drafts(self, plan: dict[Task, Piece]) -> dict[Task, Draft]:
         self._rest = max(0, self._rest - 1)
@@ -43,12 +54,16 @@ class Speculator:
             float(len(plan)),
             self._n_outputs - len(plan),
         )
-        for task in plan:
+        for task, piece in plan.items():
             if task.slot and not task.marks and (kind := self._drafter.kind(task)) is not None:
-                limit, per_token = min(rows, task.room - 1), self._drafter.seconds_per_token
+                limit = min(rows, task.room - 1, self._drafter.longest)
+                per_token = self._drafter.seconds_per_token
                 length, gain = self.planner.length(kind, max(0, limit), size, expected, per_token)
                 if length and (tokens := self._drafter.draft(task, length)):
-                    state = pool.snapshot(task.slot.seq, partial=True) if pool.forgets else None
+                    lasting = (
+                        pool.forgets and piece.end - piece.start + len(tokens) > self._undoable
+                    )
+                    state = pool.snapshot(task.slot.seq, partial=True) if lasting else None
                     drafts[task] = Draft(tokens, kind, state)
                     size, expected, rows = size + len(tokens), expected + gain, rows - len(tokens)
         return drafts
@@ -62,12 +77,12 @@ class Speculator:
         self.accepted += confirmed
         kept = min(confirmed, max(0, task.need - piece.end))
         slot.tokens += draft.tokens[:kept]
+        self._drafter.accept(slot.seq, kept)
         if kept == len(draft.tokens):
             return
-        if (
-            pool.forgets
-        ):  # back to before the step; the next one evaluates the confirmed tokens again
-            del slot.tokens[piece.start :]
-        restored = not pool.forgets or pool.restore(slot.seq, draft.state, partial=True)
+        if draft.state is not None:
+            del slot.tokens[piece.start :]  # the next step evaluates the confirmed tokens again
+        restored = draft.state is None or pool.restore(slot.seq, draft.state, partial=True)
         if not restored or not pool.truncate(slot.seq, task.position(len(slot.tokens))):
             self._cache.clear(slot)
+            self._undoable = 0  # this cost the whole sequence, so take checkpoints from now on

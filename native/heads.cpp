@@ -1,0 +1,77 @@
+// A model's multi-token-prediction heads, run by upstream's driver in a context of their own.
+#include <algorithm>
+
+#include "context.h"
+#include "llama-model.h"
+#include "speculative.h"
+#include "turns.h"
+
+struct lb_heads {
+    lb_context *           own;
+    common_speculative_ptr driver;
+    common_batch           batch;
+
+    lb::turn turn() const { return {llama_n_threads(own->raw.get()), own->cpus, own->stop}; }
+};
+
+bool lb_has_heads(const llama_model * model) {
+    // An architecture that cannot run its heads does not load them.
+    const auto & tensors = model->tensors_by_name;
+    return std::any_of(tensors.begin(), tensors.end(), [](const auto & entry) {
+        return entry.first.find(".nextn.eh_proj") != std::string::npos;
+    });
+}
+
+lb_heads * lb_heads_new(lb_context * target, lb_context * own, int32_t length) {
+    return lb::guard_new([&]() -> lb_heads * {
+        common_params_speculative params;
+        params.types                  = {COMMON_SPECULATIVE_TYPE_DRAFT_MTP};
+        params.draft.ctx_tgt          = target->raw.get();
+        params.draft.ctx_dft          = own->raw.get();
+        params.draft.n_max            = length;
+        params.draft.backend_sampling = false;
+        common_speculative_ptr driver(common_speculative_init(params, llama_n_seq_max(target->raw.get())));
+        return driver ? new lb_heads{own, std::move(driver), common_batch(target->raw.get())} : nullptr;
+    });
+}
+
+void lb_heads_free(lb_heads * heads) { delete heads; }
+
+int32_t lb_heads_follow(lb_heads * heads, const lb_span * spans, int32_t n_spans, const llama_token * tokens) {
+    return lb::guard([&] {
+        heads->batch.clear();
+        for (const lb_span * span = spans; span != spans + n_spans; span++) {
+            for (int32_t i = 0; i < span->n_tokens; i++) {
+                heads->batch.add(*tokens++, span->pos + i, span->seq, i >= span->n_tokens - span->n_outputs);
+            }
+        }
+        const lb::turn turn = heads->turn();
+        if (!common_speculative_process(heads->driver.get(), heads->batch)) {
+            throw lb::failure(LB_FAILED, "");
+        }
+    });
+}
+
+int32_t lb_heads_draft(lb_heads * heads, llama_seq_id seq, llama_pos pos, llama_token last, llama_token * out,
+                       int32_t capacity) {
+    llama_tokens draft, prompt; // the heads read their cache, and not the prompt
+    auto &       request = common_speculative_get_draft_params(heads->driver.get(), seq);
+    lb::guard([&] {
+        request.drafting = true;
+        request.pos0     = pos;
+        request.id_last  = last;
+        request.prompt   = &prompt;
+        request.result   = &draft;
+        const lb::turn turn = heads->turn();
+        common_speculative_draft(heads->driver.get());
+    });
+    request = {};
+    const bool    drafted = lb_error_status() == LB_OK;
+    const int32_t n       = drafted ? std::min(capacity, int32_t(draft.size())) : 0;
+    std::copy_n(draft.begin(), n, out);
+    return n;
+}
+
+int32_t lb_heads_accept(lb_heads * heads, llama_seq_id seq, int32_t n) {
+    return lb::guard([&] { common_speculative_accept(heads->driver.get(), seq, uint16_t(n)); });
+}
