@@ -7,7 +7,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 BENCH_MODELS ?= $(foreach size,135M 360M,$(foreach type,Q8_0 Q4_0,HuggingFaceTB/SmolLM2-$(size)-Instruct:$(type)))
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/build/tools/bin:$(PATH)
 
-.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-examples reference peers bench soak sanitize api test-architectures FORCE
+.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-examples test-hosts reference peers bench soak sanitize api test-architectures FORCE
 
 demo: install
 	$(BIN)/llamabind chat $(MODEL) "Why is the sky blue?" --max-tokens 120 </dev/null
@@ -72,9 +72,13 @@ sanitize: build/tiny/done
 		tests/core/test_state.py tests/engine/test_cache.py tests/engine/test_reasoning.py tests/embed/test_reranker.py \
 		-k 'not memory_threads_and_files_flat'  # the sanitizer holds freed memory back
 
+# The two variables keep Ray on loopback.
 test-examples: install
 	$(BIN)/pip install --quiet 'ray[serve,data]'
-	$(BIN)/pytest -m slow tests/test_examples.py
+	RAY_USAGE_STATS_ENABLED=0 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 $(BIN)/pytest -m slow tests/test_examples.py
+
+test-hosts: install
+	$(BIN)/pytest -m slow tests/test_hosts.py
 
 build/reference/bin/python:
 	$(PYTHON) -m venv build/reference

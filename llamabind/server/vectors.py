@@ -30,8 +30,9 @@ async def _each(work: Callable[[list[str]], Any], texts: list[str]) -> list[Any]
 def _texts(call: Call, key: str, given: Any) -> list[str]:
     texts = [given] if isinstance(given, str) else given
     if not 0 < len(texts) <= MAX_TEXTS or not all(isinstance(text, str) for text in texts):
+        advice = "LangChain sends text with check_embedding_ctx_length=False"
         raise call.fields.refuse(
-            key, f"must be from 1 to {MAX_TEXTS} strings; token ids are not taken"
+            key, f"must be from 1 to {MAX_TEXTS} strings, and not token ids ({advice})"
         )
     return list(texts)
 
