@@ -40,6 +40,7 @@ add_subdirectory("${LLAMA_DIR}" llama.cpp EXCLUDE_FROM_ALL)
 if(LLAMABIND_TUNE)
   target_compile_options(ggml-cpu PRIVATE ${LLAMABIND_TUNE})
 endif()
+include("${CMAKE_CURRENT_LIST_DIR}/prefetch.cmake")
 
 # Compile some of upstream's sources with one of our headers in front of them.
 function(force_include header)

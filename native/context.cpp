@@ -6,6 +6,11 @@
 #include "llama-memory.h"
 #include "turns.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#include <unistd.h>
+#endif
+
 namespace {
 
 // Without a pool, ggml starts and joins its threads for every graph.
@@ -16,6 +21,19 @@ std::shared_ptr<ggml_threadpool> new_pool(int threads) {
     const auto free = reinterpret_cast<decltype(ggml_threadpool_free) *>(ggml_backend_reg_get_proc_address(cpu, "ggml_threadpool_free"));
     auto params = ggml_threadpool_params_default(threads);
     return {make(&params), free};
+}
+
+// llama.cpp clears a row of logits for every sequence. Linux gives zeros back for the rows that get used.
+void release_logits([[maybe_unused]] const lb_context & context) {
+#ifdef __linux__
+    const uintptr_t page  = sysconf(_SC_PAGESIZE);
+    const uintptr_t rows  = reinterpret_cast<uintptr_t>(llama_get_logits(context.raw.get()));
+    const uintptr_t start = (rows + page - 1) / page * page;
+    const uintptr_t end   = (rows + sizeof(float) * context.n_vocab * llama_n_seq_max(context.raw.get())) / page * page;
+    if (rows && start < end) {
+        madvise(reinterpret_cast<void *>(start), end - start, MADV_DONTNEED);
+    }
+#endif
 }
 
 bool stop_requested(void * stop) { return *static_cast<volatile int32_t *>(stop) != 0; }
@@ -69,6 +87,9 @@ lb_context * lb_context_new(llama_model * model, llama_context_params params, in
         context->cpus        = cpus;
         context->max_outputs = params.n_outputs_max ? params.n_outputs_max : params.n_batch;
         context->n_vocab     = llama_vocab_n_tokens(llama_model_get_vocab(model));
+        if (cpus) { // a GPU's driver pins those rows
+            release_logits(*context);
+        }
         return context.release();
     });
 }

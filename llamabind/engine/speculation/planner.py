@@ -1,7 +1,7 @@
 """How long a draft should be, from measured step costs and acceptance. Pure logic.
 
-On a CPU a step of 2 tokens can cost more than two steps of 1, while a step of 16 costs six. So a
-draft pays only when it is long and likely, and the answer is often not to draft at all.
+What extra tokens add to a step differs severalfold between kernels: a step of 2 can cost hardly
+more than a step of 1, or more than two. So the answer is often not to draft at all.
 """
 
 import bisect
