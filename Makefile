@@ -101,5 +101,6 @@ build/bench-env/bin/python:
 	CMAKE_ARGS=-DLLAMA_BUILD=OFF build/bench-env/bin/pip install --quiet llama-cpp-python==0.3.38 xllamacpp
 
 bench: peers build/bench-env/bin/python build/reference/bin/python
-	for module in core overheads boundaries embed; do $(BIN)/python -m benchmarks.$$module || exit; done
+	./build_lib.sh portable
+	for module in core kernels overheads boundaries embed; do $(BIN)/python -m benchmarks.$$module || exit; done
 	for model in $(BENCH_MODELS); do $(BIN)/python -m benchmarks.engine $$model || exit; done

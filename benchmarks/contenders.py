@@ -38,11 +38,14 @@ class Contender:
 
 
 class Library(Contender):
-    def __init__(self, name: str, model: Path, **settings: Any) -> None:
+    def __init__(self, name: str, model: Path, preset: str | None = None, **settings: Any) -> None:
         python = sys.executable if name == "llamabind" else PEER_PYTHON
+        env = os.environ | {"LLAMA_CPP_LIB_PATH": str(PEERS)}
+        if preset:
+            env["LLAMABIND_LIB_DIR"] = str(PEERS.parents[1] / preset / "lib")
         self.process = subprocess.Popen(
             [python, Path(__file__).with_name("drivers.py"), name, model, json.dumps(settings)],
-            env=os.environ | {"LLAMA_CPP_LIB_PATH": str(PEERS)},
+            env=env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if name == "llamabind" else subprocess.DEVNULL,

@@ -114,6 +114,11 @@ def speculating(model: Path) -> Field:
         contenders[f"llama-server, {kind}"] = partial(
             llama_server, model, "-c", N_CTX, "--spec-type", kind
         )
+    if "135M" not in model.name:
+        draft = str(gguf(f"{SMALL}:Q4_0"))
+        contenders["llamabind, draft model"] = partial(
+            Library, "llamabind", model, n_ctx=N_CTX, speculate=draft
+        )
     return contenders
 
 
