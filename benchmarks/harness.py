@@ -13,7 +13,8 @@ import llamabind as lb
 from llamabind.runtime.host import default_threads
 
 PEERS = Path(__file__).parents[1] / "build" / "peers" / "bin"
-ROUNDS = int(os.environ.get("ROUNDS", 7))
+ROUNDS = int(os.environ.get("ROUNDS", 6))
+SETTLE = 0.3  # seconds for which the last contender's threads may go on spinning
 THREADS = default_threads()
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -38,6 +39,7 @@ def compare(
     costs: dict[str, list[float]] = {name: [] for name in contenders}
     for round_ in range(ROUNDS + 1):
         for name in list(contenders)[:: 1 if round_ % 2 else -1]:
+            time.sleep(SETTLE)
             cost = contenders[name]()
             if round_:  # the first round warms up
                 costs[name].append(cost)

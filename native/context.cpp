@@ -20,6 +20,10 @@ std::shared_ptr<ggml_threadpool> new_pool(int threads) {
     const auto make = reinterpret_cast<decltype(ggml_threadpool_new) *>(ggml_backend_reg_get_proc_address(cpu, "ggml_threadpool_new"));
     const auto free = reinterpret_cast<decltype(ggml_threadpool_free) *>(ggml_backend_reg_get_proc_address(cpu, "ggml_threadpool_free"));
     auto params = ggml_threadpool_params_default(threads);
+#if defined(__x86_64__) || defined(_M_X64)
+    // Idle threads spin for about 5 ms a unit. This bridges two steps; the default holds the cores long after the last.
+    params.poll = 3;
+#endif
     return {make(&params), free};
 }
 
