@@ -69,8 +69,8 @@ sanitize: build/tiny/done
 	LLAMABIND_LIB_DIR=$(CURDIR)/build/sanitize/lib ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	$(BIN)/pytest tests/core/test_lifetime.py tests/core/test_hazards.py tests/core/test_sampler.py \
-		tests/core/test_state.py tests/engine/test_cache.py tests/engine/test_reasoning.py tests/embed/test_reranker.py \
-		-k 'not memory_threads_and_files_flat'  # the sanitizer holds freed memory back
+		tests/core/test_state.py tests/engine/test_cache.py tests/engine/test_reasoning.py tests/engine/test_heads.py \
+		tests/embed/test_reranker.py -k 'not memory_threads_and_files_flat'  # the sanitizer holds freed memory back
 
 # The two variables keep Ray on loopback.
 test-examples: install
