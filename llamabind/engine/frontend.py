@@ -3,7 +3,7 @@
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from typing_extensions import Unpack
@@ -78,16 +78,11 @@ class Frontend(Handle):
         **options: Unpack[GenerateOptions],
     ) -> Generation:
         """Continue a text, or token ids, with no chat template."""
-        checked = self._check(options, GenerateOptions)
-        request = Request("generate", self._prompt(text_or_tokens), checked)
-        request.parse_special = checks.flag("parse_special", parse_special)
-        return self._start(request, schemas.parser(options.get("schema")))
+        return self._start(self._generate_request(text_or_tokens, parse_special, **options))
 
     def chat(self, text_or_messages: Messages, **options: Unpack[ChatOptions]) -> Generation:
         """Answer a user's text, or a list of messages. A last assistant message is continued."""
-        checked = self._check(options, ChatOptions)
-        request = Request("chat", message_checks.check(text_or_messages), checked)
-        return self._start(request, schemas.parser(options.get("schema")))
+        return self._start(self._chat_request(text_or_messages, **options))
 
     def chat_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """The prompt that `chat` would evaluate for the same arguments."""
@@ -104,6 +99,26 @@ class Frontend(Handle):
         result = self._start(Request("score", self._prompt(text_or_tokens), checked)).result()
         return [logprob.logprob for logprob in result.logprobs]
 
+    def _generate_request(
+        self,
+        text_or_tokens: str | Iterable[int],
+        parse_special: bool = False,
+        **options: Unpack[GenerateOptions],
+    ) -> Request:
+        checked = self._check(options, GenerateOptions)
+        return Request(
+            "generate",
+            self._prompt(text_or_tokens),
+            checked,
+            checks.flag("parse_special", parse_special),
+            parse=schemas.parser(options.get("schema")),
+        )
+
+    def _chat_request(self, messages: Messages, **options: Unpack[ChatOptions]) -> Request:
+        checked = self._check(options, ChatOptions)
+        parse = schemas.parser(options.get("schema"))
+        return Request("chat", message_checks.check(messages), checked, parse=parse)
+
     def _check(self, options: Mapping[str, Any], allowed: Any) -> Options:
         self._life.check()
         return check_options(options, allowed, self._n_vocab, self._adapters)
@@ -118,9 +133,10 @@ class Frontend(Handle):
             raise InvalidInputError("The prompt is empty. Give some text or tokens.")
         return checked
 
-    def _start(self, request: Request, parse: Callable[[str], Any] | None = None) -> Generation:
+    def _start(self, request: Request) -> Generation:
         reply = Reply(request.options.seed, request.options.timeout)
-        generation = Generation(self, reply, functools.partial(conclude, request.options, parse))
+        last_check = functools.partial(conclude, request.options, request.parse)
+        generation = Generation(self, reply, last_check)
         self._open.add(reply, limited=request.kind != "tokens")
         try:
             self._submit(request, reply)

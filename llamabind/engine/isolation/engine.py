@@ -1,5 +1,6 @@
 """`IsolatedEngine`."""
 
+import dataclasses
 import functools
 import logging
 import os
@@ -95,7 +96,7 @@ class IsolatedEngine(Frontend):
         return Generation(self, reply).result().parsed
 
     def _submit(self, request: Request, reply: Reply) -> None:
-        number = self._supervisor.start(reply, "start", request)
+        number = self._supervisor.start(reply, "start", dataclasses.replace(request, parse=None))
         reply.on_stream = functools.partial(self._supervisor.tell, number, "stream")
         reply.watch(functools.partial(_pass_on_stop, self._supervisor, number, reply))
 
