@@ -24,6 +24,12 @@ UPSTREAM = ROOT / "vendor" / "llama.cpp"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # One of each kind of memory: plain, sliding-window, recurrent, and two hybrids.
 MEMORY_KINDS = ["llama", "gemma2", "mamba", "lfm2", "qwen35"]
+# A shell makes its background jobs ignore SIGINT, and Python would inherit that.
+_PRELUDE = """\
+import os, signal, sys, time, threading
+import llamabind as lb
+signal.signal(signal.SIGINT, signal.default_int_handler)
+"""
 
 
 def tiny_path(architecture, layout="dense"):
@@ -55,8 +61,7 @@ def reference(name):
 
 
 def python_command(code, *args):
-    source = "import os, sys, time, threading\nimport llamabind as lb\n" + textwrap.dedent(code)
-    return [sys.executable, "-c", source, *map(str, args)]
+    return [sys.executable, "-c", _PRELUDE + textwrap.dedent(code), *map(str, args)]
 
 
 def run_python(code, *args, env=None, cwd=None, timeout=120):

@@ -107,7 +107,6 @@ def test_ctrl_c_during_a_long_prompt(quick):
     assert (
         run_python(
             """
-        import signal
         ctx = lb.Model(sys.argv[1]).context(n_ctx=8192, n_batch=8192)
         list(ctx.stream("The capital of", max_tokens=0))
         threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()

@@ -199,7 +199,6 @@ def test_an_engine_and_its_model_close_together(tiny):
 def test_ctrl_c_fork_dropping_and_exit(quick):
     assert run_python(
         """
-        import signal
         assert lb.Engine(sys.argv[2]).generate([1], max_tokens=1).result().tokens
         while threading.active_count() > 1 or sys.argv[2] in open("/proc/self/maps").read():
             time.sleep(0.01)
