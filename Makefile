@@ -40,11 +40,9 @@ build/$(PRESET)/built: FORCE | $(BIN)/pip
 	@rm -f .venv/installed-* && touch $@
 
 # Random two-layer models, one for each kind of memory, from upstream's generator.
-build/tiny/done: cmake/pin.json | install
+build/tiny/done: cmake/pin.json tests/tiny.py | install
 	cmake --build build/$(PRESET) --target test-llama-archs
-	mkdir -p build/tiny
-	cd $(LIB) && ../test-llama-archs --seed 1 --stdev 0.1 -o $(CURDIR)/build/tiny \
-		--arch '^(llama|gpt2|gemma2|mamba|lfm2|qwen35|qwen3next|glm4moe|cohere2moe|qwen2vl|deepseek41)$$' >/dev/null 2>&1
+	$(BIN)/python -m tests.tiny build/$(PRESET)/test-llama-archs build/tiny
 	touch $@
 
 test-install: install

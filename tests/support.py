@@ -24,6 +24,7 @@ UPSTREAM = ROOT / "vendor" / "llama.cpp"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # One of each kind of memory: plain, sliding-window, recurrent, and two hybrids.
 MEMORY_KINDS = ["llama", "gemma2", "mamba", "lfm2", "qwen35"]
+TOLERANCE = 0.005  # for a tiny model's log-probabilities, however they were batched
 # A shell makes its background jobs ignore SIGINT, and Python would inherit that.
 _PRELUDE = """\
 import os, signal, sys, time, threading
@@ -81,6 +82,16 @@ def run_python(code, *args, env=None, cwd=None, timeout=120):
 def log_softmax(logits):
     shifted = np.asarray(logits, np.float64) - np.max(logits)
     return shifted - np.log(np.exp(shifted).sum())
+
+
+def fresh_logprobs(model, prompt, tokens):
+    """A row of log-probabilities for the place of each of `tokens`, from a context of their own."""
+    with model.context(n_ctx=len(prompt) + len(tokens), threads=1) as ctx:
+        batch = lb.Batch()
+        batch.add(prompt)
+        batch.add(tokens, logits="all")
+        ctx.decode(batch)
+        return [log_softmax(ctx.logits(i)) for i in range(len(tokens))]
 
 
 def rewrite_gguf(source, target, metadata=None, tensors=None, **options):

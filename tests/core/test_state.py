@@ -87,7 +87,7 @@ def assert_refused(model, path, message, **options):
 
 
 def test_state_of_other_weights_of_the_same_shape_is_refused(saved, tmp_path):
-    tuned = {"output_norm.weight": np.ones(256, np.float32)}
+    tuned = {"output_norm.weight": np.full(256, 2, np.float32)}
     with lb.Model(rewrite_gguf(tiny_path("llama"), tmp_path / "m.gguf", tensors=tuned)) as model:
         assert_refused(model, saved, "another model")
 

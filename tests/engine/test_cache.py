@@ -1,9 +1,8 @@
-import numpy as np
 import pytest
 
 import llamabind as lb
 from llamabind.capi import _loader
-from tests.support import MEMORY_KINDS, log_softmax, tiny_path
+from tests.support import MEMORY_KINDS, TOLERANCE, fresh_logprobs, tiny_path
 
 P = [(i * i + 5) % 128 for i in range(120)]
 
@@ -15,26 +14,39 @@ def model(request):
 
 
 def start(llm, prompt, **options):
-    return llm.generate(prompt, **{"temperature": 0, "max_tokens": 40, "logprobs": 0} | options)
+    return llm.generate(prompt, **{"temperature": 0, "max_tokens": 40, "logprobs": 40} | options)
+
+
+def error_of(model, prompt, result):
+    """How far the result's log-probabilities are from a lone fresh context's, at most."""
+    rows = fresh_logprobs(model, prompt, result.tokens)
+    return max(
+        abs(reported.logprob - row[reported.token])
+        for entry, row in zip(result.logprobs, rows, strict=True)
+        for reported in (entry, *entry.top)
+    )
 
 
 def checked(model, prompt, generation):
     """The result, once its log-probabilities are seen to be a fresh context's."""
     result = generation.result()
-    with model.context(n_ctx=512, threads=1) as ctx:
-        batch = lb.Batch()
-        batch.add(prompt)
-        batch.add(result.tokens, logits="all")
-        ctx.decode(batch)
-        expected = [log_softmax(ctx.logits(i))[token] for i, token in enumerate(result.tokens)]
-    np.testing.assert_allclose(
-        [logprob.logprob for logprob in result.logprobs], expected, atol=0.005
-    )
+    assert error_of(model, prompt, result) < TOLERANCE
     return result
+
+
+def assert_history_shows(model, result):
+    """`result` continues P. The tokens that stay are more than a convolution reaches back."""
+    assert error_of(model, P, result) < TOLERANCE
+    assert error_of(model, P[-9::-1] + P[-8:], result) > 100 * TOLERANCE
 
 
 def cached(llm, model, prompt, **options):
     return checked(model, prompt, start(llm, prompt, **options)).usage.cached_tokens
+
+
+def test_another_history_moves_the_checked_values(model):
+    with lb.Engine(model, n_ctx=512) as llm:
+        assert_history_shows(model, start(llm, P).result())
 
 
 def test_the_same_prompt_and_its_variants(model):
@@ -94,7 +106,9 @@ def test_a_saved_cache_resumes(model, tmp_path, monkeypatch, later_engine):
     with lb.Engine(model, n_ctx=1024, max_parallel=2) as llm:
         llm.load_cache(tmp_path / "cache")
         assert cached(llm, model, turn, cache="ann") == len(turn) - 2
-        assert cached(llm, model, P, cache="ann") == len(P) - 1 or later_engine
+        # Another engine evaluates the tokens again, and has no checkpoint within them.
+        lost = later_engine and llm._worker.runner.forgets
+        assert cached(llm, model, P, cache="ann") == (0 if lost else len(P) - 1)
         assert cached(llm, model, turn) == cached(llm, model, P[::-1]) == 0
 
 

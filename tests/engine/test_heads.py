@@ -7,7 +7,7 @@ import pytest
 import llamabind as lb
 from llamabind.engine.speculation.planner import Planner
 from llamabind.prefix import common_length
-from tests.engine.test_cache import P, cached, checked, start
+from tests.engine.test_cache import P, assert_history_shows, cached, checked, start
 from tests.support import rewrite_gguf, tiny_path
 
 KINDS = {
@@ -16,7 +16,7 @@ KINDS = {
     "hybrid": tiny_path("qwen35"),
     "hybrid that needs checkpoints": tiny_path("qwen3next", "moe"),
 }
-FREE = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
+FREE = {"temperature": 1.15, "top_k": 0, "top_p": 1, "min_p": 0}
 
 
 def counting_model(source, target):
@@ -38,12 +38,14 @@ def counting_model(source, target):
         for name, data in old.items()
         if name.startswith(last)
     }
+    # The token and its history are to weigh about the same, and the feed-forward layers little.
+    tensors |= {name: 0.1 * data for name, data in old.items() if "ffn_down" in name}
     same, ones = np.eye(n_vocab, width, dtype=np.float32), np.ones(width, np.float32)
     following = np.roll(same, 1, axis=0)
     tensors |= {
-        "token_embd.weight": 4 * same,
+        "token_embd.weight": 40 * same,
         "output_norm.weight": ones,
-        "output.weight": 0.4 * following + 0.3 * old["output.weight"] * (1 - same.sum(0)),
+        "output.weight": 0.6 * following + 0.9 * old["output.weight"] * (1 - same.sum(0)),
         f"{head}nextn.enorm.weight": ones,
         f"{head}nextn.hnorm.weight": ones,
         f"{head}nextn.eh_proj.weight": np.hstack([0 * same.T @ same, same.T @ following]),
@@ -65,6 +67,10 @@ def llm(model, monkeypatch):
     monkeypatch.setattr(Planner, "length", lambda self, kind, limit, *_: (limit, 1.0))
     with lb.Engine(model, n_ctx=256, speculate="mtp") as llm:
         yield llm
+
+
+def test_these_models_depend_on_their_history(model, llm):
+    assert_history_shows(model, start(llm, P, seed=1, **FREE).result())
 
 
 def test_right_guesses_are_all_taken(model, llm):

@@ -32,7 +32,9 @@ def test_the_planner_drafts_long_or_not_at_all():
 
 @pytest.mark.parametrize("kind", MEMORY_KINDS)
 @pytest.mark.parametrize("drafter", ["ngram", "itself", "another"])
-def test_rejected_drafts_are_rolled_back(always, kind, drafter):
+def test_rejected_drafts_are_rolled_back(always, monkeypatch, kind, drafter):
+    drafts = []  # how many tokens each had, and how many of them were right
+    monkeypatch.setattr(Planner, "record", lambda self, kind, *counts: drafts.append(counts))
     speculate = {"itself": tiny_path(kind), "another": tiny_path("gpt2")}.get(drafter, drafter)
     # Two tokens only, so that n-grams recur; and more than the pool holds.
     options = {"temperature": 1, "logit_bias": {5: 50, 6: 50}} if drafter == "ngram" else {}
@@ -45,7 +47,10 @@ def test_rejected_drafts_are_rolled_back(always, kind, drafter):
             prompts, [start(llm, p, seed=p[0], **options) for p in prompts], strict=True
         ):
             assert len(checked(model, prompt, generation).tokens) == 40
-        assert llm._worker.speculator.accepted > 0 or drafter == "another"
+    offered, accepted = map(sum, zip(*drafts, strict=True))
+    least, most = {"ngram": (0.05, 0.8), "itself": (0.9, 1), "another": (0, 0.2)}[drafter]
+    assert offered > 50
+    assert least <= accepted / offered <= most
 
 
 @pytest.mark.parametrize(
