@@ -13,6 +13,7 @@ from pathlib import Path
 import gguf
 
 from llamabind.capi import _loader
+from tests.support import rewrite_gguf
 
 ARCHITECTURES = (
     *("llama", "gpt2", "gemma2", "mamba", "lfm2", "qwen35", "qwen2vl"),
@@ -41,6 +42,21 @@ def sensitize(path):
             tensor.data[...] *= 5  # or little would reach a recurrent state
 
 
+def shrink_state(path, size=16):
+    """Give a Mamba the real ones' size of state. With upstream's 128 it is ten times slower."""
+    reader, tensors = gguf.GGUFReader(path), {}
+    rank = reader.fields["mamba.ssm.time_step_rank"].contents()
+    for tensor in reader.tensors:
+        if tensor.name.endswith("ssm_a"):
+            tensors[tensor.name] = tensor.data[:, :size].copy()
+        elif tensor.name.endswith("ssm_x.weight"):
+            tensors[tensor.name] = tensor.data[: rank + 2 * size]
+    smaller = rewrite_gguf(path, path.with_suffix(".new"), {"mamba.ssm.state_size": size}, tensors)
+    smaller.replace(path)
+
+
 if __name__ == "__main__":
     for model in generate(sys.argv[1], Path(sys.argv[2])):
+        if model.name == "mamba-dense.gguf":
+            shrink_state(model)
         sensitize(model)
