@@ -2,7 +2,9 @@
 #include "context.h"
 
 #include <algorithm>
+#include <cmath>
 
+#include "finite.h"
 #include "llama-memory.h"
 #include "turns.h"
 
@@ -12,6 +14,10 @@
 #endif
 
 namespace {
+
+// Past this scale an adapter may overflow the cache, and the logits need not show it: rounding for
+// a quantized matrix turns NaN into 0.
+constexpr float max_trusted_scale = 8;
 
 // Without a pool, ggml starts and joins its threads for every graph.
 std::shared_ptr<ggml_threadpool> new_pool(int threads) {
@@ -42,10 +48,12 @@ void release_logits([[maybe_unused]] const lb_context & context) {
 
 bool stop_requested(void * stop) { return *static_cast<volatile int32_t *>(stop) != 0; }
 
-void fill(lb_context & context, const lb_span & span, const llama_token * tokens) {
+// Returns the batch index of the span's last token.
+int32_t fill(lb_context & context, const lb_span & span, const llama_token * tokens) {
+    int32_t index = -1;
     for (int32_t i = 0; i < span.n_tokens; i++) {
-        const int32_t   index = llama_batch_ext_add_token(context.batch.get(), span.seq, tokens[i]);
-        const llama_pos pos   = span.pos + i;
+        const llama_pos pos = span.pos + i;
+        index               = llama_batch_ext_add_token(context.batch.get(), span.seq, tokens[i]);
         if (index < 0) {
             throw lb::failure(LB_INVALID, "the batch is too large, or names an unknown token or sequence");
         }
@@ -58,6 +66,28 @@ void fill(lb_context & context, const lb_span & span, const llama_token * tokens
     if (context.outputs.size() > context.max_outputs) {
         throw lb::failure(LB_INVALID, "the batch asks for too many rows of logits");
     }
+    return index;
+}
+
+// NaN anywhere in a token's state reaches all of its logits, as NaN or, once rounded, as 0.
+bool is_usable(const float * row, int32_t n) {
+    return row[0] < INFINITY && std::any_of(row, row + n, [](float logit) { return logit != 0; });
+}
+
+void check_finite(lb_context & context, const std::vector<int32_t> & rows, const lb_span * spans, int32_t n_spans) {
+    for (const int32_t index : rows) {
+        const float * row = llama_get_logits_ith(context.raw.get(), index);
+        if (!row) {
+            throw lb::failure(LB_FAILED, "the model gave no logits");
+        } else if (!is_usable(row, context.n_vocab)) {
+            context.fail_not_finite();
+        }
+    }
+    for (int32_t i = 0; context.strong_adapters && i < n_spans; i++) {
+        if (!lb::is_finite(context.raw.get(), spans[i].seq)) {
+            context.fail_not_finite();
+        }
+    }
 }
 
 } // namespace
@@ -66,6 +96,11 @@ void lb_context::process() {
     const lb::turn turn(llama_n_threads(raw.get()), cpus, stop);
     // Only the CPU backend stops within a graph.
     check(stop_requested(stop) ? 2 : llama_process(raw.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()));
+}
+
+void lb_context::fail_not_finite() {
+    lb::zero_non_finite(raw.get());
+    throw lb::failure(lb_status(-5), "");
 }
 
 void lb_context::check(int32_t code) {
@@ -107,16 +142,23 @@ int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_spans, co
     const int32_t status = lb::guard([&] {
         context->outputs.clear();
         llama_batch_ext_clear(context->batch.get());
+        std::vector<int32_t> silent; // the last token of each span that has no output
         for (int32_t i = 0; i < n_spans; tokens += spans[i++].n_tokens) {
-            fill(*context, spans[i], tokens);
+            const int32_t last = fill(*context, spans[i], tokens);
+            if (!spans[i].n_outputs && last >= 0) {
+                silent.push_back(last);
+            }
+        }
+        // Those get a row too, or NaN in a prompt's first part would be found in another's step.
+        std::vector<int32_t> rows = context->outputs;
+        for (size_t i = 0; i < silent.size() && rows.size() < context->max_outputs; i++) {
+            llama_batch_ext_set_output_logits(context->batch.get(), silent[i], true);
+            rows.push_back(silent[i]);
         }
         context->process();
+        check_finite(*context, rows, spans, n_spans);
         for (size_t i = 0; logits && i < context->outputs.size(); i++) {
-            const float * row = lb_logits(context, int32_t(i));
-            if (!row) {
-                throw lb::failure(LB_FAILED, "the model gave no logits");
-            }
-            std::copy_n(row, context->n_vocab, logits + i * context->n_vocab);
+            std::copy_n(lb_logits(context, int32_t(i)), context->n_vocab, logits + i * context->n_vocab);
         }
     });
     if (status != LB_OK) {
@@ -148,5 +190,6 @@ int32_t lb_set_adapters(lb_context * context, llama_adapter_lora ** adapters, fl
         if (llama_set_adapters_lora(context->raw.get(), adapters, n, scales) != 0) {
             throw lb::failure(LB_FAILED, "the adapters could not be applied");
         }
+        context->strong_adapters = std::any_of(scales, scales + n, [](float scale) { return std::abs(scale) > max_trusted_scale; });
     });
 }

@@ -16,9 +16,12 @@ struct lb_context {
     size_t                           max_outputs;
     int32_t                          n_vocab;
     std::vector<int32_t>             outputs; // the batch index of each output of the last step
+    bool                             strong_adapters = false;
 
     // Runs the filled batch, or throws lb::failure.
     void process();
+    // Clears what a step left in the cache that is not finite, and throws the lb::failure for it.
+    [[noreturn]] void fail_not_finite();
     // Throws the lb::failure for a code of llama_process.
     static void check(int32_t code);
 };

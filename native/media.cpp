@@ -1,5 +1,6 @@
 // Images and audio, through mtmd.
 #include "context.h"
+#include "finite.h"
 #include "mtmd-helper.h"
 #include "turns.h"
 
@@ -62,5 +63,8 @@ int32_t lb_media_step(lb_context * context, mtmd_context * projector, const mtmd
         context->outputs.clear();
         lb_context::check(mtmd_helper_decode_image_chunk(projector, raw, chunk, mtmd_batch_get_output_embd(batch.get(), chunk),
                                                          pos, seq, int32_t(llama_n_batch(raw)), &pos, nullptr, nullptr));
+        if (!lb::is_finite(raw, seq)) { // a chunk has no logits that would show it
+            context->fail_not_finite();
+        }
     });
 }

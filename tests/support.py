@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -121,6 +122,36 @@ def rewrite_gguf(source, target, metadata=None, tensors=None, **options):
     return target
 
 
+def write_adapter(path, architecture, pairs):
+    """A LoRA adapter with an alpha of 8. `pairs` has the matrices A and B for each weight's name."""
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 8)
+    for name, (a, b) in pairs.items():
+        writer.add_tensor(f"{name}.lora_a", a)
+        writer.add_tensor(f"{name}.lora_b", b)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def random_adapter(path, model_path, names, size):
+    """An adapter of rank 4, with values of about `size`, for the weights whose names match."""
+    reader, random = gguf.GGUFReader(model_path), np.random.default_rng(0)
+    pairs = {
+        tensor.name: [
+            random.normal(0, size, shape).astype(np.float32)
+            for shape in [(4, tensor.shape[0]), (tensor.shape[1], 4)]
+        ]
+        for tensor in reader.tensors
+        if re.search(rf"\.({names})\.weight", tensor.name)
+    }
+    return write_adapter(path, reader.fields["general.architecture"].contents(), pairs)
+
+
 def skip_unless_served(name):
     """For models that a hub mirror may refuse."""
     try:
@@ -131,12 +162,12 @@ def skip_unless_served(name):
         pytest.skip(str(error))
 
 
-def until(condition, patience=60):
+def until(condition, patience=60, pause=0.02):
     """Wait for something that another thread or process does."""
     deadline = time.monotonic() + patience
     while not condition():
         assert time.monotonic() < deadline, "it did not happen"
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 def free_port():

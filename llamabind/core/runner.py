@@ -1,7 +1,7 @@
 """One native context, with no lock and no record of its tokens. Its owner provides both."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,10 @@ class PoolFull(Exception):
 
 class Stopped(Exception):
     """The stop flag ended the step part of the way."""
+
+
+class NotFinite(NativeError):
+    """The step ran to its end, and gave NaN or infinities. They are gone from the cache."""
 
 
 class Span(NamedTuple):
@@ -72,6 +76,7 @@ class Runner:
         learned = not weights.rotary and not weights.recurrent
         self.max_length: int = min(self.n_ctx, (learned and weights.n_ctx_train) or MAX_N_CTX)
         # Whether part of a sequence's past is overwritten, so that it cannot simply go back.
+        self.recurrent = weights.recurrent
         self.forgets = weights.recurrent or weights.window > 0
         # Even so, it can take back the end of a step in which the sequence had this few tokens.
         self.undoable: int = lib.llama_n_rs_seq(self.raw) + 1 if weights.recurrent else self.n_batch
@@ -79,7 +84,7 @@ class Runner:
     def step(
         self, spans: Sequence[Span], draws: Any = (), logits: NDArray[np.float32] | None = None
     ) -> None:
-        """Run one batch. After a failure other than `PoolFull`, `repair` each sequence."""
+        """Run one batch. After a failure other than `PoolFull`, see `spoilt_by`."""
         out = ffi.NULL if logits is None else ffi.from_buffer("float[]", logits)
         self.check(lib.lb_step(self.context, *packed(spans), draws, len(draws), out))
 
@@ -97,6 +102,11 @@ class Runner:
         if status in (lib.LB_FULL, lib.LB_ABORTED):
             native.sync_logs(logging.DEBUG)  # llama.cpp warns of what is routine for us
             raise PoolFull if status == lib.LB_FULL else Stopped
+        if status == -5:
+            raise NotFinite(
+                "The model gave no usable logits: its values are not finite. Lower the scale of "
+                "any adapter; otherwise its weights may be damaged."
+            )
         if status != lib.LB_OK:
             raise NativeError(f"The model failed to run: {native.reason()}")
         native.sync_logs()
@@ -116,9 +126,21 @@ class Runner:
         lib.llama_memory_seq_rm(self._memory, seq, -1, -1)
         return 0
 
-    def repair(self, seq: int, length: int) -> int:
-        """`truncate` after a broken step, which may have half written a recurrent state."""
-        return self.truncate(seq, 0 if self.weights.recurrent else length)
+    def moves_idle_states(self, seqs: Collection[int]) -> bool:
+        """Whether a step over these sequences may move the recurrent states of others.
+
+        llama.cpp puts a step's states side by side. It notes the moves before the graph makes them.
+        """
+        return self.recurrent and len(seqs) > 1
+
+    def spoilt_by(self, error: BaseException, seqs: Collection[int]) -> Collection[int]:
+        """The sequences to mend after a step over `seqs` has failed.
+
+        Each must be truncated to what it held before. A recurrent state cannot be, and is lost.
+        """
+        if self.moves_idle_states(seqs) and not isinstance(error, NotFinite):
+            return range(self.n_seq)
+        return seqs
 
     def share(self, source: int, target: int) -> None:
         """Let `target` refer to all of `source`."""

@@ -56,8 +56,9 @@ class Sequences:
                 self.runner.step(piece, logits=logits[row:])
                 row += sum(span.n_outputs for span in piece)
         except BaseException as error:
-            for seq in ends:
-                self.cached[seq] = self.runner.repair(seq, self.cached[seq])
+            for seq in ends if isinstance(error, PoolFull) else self.runner.spoilt_by(error, ends):
+                kept = 0 if self.runner.recurrent else self.cached[seq]
+                self.cached[seq] = self.runner.truncate(seq, kept)
             if isinstance(error, PoolFull):
                 raise self._overflow(parts) from None
             raise
@@ -94,7 +95,9 @@ class Sequences:
                 first_output = max(start, silent)
                 end = min(len(tokens), start + room, first_output + rows)
                 piece.append(Span(seq, pos + start, tokens[start:end], max(0, end - first_output)))
-                room, rows, start = room - (end - start), rows - piece[-1].n_outputs, end
+                room -= end - start
+                rows -= max(1, piece[-1].n_outputs)  # the shim checks a row of every span
+                start = end
         yield piece
 
     def _overflow(self, parts: list[tuple[int, list[int], int]]) -> ContextOverflowError:

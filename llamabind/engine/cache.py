@@ -18,10 +18,10 @@ MAX_CHECKPOINTS = 8  # in a slot
 class Pool(Protocol):
     n_seq: int
     forgets: bool
+    recurrent: bool
 
     def share(self, source: int, target: int) -> None: ...
     def truncate(self, seq: int, length: int) -> int: ...
-    def repair(self, seq: int, length: int) -> int: ...
     def snapshot(self, seq: int, *, partial: bool = False) -> Any: ...
     def restore(self, seq: int, data: Any, *, partial: bool = False) -> bool: ...
 
@@ -75,18 +75,24 @@ class Cache:
         else:
             slot = min((s for s in self.slots if not s.busy), key=lambda s: s.used)
             if source:
-                self._rewind(source, slot, length)
+                self._rewind(source, slot, length, self._state_at(source, length))
             else:
                 self.clear(slot)
         slot.scope, slot.busy = scope, True
         return slot
 
-    def _rewind(self, source: Slot, slot: Slot, length: int) -> None:
-        pool, state = self.pool, None
-        if pool.forgets:
-            # Even at the end: shared cells would stay pinned in a sliding window's small pool.
-            whole = length == len(source.tokens)
-            state = pool.snapshot(source.seq, partial=True) if whole else source.checkpoints[length]
+    def _state_at(self, slot: Slot, length: int) -> Sized | None:
+        """What a model that `forgets` has overwritten since it held `length` of the slot's tokens."""
+        if not self.pool.forgets:
+            return None
+        if length < len(slot.tokens):
+            return slot.checkpoints[length]
+        # Even at the end: shared cells would stay pinned in a sliding window's small pool.
+        state: Sized = self.pool.snapshot(slot.seq, partial=True)
+        return state
+
+    def _rewind(self, source: Slot, slot: Slot, length: int, state: Sized | None) -> None:
+        pool = self.pool
         if slot is not source:
             pool.share(source.seq, slot.seq)
         slot.tokens = source.tokens[:length]
@@ -103,8 +109,14 @@ class Cache:
         slot.tokens, slot.checkpoints, slot.used = [], {}, 0
 
     def repair(self, slot: Slot) -> None:
-        """After a step that broke off."""
-        if not self.pool.repair(slot.seq, position(slot.tokens, len(slot.tokens))):
+        """Take back what a broken step added. A recurrent state returns to its last checkpoint."""
+        if not self.pool.recurrent:
+            if not self.pool.truncate(slot.seq, position(slot.tokens, len(slot.tokens))):
+                self.clear(slot)
+        elif slot.checkpoints:
+            latest = max(slot.checkpoints)
+            self._rewind(slot, slot, latest, slot.checkpoints[latest])
+        else:
             self.clear(slot)
 
     def evict(self) -> bool:

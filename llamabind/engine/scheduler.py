@@ -118,9 +118,10 @@ class Scheduler(Generic[J]):
                 first_output + rows,
                 *marks,
             )
-            if end > start:
+            if end > start and rows:
                 plan[job] = Piece(start, end, max(0, end - first_output))
-                room, rows = room - (end - start), rows - plan[job].n_outputs
+                room -= end - start
+                rows -= max(1, plan[job].n_outputs)  # the shim checks a row of every piece
                 chunk -= (end - start) * reading
         # In any other order, llama.cpp swaps whole rows of logits afterwards.
         return dict(sorted(plan.items(), key=lambda item: item[0].slot.seq if item[0].slot else 0))

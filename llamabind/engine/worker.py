@@ -172,8 +172,10 @@ class Worker:
                 self._sweep()
 
     def _evaluate(self, plan: dict[Task, Piece], drafts: dict[Task, Draft], draws: Any) -> bool:
+        seqs = [task.slot.seq for task in plan if task.slot]
         with self._stop_lock:
-            self._running = list(plan)
+            # Breaking such a step off would cost the idle sequences their states.
+            self._running = [] if self.runner.moves_idle_states(seqs) else list(plan)
             self.runner.stop[0] = 0
         if self._life.closed:
             return False
@@ -196,10 +198,10 @@ class Worker:
                     ContextOverflowError("The KV cache is full. Raise n_ctx.")
                 )
         except (Stopped, NativeError) as error:
-            for task in plan:
-                if task.slot:
-                    self.cache.repair(task.slot)
-                if isinstance(error, NativeError):
+            for seq in self.runner.spoilt_by(error, seqs):
+                self.cache.repair(self.cache.slots[seq])
+            if isinstance(error, NativeError):
+                for task in plan:
                     task.suspect = True  # each runs alone next, to find whose fault it is
                     if len(plan) == 1:
                         task.reply.fail(error)

@@ -6,7 +6,7 @@ import llamabind as lb
 from tests import checkpoints
 from tests.core.test_context import TOKENS, assert_close, fresh_logits
 from tests.engine.test_cache import checked, start
-from tests.support import rewrite_gguf, tiny_path
+from tests.support import rewrite_gguf, tiny_path, write_adapter
 
 PROMPT = TOKENS[:40]
 
@@ -24,25 +24,14 @@ def models(tmp_path_factory):
     }
     deltas = {}
     for seed, name in enumerate("ab"):
-        random, writer = (
-            np.random.default_rng(seed),
-            gguf.GGUFWriter(folder / f"{name}.gguf", "qwen2"),
-        )
-        writer.add_type("adapter")
-        writer.add_string("adapter.type", "lora")
-        writer.add_float32("adapter.lora.alpha", 8)
+        random, pairs = np.random.default_rng(seed), {}
         for key, weight in weights.items():
-            a, b = (
+            pairs[key] = a, b = [
                 random.normal(0, 0.15, s).astype(np.float32)
                 for s in [(4, weight.shape[1]), (len(weight), 4)]
-            )
-            writer.add_tensor(f"{key}.lora_a", a)
-            writer.add_tensor(f"{key}.lora_b", b)
+            ]
             deltas[name, key] = 8 / 4 * b @ a
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        write_adapter(folder / f"{name}.gguf", "qwen2", pairs)
 
     def merged(**scales):
         tensors = {

@@ -45,7 +45,8 @@ def _encode(value: Any) -> Any:
         return {"Path": os.path.abspath(os.path.expanduser(os.fsdecode(value)))}
     name = type(value).__name__
     if isinstance(value, BaseException):
-        return {"error": [name, str(value)] if name in _ERRORS else ["NativeError", repr(value)]}
+        known = [kind.__name__ for kind in type(value).__mro__ if kind in _ERRORS.values()]
+        return {"error": [known[0], str(value)] if known else ["NativeError", repr(value)]}
     if _CLASSES.get(name) is type(value):
         return {name: [_encode(getattr(value, field.name)) for field in dataclasses.fields(value)]}
     raise InvalidInputError(

@@ -68,7 +68,7 @@ class _Paired:
 
     def __init__(self, target: Runner, heads: Runner) -> None:
         self._target, self._heads = target, heads
-        self.n_seq, self.forgets = target.n_seq, target.forgets
+        self.n_seq, self.forgets, self.recurrent = target.n_seq, target.forgets, target.recurrent
 
     def share(self, source: int, target: int) -> None:
         self._target.share(source, target)
@@ -76,11 +76,6 @@ class _Paired:
 
     def truncate(self, seq: int, length: int) -> int:
         kept = self._target.truncate(seq, length)
-        self._heads.truncate(seq, kept)
-        return kept
-
-    def repair(self, seq: int, length: int) -> int:
-        kept = self._target.repair(seq, length)
         self._heads.truncate(seq, kept)
         return kept
 
