@@ -3,8 +3,8 @@
 import functools
 import os
 import threading
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable
+from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,21 @@ from llamabind.text import utf8_decoder
 
 _QUICK = 16  # tokens that are not worth a thread to keep Ctrl-C prompt
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _exclusive(
+    method: Callable[Concatenate["Context", P], T],
+) -> Callable[Concatenate["Context", P], T]:
+    """Make a method run as the context's one user."""
+
+    @functools.wraps(method)
+    def wrapper(self: "Context", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._use(functools.partial(method, self, *args, **kwargs))
+
+    return wrapper
+
 
 class Context(Handle):
     """A KV cache and the threads that fill it, for one user at a time. See `Model.context`."""
@@ -35,11 +50,14 @@ class Context(Handle):
         self._model, self._weights, self._settings = model, weights, settings
         self._stream: tuple[object, int] | None = None  # the open stream, and its thread
         self._life = Lifetime("Context", model._life)
-        with self._life.building():
-            weights.require("a text generator")
-            self._runner = Runner(self._life, weights, weights.plan(settings))
-            self._runner.adapt(settings.blend)
-            self._held = Sequences(self._runner)
+        self._runner = self._life.build(self._new_runner)
+        self._held = Sequences(self._runner)
+
+    def _new_runner(self) -> Runner:
+        self._weights.require("a text generator")
+        runner = Runner(self._life, self._weights, self._weights.plan(self._settings))
+        runner.adapt(self._settings.blend)
+        return runner
 
     @property
     def n_ctx(self) -> int:
@@ -55,31 +73,31 @@ class Context(Handle):
     @property
     def memory(self) -> Memory:
         self._life.check()
-        return Memory(self._use)
+        return Memory(self._use, self._held)
 
+    @_exclusive
     def decode(self, tokens_or_batch: Iterable[int] | Batch) -> None:
         """Evaluate a batch, or append tokens to sequence 0. After an error nothing was added."""
-        with self._use() as held:
-            if not isinstance(batch := tokens_or_batch, Batch):
-                tokens, batch = batch, Batch()
-                batch.add(tokens)
-            if not batch._parts:
-                raise InvalidInputError("The batch is empty. Add tokens to it first.")
-            size = self._weights.vocab.size
-            self._append(
-                [(check_seq(held, s), checks.tokens(t, size), n) for s, t, n in batch._parts]
-            )
+        held = self._held
+        if not isinstance(batch := tokens_or_batch, Batch):
+            tokens, batch = batch, Batch()
+            batch.add(tokens)
+        if not batch._parts:
+            raise InvalidInputError("The batch is empty. Add tokens to it first.")
+        size = self._weights.vocab.size
+        self._append([(check_seq(held, s), checks.tokens(t, size), n) for s, t, n in batch._parts])
 
+    @_exclusive
     def logits(self, index: int = -1) -> NDArray[np.float32]:
         """A copy of one output of the last decode: a score for each token of the vocabulary."""
-        with self._use():
-            return self._row(index).copy()
+        return self._row(index).copy()
 
+    @_exclusive
     def sample(self, sampler: Sampler, index: int = -1) -> int:
         """Pick a token from one output of the last decode. The sampler records it."""
-        with self._use():
-            return self._sample(self._check_sampler(sampler), index)
+        return self._sample(self._check_sampler(sampler), index)
 
+    @_exclusive
     def stream(
         self,
         prompt: str | Iterable[int],
@@ -92,46 +110,48 @@ class Context(Handle):
 
         It ends at an end-of-generation token, at `max_tokens` or when the context is full.
         """
-        with self._use() as held:
-            vocab = self._weights.vocab
-            limit = self.n_ctx if max_tokens is None else checks.integer("max_tokens", max_tokens)
-            checks.flag("parse_special", parse_special)
-            if isinstance(prompt, str):
-                tokens = vocab.tokenize(prompt, False, parse_special)
-                if tokens and not held.tokens[0]:
-                    tokens = vocab.begin(tokens)
-            else:
-                tokens = checks.tokens(prompt, vocab.size)
-            if not tokens and not held.tokens[0]:
-                raise InvalidInputError("The prompt and the context are both empty. Give a prompt.")
-            if sampler is None:
-                sampler = Sampler(self._model, self._weights, [Greedy()])
-            return self._generate(tokens, self._check_sampler(sampler), limit, held.edits)
+        held = self._held
+        vocab = self._weights.vocab
+        limit = self.n_ctx if max_tokens is None else checks.integer("max_tokens", max_tokens)
+        checks.flag("parse_special", parse_special)
+        if isinstance(prompt, str):
+            tokens = vocab.tokenize(prompt, False, parse_special)
+            if tokens and not held.tokens[0]:
+                tokens = vocab.begin(tokens)
+        else:
+            tokens = checks.tokens(prompt, vocab.size)
+        if not tokens and not held.tokens[0]:
+            raise InvalidInputError("The prompt and the context are both empty. Give a prompt.")
+        if sampler is None:
+            sampler = Sampler(self._model, self._weights, [Greedy()])
+        return self._generate(tokens, self._check_sampler(sampler), limit, held.edits)
 
+    @_exclusive
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write every sequence to a file, atomically."""
-        with self._use() as held:
-            used = max((seq + 1 for seq, tokens in enumerate(held.tokens) if tokens), default=0)
-            follows = held.continues_first or held.logits_due
-            header = {
-                "kind": "context",
-                "sequences": held.tokens[:used],
-                "continues_first": follows,
-            }
-            blobs = [functools.partial(self._runner.snapshot, seq) for seq in range(used)]
-            last_row = held.logits[-1:].ravel().view(np.uint8).copy
-            settings = self._settings.cache_format()
-            statefile.write(
-                checks.path("path", path), self._weights, settings, header, [*blobs, last_row]
-            )
+        held = self._held
+        used = max((seq + 1 for seq, tokens in enumerate(held.tokens) if tokens), default=0)
+        follows = held.continues_first or held.logits_due
+        header = {
+            "kind": "context",
+            "sequences": held.tokens[:used],
+            "continues_first": follows,
+        }
+        blobs = [functools.partial(self._runner.snapshot, seq) for seq in range(used)]
+        last_row = held.logits[-1:].ravel().view(np.uint8).copy
+        settings = self._settings.cache_format()
+        statefile.write(
+            checks.path("path", path), self._weights, settings, header, [*blobs, last_row]
+        )
 
+    @_exclusive
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replace every sequence with those in a saved file. After an error nothing has changed."""
-        with self._use() as held:
-            settings = self._settings.cache_format()
-            state = statefile.read(checks.path("path", path), self._weights, settings, "context")
-            self._check_room(state.sequences)
-            held.restore(state)
+        held = self._held
+        settings = self._settings.cache_format()
+        state = statefile.read(checks.path("path", path), self._weights, settings, "context")
+        self._check_room(state.sequences)
+        held.restore(state)
 
     def _check_room(self, sequences: list[list[int]]) -> None:
         if len(sequences) > self.n_seq:
@@ -142,13 +162,17 @@ class Context(Handle):
                 f"The saved state has {cells} tokens, and n_ctx is {self.n_ctx}. Raise n_ctx."
             )
 
-    @contextmanager
-    def _use(self, stream: object = None) -> Iterator[Sequences]:
-        with self._life.use(alone=True):
+    def _use(self, work: Callable[[], T], stream: object = None) -> T:
+        """Run some work as the context's one user, which may be the open stream."""
+
+        def run() -> T:
             current = self._stream
             if current and current[0] is not stream and current[1] != threading.get_ident():
                 raise BusyError("Another thread is streaming from this Context. Close that stream.")
-            yield self._held
+            self._held.recover()
+            return work()
+
+        return self._life.run(run, alone=True)
 
     def _append(self, parts: list[tuple[int, list[int], int]]) -> None:
         held = self._held
@@ -167,21 +191,11 @@ class Context(Handle):
     def _row(self, index: int) -> NDArray[np.float32]:
         held = self._held
         if held.logits_due:  # loaded state whose logits this engine cannot use
-            self._repeat_last()
+            self._append([(0, [], 1)])
         if not (rows := len(held.logits)):
             raise InvalidInputError("There are no logits. Decode a token that asks for them first.")
         row: NDArray[np.float32] = held.logits[checks.integer("index", index, -rows, rows - 1)]
         return row
-
-    def _repeat_last(self) -> None:
-        tokens = self._held.tokens[0]
-        last = tokens[-1]
-        self._held.remove(0, len(tokens) - 1, len(tokens))
-        try:
-            self._append([(0, [last], 1)])
-        except BaseException:
-            tokens.append(last)
-            raise
 
     def _check_sampler(self, sampler: Sampler) -> Sampler:
         if not isinstance(sampler, Sampler):
@@ -192,29 +206,33 @@ class Context(Handle):
         return sampler
 
     def _sample(self, sampler: Sampler, index: int) -> int:
-        with sampler._life.use(alone=True):
-            return sampler._chain.draw(self._row(index))
+        return sampler._life.run(lambda: sampler._chain.draw(self._row(index)), alone=True)
 
     def _generate(
         self, prompt: list[int], sampler: Sampler, limit: int, edits: int
     ) -> Generator[str, None, None]:
-        vocab, decoder, me = self._weights.vocab, utf8_decoder(), object()
+        held, decoder, me = self._held, utf8_decoder(), object()
+
+        def advance(first: bool) -> bytes | None:
+            """The bytes that one more step adds, or None at the end."""
+            nonlocal edits
+            if held.edits != edits:
+                raise BusyError("The Context was changed under this stream. Start another.")
+            self._stream = me, threading.get_ident()
+            piece: bytes | None = b""
+            if not first:
+                token = self._next(sampler)
+                piece = None if token is None else self._weights.vocab.piece(token)
+            elif prompt or not held.continues_first:
+                self._append([(0, prompt, 1)])
+            edits = held.edits
+            return piece
+
         try:
             for step in range(limit + 1):
-                with self._use(me) as held:
-                    if held.edits != edits:
-                        raise BusyError("The Context was changed under this stream. Start another.")
-                    self._stream = me, threading.get_ident()
-                    piece = b""
-                    if step:
-                        if (token := self._next(sampler)) is None:
-                            break
-                        piece = vocab.piece(token)
-                    elif prompt:
-                        self._append([(0, prompt, 1)])
-                    elif not held.continues_first:
-                        self._repeat_last()
-                    edits = held.edits
+                piece = self._use(functools.partial(advance, step == 0), me)
+                if piece is None:
+                    break
                 if text := decoder.decode(piece):
                     yield text
         finally:

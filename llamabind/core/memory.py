@@ -1,23 +1,30 @@
 """`Context.memory`."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from typing import Protocol, TypeVar
 
 from llamabind import checks
 from llamabind.core.sequences import Sequences
 from llamabind.errors import InvalidInputError
 
+T = TypeVar("T")
+
+
+class Use(Protocol):
+    """Runs some work as the context's one user."""
+
+    def __call__(self, work: Callable[[], T]) -> T: ...
+
 
 class Memory:
     """The sequences in a context's KV cache. Positions count tokens from 0."""
 
-    def __init__(self, use: Callable[[], AbstractContextManager[Sequences]]) -> None:
-        self._use = use
+    def __init__(self, use: Use, held: Sequences) -> None:
+        self._use, self._held = use, held
 
     def tokens(self, seq: int = 0) -> list[int]:
         """The tokens that a sequence holds."""
-        with self._use() as held:
-            return list(held.tokens[check_seq(held, seq)])
+        return self._use(lambda: list(self._tokens(seq)))
 
     def remove(
         self, seq: int = 0, start: int = 0, end: int | None = None, *, shift: bool = False
@@ -27,33 +34,39 @@ class Memory:
         Tokens after `end` move up, and are evaluated again by the next decode. `shift=True` moves
         their cache instead, which is quick but keeps a trace of what was removed.
         """
-        with self._use() as held:
-            length = len(held.tokens[check_seq(held, seq)])
-            end = length if end is None else checks.integer("end", end, 0, length)
-            start = checks.integer("start", start, 0, end)
-            (held.shift if checks.flag("shift", shift) else held.remove)(seq, start, end)
+
+        def remove() -> None:
+            last = self._end(seq, end)
+            first = checks.integer("start", start, 0, last)
+            edit = self._held.shift if checks.flag("shift", shift) else self._held.remove
+            edit(seq, first, last)
+
+        self._use(remove)
 
     def copy(self, source: int, target: int, end: int | None = None) -> None:
         """Replace sequence `target` with the first `end` tokens of `source`, sharing their cache."""
-        with self._use() as held:
-            if check_seq(held, source) == check_seq(held, target):
+
+        def copy() -> None:
+            if check_seq(self._held, source) == check_seq(self._held, target):
                 raise InvalidInputError("source and target must be different sequences.")
-            length = len(held.tokens[source])
-            held.copy(
-                source, target, length if end is None else checks.integer("end", end, 0, length)
-            )
+            self._held.copy(source, target, self._end(source, end))
+
+        self._use(copy)
 
     def keep(self, seq: int) -> None:
         """Empty every sequence but this one."""
-        with self._use() as held:
-            for other in set(range(len(held.tokens))) - {check_seq(held, seq)}:
-                held.remove(other, 0, len(held.tokens[other]))
+        self._use(lambda: self._held.clear(but=check_seq(self._held, seq)))
 
     def clear(self) -> None:
         """Empty every sequence."""
-        with self._use() as held:
-            for seq, tokens in enumerate(held.tokens):
-                held.remove(seq, 0, len(tokens))
+        self._use(self._held.clear)
+
+    def _tokens(self, seq: int) -> list[int]:
+        return self._held.tokens[check_seq(self._held, seq)]
+
+    def _end(self, seq: int, end: int | None) -> int:
+        length = len(self._tokens(seq))
+        return length if end is None else checks.integer("end", end, 0, length)
 
 
 def check_seq(held: Sequences, seq: int) -> int:

@@ -18,7 +18,7 @@ from llamabind.errors import InvalidInputError
 from llamabind.files.header import read_header, read_model
 from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Located, Source, check_digests, locate, verify
-from llamabind.runtime.lifetime import Handle, Lifetime
+from llamabind.runtime.lifetime import Handle, Lifetime, keeps_open
 
 
 class Model(Handle):
@@ -69,8 +69,9 @@ class Model(Handle):
 
         self._life = Lifetime("Model")
         self._life.survives_fork = not placement.gpus
-        with self._life.building():
-            self._weights = Weights(self._life, headers, placement, adapter_headers, find_projector)
+        self._weights = self._life.build(
+            lambda: Weights(self._life, headers, placement, adapter_headers, find_projector)
+        )
 
     @property
     def _open(self) -> Weights:
@@ -104,30 +105,29 @@ class Model(Handle):
     @property
     def layer_devices(self) -> tuple[str, ...]:
         """The device that holds each layer."""
-        with self._life.use():
-            return self._weights.layer_devices()
+        return self._life.run(self._weights.layer_devices)
 
+    @keeps_open
     def tokenize(
         self, text: str, *, add_special: bool = True, parse_special: bool = False
     ) -> list[int]:
         """`add_special` adds BOS or EOS as the model wants; `parse_special` reads control tokens."""
-        with self._life.use():
-            flags = (
-                checks.flag("add_special", add_special),
-                checks.flag("parse_special", parse_special),
-            )
-            return self._weights.vocab.tokenize(text, *flags)
+        flags = (
+            checks.flag("add_special", add_special),
+            checks.flag("parse_special", parse_special),
+        )
+        return self._weights.vocab.tokenize(text, *flags)
 
+    @keeps_open
     def detokenize(self, tokens: Iterable[int], *, special: bool = False) -> str:
         """`special` writes control tokens out."""
-        with self._life.use():
-            ids = checks.tokens(tokens, self.n_vocab)
-            return self._weights.vocab.detokenize(ids, checks.flag("special", special))
+        ids = checks.tokens(tokens, self.n_vocab)
+        return self._weights.vocab.detokenize(ids, checks.flag("special", special))
 
+    @keeps_open
     def is_eog(self, token: int) -> bool:
         """Whether the token ends a generation."""
-        with self._life.use():
-            return self._weights.vocab.is_eog(checks.integer("token", token, 0, self.n_vocab - 1))
+        return self._weights.vocab.is_eog(checks.integer("token", token, 0, self.n_vocab - 1))
 
     def context(
         self,

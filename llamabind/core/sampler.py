@@ -16,17 +16,17 @@ class Sampler(Handle):
         self._model, self._weights = model, weights
         self._life = Lifetime("Sampler", model._life)
         self._life.survives_fork = True
-        with self._life.building():
-            self._chain = Chain(weights, check_steps(steps, weights.vocab.size))
-            raw = self._chain.raw
-            self._life.on_free.append(lambda: ffi.release(raw))
+        self._chain = self._life.build(
+            lambda: Chain(weights, check_steps(steps, weights.vocab.size))
+        )
+        raw = self._chain.raw
+        self._life.on_free.append(lambda: ffi.release(raw))
 
     def accept(self, tokens: Iterable[int]) -> None:
         """Record tokens that were chosen elsewhere. `Context.sample` records its own."""
-        with self._life.use(alone=True):
-            self._chain.accept(checks.tokens(tokens, self._weights.vocab.size))
+        size = self._weights.vocab.size
+        self._life.run(lambda: self._chain.accept(checks.tokens(tokens, size)), alone=True)
 
     def reset(self) -> None:
         """Forget the accepted tokens, and restart grammars and random generators."""
-        with self._life.use(alone=True):
-            self._chain.reset()
+        self._life.run(self._chain.reset, alone=True)

@@ -2,19 +2,23 @@
 
 The tokens are the truth. The cache holds a prefix of each sequence, and whatever it has lost, or
 could not be made to hold, is evaluated again when that sequence is next used.
+
+An edit names the sequences that it may leave out of step before it starts, and changes their tokens
+in one assignment. So one that Ctrl-C cuts short has happened whole or not at all, once `recover` ran.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llamabind.core.runner import PoolFull, Runner, Span
+from llamabind.core.runner import PoolFull, Runner, Span, Stopped
 from llamabind.core.statefile import State
-from llamabind.errors import ContextOverflowError, InvalidInputError
+from llamabind.errors import ContextOverflowError, InvalidInputError, NativeError
 from llamabind.prefix import common_length, distinct_cells
 
 MAX_LOGIT_BYTES = 4 << 30
+_NO_LOGITS = np.empty((0, 0), np.float32)
 
 
 class Sequences:
@@ -23,64 +27,89 @@ class Sequences:
         self.tokens: list[list[int]] = [[] for _ in range(runner.n_seq)]
         self.cached = [0] * runner.n_seq
         self.edits = 0
+        self._unsettled: Collection[int] = ()
         self.forget_logits()
 
+    def recover(self) -> None:
+        """Drop the caches that an interrupted edit was changing."""
+        for seq in self._unsettled:
+            self.cached[seq] = self.runner.truncate(seq, 0)
+        self._unsettled = ()
+
     def forget_logits(self) -> None:
-        self.logits: NDArray[np.float32] = np.empty((0, 0), np.float32)
+        self.logits: NDArray[np.float32] = _NO_LOGITS
         self.continues_first = False  # whether the last row follows the end of sequence 0
         self.logits_due = False  # whether that row is wanted, and has yet to be computed
         self.edits += 1
 
     def append(self, parts: list[tuple[int, list[int], int]]) -> None:
-        """Evaluate (sequence, tokens, outputs) parts: all of them or, on any error, none."""
+        """Evaluate (sequence, tokens, outputs) parts: all of them or, on any error, none.
+
+        A part with no tokens evaluates its sequence's last token again, for its logits.
+        """
         n_vocab, n_outputs = self.runner.weights.vocab.size, sum(part[2] for part in parts)
         if n_outputs * n_vocab * 4 > MAX_LOGIT_BYTES:
             raise InvalidInputError(
                 f"{n_outputs:,} rows of logits are over the limit of {MAX_LOGIT_BYTES >> 30} GiB. "
                 "Decode fewer tokens at a time."
             )
-        ends: dict[int, int] = {}
-        spans = []
-        for seq, tokens, outputs in parts:
-            if seq not in ends:
-                ends[seq] = len(self.tokens[seq])
-                spans += self._lost(seq)
-            spans.append(Span(seq, ends[seq], tokens, outputs))
-            ends[seq] += len(tokens)
+        extended = list(self.tokens)
+        for seq, tokens, _ in parts:
+            extended[seq] = extended[seq] + tokens
+        ends = {seq: len(extended[seq]) for seq, _, _ in parts}
         if max(ends.values()) > self.runner.max_length:
             raise self._overflow(parts)
+        continues_first = parts[-1][0] == 0 and parts[-1][2] > 0
 
+        everything = range(self.runner.n_seq)
+        self._unsettled = everything if self.runner.moves_idle_states(ends) else ends
         logits, row = np.empty((n_outputs, n_vocab), np.float32), 0
         try:
-            for piece in self._pieces(spans):
+            for piece in self._pieces(self._spans(parts)):
                 self.runner.step(piece, logits=logits[row:])
                 row += sum(span.n_outputs for span in piece)
-        except BaseException as error:
+        except (PoolFull, Stopped, NativeError) as error:
             for seq in ends if isinstance(error, PoolFull) else self.runner.spoilt_by(error, ends):
                 kept = 0 if self.runner.recurrent else self.cached[seq]
                 self.cached[seq] = self.runner.truncate(seq, kept)
+            self._unsettled = ()
             if isinstance(error, PoolFull):
                 raise self._overflow(parts) from None
             raise
-        for seq, tokens, _ in parts:
-            self.tokens[seq] += tokens
-            self.cached[seq] = ends[seq]
-        self.logits, self.continues_first = logits, parts[-1][0] == 0 and parts[-1][2] > 0
-        self.logits_due = False
+        for seq, end in ends.items():
+            self.cached[seq] = end
+        self.tokens, self.logits = extended, logits
+        self.continues_first, self.logits_due = continues_first, False
         self.edits += 1
+        self._unsettled = ()
 
-    def _lost(self, seq: int) -> list[Span]:
-        """What must be evaluated again, once any other sequence has lent what it can."""
-        tokens = self.tokens[seq]
-        if self.cached[seq] == len(tokens):
-            return []
-        if not self.runner.forgets:
-            for other, theirs in enumerate(self.tokens):
-                length = min(common_length(tokens, theirs), self.cached[other])
-                if length > self.cached[seq]:
-                    self.runner.share(other, seq)
-                    self.cached[seq] = self.runner.truncate(seq, length)
-        return [Span(seq, self.cached[seq], tokens[self.cached[seq] :], 0)]
+    def _spans(self, parts: list[tuple[int, list[int], int]]) -> list[Span]:
+        """The parts at their positions, each sequence's behind what its cache has lost."""
+        positions: dict[int, int] = {}
+        spans = []
+        for seq, tokens, n_outputs in parts:
+            if seq not in positions:
+                held = self.tokens[seq]
+                if not tokens:
+                    held, tokens = held[:-1], held[-1:]
+                self._borrow(seq, held)
+                spans.append(Span(seq, self.cached[seq], held[self.cached[seq] :], 0))
+                positions[seq] = len(held)
+            spans.append(Span(seq, positions[seq], tokens, n_outputs))
+            positions[seq] += len(tokens)
+        return spans
+
+    def _borrow(self, seq: int, tokens: list[int]) -> None:
+        """Make the sequence's cache as long a prefix of `tokens` as can be had without a step."""
+        if self.cached[seq] > len(tokens):
+            self.cached[seq] = self.runner.truncate(seq, len(tokens))
+        if self.cached[seq] == len(tokens) or self.runner.forgets:
+            return
+        for other, theirs in enumerate(self.tokens):
+            length = min(common_length(tokens, theirs), self.cached[other])
+            if length > self.cached[seq]:
+                self.runner.share(other, seq)
+                self.cached[seq] = self.runner.truncate(seq, length)
 
     def _pieces(self, spans: list[Span]) -> Iterator[list[Span]]:
         """Batches within the context's limits on tokens and outputs."""
@@ -110,9 +139,19 @@ class Sequences:
     def remove(self, seq: int, start: int, end: int) -> None:
         if start < end:
             self.forget_logits()
+            self._unsettled = [seq]
             if start < self.cached[seq]:
                 self.cached[seq] = self.runner.truncate(seq, start)
             del self.tokens[seq][start:end]
+            self._unsettled = ()
+
+    def clear(self, but: int | None = None) -> None:
+        emptied = [seq for seq, tokens in enumerate(self.tokens) if tokens and seq != but]
+        if emptied:
+            self.forget_logits()
+            self._unsettled = emptied
+            self.tokens = [t if seq == but else [] for seq, t in enumerate(self.tokens)]
+            self.recover()
 
     def shift(self, seq: int, start: int, end: int) -> None:
         if not self.runner.can_shift:
@@ -124,36 +163,43 @@ class Sequences:
             self.remove(seq, start, end)
             return
         self.forget_logits()
+        self._unsettled = [seq]
         self.runner.cut(seq, start, end)
         self.cached[seq] -= end - start
         del tokens[start:end]
+        self._unsettled = ()
 
     def copy(self, source: int, target: int, end: int) -> None:
         self.edits += 1
         self.continues_first &= target != 0
         self.logits_due &= target != 0
+        self._unsettled = [target]
         self.runner.share(source, target)
         self.tokens[target], self.cached[target] = self.tokens[source][:end], self.cached[source]
         if end < self.cached[target]:
             self.cached[target] = self.runner.truncate(target, end)
+        self._unsettled = ()
 
     def restore(self, state: State) -> None:
         """Take on saved state, which the caller has checked for room."""
-        for seq, tokens in enumerate(self.tokens):
-            self.remove(seq, 0, len(tokens))
+        n_seq = self.runner.n_seq
+        tokens = state.sequences + [[] for _ in range(len(state.sequences), n_seq)]
+        follows = bool(state.header.get("continues_first") and tokens[0])
         self.forget_logits()
-        self.tokens[: len(state.sequences)] = state.sequences
-        follows = bool(state.header.get("continues_first") and self.tokens[0])
-        self.logits_due = follows
+        self._unsettled = range(n_seq)
+        self.tokens, self.logits_due = tokens, follows
+        self.recover()
         if not state.current:
             return
         # Restored sequences share no cells. If that is too many, the rest borrow from the first.
         apart = sum(map(len, state.sequences)) <= self.runner.n_ctx
-        for seq in range(len(state.sequences) if apart else 1):
+        self._unsettled = range(len(state.sequences) if apart else 1)
+        for seq in self._unsettled:
             if self.runner.restore(seq, state.blobs[seq]):
                 self.cached[seq] = self.runner.length(seq)
                 if self.cached[seq] > len(self.tokens[seq]):
                     self.cached[seq] = self.runner.truncate(seq, 0)
+        self._unsettled = ()
         if state.blobs and len(state.blobs[-1]) == 4 * self.runner.weights.vocab.size:
             self.logits = np.array(state.blobs[-1]).view(np.float32)[None]
             self.continues_first, self.logits_due = follows, False

@@ -16,6 +16,7 @@ from llamabind.embed.encoder import Encoder
 from llamabind.errors import InvalidInputError
 from llamabind.files.source import Source, locate
 from llamabind.runtime import devices
+from llamabind.runtime.lifetime import keeps_open
 
 
 class Embedder(Encoder):
@@ -34,32 +35,34 @@ class Embedder(Encoder):
     ) -> None:
         if pooling is not None:
             checks.choice("pooling", pooling, ("mean", "cls", "last"))
-        with self._open(_fastest(model_or_source, load), threads, load).building():
-            weights = self._weights
-            weights.require(
-                weights.kind
-                if pooling and weights.kind == "a text generator"
-                else "an embedding model"
-            )
-            own = weights.key("pooling_type")
-            usable = own in (lib.LLAMA_POOLING_TYPE_CLS, lib.LLAMA_POOLING_TYPE_LAST)
-            self._pooling = (
-                own
-                if usable and not pooling
-                else getattr(lib, f"LLAMA_POOLING_TYPE_{(pooling or 'mean').upper()}")
-            )
-            self._width = lib.llama_model_n_embd_out(weights.raw)
+        life = self._open(_fastest(model_or_source, load), threads, load)
+        life.build(lambda: self._choose_pooling(pooling))
+
+    def _choose_pooling(self, pooling: str | None) -> None:
+        weights = self._weights
+        weights.require(
+            weights.kind if pooling and weights.kind == "a text generator" else "an embedding model"
+        )
+        own = weights.key("pooling_type")
+        usable = own in (lib.LLAMA_POOLING_TYPE_CLS, lib.LLAMA_POOLING_TYPE_LAST)
+        self._pooling = (
+            own
+            if usable and not pooling
+            else getattr(lib, f"LLAMA_POOLING_TYPE_{(pooling or 'mean').upper()}")
+        )
+        self._width = lib.llama_model_n_embd_out(weights.raw)
 
     @property
     def dim(self) -> int:
         self._life.check()
         return self._width
 
+    @keeps_open
     def count_tokens(self, text: str) -> int:
         """A text's length as `max_tokens` counts it."""
-        with self._life.use():
-            return len(self._weights.vocab.tokenize(text, True, False))
+        return len(self._weights.vocab.tokenize(text, True, False))
 
+    @keeps_open
     def embed(
         self,
         texts: str | Iterable[str],
@@ -69,14 +72,12 @@ class Embedder(Encoder):
         progress: bool | None = False,
     ) -> NDArray[np.float32]:
         """A row for each text, in order. One string gives one row."""
-        with self._life.use():
-            checks.flag("normalize", normalize)
-            checks.flag("truncate", truncate)
-            sequences = [
-                self._tokens(i, text, truncate)
-                for i, text in enumerate(self._texts("texts", texts))
-            ]
-            rows = self._run(sequences, progress)
+        checks.flag("normalize", normalize)
+        checks.flag("truncate", truncate)
+        sequences = [
+            self._tokens(i, text, truncate) for i, text in enumerate(self._texts("texts", texts))
+        ]
+        rows = self._run(sequences, progress)
         if normalize:
             rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
         return rows

@@ -123,8 +123,9 @@ class Encoder(Handle):
             runner.stop[0] = 0
             self._life.check()
             try:
-                with life.use():
-                    native.interruptible(run, runner.stop) if len(tokens) > 512 else run()
+                life.run(
+                    run if len(tokens) <= 512 else lambda: native.interruptible(run, runner.stop)
+                )
             except Stopped:
                 self._life.check()
                 raise
@@ -135,8 +136,8 @@ class Encoder(Handle):
         if self._context and self._context[1].n_batch >= size:
             return self._context
         if self._context:
-            self._context[0].close(wait=False)
-            self._context = None
+            outgrown, self._context = self._context[0], None
+            outgrown.close(wait=False)
         params = self._settings.params(max(self._pack, 1 << (size - 1).bit_length()))
         params.embeddings, params.pooling_type, params.n_outputs_max = True, self._pooling, 0
         params.n_batch = params.n_ubatch = params.n_ctx
@@ -148,6 +149,5 @@ class Encoder(Handle):
         if shortfall := self._weights.shortfall(params):
             raise BackendError(f"{shortfall}. Use shorter texts.")
         life = Lifetime(self._life.what, self._life)
-        with life.building():
-            self._context = life, Runner(life, self._weights, params)
+        self._context = life, life.build(lambda: Runner(life, self._weights, params))
         return self._context

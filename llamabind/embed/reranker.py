@@ -16,6 +16,7 @@ from llamabind.embed.encoder import Encoder
 from llamabind.engine.chat.escaping import Escaper
 from llamabind.errors import ModelLoadError
 from llamabind.files.source import Source
+from llamabind.runtime.lifetime import keeps_open
 
 
 class Reranker(Encoder):
@@ -28,20 +29,22 @@ class Reranker(Encoder):
         threads: int | None = None,
         **load: Unpack[LoadOptions],
     ) -> None:
-        with self._open(model_or_source, threads, load).building():
-            weights = self._weights
-            self._template = weights.metadata.get("tokenizer.chat_template.rerank")
-            self._check_head()
-            self._pooling, self._width = (
-                lib.LLAMA_POOLING_TYPE_RANK,
-                lib.llama_model_n_cls_out(weights.raw),
+        self._open(model_or_source, threads, load).build(self._read_head)
+
+    def _read_head(self) -> None:
+        weights = self._weights
+        self._template = weights.metadata.get("tokenizer.chat_template.rerank")
+        self._check_head()
+        self._pooling, self._width = (
+            lib.LLAMA_POOLING_TYPE_RANK,
+            lib.llama_model_n_cls_out(weights.raw),
+        )
+        if self._width > 2:
+            raise ModelLoadError(
+                f"{self._model.path.name} classifies into {self._width} labels, so it is no reranker."
             )
-            if self._width > 2:
-                raise ModelLoadError(
-                    f"{self._model.path.name} classifies into {self._width} labels, so it is no reranker."
-                )
-            self._escaper = Escaper(weights.vocab) if self._template else None
-            self._segment = self._second_segment()
+        self._escaper = Escaper(weights.vocab) if self._template else None
+        self._segment = self._second_segment()
 
     def _check_head(self) -> None:
         weights = self._weights
@@ -69,6 +72,7 @@ class Reranker(Encoder):
         ).reshape(2, -1)
         return ffi.from_buffer("float[]", second - first)
 
+    @keeps_open
     def score(
         self,
         query: str,
@@ -78,24 +82,23 @@ class Reranker(Encoder):
         progress: bool | None = False,
     ) -> NDArray[np.float32]:
         """A logit for each document, in order; higher is more relevant. `truncate` cuts documents."""
-        with self._life.use():
-            checks.utf8("query", query)
-            checks.flag("truncate", truncate)
-            opening, closing = self._frame(query)
-            room = self._max_tokens - len(opening) - len(closing)
-            if room < 1:
-                raise self._too_long("The query", len(opening) + len(closing), can_truncate=False)
-            sequences = []
-            for index, document in enumerate(self._texts("documents", documents)):
-                tokens = self._pair(query, document, opening, closing)
-                if len(tokens) > self._max_tokens:
-                    if not truncate:
-                        raise self._too_long(
-                            f"With the query, the document at index {index}", len(tokens)
-                        )
-                    tokens = tokens[: self._max_tokens - len(closing)] + closing
-                sequences.append(tokens)
-            rows = self._run(sequences, progress, self._segment, len(opening))
+        checks.utf8("query", query)
+        checks.flag("truncate", truncate)
+        opening, closing = self._frame(query)
+        room = self._max_tokens - len(opening) - len(closing)
+        if room < 1:
+            raise self._too_long("The query", len(opening) + len(closing), can_truncate=False)
+        sequences = []
+        for index, document in enumerate(self._texts("documents", documents)):
+            tokens = self._pair(query, document, opening, closing)
+            if len(tokens) > self._max_tokens:
+                if not truncate:
+                    raise self._too_long(
+                        f"With the query, the document at index {index}", len(tokens)
+                    )
+                tokens = tokens[: self._max_tokens - len(closing)] + closing
+            sequences.append(tokens)
+        rows = self._run(sequences, progress, self._segment, len(opening))
         if self._width == 1:
             return rows[:, 0]
         if self._weights.key("classifier.output_labels", ("",))[:1] == ("yes",):

@@ -2,40 +2,56 @@
 
 A `Lifetime` is freed once it is closed, no call is using it, and its children are freed. It does
 not refer to its `Handle`, so dropping the handle can close it and a worker thread can hold it.
+
+Ctrl-C can strike on entering any Python function and after any call. So nothing here relies on an
+`__exit__` written in Python, as those of `contextmanager` and `threading.Condition` are, and a
+`close` that was cut short can be repeated.
 """
 
 from __future__ import annotations
 
 import atexit
+import functools
+import math
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import NoReturn
+from typing import Concatenate, NoReturn, ParamSpec, TypeVar
 
 from typing_extensions import Self
 
 from llamabind.errors import BusyError, ClosedError, ForkError, WrongTypeError
 
+P = ParamSpec("P")
+T = TypeVar("T")
+H = TypeVar("H", bound="Handle")
+
+STRAGGLER_PATIENCE = 1.0  # seconds
+
 # Reentrant, since a finalizer can close something while its thread holds the lock.
-_changed = threading.Condition(threading.RLock())
+_lock = threading.RLock()
 _roots: dict[Lifetime, None] = {}
 
 
 class Lifetime:
+    """The users and children of some native memory, and what to do when the last has gone."""
+
     def __init__(
         self, what: str, parent: Lifetime | None = None, owns_parent: bool = False
     ) -> None:
         self.what = what
         self.closed = False
         self.survives_fork = False
-        self.on_close: list[Callable[[], object]] = []  # ask running work to stop
+        self.may_straggle = False  # whether `close` may give up on its users, who then free it
+        self.on_close: list[Callable[[], object]] = []  # ask running work to stop; may be repeated
         self.on_free: list[Callable[[], object]] = []  # run last to first
-        self.inherited = self._freeing = self._freed = False
-        self._users: list[int] = []
+        self.inherited = self._freed = False
+        self._freeing = threading.RLock()
+        self._users: dict[object, int] = {}  # the thread of each call
         self._children: dict[Lifetime, None] = {}
         self._parent, self._owns_parent = parent, owns_parent
-        with _changed:
+        with _lock:
             if parent:
                 parent.check()
             self._siblings()[self] = None
@@ -52,83 +68,103 @@ class Lifetime:
         if self.closed:
             raise ClosedError(f"This {self.what} is closed. Make a new one.")
 
-    @contextmanager
-    def use(self, *, alone: bool = False) -> Iterator[None]:
+    def run(self, work: Callable[[], T], *, alone: bool = False) -> T:
         """Keep the native memory alive for the length of a call."""
-        me = threading.get_ident()
-        with _changed:
-            self.check()
-            if alone and self._users:
-                raise BusyError(
-                    f"This {self.what} is in use. Give each thread its own, or share an Engine."
-                )
-            self._users.append(me)
+        call = object()
         try:
-            yield
+            with _lock:
+                self.check()
+                if alone and self._users:
+                    raise BusyError(
+                        f"This {self.what} is in use. Give each thread its own, or share an Engine."
+                    )
+                self._users[call] = threading.get_ident()
+            return work()
         finally:
-            with _changed:
-                self._users.remove(me)
+            self._users.pop(call, None)  # first, so that no interrupt can come before it
             if self.closed:
                 self._free_if_unused()
 
-    @contextmanager
-    def building(self) -> Iterator[None]:
-        """`use` for a constructor: a failure frees what was built so far."""
+    def build(self, work: Callable[[], T]) -> T:
+        """`run` for a constructor: a failure frees what was built so far."""
         try:
-            with self.use():
-                yield
+            return self.run(work)
         except BaseException:
             self.close(wait=False)
             raise
 
-    def close(self, *, wait: bool = True) -> None:
+    def close(self, *, wait: bool = True, patience: float = STRAGGLER_PATIENCE) -> None:
         if self.inherited:
             return
-        with _changed:
-            first, self.closed = not self.closed, True
-            children = list(self._children)
-        if first:
-            for stop in self.on_close:
-                stop()
-        for child in reversed(children):
-            child.close(wait=False)
-        self._free_if_unused()
-        if self._parent and self._owns_parent and (first or wait):
-            self._parent.close(wait=wait)
-        if wait:
-            with _changed:
-                # From inside a call, such as a sampler step, the end of that call frees instead.
-                if not any(root._used_by(threading.get_ident()) for root in list(_roots)):
-                    _changed.wait_for(lambda: self._freed)
+        self._close_family()
+        if self._parent and self._owns_parent:
+            self._parent.close(wait=wait, patience=patience)
+        # From inside a call, such as a sampler step, the end of that call frees instead.
+        elif wait and not _is_inside_a_call():
+            self._wait(time.monotonic() + patience)
 
-    def _used_by(self, thread: int) -> bool:
-        return thread in self._users or any(c._used_by(thread) for c in list(self._children))
+    def _close_family(self) -> None:
+        with _lock:
+            self.closed = True
+        for stop in self.on_close:
+            stop()
+        for child in reversed(list(self._children)):
+            child._close_family()
+        self._free_if_unused()
+
+    def _wait(self, deadline: float) -> None:
+        while True:
+            family = list(self._family())
+            awaited = any(life._users and not life.may_straggle for life in family)
+            for life in family:  # its last user may have been interrupted while leaving
+                life._free_if_unused()
+            if self._freed or (not awaited and time.monotonic() > deadline):
+                return
+            time.sleep(0.001)
+
+    def _family(self) -> Iterator[Lifetime]:
+        """The descendants, and then this one."""
+        for child in list(self._children):
+            yield from child._family()
+        yield self
 
     def _free_if_unused(self) -> None:
-        with _changed:
-            if not self.closed or self._users or self._children or self._freeing:
+        with _lock:
+            if not self.closed or self._users or self._children:
                 return
-            self._freeing = True
-        try:
+        with self._freeing:
             while self.on_free:
                 self.on_free.pop()()
-        finally:
-            with _changed:
-                self.on_close = []
-                self._siblings().pop(self, None)
-                self._freed = True
-                _changed.notify_all()
+            self.on_close = []
+            self._siblings().pop(self, None)
+            self._freed = True
         if self._parent:
             self._parent._free_if_unused()
 
     def _after_fork(self, parent_survives: bool) -> None:
-        survives = parent_survives and self.survives_fork and not self._freeing
-        self._users = [user for user in self._users if user == threading.get_ident()]
+        survives = parent_survives and self.survives_fork and not self.closed
+        me = threading.get_ident()
+        self._users = {call: thread for call, thread in self._users.items() if thread == me}
         for child in list(self._children):
             child._after_fork(survives)
         if not survives:
             self.inherited = True
             self._siblings().pop(self, None)
+
+
+def _is_inside_a_call() -> bool:
+    me = threading.get_ident()
+    return any(me in list(life._users.values()) for root in list(_roots) for life in root._family())
+
+
+def keeps_open(method: Callable[Concatenate[H, P], T]) -> Callable[Concatenate[H, P], T]:
+    """Make a handle's method refuse a closed handle, and keep its memory until it returns."""
+
+    @functools.wraps(method)
+    def wrapper(self: H, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._life.run(functools.partial(method, self, *args, **kwargs))
+
+    return wrapper
 
 
 class Handle:
@@ -165,12 +201,12 @@ class Handle:
 def _close_all() -> None:
     # Daemon threads may still be inside llama.cpp when its static objects are destroyed.
     for root in reversed(list(_roots)):
-        root.close()
+        root.close(patience=math.inf)
 
 
 def _after_fork() -> None:
-    global _changed
-    _changed = threading.Condition(threading.RLock())
+    global _lock
+    _lock = threading.RLock()
     for root in list(_roots):
         root._after_fork(True)
 

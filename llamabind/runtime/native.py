@@ -1,8 +1,10 @@
 """What every call into the shim shares: start-up, logs, failure reasons and Ctrl-C."""
 
+import _thread
 import contextlib
 import functools
 import logging
+import queue
 import struct
 import threading
 from collections.abc import Callable
@@ -75,34 +77,36 @@ def interruptible(work: Callable[[], T], stop: Any) -> T:
         return work()
     results: list[T] = []
     errors: list[BaseException] = []
-    turn = threading.Lock()  # held by the helper while it works, then kept by us
+    pending = [work]
+    working = threading.Lock()
+    finished: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def run() -> None:
         try:
-            if turn.acquire(blocking=False):
-                try:
-                    results.append(work())
-                finally:
-                    turn.release()
+            with working:
+                results.append(pending.pop()())
         except BaseException as error:
             errors.append(error)
-        finally:
-            done.set()
+        finished.put(None)
 
-    done = threading.Event()
     try:
         try:
-            threading.Thread(target=run, name="llamabind-call", daemon=True).start()
+            _thread.start_new_thread(run, ())  # an interrupt can wedge `Thread.start`
         except RuntimeError:  # no new threads: the interpreter is exiting
             run()
-        while not done.wait(0.5):  # Windows cannot interrupt an endless wait
-            pass
+        while True:
+            with contextlib.suppress(queue.Empty):
+                finished.get(timeout=0.5)  # Windows cannot interrupt an endless wait
+                break
     except BaseException:
         stop[0] = 1
         while True:  # the caller may free what the work uses, so a second Ctrl-C must wait too
-            with contextlib.suppress(KeyboardInterrupt):
-                turn.acquire()
+            try:
+                with working:
+                    pending.clear()
                 break
+            except BaseException:
+                continue
         raise
     if errors:
         raise errors.pop()
