@@ -7,7 +7,9 @@ if TYPE_CHECKING:
 
 
 class Error(Exception):
-    """The base of llamabind's errors."""
+    """The base of llamabind's errors. One that ends a generation has what it wrote in `partial`."""
+
+    partial: "Result"
 
 
 class InvalidInputError(Error, ValueError):
@@ -49,13 +51,9 @@ class OverloadedError(Error):
 class CancelledError(Error):
     """The generation was stopped by its caller. `partial` is what it had produced."""
 
-    partial: "Result"
-
 
 class DeadlineError(Error, TimeoutError):
     """The generation ran past its `timeout`. `partial` is what it had produced."""
-
-    partial: "Result"
 
 
 class WorkerCrashedError(Error):

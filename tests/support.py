@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 
 import llamabind as lb
+from llamabind.engine.reply import Status
 from llamabind.samplers import Greedy
 
 ROOT = Path(__file__).parents[1]
@@ -168,6 +169,17 @@ def until(condition, patience=60, pause=0.02):
     while not condition():
         assert time.monotonic() < deadline, "it did not happen"
         time.sleep(pause)
+
+
+def prepared(generations):
+    """Wait until the engine's worker has been sent each of these."""
+
+    def is_sent(reply):
+        with reply.lock:
+            return reply.status is not Status.PREPARING
+
+    until(lambda: all(is_sent(generation._reply) for generation in generations), pause=0.001)
+    return generations
 
 
 def free_port():

@@ -49,9 +49,11 @@ class Slot:
 
 
 class Cache:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, n_scratch: int = 0) -> None:
+        """The last `n_scratch` slots keep no prefix, so that scratch work always finds one empty."""
         self.pool = pool
         self.slots = [Slot(seq) for seq in range(pool.n_seq)]
+        self._keeping = self.slots[: pool.n_seq - n_scratch]
         self._clock = itertools.count(1)
 
     def match(self, tokens: list[int], limit: int, scope: Scope) -> tuple[Slot | None, int, int]:
@@ -66,20 +68,30 @@ class Cache:
                     best, usable = slot, n
         return best, usable, common
 
-    def take(self, source: Slot | None, length: int, scope: Scope) -> Slot:
-        """A slot that holds the first `length` tokens of `source`, or none if that fails."""
+    def take(
+        self, source: Slot | None, length: int, scope: Scope, scratch: bool = False
+    ) -> Slot | None:
+        """A slot that holds the first `length` tokens of `source`, or no tokens if that fails.
+
+        For `scratch` work it evicts nothing. Returns None while no slot can be had.
+        """
+        in_place = source and not (scratch or source.busy) and length == len(source.tokens)
         if source:
             source.used = next(self._clock)
-        if source and not source.busy and length == len(source.tokens):
-            slot = source
-        else:
-            slot = min((s for s in self.slots if not s.busy), key=lambda s: s.used)
-            if source:
-                self._rewind(source, slot, length, self._state_at(source, length))
-            else:
-                self.clear(slot)
+        slot = source if in_place else self._vacant(scratch)
+        if slot is None:
+            return None
+        if not source:
+            self.clear(slot)
+        elif not in_place:
+            self._rewind(source, slot, length, self._state_at(source, length))
         slot.scope, slot.busy = scope, True
         return slot
+
+    def _vacant(self, scratch: bool) -> Slot | None:
+        if scratch:
+            return next((s for s in reversed(self.slots) if not (s.busy or s.tokens)), None)
+        return min((s for s in self._keeping if not s.busy), key=lambda s: s.used, default=None)
 
     def _state_at(self, slot: Slot, length: int) -> Sized | None:
         """What a model that `forgets` has overwritten since it held `length` of the slot's tokens."""

@@ -1,15 +1,18 @@
 """`choices=`: score every label whole, then draw one from those probabilities."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from llamabind.core.chain import Chain
 from llamabind.core.vocab import Vocab
 from llamabind.engine.results import Logprob
-from llamabind.engine.tasks import Scoring, Task
+from llamabind.engine.tasks import Outcome, Redraw, Scoring, Task, reporting
 from llamabind.errors import ContextOverflowError, InvalidInputError
+
+AT_ONCE = 8  # labels of one request in the scheduler
 
 
 class Choice(NamedTuple):
@@ -28,6 +31,27 @@ def probabilities(labels: list[list[int]], logprobs: list[float]) -> list[float]
     return list((weights / weights.sum()).tolist())
 
 
+class _Label(Scoring):
+    """Scores a label's tokens after its first, in a slot that it does not keep."""
+
+    def __init__(
+        self,
+        after: Task,
+        label: list[int],
+        vocab: Vocab,
+        n_top: int,
+        scored: Callable[[list[Logprob]], Outcome],
+    ) -> None:
+        first = len(after.tokens) + 1
+        super().__init__(after.tokens + label, first, after.scope, after.reply, vocab, n_top)
+        self.attach(after.media)
+        self.scratch = self.counted = True
+        self._scored = scored
+
+    def _conclude(self) -> Outcome:
+        return self._scored(self.logprobs)
+
+
 class Chooser:
     def __init__(
         self, vocab: Vocab, labels: list[str], chain: Chain, n_top: int, max_length: int
@@ -38,28 +62,41 @@ class Chooser:
         if not all(self._tokens) or len(set(map(tuple, self._tokens))) < len(labels):
             raise InvalidInputError("Some of the choices are the same to this model. Reword them.")
 
-    def weigh(self, after: Task, take: Callable[[Choice], dict[str, Any] | None]) -> Iterator[Task]:
-        """A task for each label. The last to end passes the choice to `take`."""
-        first = len(after.tokens)
-        if (needed := first + max(map(len, self._tokens))) > self._max_length:
+    def check_room(self, prompt_length: int) -> None:
+        if (needed := prompt_length + max(map(len, self._tokens))) > self._max_length:
             raise ContextOverflowError(
                 f"With the longest choice there are {needed} tokens, and n_ctx is {self._max_length}. Raise n_ctx."
             )
-        scores: dict[int, list[Logprob]] = {}
 
-        def done(task: Scoring) -> None:
-            scores[self._tokens.index([logprob.token for logprob in task.logprobs])] = task.logprobs
-            if len(scores) == len(self._labels):
-                choice = self._draw(scores)
-                task.ending, task.generated = take(choice), len(choice.logprobs)
+    def weigh(self, after: Task, redraw: Redraw, take: Callable[[Choice], Outcome]) -> Outcome:
+        """Score the labels behind a task's tokens, and pass the choice to `take`.
 
-        for tokens in self._tokens:
-            task = Scoring(
-                after.tokens + tokens, first, after.scope, after.reply, self._vocab, self._n_top
-            )
-            task.on_done = done
-            task.attach(after.media)
-            yield task
+        `redraw` reads the logits of a label's first token. Each longer label needs a task.
+        """
+        self.check_room(len(after.tokens))
+        firsts = {
+            token: after.logprob(redraw({"token": token, **reporting(self._n_top)}))
+            for token in {tokens[0] for tokens in self._tokens}
+        }
+        scores = {i: [firsts[tokens[0]]] for i, tokens in enumerate(self._tokens)}
+        unstarted = deque(i for i, tokens in enumerate(self._tokens) if len(tokens) > 1)
+        unfinished = set(unstarted)
+
+        def proceed(at_once: int) -> Outcome:
+            if not unfinished:
+                return take(self._draw(scores))
+            count = min(at_once, len(unstarted))
+            return Outcome(followers=[start(unstarted.popleft()) for _ in range(count)])
+
+        def start(index: int) -> Task:
+            def scored(logprobs: list[Logprob]) -> Outcome:
+                scores[index] += logprobs
+                unfinished.remove(index)
+                return proceed(1)
+
+            return _Label(after, self._tokens[index], self._vocab, self._n_top, scored)
+
+        return proceed(AT_ONCE)
 
     def _draw(self, scores: dict[int, list[Logprob]]) -> Choice:
         totals = [sum(logprob.logprob for logprob in scores[i]) for i in range(len(scores))]

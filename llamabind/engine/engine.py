@@ -14,9 +14,9 @@ from llamabind.core.settings import MAX_SEQUENCES, KVType, RopeScaling, Settings
 from llamabind.engine import persistence
 from llamabind.engine.frontend import Frontend, OpenReplies
 from llamabind.engine.generation import Generation
-from llamabind.engine.lanes import Lane
 from llamabind.engine.preparation import Preparer
-from llamabind.engine.reply import Reply
+from llamabind.engine.preparers import Preparers
+from llamabind.engine.reply import Reply, Status
 from llamabind.engine.request import Request
 from llamabind.engine.results import Stats
 from llamabind.engine.speculation import setup as speculation
@@ -66,14 +66,17 @@ class Engine(Frontend):
             load.setdefault("mtp", True)
         self._model, owned = model_for(model_or_source, load)
         self._life = Lifetime("Engine", self._model._life, owns_parent=owned)
-        with self._life.building():
+
+        def build() -> None:
             weights = self._model._weights
             weights.require("a text generator")
             # A sequence costs nothing by itself, unless it has a recurrent state or a window.
             costly = weights.recurrent or weights.window > 0
             parallel = max_parallel or (4 if costly else 32)
             # The rest keep finished prompts. Each takes a row of logits in RAM.
-            n_seq = min(MAX_SEQUENCES, parallel + (4 if costly else max(8, 32 - parallel)))
+            n_seq = parallel + (4 if costly else max(8, 32 - parallel))
+            n_scratch = 1 if costly else max(1, min(8, MAX_SEQUENCES - n_seq))
+            n_seq = min(MAX_SEQUENCES, n_seq + n_scratch)
             earlier = speculation.earlier_states(speculate, weights)
             self._settings = dataclasses.replace(settings, n_seq=n_seq, earlier_states=earlier)
             runner = Runner(self._life, weights, weights.plan(self._settings))
@@ -89,9 +92,16 @@ class Engine(Frontend):
                 drafter = speculation.drafter(
                     speculate, self._life, self._model, runner, self._settings, load.get("progress")
                 )
-            self._worker = Worker(self._life, runner, parallel, drafter)
-            # Two, so that a slow schema or image holds up no plain request.
-            self._lanes = Lane(self._life, "prompts"), Lane(self._life, "constraints")
+            self._worker = Worker(self._life, runner, parallel, n_scratch, drafter)
+            # A preparation needs only the model, and `close` does not wait for a slow one.
+            preparing = Lifetime("Engine", self._model._life)
+            preparing.may_straggle = True
+            self._life.on_close.append(lambda: preparing.close(wait=False))
+            # Apart, so that no number of schemas or images holds up a plain request.
+            self._plain = Preparers(preparing, "prompts")
+            self._heavy = Preparers(preparing, "constraints")
+
+        self._life.build(build)
 
     @property
     def model(self) -> Model:
@@ -101,7 +111,7 @@ class Engine(Frontend):
     def stats(self) -> Stats:
         self._life.check()
         replies, worker = self._open.list(), self._worker
-        active = sum(reply.running for reply in replies)
+        active = sum(reply.status is Status.RUNNING for reply in replies)
         names = ("requests", "cache_hits", "prompt_tokens", "cached_tokens", "completion_tokens")
         totals = {name: worker.totals[name] for name in names}
         return Stats(
@@ -129,24 +139,23 @@ class Engine(Frontend):
                 tokens, reply = persistence.computable(worker, slot), Reply()
                 if not tokens:
                     continue
-                reply.counted = True
-                self._open.add(reply, limited=False)
-                worker.submit(
-                    Scoring(
-                        [*tokens, 0], len(tokens), slot.scope, reply, worker.runner.weights.vocab
-                    )
-                )
-                Generation(self, reply).result()
+                vocab = worker.runner.weights.vocab
+                task = Scoring([*tokens, 0], len(tokens), slot.scope, reply, vocab)
+                task.counted = True
+                with Generation(self, reply) as generation:
+                    self._open.add(reply, limited=False)
+                    worker.submit(task)
+                    generation.result()
 
     def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         return self._model.tokenize(text, add_special=add_special, parse_special=parse_special)
 
     def _submit(self, request: Request, reply: Reply) -> None:
-        reply.watch(self._worker.notice)
-        slow = bool(request.options.constraint or request.options.tools or request.has_media)
-        self._lanes[slow].put(
-            functools.partial(_prepare, self._preparer, self._worker, request, reply)
-        )
+        if request.kind != "tokens":
+            reply.worker = self._worker.thread
+        heavy = request.options.constraint or request.options.tools or request.has_media
+        work = functools.partial(_prepare, self._preparer, self._worker, request, reply)
+        (self._heavy if heavy else self._plain).put(work, reply, request.origin)
 
 
 def _prepare(preparer: Preparer, worker: Worker, request: Request, reply: Reply) -> None:

@@ -25,6 +25,8 @@ Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 
 class OpenReplies:
+    """The requests that are not done, for counting them and for failing them at `close`."""
+
     def __init__(self, life: Lifetime, capacity: int | None) -> None:
         self._life, self._capacity = life, capacity
         self._replies: set[Reply] = set()
@@ -32,7 +34,7 @@ class OpenReplies:
         life.on_close.append(self._close)
 
     def list(self) -> list[Reply]:
-        return list(self._replies.copy())
+        return [reply for reply in self._replies.copy() if not reply.done]
 
     def add(self, reply: Reply, *, limited: bool = True) -> None:
         with self._lock:
@@ -40,9 +42,9 @@ class OpenReplies:
             if limited and self._capacity is not None and len(self._replies) >= self._capacity:
                 for other in self.list():
                     other.expire(time.monotonic())
-                if len(self._replies) >= self._capacity:
+                if (count := len(self.list())) >= self._capacity:
                     raise OverloadedError(
-                        f"The engine has {len(self._replies)} requests, which fills its queue. "
+                        f"The engine has {count} requests, which fills its queue. "
                         "Try again later, or raise max_queue."
                     )
             self._replies.add(reply)
@@ -137,8 +139,8 @@ class Frontend(Handle):
         reply = Reply(request.options.seed, request.options.timeout)
         last_check = functools.partial(conclude, request.options, request.parse)
         generation = Generation(self, reply, last_check)
-        self._open.add(reply, limited=request.kind != "tokens")
         try:
+            self._open.add(reply, limited=request.kind != "tokens")
             self._submit(request, reply)
         except BaseException:
             reply.cancel()

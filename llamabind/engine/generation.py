@@ -1,6 +1,9 @@
 """`Generation`: the caller's side of a request."""
 
 import contextlib
+import functools
+import math
+import queue
 import threading
 import time
 from collections.abc import Callable, Generator
@@ -8,10 +11,26 @@ from typing import Any
 
 from typing_extensions import Self
 
-from llamabind.engine.reply import Reply
+from llamabind.engine.reply import Reply, Status
 from llamabind.engine.results import Chunk, Result
-from llamabind.errors import CancelledError, DeadlineError
+from llamabind.errors import BusyError, Error
 from llamabind.runtime.lifetime import Handle
+
+# The worker thread that each waiting thread needs. A sampler function can make a worker wait too.
+_waits_for: dict[int, int | None] = {}
+
+
+def refuse_deadlock(worker: int | None) -> None:
+    """Raise if that worker is this thread, or is itself waiting for this thread."""
+    for _ in range(len(_waits_for) + 1):
+        if worker is None:
+            return
+        if worker == threading.get_ident():
+            raise BusyError(
+                "A sampler function runs within its engine's step, so it cannot wait for that "
+                "engine. Use a Context or another Engine there."
+            )
+        worker = _waits_for.get(worker)
 
 
 class Generation:
@@ -92,7 +111,7 @@ class Generation:
         reply = self._reply
         if self._result is None:
             self._result = self._conclude(reply.result(), reply.loose)
-        if isinstance(reply.error, CancelledError | DeadlineError):
+        if isinstance(reply.error, Error):
             reply.error.partial = self._result
         if reply.error:
             raise reply.error
@@ -104,42 +123,66 @@ class Generation:
             self._engine._life.check()
         if seen is not None and not reply.streaming:
             reply.stream()
-        return self.done or (seen is not None and seen < len(reply.chunks))
+        reply.expire(time.monotonic())
+        return reply.status is Status.ENDED or (seen is not None and seen < len(reply.chunks))
 
-    def _patience(self) -> float:
-        """How long to sleep. Windows cannot interrupt a wait, so it is never long."""
-        return min(0.5, max(0.0, self._reply.deadline - time.monotonic()))
+    def _watch(self, wake: Callable[[], object], seen: int | None) -> None:
+        """Call `wake` when `_ready` may have changed."""
+        reply = self._reply
+        with reply.lock:
+            if reply.done:
+                seen = len(reply.chunks) if seen is None else seen
+            else:
+                refuse_deadlock(reply.worker)
+            reply.watch(wake, seen)
 
     def _wait(self, seen: int | None) -> None:
+        me = threading.get_ident()
         try:
-            if not self._ready(seen):
-                woken = threading.Event()
-                self._reply.watch(woken.set, seen)
-                while not woken.wait(self._patience()):
-                    self._reply.expire(time.monotonic())
+            while not self._ready(seen):
+                _waits_for[me] = self._reply.worker
+                # Not an Event: a Ctrl-C can leave its lock held, and the worker would then hang.
+                woken: queue.SimpleQueue[None] = queue.SimpleQueue()
+                self._watch(functools.partial(woken.put, None), seen)
+                while not self._sleep(woken):
+                    if self._ready(seen):
+                        return
+        except BaseException:
+            self.cancel()
+            raise
+        finally:
+            _waits_for.pop(me, None)
+
+    def _sleep(self, woken: "queue.SimpleQueue[None]") -> bool:
+        """Whether it was woken. Windows cannot interrupt a wait, so it is never long."""
+        try:
+            woken.get(timeout=min(0.5, max(0.0, self._reply.deadline - time.monotonic())))
+        except queue.Empty:
+            return False
+        return True
+
+    async def _wait_async(self, seen: int | None) -> None:
+        try:
+            while not self._ready(seen):
+                await self._sleep_async(seen)
         except BaseException:
             self.cancel()
             raise
 
-    async def _wait_async(self, seen: int | None) -> None:
+    async def _sleep_async(self, seen: int | None) -> None:
         import asyncio
 
-        if self._ready(seen):
-            return
-        loop, woken, reply = asyncio.get_running_loop(), asyncio.Event(), self._reply
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(woken.set)
 
-        reply.watch(wake, seen)
-        left = reply.deadline - time.monotonic()
-        timer = loop.call_later(left, reply.expire, reply.deadline) if left < float("inf") else None
+        self._watch(wake, seen)
+        left = self._reply.deadline - time.monotonic()
+        timer = loop.call_later(left, woken.set) if left < math.inf else None
         try:
             await woken.wait()
-        except BaseException:
-            self.cancel()
-            raise
         finally:
             if timer:
                 timer.cancel()

@@ -2,11 +2,11 @@
 
 import contextlib
 import queue
-import threading
 from collections.abc import Callable
 
 from llamabind.errors import ClosedError
 from llamabind.runtime.lifetime import Lifetime
+from llamabind.runtime.threads import start_thread
 
 
 class Lane:
@@ -14,13 +14,16 @@ class Lane:
         self._life = life
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         life.on_close.append(lambda: self._jobs.put(None))
-        threading.Thread(target=self._run, name=f"llamabind-{name}", daemon=True).start()
+        start_thread(name, self._run)
 
     def put(self, job: Callable[[], None]) -> None:
         self._jobs.put(job)
 
     def _run(self) -> None:
-        with contextlib.suppress(ClosedError), self._life.use():
-            while (job := self._jobs.get()) and not self._life.closed:
-                job()
-                del job  # or it would live until the next one came
+        with contextlib.suppress(ClosedError):
+            self._life.run(self._loop)
+
+    def _loop(self) -> None:
+        while (job := self._jobs.get()) and not self._life.closed:
+            job()
+            del job  # or it would live until the next one came

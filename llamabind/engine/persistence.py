@@ -73,7 +73,8 @@ def restore(worker: Worker, state: statefile.State, saved: Slot) -> bool:
     cache, runner = worker.cache, worker.runner
     if not state.current or not 0 < len(saved.tokens) <= runner.max_length:
         return False
-    slot = cache.take(None, 0, saved.scope)
+    if not (slot := cache.take(None, 0, saved.scope)):
+        return False
     try:
         while not runner.restore(slot.seq, state.blobs[saved.seq]):
             if not cache.evict():

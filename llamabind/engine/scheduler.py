@@ -4,7 +4,7 @@ Jobs start in the order of their arrival. The oldest is never set aside, so ever
 """
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
 from llamabind.engine.cache import Cache, Scope, Slot
@@ -23,9 +23,11 @@ class Job:
 
     def __init__(self, tokens: list[int], need: int, scope: Scope) -> None:
         self.tokens, self.need, self.scope = tokens, need, scope
+        self.request: Hashable = object()  # the jobs of one request count as one
         self.slot: Slot | None = None
         self.reused = 0
         self.flowing = False  # whether it is past its prompt
+        self.scratch = False  # whether its tokens are not worth a place in the cache
         self.suspect = False  # whether it was in a step that failed
         self.leader: tuple[Job, int] | None = None
         self.blocks: dict[int, int] = {}  # the start and end of each range that must stay whole
@@ -54,17 +56,17 @@ class Scheduler(Generic[J]):
         self.active: list[J] = []
         self._n_ctx, self._max_parallel = n_ctx, max_parallel
         self._n_batch, self._n_outputs = n_batch, n_outputs
-        self._full = False  # until an active job ends
+        self._too_large: J | None = None  # a waiting job that cannot fit until an active one ends
         self._turns: list[Hashable] = []
         self._steps, self._block_ran = 0, False
 
     def admit(self) -> J | None:
         """Make the next waiting job active, if there is room for it."""
-        if not self.waiting or (
-            self.active and (self._full or len(self.active) >= self._max_parallel)
-        ):
+        if not self.waiting or self.waiting[0] is self._too_large:
             return None
         jobs = [*self.active, self.waiting[0]]
+        if len({job.request for job in jobs}) > self._max_parallel:
+            return None
         room = self._n_ctx - HEADROOM * len(jobs)
         if self.active and sum(len(job.tokens) for job in jobs) > room:
             scopes = {job.scope for job in jobs}
@@ -72,7 +74,7 @@ class Scheduler(Generic[J]):
                 distinct_cells(j.tokens for j in jobs if j.scope == scope) for scope in scopes
             )
             if shared > room:
-                self._full = True
+                self._too_large = self.waiting[0]
                 return None
         self.active.append(self.waiting.popleft())
         return self.active[-1]
@@ -80,10 +82,22 @@ class Scheduler(Generic[J]):
     def remove(self, job: J) -> None:
         """End an active job. Its tokens stay cached."""
         self.active.remove(job)
-        self._full = False
+        self._too_large = None
         if job.slot:
+            if job.scratch:
+                self.cache.clear(job.slot)
             self.cache.release(job.slot)
         job.slot = job.leader = None
+
+    def withdraw(self, unwanted: Callable[[J], bool]) -> list[J]:
+        """Take some waiting jobs out of the queue, and return them."""
+        kept, gone = deque[J](), list[J]()
+        for job in self.waiting:
+            (gone if unwanted(job) else kept).append(job)
+        self.waiting = kept
+        if self._too_large in gone:
+            self._too_large = None
+        return gone
 
     def set_aside(self) -> J | None:
         """The pool is full: send the newest job back to wait, unless it is the only one."""
@@ -94,7 +108,7 @@ class Scheduler(Generic[J]):
             self.cache.clear(job.slot)
         self.remove(job)
         self.waiting.appendleft(job)
-        self._full = True
+        self._too_large = job
         return job
 
     def plan(self, chunk: int = CHUNK) -> dict[J, Piece]:
@@ -167,7 +181,9 @@ class Scheduler(Generic[J]):
             if self.cache.pool.forgets:
                 job.leader[0].marks.add(longest)
             return False
-        job.slot = self.cache.take(source, length, job.scope)
+        job.slot = self.cache.take(source, length, job.scope, job.scratch)
+        if not job.slot:
+            return False
         job.reused = job.evaluated
         if self.cache.pool.forgets:
             job.marks = {

@@ -1,7 +1,7 @@
 """A job that belongs to a request, and the simplest kind: scoring given tokens."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from llamabind.capi import ffi, lib
 from llamabind.core.vocab import Vocab
@@ -17,19 +17,26 @@ Draw = dict[str, Any]  # the fields of an lb_draw
 Redraw = Callable[[Draw], Any]
 
 
+class Outcome(NamedTuple):
+    """What is to happen once a task that has done its work is out of its slot."""
+
+    ending: dict[str, Any] | None = None  # the arguments of `Reply.finish`
+    followers: Sequence["Task"] = ()  # tasks that go on with the request
+    generated: int = 0  # tokens that were added with the ending
+
+
 class Task(Job):
     def __init__(
         self, tokens: list[int], need: int, scope: Scope, reply: Reply, vocab: Vocab
     ) -> None:
         super().__init__(tokens, need, scope)
-        self.reply, self._vocab = reply, vocab
+        self.request = self.reply = reply
+        self._vocab = vocab
         self.n_prompt = len(tokens)
         self.media: dict[int, Block] = {}
         self.generated = 0  # since the engine last looked
-        self.retired = False
-        # Once it has retired: tasks that take its place, or the arguments of `Reply.finish`.
-        self.followers: list[Task] = []
-        self.ending: dict[str, Any] | None = None
+        self.counted = False  # whether its request is in the engine's statistics
+        self.outcome: Outcome | None = None
 
     def attach(self, media: dict[int, Block]) -> None:
         self.media, index = media, 0
@@ -43,7 +50,7 @@ class Task(Job):
 
     @property
     def over(self) -> bool:
-        return self.retired or self.reply.done
+        return self.outcome is not None or self.reply.done
 
     @property
     def room(self) -> int:
@@ -60,7 +67,7 @@ class Task(Job):
     def record(self, draws: Any, redraw: Redraw) -> None:
         raise NotImplementedError
 
-    def _logprob(self, draw: Any) -> Logprob:
+    def logprob(self, draw: Any) -> Logprob:
         if draw.status != lib.LB_OK:
             raise NativeError("The model gave no usable logits; its weights may be damaged.")
         piece = self._vocab.piece
@@ -92,19 +99,17 @@ class Scoring(Task):
         super().__init__(tokens[:-1], first - 1, scope, reply, vocab)
         self._targets, self._n_top = tokens, n_top
         self.logprobs: list[Logprob] = []
-        self.on_done: Callable[[Scoring], None] | None = None
 
     def draws(self, piece: Piece) -> list[Draw]:
         targets = self._targets[self.need + 1 : self.need + 1 + piece.n_outputs]
         return [{"token": token, **reporting(self._n_top)} for token in targets]
 
     def record(self, draws: Any, redraw: Redraw) -> None:
-        self.logprobs += map(self._logprob, draws)
+        self.logprobs += map(self.logprob, draws)
         self.need += len(draws)
         if self.need == len(self.tokens):
-            self.retired = True
-            if self.on_done:
-                self.on_done(self)
-            else:
-                self.reply.add(Chunk(logprobs=tuple(self.logprobs)))
-                self.ending = {"finish_reason": "stop"}
+            self.outcome = self._conclude()
+
+    def _conclude(self) -> Outcome:
+        self.reply.add(Chunk(logprobs=tuple(self.logprobs)))
+        return Outcome({"finish_reason": "stop"})

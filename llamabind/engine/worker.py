@@ -4,33 +4,40 @@ import dataclasses
 import functools
 import logging
 import queue
-import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from llamabind.capi import ffi, lib
 from llamabind.core.runner import PoolFull, Runner, Span, Stopped
 from llamabind.engine.cache import Cache
+from llamabind.engine.generation import refuse_deadlock
+from llamabind.engine.reply import Reply, Status
 from llamabind.engine.scheduler import CHUNK, FLOWING_CHUNK, Piece, Scheduler
 from llamabind.engine.speculation.drafters import Drafter
 from llamabind.engine.speculation.speculator import Draft, Speculator
-from llamabind.engine.tasks import Draw, Task
+from llamabind.engine.tasks import Draw, Outcome, Task
 from llamabind.errors import ClosedError, ContextOverflowError, NativeError
 from llamabind.runtime.lifetime import Lifetime
+from llamabind.runtime.threads import start_thread
 
 T = TypeVar("T")
 
 
 class Worker:
-    """Other threads use only `submit`, `call`, `notice` and the statistics."""
+    """Other threads use only `submit`, `call` and the statistics."""
 
     def __init__(
-        self, life: Lifetime, runner: Runner, max_parallel: int, drafter: Drafter | None
+        self,
+        life: Lifetime,
+        runner: Runner,
+        max_parallel: int,
+        n_scratch: int,
+        drafter: Drafter | None,
     ) -> None:
-        self.runner, self.cache = runner, Cache(drafter.pool(runner) if drafter else runner)
+        self.runner = runner
+        self.cache = Cache(drafter.pool(runner) if drafter else runner, n_scratch)
         self.speculator = drafter and Speculator(drafter, self.cache, runner)
         self.totals: Counter[str] = Counter()
         self._life = life
@@ -39,34 +46,52 @@ class Worker:
         )
         self._inbox: queue.SimpleQueue[Task | Callable[[], None] | None] = queue.SimpleQueue()
         self._recent: deque[tuple[int, float]] = deque(maxlen=32)  # tokens and seconds of steps
-        self._running: list[Task] = []
-        self._stop_lock = threading.RLock()
+        self._running: list[Task] = []  # those of the present step, if it may be broken off
+        self._some_stopped = False  # whether a request has failed since the queue was last swept
         life.on_close.append(lambda: self._inbox.put(None))
-        threading.Thread(target=self._run, name="llamabind-engine", daemon=True).start()
+        self.thread = start_thread("engine", self._run).ident
 
     def submit(self, task: Task) -> None:
-        self._inbox.put(task)
+        reply = task.reply
+        with reply.lock:
+            if reply.move(Status.WAITING):
+                reply.watch(functools.partial(self._notice, reply))
+                self._inbox.put(task)
 
     def call(self, function: Callable[[], T]) -> T:
         """Run a function between two steps, and wait for it."""
-        future: Future[T] = Future()
+        refuse_deadlock(self.thread)
+        results: list[T] = []
+        errors: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
         def run() -> None:
             try:
-                future.set_result(function())
+                results.append(function())
+                errors.put(None)
             except BaseException as error:
-                future.set_exception(error)
+                errors.put(error)
 
         self._inbox.put(run)
-        while not wait([future], 0.1).done:
-            self._life.check()
-        return future.result()
+        while True:
+            try:
+                error = errors.get(timeout=0.1)
+            except queue.Empty:
+                self._life.check()
+                continue
+            if error:
+                raise error
+            return results[0]
 
-    def notice(self) -> None:
-        """A reply has ended. Break off the step if nobody is left who wants it."""
-        with self._stop_lock:
-            if self._running and all(task.reply.done for task in self._running):
-                self.runner.stop[0] = 1
+    def _notice(self, reply: Reply) -> None:
+        if reply.error:
+            self._some_stopped = True
+            self._stop_if_unwanted()
+
+    def _stop_if_unwanted(self) -> None:
+        """Break off the step if nobody is left who wants it. A wanted one would be run again."""
+        running = self._running
+        if running and all(task.reply.done for task in running) and running is self._running:
+            self.runner.stop[0] = 1
 
     @property
     def tokens_per_second(self) -> float:
@@ -75,10 +100,7 @@ class Worker:
 
     def _run(self) -> None:
         try:
-            with self._life.use():
-                while not self._life.closed:
-                    self._receive()
-                    self.step()
+            self._life.run(self._loop)
         except ClosedError:
             pass
         except BaseException:
@@ -86,16 +108,22 @@ class Worker:
             logging.getLogger("llamabind").exception("The engine's worker failed")
             self._life.close(wait=False)
 
+    def _loop(self) -> None:
+        while not self._life.closed:
+            self._receive()
+            self.step()
+
     def _receive(self) -> None:
         scheduler = self._scheduler
         while not (self._inbox.empty() and (scheduler.active or scheduler.waiting)):
             item = self._inbox.get()
             if item is None:
                 return
-            if isinstance(item, Task):
-                scheduler.waiting.append(item)
-            else:
+            if not isinstance(item, Task):
                 item()
+            elif not item.reply.done:
+                scheduler.waiting.append(item)
+            del item  # or it would live until the next one came
 
     def step(self) -> None:
         start = time.monotonic()
@@ -163,8 +191,8 @@ class Worker:
         while task := self._scheduler.admit():
             task.reply.expire(now)
             try:
+                task.reply.move(Status.RUNNING)
                 if not task.over:
-                    task.reply.running = True
                     task.begin()
             except Exception as error:
                 task.reply.fail(error)
@@ -173,13 +201,12 @@ class Worker:
 
     def _evaluate(self, plan: dict[Task, Piece], drafts: dict[Task, Draft], draws: Any) -> bool:
         seqs = [task.slot.seq for task in plan if task.slot]
-        with self._stop_lock:
-            # Breaking such a step off would cost the idle sequences their states.
-            self._running = [] if self.runner.moves_idle_states(seqs) else list(plan)
-            self.runner.stop[0] = 0
+        self.runner.stop[0] = 0
         if self._life.closed:
             return False
-        self.notice()
+        if not self.runner.moves_idle_states(seqs):  # breaking off would cost others their states
+            self._running = list(plan)
+            self._stop_if_unwanted()
         try:
             while True:
                 try:
@@ -192,7 +219,7 @@ class Worker:
             if drafts and self.speculator:
                 self.speculator.rest()
             elif newest := self._scheduler.set_aside():
-                newest.reply.running = False
+                newest.reply.move(Status.WAITING)
             else:
                 self._scheduler.active[0].reply.fail(
                     ContextOverflowError("The KV cache is full. Raise n_ctx.")
@@ -242,8 +269,8 @@ class Worker:
 
     def _count(self, task: Task) -> None:
         reply = task.reply
-        if not reply.counted:
-            reply.counted = True
+        if not task.counted:
+            task.counted = True
             cached = min(task.reused, reply.usage.prompt_tokens)
             reply.usage = dataclasses.replace(reply.usage, cached_tokens=cached)
             self.totals.update(
@@ -259,14 +286,25 @@ class Worker:
         return generated
 
     def _sweep(self) -> None:
-        """Take out the tasks that are over. A reply ends only once its slot is free."""
-        for task in [task for task in self._scheduler.active if task.over]:
-            self._scheduler.remove(task)
-            if task.ending:
-                self._count(task)
-                self._collect(task)
-                task.reply.finish(**task.ending)
-            self._scheduler.waiting.extendleft(reversed(task.followers))
-            task.followers = []
+        """Take out the tasks that are over. A reply finishes only once its slot is free."""
+        scheduler, gone = self._scheduler, []
+        if self._some_stopped:
+            self._some_stopped = False
+            gone = scheduler.withdraw(lambda task: task.over)
+        for task in [task for task in scheduler.active if task.over]:
+            scheduler.remove(task)
+            gone.append(task)
+            if task.outcome and not task.reply.done:
+                self._follow(task, task.outcome)
+            task.outcome = None  # it would keep the followers alive
+        for task in gone:
             if task.reply.done and task.scope.private:
                 self.cache.forget(task.scope)
+
+    def _follow(self, task: Task, outcome: Outcome) -> None:
+        self._scheduler.waiting.extendleft(reversed(outcome.followers))
+        if outcome.ending:
+            task.generated += outcome.generated
+            self._count(task)
+            self._collect(task)
+            task.reply.finish(**outcome.ending)

@@ -1,5 +1,6 @@
 """The task that generates text."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from llamabind.engine.reply import Reply
 from llamabind.engine.results import Chunk, FinishReason, Logprob
 from llamabind.engine.scheduler import Piece
 from llamabind.engine.steering import Phase, Steering
-from llamabind.engine.tasks import Draw, Redraw, Task, reporting
+from llamabind.engine.tasks import Draw, Outcome, Redraw, Task, reporting
 from llamabind.errors import NativeError
 from llamabind.text import StopFilter
 
@@ -36,7 +37,7 @@ class Writing(Task):
         reader: Reader,
         chooser: Chooser | None,
     ) -> None:
-        super().__init__(tokens, len(tokens) - 1, scope, reply, vocab)
+        super().__init__(list(tokens), len(tokens) - 1, scope, reply, vocab)
         self._options, self._limit, self._make_chain = options, limit, chain
         self._steering, self._reader, self._chooser = steering, reader, chooser
         self._chain: Chain | None = None
@@ -54,6 +55,11 @@ class Writing(Task):
             self._chain = self._make_chain()
             self._steering.begin(self._chain)
             self._chain.accept([token for token in self.tokens if token >= 0], grammars=False)
+            with self.reply.lock:
+                if not self.reply.done:
+                    self.reply.hand_over = self._hand_over
+            if self._limit and self._chooser:
+                self._chooser.check_room(len(self.tokens))
             if self._limit:
                 self._hurry()
 
@@ -65,7 +71,7 @@ class Writing(Task):
         assert self._chain
         if steering.forced:
             return {"token": steering.forced[0], **report}
-        if steering.undecided or not self._limit:
+        if steering.undecided or self._choosing or not self._limit:
             return {"token": -1, "n_top": -1}
         mask = steering.mask()
         return {
@@ -82,13 +88,14 @@ class Writing(Task):
         if not self._limit:
             return self._finish("length")
         if steering.undecided:
-            steering.decide(self._logprob(draw).token)
-            if self._choose():
-                return None
+            steering.decide(self.logprob(draw).token)
             draw = redraw(self._draw())
+        if self._chooser and self._choosing:
+            self.outcome = self._chooser.weigh(self, redraw, self._take)
+            return None
         if draw.sampler:
             self._chain.check(draw.status)
-        logprob = self._logprob(draw) if draw.n_top >= 0 or not draw.sampler else None
+        logprob = self.logprob(draw) if draw.n_top >= 0 or not draw.sampler else None
         if self._vocab.is_eog(draw.token):
             return self._end_of_text()
         if draw.n_top >= 0 and logprob:
@@ -103,18 +110,16 @@ class Writing(Task):
         """Append forced tokens now, to evaluate in one step. Log-probabilities need a step each."""
         while self._steering.forced and self._options.logprobs is None and not self.over:
             self._force()
-        if not self.over and not self._choose() and self._steering.complete:
+        if not self.over and self._steering.complete:
             self._finish("stop")
 
-    def _choose(self) -> bool:
-        """Where the answer is one of some labels, hand over to the tasks that weigh them."""
-        if not self._chooser or self._steering.phase is not Phase.ANSWER:
-            return False
-        self.followers = list(self._chooser.weigh(self, self._take))
-        self.retired = True
-        return True
+    @property
+    def _choosing(self) -> bool:
+        """Whether what comes next is one of some labels."""
+        steering = self._steering
+        return bool(self._chooser) and steering.phase is Phase.ANSWER and not steering.forced
 
-    def _take(self, choice: Choice) -> dict[str, Any] | None:
+    def _take(self, choice: Choice) -> Outcome:
         room = self.room
         tokens = [logprob.token for logprob in choice.logprobs[:room]]
         whole = len(choice.logprobs) <= room
@@ -123,7 +128,9 @@ class Writing(Task):
             self._logprobs += choice.logprobs[:room]
         self._send(Delta(choice.label if whole else self._vocab.detokenize(tokens, False)))
         self._finish("stop" if whole else "length", choice_probs=choice.probabilities)
-        return self.ending
+        if self.outcome is None:  # the request has stopped meanwhile
+            return Outcome()
+        return self.outcome._replace(generated=len(tokens))
 
     def _force(self) -> None:
         assert self._chain
@@ -132,11 +139,14 @@ class Writing(Task):
         self._add(token)
 
     def _add(self, token: int) -> None:
-        self.need = len(self.tokens)
-        self.tokens.append(token)
-        self.generated += 1
         eager = self.reply.streaming or bool(self._options.stop)
-        self._send(self._reader.feed(token, self._steering.phase, eager))
+        with self.reply.lock:  # against `_hand_over`
+            if self.reply.done:
+                return
+            self.need = len(self.tokens)
+            self.tokens.append(token)
+            self.generated += 1
+            self._send(self._reader.feed(token, self._steering.phase, eager))
         self._steering.advance(token)
         if self._stops.found is not None or self._reader.ended or self._steering.complete:
             self._finish("stop")
@@ -160,13 +170,26 @@ class Writing(Task):
             self._finish("stop")
 
     def _finish(self, reason: FinishReason, **extras: Any) -> None:
-        cut = self._stops.found is not None
-        self._send(Delta() if cut else self._reader.finish(reason == "stop"), last=True)
+        with self.reply.lock:
+            if self.reply.done:
+                return
+            self._send_the_rest(whole=reason == "stop")
+            self.reply.hand_over = None
         if self._stops.found is not None:
             reason = "stop"
         elif reason == "stop" and (self._calls or self._options.forced_tools):
             if not self._calls or len(self.reply.tool_calls()) < len(self._calls):
                 raise NativeError("The model's tool call is not valid JSON. Try again.")
             reason = "tool_calls"
-        self.retired = True
-        self.ending = {"finish_reason": reason, "stop": self._stops.found, **extras}
+        self.outcome = Outcome({"finish_reason": reason, "stop": self._stops.found, **extras})
+
+    def _send_the_rest(self, whole: bool) -> None:
+        cut = self._stops.found is not None
+        self._send(Delta() if cut else self._reader.finish(whole), last=True)
+
+    def _hand_over(self) -> bool:
+        """The request has stopped early. This runs on whichever thread stopped it."""
+        with contextlib.suppress(NativeError):  # text that the format's parser refuses
+            self._send_the_rest(whole=False)
+        self._send(Delta(), last=True)
+        return True

@@ -2,7 +2,7 @@ import pytest
 
 import llamabind as lb
 from llamabind.capi import _loader
-from tests.support import MEMORY_KINDS, TOLERANCE, fresh_logprobs, tiny_path
+from tests.support import MEMORY_KINDS, TOLERANCE, fresh_logprobs, prepared, tiny_path
 
 P = [(i * i + 5) % 128 for i in range(120)]
 
@@ -72,9 +72,7 @@ def test_requests_that_arrive_together_share_their_prefix(model):
         prompts = [[*P, i, i] for i in range(32)]
 
         def arrive():
-            generations = [start(llm, prompt, max_tokens=4) for prompt in prompts]
-            llm.score([1])  # needs no step, and is prepared after them
-            return generations
+            return prepared([start(llm, prompt, max_tokens=4) for prompt in prompts])
 
         generations = llm._worker.call(arrive)  # a tiny model would finish between two arrivals
         results = [checked(model, *pair) for pair in zip(prompts, generations, strict=True)]

@@ -1,11 +1,17 @@
 """What one request does never reaches another."""
 
+import gc
+import threading
+import weakref
+
 import pytest
 
 import llamabind as lb
 from llamabind.capi import ffi, lib
-from tests.engine.test_cache import P, checked, start
-from tests.support import MEMORY_KINDS, random_adapter, tiny_path
+from llamabind.engine.preparation import Preparer
+from llamabind.samplers import Greedy
+from tests.engine.test_cache import P, cached, checked, start
+from tests.support import MEMORY_KINDS, prepared, random_adapter, template, tiny_path, until
 
 
 class Interposer:
@@ -39,9 +45,8 @@ def test_a_cancel_within_a_step_spares_an_idle_recurrent_state(kind):
 
         def arrive():
             generations = [start(llm, chats[name] + P * 2, cache=name) for name in "ab"]
-            llm.score([1])  # needs no step, and is prepared after them
             interposer.after(1, lambda: [generation.cancel() for generation in generations])
-            return generations
+            return prepared(generations)
 
         # Sequences 0 and 1 get the states on either side of sequence 2's.
         for name, first in zip("acb", (0, 10, 20), strict=True):
@@ -63,7 +68,7 @@ def test_a_step_that_gives_nan_leaves_nothing_behind(kind, options, tmp_path):
     adapter = random_adapter(tmp_path / "a.gguf", tiny_path(kind), "attn_v|ffn_up|ssm_in", 1e20)
     with (
         lb.Model(tiny_path(kind), adapters={"a": adapter}) as model,
-        lb.Engine(model, n_ctx=1024, **options) as llm,
+        lb.Engine(model, n_ctx=1024, threads=1, **options) as llm,
     ):
         expected = start(llm, P[::-1][:85], cache=False, max_tokens=1).result()
         start(llm, P, max_tokens=1).result()
@@ -86,3 +91,90 @@ def test_an_overflow_that_quantized_weights_hide_is_found(tmp_path):
         with pytest.raises(lb.NativeError, match="not finite"):
             start(llm, P, adapter={"a": 1e6}).result()
         assert start(llm, P[:85]).result().tokens[:5] == expected.tokens[:5]
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen35"])
+def test_choices_evict_no_other_prefix(kind):
+    labels = [f"this is the label with the number {n}" for n in range(40)]
+    with lb.Model(tiny_path(kind)) as model, lb.Engine(model, n_ctx=4096, threads=1) as llm:
+        cached(llm, model, P, cache="ann")
+        for first in range(5):
+            llm.generate([first, *P[:20]], choices=labels).result()
+        assert cached(llm, model, P, cache="ann") == len(P) - 1
+        again = llm.generate([4, *P[:20]], choices=labels).result()
+        assert again.usage.cached_tokens == 20
+
+
+def paused(llm, resume):
+    """A stream that runs until it is cancelled, but at one token for each release of `resume`."""
+    return llm.generate([1], sampler=[lambda *_: resume.acquire(timeout=60) and None, Greedy()])
+
+
+def test_a_cancelled_request_leaves_the_queue_and_frees_its_memory(tiny):
+    resume = threading.Semaphore(20)
+    with lb.Engine(tiny, n_ctx=1024) as llm, paused(llm, resume) as stream:
+        scheduler = llm._worker._scheduler
+        large = llm.generate([5] * 1000)
+        until(lambda: resume.release() or scheduler.waiting)
+        task = weakref.ref(scheduler.waiting[0])
+        gc.disable()
+        try:
+            large.cancel()
+            small = llm.generate([7], max_tokens=1)
+            until(lambda: resume.release() or small.done or stream.done)
+            assert (task(), stream.done) == (None, False)
+        finally:
+            gc.enable()
+            resume.release(1000)
+
+
+@pytest.mark.parametrize("engine_class", [lb.Engine, lb.IsolatedEngine])
+def test_a_stopped_request_keeps_what_nobody_streamed(engine_class, quick):
+    with engine_class(quick.path, n_ctx=2048, chat_template=template("Qwen-Qwen3-0.6B")) as llm:
+        generation = llm.chat("Tell a story.", ignore_eos=True, temperature=0)
+        until(lambda: llm.stats().completion_tokens >= 15)
+        generation.cancel()
+        with pytest.raises(lb.CancelledError) as caught:
+            generation.result()
+    partial = caught.value.partial
+    assert len(partial.tokens) >= 15
+    assert (partial.reasoning + partial.text).split() == quick.detokenize(partial.tokens).split()
+
+
+def test_a_sampler_function_cannot_wait_for_its_own_engine(tiny, tmp_path):
+    def calling(llm, function):
+        return llm.generate([1], max_tokens=1, sampler=[lambda *_: function() and None, Greedy()])
+
+    with lb.Engine(tiny) as llm, lb.Engine(tiny) as other:
+        for function in (
+            lambda: llm.score([1, 2]),
+            lambda: llm.save_cache(tmp_path / "cache"),
+            lambda: calling(other, lambda: llm.score([1, 2])).result(),
+        ):
+            with pytest.raises(lb.BusyError, match="sampler function"):
+                calling(llm, function).result()
+        assert calling(llm, lambda: other.score([1, 2])).result().tokens
+
+
+def test_slow_preparations_hold_up_neither_others_nor_close(monkeypatch):
+    release, prepare, started = threading.Event(), Preparer.prepare, []
+
+    def slow(self, request, reply):
+        if request.prompt == [9]:
+            started.append(request)
+            release.wait(60)
+        return prepare(self, request, reply)
+
+    monkeypatch.setattr(Preparer, "prepare", slow)
+    llm = lb.Engine(tiny_path("llama"))
+    life, request = llm.model._life, llm._generate_request([9])
+    late = llm.generate([9], timeout=0.2)
+    copies = [llm._start(request.with_seed(seed)) for seed in range(64)]
+    assert llm.generate([1], max_tokens=1).result().tokens
+    with pytest.raises(lb.DeadlineError):
+        late.result()
+    llm.close()
+    assert (len(started), all(copy.done for copy in copies)) == (2, True)
+    assert (llm._life._freed, life._freed) == (True, False)
+    release.set()
+    until(lambda: life._freed)

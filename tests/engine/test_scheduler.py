@@ -14,7 +14,7 @@ class Pool:
     """Each sequence is a list of (cell, token), and a state that cannot go back if `forgets`."""
 
     def __init__(self, n_seq, forgets):
-        self.n_seq, self.forgets = n_seq, forgets
+        self.n_seq, self.forgets, self.recurrent = n_seq, forgets, forgets
         self.cells, self.state = [[] for _ in range(n_seq)], [()] * n_seq
 
     def share(self, source, target):

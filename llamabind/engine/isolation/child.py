@@ -39,7 +39,7 @@ class Relay(Reply):
             self._flush()
 
     def _flush(self) -> None:
-        with self._lock:
+        with self.lock:
             chunks, self._sent = self.chunks[self._sent :], len(self.chunks)
             if chunks:
                 self._due = time.monotonic() + _INTERVAL
@@ -105,7 +105,7 @@ def main() -> None:
             answer("taken")
         if verb == "start":
             reply = replies[number] = Relay(answer, rest[0])
-            reply.watch(functools.partial(replies.pop, number))
+            reply.watch(functools.partial(replies.pop, number, None))
             engine._open.add(reply)
             engine._submit(rest[0], reply)
         elif verb in CALLS:

@@ -56,7 +56,8 @@ class IsolatedEngine(Frontend):
         setup = wire.frame(os.getpid(), level, source, options)
 
         self._life = Lifetime("IsolatedEngine")
-        with self._life.building():
+
+        def build() -> None:
             self._supervisor = Supervisor(self._life, setup, options["progress"] is True)
             hello = Generation(self, self._supervisor.child.hello).result().parsed
             self._n_vocab, self._n_ctx, self._adapters, parallel = hello
@@ -64,6 +65,8 @@ class IsolatedEngine(Frontend):
                 self._life, None if max_queue is None else parallel + max_queue
             )
             self._life.on_close.reverse()  # open requests are closed, not crashed
+
+        self._life.build(build)
 
     @property
     def pid(self) -> int:
@@ -98,9 +101,12 @@ class IsolatedEngine(Frontend):
     def _submit(self, request: Request, reply: Reply) -> None:
         number = self._supervisor.start(reply, "start", dataclasses.replace(request, parse=None))
         reply.on_stream = functools.partial(self._supervisor.tell, number, "stream")
-        reply.watch(functools.partial(_pass_on_stop, self._supervisor, number, reply))
+        reply.hand_over = functools.partial(_pass_on_stop, self._supervisor, number, reply)
 
 
-def _pass_on_stop(supervisor: Supervisor, number: int, reply: Reply) -> None:
-    if isinstance(reply.error, CancelledError | DeadlineError):
-        supervisor.tell(number, "cancel")
+def _pass_on_stop(supervisor: Supervisor, number: int, reply: Reply) -> bool:
+    """The child answers a cancel with the rest of its output, which ends the reply."""
+    if not isinstance(reply.error, CancelledError | DeadlineError):
+        return True
+    supervisor.tell(number, "cancel")
+    return False

@@ -3,7 +3,8 @@
 import functools
 import itertools
 import os
-import threading
+import time
+from collections.abc import Callable
 from typing import Any
 
 from llamabind.engine.isolation import wire
@@ -23,35 +24,37 @@ class Supervisor:
         self._setup, self._cwd = setup, os.getcwd()
         self._numbers = itertools.count(1)
         self._delay = 0.0
-        self._closed = threading.Event()
+        self._life = life
+        self._messages: dict[int, bytes] = {}  # each request's, until it is done
         self.child = Child(setup, self._cwd, show_progress)
-        life.on_close += [self._closed.set, lambda: self.child.kill()]
+        life.on_close.append(lambda: self.child.kill())
         life.on_free.append(lambda: self.child.reap())
         self._lane = Lane(life, "requests")
 
     def start(self, reply: Reply, verb: str, *arguments: Any) -> int:
         """Raises here, in the caller, if something cannot cross."""
         number = next(self._numbers)
-        self._lane.put(
-            functools.partial(self._start, number, reply, wire.frame(number, verb, *arguments))
-        )
+        self._messages[number] = wire.frame(number, verb, *arguments)
+        reply.watch(functools.partial(self._messages.pop, number, None))
+        self._lane.put(functools.partial(self._start, number, reply))
         return number
 
     def tell(self, number: int, verb: str) -> None:
         self._lane.put(lambda: self.child.write(wire.frame(number, verb)))
 
-    def _start(self, number: int, reply: Reply, data: bytes, first: bool = True) -> None:
+    def _start(self, number: int, reply: Reply, first: bool = True) -> None:
         try:
             if not reply.done and not self.child.alive:
                 self._restart()
             if error := self.child.hello.error:
-                raise error
+                raise type(error)(*error.args)  # a copy, since each gets its own `partial`
         except Exception as error:
             return reply.fail(error)
-        if not reply.done:
-            again = functools.partial(self._start, number, reply, data, False)
-            self.child.expect(number, reply, (lambda: self._lane.put(again)) if first else None)
-            self.child.write(data + wire.frame(number, "stream") * reply.streaming)
+        if (data := self._messages.get(number)) is None:
+            return reply.finish("stop")  # it was stopped, and no child has any output of it
+        again = functools.partial(self._start, number, reply, False)
+        self.child.expect(number, reply, (lambda: self._lane.put(again)) if first else None)
+        self.child.write(data + wire.frame(number, "stream") * reply.streaming)
         return None
 
     def _restart(self) -> None:
@@ -59,11 +62,14 @@ class Supervisor:
         self._delay = (
             0 if self.child.answered else min(LONGEST_DELAY, max(FIRST_DELAY, 2 * self._delay))
         )
-        if self._closed.wait(self._delay):
-            return
-        self.child, ready = Child(self._setup, self._cwd, False), threading.Event()
-        self.child.hello.watch(ready.set)
-        while not ready.wait(0.1) and not self._closed.is_set():
-            pass
+        restart_at = time.monotonic() + self._delay
+        self._wait_until(lambda: time.monotonic() >= restart_at)
+        self._life.check()
+        self.child = Child(self._setup, self._cwd, False)
+        self._wait_until(lambda: self.child.hello.done)
         if self.child.hello.error:
             self.child.reap()
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        while not (condition() or self._life.closed):
+            time.sleep(0.01)

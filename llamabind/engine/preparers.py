@@ -1,0 +1,103 @@
+"""Threads that prepare requests in their order of arrival, but let others pass a slow one."""
+
+import contextlib
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llamabind.engine.reply import Reply
+from llamabind.errors import BackendError, ClosedError
+from llamabind.runtime.lifetime import Lifetime
+from llamabind.runtime.threads import start_thread
+
+PATIENCE = 0.05  # seconds for which a request holds up the next
+KEPT_THREADS = 2
+MAX_THREADS = 4
+
+
+@dataclass
+class _Job:
+    """`work` is dropped as soon as its request ends, and with it the request's memory."""
+
+    work: Callable[[], None] | None
+    origin: int
+
+    def drop(self) -> None:
+        self.work = None
+
+
+class Preparers:
+    """A queue of preparations, with threads that come as slow ones need them."""
+
+    def __init__(self, life: Lifetime, name: str) -> None:
+        self._life, self._name = life, name
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._turn = threading.Lock()  # held by the one thread that waits for the next job
+        self._latest = threading.Event(), 0.0  # the end of the job before, and when to pass it
+        self._lock = threading.Lock()
+        self._copies: dict[int, deque[_Job]] = {}  # for each origin being prepared, its backlog
+        self._threads = KEPT_THREADS
+        life.on_close.append(lambda: self._jobs.put(None))
+        for _ in range(KEPT_THREADS):
+            start_thread(name, self._run)
+
+    def put(self, work: Callable[[], None], reply: Reply, origin: int) -> None:
+        """Jobs of one `origin` run one after another, so that together they take one thread."""
+        job = _Job(work, origin)
+        reply.watch(job.drop)
+        self._jobs.put(job)
+
+    def _run(self) -> None:
+        with contextlib.suppress(ClosedError):
+            while self._run_next():
+                with self._lock:
+                    if self._threads - len(self._copies) > KEPT_THREADS:
+                        self._threads -= 1
+                        return
+
+    def _run_next(self) -> bool:
+        with self._turn:
+            job = self._take()
+            if job is None:
+                self._jobs.put(None)  # for the next thread
+                return False
+            finished = threading.Event()
+            self._latest = finished, time.monotonic() + PATIENCE
+        while job:
+            if job.work:
+                self._life.run(job.work)
+            job.drop()
+            job = self._next_copy(job.origin)
+        finished.set()
+        return True
+
+    def _take(self) -> _Job | None:
+        while job := self._jobs.get():
+            finished, deadline = self._latest
+            if job.work:
+                finished.wait(max(0.0, deadline - time.monotonic()))
+            if job.work and self._claim(job):
+                return job
+        return None
+
+    def _claim(self, job: _Job) -> bool:
+        with self._lock:
+            if job.origin in self._copies:
+                self._copies[job.origin].append(job)
+                return False
+            self._copies[job.origin] = deque()
+            if len(self._copies) == self._threads < MAX_THREADS:
+                with contextlib.suppress(BackendError):  # the next jobs then wait longer
+                    start_thread(self._name, self._run)
+                    self._threads += 1
+            return True
+
+    def _next_copy(self, origin: int) -> _Job | None:
+        with self._lock:
+            if self._copies[origin]:
+                return self._copies[origin].popleft()
+            del self._copies[origin]
+            return None
