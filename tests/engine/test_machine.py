@@ -1,0 +1,306 @@
+"""One state machine over a real `Engine`: briefly here, and at length in `make soak`.
+
+The worker runs a step only when a rule lets it, so that a rule can act between any two steps, or
+within one. Whatever happens to the others, each answer must be a lone fresh context's.
+"""
+
+import contextlib
+import time
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import llamabind as lb
+from llamabind.engine.speculation.planner import Planner
+from tests.engine.test_cache import error_of
+from tests.engine.test_harm import Interposer
+from tests.support import (
+    MEMORY_KINDS,
+    TOLERANCE,
+    fresh_logprobs,
+    prepared,
+    random_adapter,
+    tiny_path,
+    until,
+)
+
+LONGEST_PROMPT = 200
+LABELS = ["yes", "no", "it depends on the weather", "it depends on the tide", "perhaps not"]
+ANY = st.integers(0, 999)
+
+
+class Gate:
+    """Stands in front of the runner's steps."""
+
+    def __init__(self, runner):
+        self.open, self.permits = False, 0
+        self._step, runner.step = runner.step, self.step
+
+    def step(self, *arguments):
+        while not (self.open or self.permits):
+            time.sleep(0.0002)
+        self._step(*arguments)
+        self.permits = max(0, self.permits - 1)
+
+    @contextlib.contextmanager
+    def opened(self):
+        self.open = True
+        yield
+        self.open = False
+
+
+class Asked(NamedTuple):
+    generation: lb.Generation
+    chat: int | None
+    prompt: list[int]
+    options: dict
+    chunks: list
+
+
+class Requests(RuleBasedStateMachine):
+    def __init__(self, model, folder, compared):
+        super().__init__()
+        self.model, self.folder, self.compared = model, folder, compared
+        self.llm, self.asked, self.cancelled = None, [], set()
+
+    @initialize(
+        n_ctx=st.sampled_from([2048, 512]),
+        parallel=st.sampled_from([4, 2, 6]),
+        drafts=st.sampled_from([None, "ngram", "model"]),
+        seed=ANY,
+    )
+    def begin(self, n_ctx, parallel, drafts, seed):
+        self.random = np.random.default_rng(seed)
+        speculate = self.model.path if drafts == "model" else drafts
+        self.llm = lb.Engine(
+            self.model, n_ctx=n_ctx, max_parallel=parallel, speculate=speculate, threads=1
+        )
+        self.gate = Gate(self.llm._worker.runner)
+        self.interposer = Interposer(self.llm._worker.runner)
+        shared = self.tokens(20)
+        self.chats = [shared + self.tokens(10) for _ in range(4)]
+        # As in an engine that has run for a while, slots are not taken in the order of their ids.
+        for slot in self.llm._worker.cache.slots[:4]:
+            slot.used = -int(self.random.integers(1, 99))
+        for chat in range(4):
+            self.ask(chat, 2)
+            self.rest()
+
+    def teardown(self):
+        if self.llm:
+            try:
+                self.continue_what_is_cached()
+            finally:
+                self.gate.open = True
+                self.llm.close()
+
+    def tokens(self, count):
+        return self.random.integers(0, 128, count).tolist()
+
+    def ask(self, chat, more, back=0, **options):
+        history = self.chats[chat][: max(1, len(self.chats[chat]) - back)]
+        if len(history) + more > LONGEST_PROMPT:
+            history = history[:25]
+        prompt = history + self.tokens(more)
+        options = {"max_tokens": 3, "logprobs": 5, "cache": "ab"[chat % 2]} | options
+        generation = self.llm.generate(prompt, seed=len(prompt), **options)
+        self.asked.append(Asked(generation, chat, prompt, options, []))
+        return generation
+
+    @property
+    def live(self):
+        return [asked for asked in self.asked if not asked.generation.done]
+
+    def cancel(self, generations):
+        for generation in generations:
+            self.cancelled.add(generation)
+            generation.cancel()
+
+    @rule(
+        chat=st.integers(0, 3),
+        more=st.sampled_from([2, 20, 60]),
+        back=st.sampled_from([0, 0, 1, 5, 40]),
+        length=st.sampled_from([3, 12, 40]),
+        style=st.sampled_from([{}, {"cache": False}, {"logit_bias": {5: 50, 6: 50}}]),
+    )
+    def submit(self, chat, more, back, length, style):
+        self.ask(chat, more, back, max_tokens=length, **style)
+
+    @rule(milliseconds=st.sampled_from([0, 1, 5, 20]), chat=st.integers(0, 3))
+    def submit_with_a_timeout(self, milliseconds, chat):
+        self.ask(chat, 100, max_tokens=40, timeout=milliseconds / 1000)
+
+    @rule(chat=st.integers(0, 3), cache=st.sampled_from([False, "a"]))
+    def submit_choices(self, chat, cache):
+        self.ask(chat, 3, choices=LABELS, max_tokens=None, cache=cache)
+
+    @rule(chat=st.integers(0, 3), more=st.sampled_from([2, 150]))
+    def submit_what_gives_nan(self, chat, more):
+        self.ask(chat, more, adapter="overflowing")
+
+    @rule()
+    def fill_the_pool(self):
+        for chat in range(4):
+            self.ask(chat, 110, back=999, max_tokens=40)
+
+    @precondition(lambda self: self.asked)
+    @rule(steps=st.sampled_from([1, 2, 5, 15]))
+    def run(self, steps):
+        self.gate.permits = steps
+        until(lambda: not self.gate.permits or not self.live, pause=0.001)
+        self.gate.permits = 0
+
+    @precondition(lambda self: self.asked)
+    @rule(which=ANY)
+    def stream(self, which):
+        asked = self.asked[which % len(self.asked)]
+        with self.gate.opened(), contextlib.suppress(lb.Error, StopIteration):
+            asked.chunks.append(next(asked.generation))
+
+    @precondition(lambda self: self.asked)
+    @rule(which=ANY)
+    def cancel_between_steps(self, which):
+        self.cancel([self.asked[which % len(self.asked)].generation])
+
+    @rule(spared=st.sampled_from([0, 0, 1]), node=st.integers(2, 80))
+    def cancel_early_and_late_in_a_step(self, spared, node):
+        self.cancel_within_a_step(0, 1)
+        self.cancel_within_a_step(spared, node)
+
+    def cancel_within_a_step(self, spared, node):
+        self.rest()
+        # Neighbouring sequences run in one pass, even on a recurrent model.
+        held = self.cached()
+        first = self.random.choice([seq for seq in held if seq + 1 in held] or [0])
+        # This holds the worker at the gate, so that the others arrive in time for one step.
+        holder = self.llm.generate([1], max_tokens=1, cache=False)
+        until(lambda: self.llm.stats().active, pause=0.001)
+        victims = [self.resume(*held[seq], more=30) for seq in (first, first + 1) if seq in held]
+        prepared(victims)
+        self.gate.permits = 1
+        holder.result()
+        self.interposer.after(node, lambda: self.cancel(victims[spared:]))
+        self.continue_what_is_cached()
+
+    @rule()
+    def save_and_load_the_cache(self):
+        with self.gate.opened():
+            self.llm.save_cache(self.folder / "cache")
+            self.llm.load_cache(self.folder / "cache")
+
+    def continue_what_is_cached(self):
+        """Damage to an idle sequence shows only when it is used again."""
+        self.rest()
+        for tokens, scope in self.cached().values():
+            self.resume(tokens, scope, more=1)
+            self.rest()
+
+    def cached(self):
+        """The tokens and scope of the latest sequences, by their ids."""
+        slots = sorted(self.llm._worker.cache.slots, key=lambda slot: -slot.used)[:8]
+        return {
+            slot.seq: (list(slot.tokens), slot.scope.name)
+            for slot in slots
+            if 0 < len(slot.tokens) < 400 and not slot.scope.blend
+        }
+
+    def resume(self, tokens, scope, more):
+        prompt, options = (
+            tokens + self.tokens(more),
+            {"max_tokens": 1, "logprobs": 5, "cache": scope},
+        )
+        generation = self.llm.generate(prompt, seed=0, **options)
+        self.asked.append(Asked(generation, None, prompt, options, []))
+        return generation
+
+    def rest(self):
+        worker = self.llm._worker
+        with self.gate.opened():
+            while self.asked:
+                self.check(self.asked.pop(0))
+            stats = self.llm.stats()
+            assert (stats.active, stats.queued) == (0, 0)
+            until(lambda: worker.call(self.nothing_is_left), patience=5, pause=0.001)
+
+    def nothing_is_left(self):
+        worker = self.llm._worker
+        if worker._scheduler.active or worker._scheduler.waiting:
+            return False
+        for slot in worker.cache.slots:
+            assert not slot.busy
+            assert not (slot.tokens and slot.scope.private)
+            assert worker.runner.length(slot.seq) == len(slot.tokens)
+        return True
+
+    def check(self, asked):
+        try:
+            result = asked.generation.result()
+        except lb.CancelledError as error:
+            assert asked.generation in self.cancelled
+            result = error.partial
+        except lb.DeadlineError as error:
+            assert "timeout" in asked.options
+            result = error.partial
+        except lb.NativeError:
+            assert "adapter" in asked.options
+            return
+        else:
+            assert "adapter" not in asked.options
+            if "choices" in asked.options:
+                self.check_choices(asked.prompt, result)
+            else:
+                assert len(result.tokens) == asked.options["max_tokens"]
+        streamed = tuple(token for chunk in asked.chunks for token in chunk.tokens)
+        assert result.tokens[: len(streamed)] == streamed
+        if result.tokens:
+            assert error_of(self.model, asked.prompt, result) < TOLERANCE
+            self.compared.append(len(result.tokens))
+        if result.finish_reason and asked.options["cache"] and asked.chat is not None:
+            self.chats[asked.chat] = [*asked.prompt, *result.tokens]
+
+    def check_choices(self, prompt, result):
+        totals = []
+        for label in LABELS:
+            tokens = self.model.tokenize(label, add_special=False)
+            rows = fresh_logprobs(self.model, prompt, tokens)
+            totals.append(sum(row[token] for row, token in zip(rows, tokens, strict=True)))
+        expected = np.array(totals) - np.logaddexp.reduce(totals)
+        reported = np.log([result.choice_probs[label] for label in LABELS])
+        np.testing.assert_allclose(reported, expected, atol=4 * TOLERANCE)
+
+
+def run_machine(kind, folder, monkeypatch, examples, steps):
+    monkeypatch.setattr(Planner, "length", lambda self, kind, limit, *_: (min(limit, 3), 1.0))
+    adapter = random_adapter(folder / "a.gguf", tiny_path(kind), "attn_v|ffn_up|ssm_in", 1e20)
+    compared = []
+    with lb.Model(tiny_path(kind), adapters={"overflowing": adapter}) as model:
+        run_state_machine_as_test(
+            lambda: Requests(model, folder, compared),
+            # Threads make a failure too unsteady to shrink.
+            settings=settings(
+                max_examples=examples, stateful_step_count=steps, phases=[Phase.generate]
+            ),
+        )
+    assert len(compared) > 10 * examples
+
+
+@pytest.mark.parametrize("kind", MEMORY_KINDS)
+def test_briefly(kind, tmp_path, monkeypatch):
+    run_machine(kind, tmp_path, monkeypatch, examples=10, steps=8)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("kind", MEMORY_KINDS)
+def test_at_length(kind, tmp_path, monkeypatch):
+    run_machine(kind, tmp_path, monkeypatch, examples=40, steps=30)
