@@ -12,6 +12,7 @@ from llamabind.errors import InvalidInputError, WrongTypeError
 INT32_MAX = 2**31 - 1
 MAX_TEXT_BYTES = 64 << 20
 MAX_DEPTH = 64
+MAX_VALUES = 200_000
 
 
 def show(value: object) -> str:
@@ -95,24 +96,58 @@ def tokens(value: object, n_vocab: int = INT32_MAX) -> list[int]:
     return [integer(f"The token id at index {i}", t, 0, n_vocab - 1) for i, t in enumerate(ids)]
 
 
-def plain(name: str, value: object, depth: int = 0) -> Any:
+def plain(name: str, value: object, max_size: int = MAX_TEXT_BYTES) -> Any:
     """A copy of a JSON-like value, which later changes by the caller cannot reach."""
-    if depth > MAX_DEPTH:
-        raise InvalidInputError(f"{name} is nested over {MAX_DEPTH} deep. Flatten it.")
-    if isinstance(value, str):
-        return utf8(name, value).decode()
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, numbers.Integral):
-        return integer(f"An integer in {name}", value, -(2**63), 2**63 - 1)
-    if isinstance(value, numbers.Real):
-        return number(f"A number in {name}", value, -1.7e308, 1.7e308)
-    if isinstance(value, Mapping):
-        keys = (utf8(f"A key in {name}", key).decode() for key in value)
-        return {key: plain(name, value[key], depth + 1) for key in keys}
-    if isinstance(value, list | tuple):
-        return [plain(name, item, depth + 1) for item in value]
-    raise wrong_type(f"A value in {name}", value, "something JSON can hold")
+    return Copier(name, max_size).copy(name, value)
+
+
+class Copier:
+    """Makes `plain` copies that share one limit.
+
+    It counts as it goes, since a value that holds one list many times can be small in memory and
+    endless as JSON.
+    """
+
+    def __init__(self, name: str, max_size: int = MAX_TEXT_BYTES) -> None:
+        self._name, self._max_size = name, max_size
+        self._size = self._values = 0
+
+    def copy(self, name: str, value: object, depth: int = 0) -> Any:
+        if depth > MAX_DEPTH:
+            raise InvalidInputError(f"{name} is nested over {MAX_DEPTH} deep. Flatten it.")
+        if isinstance(value, str):
+            return self._text(name, value)
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, int | numbers.Integral):
+            return integer(f"An integer in {name}", value, -(2**63), 2**63 - 1)
+        if isinstance(value, float | numbers.Real):
+            return number(f"A number in {name}", value, -1.7e308, 1.7e308)
+        if isinstance(value, Mapping):
+            self._count(len(value), len(value))
+            keys = (self._text(f"A key in {name}", key) for key in value)
+            return {key: self.copy(name, value[key], depth + 1) for key in keys}
+        if isinstance(value, list | tuple):
+            self._count(len(value), len(value))
+            return [self.copy(name, item, depth + 1) for item in value]
+        raise wrong_type(f"A value in {name}", value, "something JSON can hold")
+
+    def _text(self, name: str, value: object) -> str:
+        data = utf8(name, value)
+        self._count(0, len(data))
+        return data.decode()
+
+    def _count(self, values: int, size: int) -> None:
+        self._values += values
+        self._size += size
+        if self._size > self._max_size:
+            raise InvalidInputError(
+                f"The size of {self._name} is over the limit of {self._max_size >> 20} MiB. Shorten it."
+            )
+        if self._values > MAX_VALUES:
+            raise InvalidInputError(
+                f"There are over {MAX_VALUES:,} values in {self._name}, which is the limit. Send fewer."
+            )
 
 
 def path(name: str, value: object) -> Path:

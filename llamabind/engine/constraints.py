@@ -4,17 +4,20 @@ import copy
 import functools
 import json
 import threading
+import time
 from typing import Any
 
 import llguidance as llg
 
 from llamabind.capi import ffi, lib
 from llamabind.core.weights import Weights
+from llamabind.engine import schema_limits
 from llamabind.engine.schemas import Schema, walk
 from llamabind.errors import InvalidInputError
 from llamabind.runtime import native
 
 CACHED = 64
+_SEARCH_SECONDS = 0.3  # of CPU time, to find which keyword a schema fails at
 # One fixed layout: nothing is spent on white space, and the text between values is forced.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _STRICT: Any = {"lenient": False, "coerce_one_of": False}
@@ -59,8 +62,9 @@ class Compiler:
         self._compile = functools.lru_cache(CACHED)(self._compile_anew)
 
     def matcher(self, schema: Schema | None, regex: str | None) -> Matcher:
-        with self._lock:
-            return Matcher(self._compile(json.dumps(schema), regex).deep_copy())
+        compiled = self._compile(json.dumps(schema), regex)
+        with self._lock:  # llguidance lets one thread at a time use an object
+            return Matcher(compiled.deep_copy())
 
     def _compile_anew(self, schema_text: str, regex: str | None) -> llg.LLMatcher:
         schema = json.loads(schema_text)
@@ -131,12 +135,15 @@ def _closed(schema: Schema) -> Schema:
 
 def _culprit(schema: Schema) -> str:
     """The innermost keyword that fails, found by compiling each subschema a keyword at a time."""
-    budget = 2000
-    for path, node in walk(schema):
+    deadline = time.thread_time() + _SEARCH_SECONDS
+    nodes = dict(walk(schema))
+    for path, node in nodes.items():
         tried: Schema = {}
         for keyword in sorted(node, key=lambda keyword: keyword != "type"):
+            if time.thread_time() > deadline:
+                return "The schema at #"
             text = json.dumps(tried | {keyword: node[keyword]})
-            if keyword == "$ref" and not _resolves(schema, node[keyword]):
+            if keyword == "$ref" and str(node[keyword]) not in nodes:
                 return f"The keyword '$ref' at {path}"
             if (keyword != "oneOf" and '"$ref"' in text) or keyword in ("$defs", "definitions"):
                 continue
@@ -146,12 +153,8 @@ def _culprit(schema: Schema) -> str:
                 for key in ("$defs", "definitions")
                 if key in schema and '"$ref"' in text
             }
-            if (budget := budget - 1) > 0 and llg.LLMatcher.validate_grammar_with_warnings(
-                _json_grammar(alone)
-            )[1]:
+            if not schema_limits.allow(alone):  # an unused definition has not been checked
+                continue
+            if llg.LLMatcher.validate_grammar_with_warnings(_json_grammar(alone))[1]:
                 return f"The keyword {keyword!r} at {path}"
     return "The schema at #"
-
-
-def _resolves(schema: Schema, reference: Any) -> bool:
-    return any(path == reference for path, _ in walk(schema))

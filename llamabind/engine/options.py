@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict
 from llamabind import checks, samplers
 from llamabind.core.adapters import AdapterChoice, check_choice
 from llamabind.core.chain import StepLike, check_steps
-from llamabind.engine import schemas
+from llamabind.engine import schema_limits, schemas
 from llamabind.engine.chat import tools as tool_specs
 from llamabind.errors import InvalidInputError
 
@@ -142,8 +142,15 @@ def _template_args(name: str, value: object) -> Any:
     return checks.plain(name, value)
 
 
+def _schema(name: str, value: object) -> schemas.Schema:
+    schema = schemas.json_schema(value)
+    schema_limits.check("The schema", schema)
+    return schema
+
+
 def _regex(name: str, value: object) -> str:
     checks.integer("The length of regex", len(checks.utf8(name, value)), 1, schemas.MAX_BYTES)
+    schema_limits.check_pattern("regex", str(value))
     return str(value)
 
 
@@ -160,7 +167,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "cache": lambda name, value: (
         value if isinstance(value, bool) else checks.c_string(name, value).decode()
     ),
-    "schema": lambda name, value: schemas.json_schema(value),
+    "schema": _schema,
     "regex": _regex,
     "choices": _choices,
     "grammar": lambda name, value: samplers.Grammar(value).gbnf,

@@ -55,7 +55,7 @@ def json_schema(schema: Any) -> Schema:
         raise checks.wrong_type(
             "schema", schema, "a JSON Schema dict, a Pydantic model or a dataclass"
         )
-    result: Schema = checks.plain("schema", schema)
+    result: Schema = checks.plain("schema", schema, MAX_BYTES)
     checks.integer("The size of schema in bytes", len(json.dumps(result)), 0, MAX_BYTES)
     return result
 
@@ -197,19 +197,23 @@ def _build(kind: Any, value: Any) -> Any:
     raise TypeError(f"{value!r} is not a {kind}")
 
 
-def walk(schema: Any, path: str = "#") -> Iterator[tuple[str, Schema]]:
-    """Each subschema and its JSON Pointer, innermost first."""
-    if not isinstance(schema, dict):
-        return
+def children(schema: Schema) -> Iterator[tuple[str, Schema]]:
+    """The subschemas directly within a schema, each with its JSON Pointer from there."""
     for keyword, value in schema.items():
+        found: list[tuple[str, Any]] = []
         if keyword in _MAPS and isinstance(value, dict):
-            for name, child in value.items():
-                yield from walk(
-                    child, f"{path}/{keyword}/{name.replace('~', '~0').replace('/', '~1')}"
-                )
+            found = [(f"/{k.replace('~', '~0').replace('/', '~1')}", v) for k, v in value.items()]
         elif keyword in _NESTED and isinstance(value, list):
-            for i, child in enumerate(value):
-                yield from walk(child, f"{path}/{keyword}/{i}")
+            found = [(f"/{i}", child) for i, child in enumerate(value)]
         elif keyword in _NESTED:
-            yield from walk(value, f"{path}/{keyword}")
+            found = [("", value)]
+        for step, child in found:
+            if isinstance(child, dict):
+                yield f"/{keyword}{step}", child
+
+
+def walk(schema: Schema, path: str = "#") -> Iterator[tuple[str, Schema]]:
+    """Each subschema and its JSON Pointer, innermost first."""
+    for step, child in children(schema):
+        yield from walk(child, path + step)
     yield path, schema

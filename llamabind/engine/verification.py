@@ -6,7 +6,6 @@ So what they produced is validated, and an answer that breaks its schema is an e
 
 import dataclasses
 import json
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -46,22 +45,22 @@ def conclude(
 
 
 def _validate(value: Any, schema: dict[str, Any], what: str, advice: str) -> None:
-    from jsonschema import Draft202012Validator, validators
-    from referencing import Registry
+    from llamabind.engine import validation  # slow to import
 
     try:
-        # An empty registry never fetches a reference.
-        validator = validators.validator_for(schema, Draft202012Validator)(
-            schema, registry=Registry()
-        )
-        error = next(validator.iter_errors(value), None)
+        found = validation.first_error(value, schema)
     except Exception as problem:
-        keyword = "its keyword 'pattern'" if isinstance(problem, re.error) else "its schema"
+        keyword = (
+            "its keyword 'pattern'"
+            if isinstance(problem, validation.PatternError)
+            else "its schema"
+        )
         raise InvalidInputError(
             f"{what} could not be checked against {keyword}: {problem}. {advice}"
         ) from None
-    if error:
-        path = "".join(f"/{step}" for step in list(error.absolute_schema_path)[:-1])
+    if found:
+        error, steps = found
+        path = "".join(f"/{step}" for step in steps[:-1])
         raise InvalidInputError(
             f"{what} breaks the keyword {error.validator!r} at #{path}, which this model's format "
             f"cannot enforce: {error.message[:200]}. {advice}"

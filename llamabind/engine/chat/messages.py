@@ -10,6 +10,7 @@ from llamabind.errors import InvalidInputError
 
 Message = dict[str, Any]
 MAX_MESSAGES = 10_000
+_MAX_MARKS = 1_000_000  # in the arguments of one call
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_KEYS = ("name", "tool_call_id", "reasoning_content")
 
@@ -20,11 +21,12 @@ def check(given: object) -> list[Message]:
     messages = checks.items("messages", given, "message dicts")
     checks.integer("The number of messages", len(messages), 1, MAX_MESSAGES)
     checked, size, media = [], 0, 0
+    copier = checks.Copier("the messages' tool calls")
     for i, message in enumerate(messages):
-        checked.append(_message(f"messages[{i}]", message))
+        checked.append(_message(f"messages[{i}]", message, copier))
         media += len(checked[-1].get("media", ()))
         checks.integer("The number of images and sounds", media, 0, attachments.MAX_COUNT)
-        size += len(checked[-1]["content"])
+        size += sum(len(checked[-1].get(key, "")) for key in ("content", *_TEXT_KEYS))
         checks.integer("The length of the messages' text", size, 0, checks.MAX_TEXT_BYTES)
     if checked[-1]["role"] == "assistant" and "media" in checked[-1]:
         raise InvalidInputError("A message that is to be continued cannot hold an image or audio.")
@@ -35,7 +37,7 @@ def check(given: object) -> list[Message]:
     return checked
 
 
-def _message(where: str, given: object) -> Message:
+def _message(where: str, given: object, copier: checks.Copier) -> Message:
     if not isinstance(given, Mapping):
         raise checks.wrong_type(where, given, "a dict with a role and content")
     # Clients fill the keys that they do not use with None or [].
@@ -54,7 +56,7 @@ def _message(where: str, given: object) -> Message:
         message["media"] = media
     if "tool_calls" in given:
         calls = checks.items(f"The tool_calls of {where}", given["tool_calls"], "dicts")
-        message["tool_calls"] = [_call(f"A tool call of {where}", call) for call in calls]
+        message["tool_calls"] = [_call(f"A tool call of {where}", call, copier) for call in calls]
     return message
 
 
@@ -62,7 +64,7 @@ def _content(where: str, content: object) -> tuple[str, list[attachments.Attachm
     """The text, with a line break between neighbouring parts, and what is attached within it."""
     if isinstance(content, str):
         return checks.utf8(where, content).decode(), []
-    text, previous = "", None
+    texts, size, previous = [], 0, None
     media: list[attachments.Attachment] = []
     for index, part in enumerate(checks.items(where, content, "parts, or a str")):
         name = f"{where}, part {index},"
@@ -72,28 +74,43 @@ def _content(where: str, content: object) -> tuple[str, list[attachments.Attachm
             f"{name} has a type that", part.get("type"), ["text", *attachments.TYPES]
         )
         if kind == "text":
-            text += "\n" * (previous == "text") + checks.utf8(name, part.get("text")).decode()
+            texts.append("\n" * (previous == "text") + checks.utf8(name, part.get("text")).decode())
+            size = checks.integer(
+                "The length of the messages' text", size + len(texts[-1]), 0, checks.MAX_TEXT_BYTES
+            )
         elif len(media) <= attachments.MAX_COUNT:  # one more is enough to be refused
-            media.append(attachments.read(name, part, len(text)))
+            media.append(attachments.read(name, part, size))
         previous = kind
-    return text, media
+    return "".join(texts), media
 
 
-def _call(where: str, given: object) -> dict[str, Any]:
-    call = checks.plain(where, given)
+def _call(where: str, given: object, copier: checks.Copier) -> dict[str, Any]:
+    call = copier.copy(where, given)
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InvalidInputError(
             f"{where} must be {{'id': ..., 'function': {{'name': ..., 'arguments': ...}}}}."
         )
     arguments = function.get("arguments") or {}
-    try:
+    if isinstance(arguments, str):
         # Decoded now, or an escape such as \u003c could hide a control token from us.
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        arguments = None
+        arguments = copier.copy(where, _decode(where, arguments))
     if not isinstance(arguments, dict):
         raise InvalidInputError(f"{where} has arguments that are not a JSON object.")
-    function = {"name": function["name"], "arguments": checks.plain(where, arguments)}
+    function = {"name": function["name"], "arguments": arguments}
     call_id = checks.utf8(f"{where}'s id", call.get("id") or "").decode()
     return {"id": call_id, "type": "function", "function": function}
+
+
+def _decode(where: str, arguments: str) -> object:
+    """The JSON's value, or None. `json` holds the GIL throughout, so its work is bounded first."""
+    checks.integer(
+        f"The number of commas and brackets in {where.lower()}",
+        sum(map(arguments.count, ",[{")),
+        0,
+        _MAX_MARKS,
+    )
+    try:
+        return json.loads(arguments)
+    except (ValueError, RecursionError):
+        return None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from llamabind import checks
-from llamabind.engine import schemas
+from llamabind.engine import schema_limits, schemas
 from llamabind.errors import InvalidInputError
 
 MAX_TOOLS = 256
@@ -17,8 +17,10 @@ _NAME = re.compile(r"[\w.:-]{1,128}")
 def check(given: object) -> list[dict[str, Any]]:
     tools = checks.items("tools", given, "dicts or functions")
     checks.integer("The number of tools", len(tools), 0, MAX_TOOLS)
+    copier = checks.Copier("tools", schemas.MAX_BYTES)
     functions = [
-        _check(i, _describe(tool) if callable(tool) else tool) for i, tool in enumerate(tools)
+        _check(i, _describe(tool) if callable(tool) else tool, copier)
+        for i, tool in enumerate(tools)
     ]
     if len({function["name"] for function in functions}) < len(functions):
         raise InvalidInputError("Two tools have the same name. Rename one.")
@@ -26,7 +28,7 @@ def check(given: object) -> list[dict[str, Any]]:
     return [{"type": "function", "function": function} for function in functions]
 
 
-def _check(index: int, tool: Any) -> dict[str, Any]:
+def _check(index: int, tool: Any, copier: checks.Copier) -> dict[str, Any]:
     where = f"tools[{index}]"
     if not (
         isinstance(tool, Mapping)
@@ -36,7 +38,7 @@ def _check(index: int, tool: Any) -> dict[str, Any]:
         raise InvalidInputError(
             f"{where} must be a function, or {{'type': 'function', 'function': {{...}}}}."
         )
-    function = {k: v for k, v in checks.plain(where, tool["function"]).items() if v is not None}
+    function = {k: v for k, v in copier.copy(where, tool["function"]).items() if v is not None}
     if not isinstance(function.get("name"), str) or not _NAME.fullmatch(function["name"]):
         raise InvalidInputError(f"{where} needs a name of up to 128 letters, digits and '_.:-'.")
     for key, value in function.items():
@@ -47,6 +49,7 @@ def _check(index: int, tool: Any) -> dict[str, Any]:
     function["parameters"] = function.get("parameters") or {"type": "object", "properties": {}}
     if function["parameters"].setdefault("type", "object") != "object":
         raise InvalidInputError(f"The parameters of {where} must have the type 'object'.")
+    schema_limits.check_tool(f"The schema of {where}", function["parameters"])
     return function
 
 
