@@ -49,7 +49,7 @@ function(force_include header)
   set_source_files_properties(${arg_SOURCES} TARGET_DIRECTORY ${arg_TARGET} PROPERTIES
     COMPILE_OPTIONS "$<IF:$<CXX_COMPILER_ID:MSVC>,/FI,-include>${path}")
 endfunction()
-force_include(grammar_errors.h TARGET llama SOURCES "${LLAMA_DIR}/src/llama-grammar.cpp")
+force_include(grammar.h TARGET llama SOURCES "${LLAMA_DIR}/src/llama-grammar.cpp")
 
 # The parts of common/ that we call. Upstream's own target would bring its HTTP client along.
 set(common "${LLAMA_DIR}/common")
@@ -70,13 +70,16 @@ if(MSVC)
 else()
   target_compile_options(upstream-common PRIVATE -ffunction-sections -fdata-sections)
 endif()
-force_include(schema_warnings.h TARGET upstream-common SOURCES "${common}/json-schema-to-grammar.cpp")
+force_include(jinja.h TARGET upstream-common SOURCES "${common}/jinja/runtime.cpp" "${common}/jinja/value.cpp")
+force_include(schema.h TARGET upstream-common SOURCES "${common}/json-schema.cpp" "${common}/json-schema-to-grammar.cpp")
 force_include(keep_logger.h TARGET upstream-common SOURCES "${common}/fit.cpp")
 
 # Upstream's generator of tiny models, for the tests. An sdist does not carry it.
 if(EXISTS "${LLAMA_DIR}/tests/test-llama-archs.cpp")
   add_executable(test-llama-archs EXCLUDE_FROM_ALL
-    "${LLAMA_DIR}/tests/test-llama-archs.cpp" "${common}/log.cpp")
+    "${LLAMA_DIR}/tests/test-llama-archs.cpp" "${common}/log.cpp"
+    "${PROJECT_SOURCE_DIR}/native/budget.cpp")  # upstream-common's loops call it
   target_link_libraries(test-llama-archs PRIVATE upstream-common)
+  target_include_directories(test-llama-archs PRIVATE "${LLAMA_DIR}/tools/mtmd")
   set_target_properties(test-llama-archs PROPERTIES BUILD_WITH_INSTALL_RPATH OFF)
 endif()

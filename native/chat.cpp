@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "budget.h"
 #include "guard.h"
 #include "json-schema-to-grammar.h"
 #include "sampling.h"
@@ -19,7 +20,15 @@ struct lb_parser {
 namespace {
 
 // Templates and parsers recurse on their input, and so can the tokenizer (see vocab.cpp).
-size_t stack_for(size_t bytes) { return (64 << 20) + std::min<size_t>(bytes, 250'000) * 4096; }
+size_t stack_for(size_t bytes) { return 2 * lb::budget::max_stack + std::min<size_t>(bytes, 250'000) * 4096; }
+
+// Some templates scan the whole chat for each message, and take seconds over a thousand.
+constexpr int template_ms = 20'000;
+
+void run_template(std::string_view input, const char * advice, const int32_t * stop, const std::function<void()> & body) {
+    lb::budget budget(template_ms, "running the template", advice, stop);
+    lb::on_stack(stack_for(input.size()), [&] { budget.run(body); });
+}
 
 common_chat_templates_inputs read_inputs(const common_json & request) {
     common_chat_templates_inputs inputs;
@@ -90,22 +99,22 @@ common_json describe(const lb_templates & templates, const common_chat_params & 
 
 } // namespace
 
-lb_templates * lb_templates_new(const llama_model * model, const char * source) {
+lb_templates * lb_templates_new(const llama_model * model, const char * source, const int32_t * stop) {
     return lb::guard_new([&] {
         common_chat_templates_ptr raw;
-        lb::on_stack(stack_for(std::string_view(source).size()), [&] { raw = common_chat_templates_init(model, source); });
+        run_template(source, "Look for an endless loop or macro", stop, [&] { raw = common_chat_templates_init(model, source); });
         return new lb_templates{std::move(raw), llama_model_get_vocab(model)};
     }, LB_INVALID);
 }
 
 void lb_templates_free(lb_templates * templates) { delete templates; }
 
-lb_parser * lb_render(const lb_templates * templates, const char * request, lb_fields * out) {
+lb_parser * lb_render(const lb_templates * templates, const char * request, const int32_t * stop, lb_fields * out) {
     return lb::guard_new([&] {
         auto               parser = std::make_unique<lb_parser>();
         common_chat_params chat;
         std::string        format;
-        lb::on_stack(stack_for(std::string_view(request).size()), [&] {
+        run_template(request, "Send fewer messages, or simpler tools and template_args.", stop, [&] {
             chat   = common_chat_templates_apply(templates->raw.get(), read_inputs(common_json::parse(request)));
             format = describe(*templates, chat).dump();
             parser->params.format            = chat.format;

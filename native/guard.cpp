@@ -76,6 +76,10 @@ lb_status record_exception(lb_status status) {
         last_reason = "unknown C++ exception";
     }
     last_reason += "\n" + logged_errors();
+    if (status == LB_INVALID && last_reason.find(std::bad_alloc().what()) != std::string::npos) {
+        status      = LB_FAILED; // upstream's parsers report it as an error in their input
+        last_reason = "out of memory";
+    }
     return last_status = status;
 }
 
@@ -83,7 +87,8 @@ void on_stack(size_t bytes, const std::function<void()> & body) {
     constexpr size_t unit = 1 << 20; // macOS wants whole pages
     stack_job        job{body, nullptr, {}};
     if (!run_on_thread((bytes + unit - 1) / unit * unit, job)) {
-        throw failure(LB_FAILED, "could not start a thread with " + std::to_string(bytes) + " bytes of stack");
+        throw failure(LB_FAILED, "could not start a thread with " + std::to_string(bytes >> 20) +
+                                 " MiB of stack. Free some memory, or raise the process's limits on memory and threads.");
     }
     logged_errors() += job.logged;
     if (job.error) {

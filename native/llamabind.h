@@ -214,12 +214,14 @@ LB_API int32_t lb_media_step(lb_context * context, mtmd_context * projector, con
 typedef struct lb_templates lb_templates;
 typedef struct lb_parser    lb_parser;
 
-// An empty `source` takes the model's own template.
-LB_API lb_templates * lb_templates_new(const struct llama_model * model, const char * source);
+// An empty `source` takes the model's own template. It gives up once `*stop` is not zero.
+LB_API lb_templates * lb_templates_new(const struct llama_model * model, const char * source, const int32_t * stop);
 LB_API void           lb_templates_free(lb_templates * templates);
 // Renders a JSON request, and returns the parser of its reply. The first field describes the
 // reply's format, in JSON. The rest are the prompt, each part behind a byte: 1 if it is input.
-LB_API lb_parser * lb_render(const lb_templates * templates, const char * request, lb_fields * out);
+// It gives up once `*stop` is not zero.
+LB_API lb_parser * lb_render(const lb_templates * templates, const char * request, const int32_t * stop,
+                             lb_fields * out);
 LB_API void        lb_parser_free(lb_parser * parser);
 // `tokens` has an entry for each byte: the token that starts there, or -1. The fields are the
 // content, the reasoning, and each call's id, name and arguments.

@@ -1,15 +1,21 @@
 // A chain of llama.cpp's samplers, run one step at a time so that none is given what makes it abort.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
+#include "budget.h"
 #include "guard.h"
 #include "llama-cpp.h"
 #include "logits.h"
+#include "pruning.h"
 
 namespace {
 
 constexpr size_t max_shortlist = 1024; // beyond this, the whole vocabulary is as quick
 constexpr size_t grammar_spare = 64;   // extra candidates, for a grammar to refuse
+constexpr size_t max_infill    = 3000; // candidates; that step compares each with each
+constexpr int    token_ms      = 500;  // for all grammars over one token, while other requests wait
+constexpr int    compile_ms    = 800;
 
 struct step {
     llama_sampler_ptr        native;
@@ -17,12 +23,29 @@ struct step {
     size_t                   reach;
     std::vector<llama_token> listed;
     lb_logits_callback       callback;
+    llama_sampler_ptr        unused   = nullptr; // a grammar as it began; upstream's reset would compile it again
+    bool                     lazy     = false;
+    bool                     textual  = false;
+    bool                     recurses = false;   // a trigger pattern repeats, which std::regex does by recursion
+
+    void reset() {
+        if (unused) {
+            native.reset(llama_sampler_clone(unused.get()));
+        } else if (native) {
+            llama_sampler_reset(native.get());
+        }
+    }
 };
 
-bool permits(llama_sampler * grammar, llama_token token) {
+lb::budget token_budget() {
+    return {token_ms, "the grammar's work for one token",
+            "Make the alternatives of its rules, or of a tool's anyOf, begin differently, and keep trigger patterns simple."};
+}
+
+bool permits(llama_sampler * grammar, llama_token token, lb::budget & budget) {
     llama_token_data       candidate = {token, 0, 0};
     llama_token_data_array one       = {&candidate, 1, -1, false};
-    llama_sampler_apply(grammar, &one);
+    budget.run([&] { llama_sampler_apply(grammar, &one); });
     return candidate.logit == 0;
 }
 
@@ -37,6 +60,31 @@ void drop_impossible(llama_token_data_array & array) {
     array.size = end - array.data;
 }
 
+// Upstream looks for each biased token among all candidates, unless they are the whole vocabulary in order.
+void add_biases(llama_sampler * biases, llama_token_data_array & array, int32_t n_vocab) {
+    std::vector<llama_token_data> zeros(n_vocab);
+    for (llama_token token = 0; token < n_vocab; token++) {
+        zeros[token].id = token;
+    }
+    llama_token_data_array all = {zeros.data(), zeros.size(), -1, false};
+    llama_sampler_apply(biases, &all);
+    std::for_each_n(array.data, array.size, [&](auto & c) { c.logit += zeros[c.id].logit; });
+    array.sorted = false;
+}
+
+void accept_in_grammar(step & grammar, llama_token token, lb::budget & budget) {
+    const auto accept = [&] { budget.run([&] { llama_sampler_accept(grammar.native.get(), token); }); };
+    try {
+        grammar.recurses ? lb::on_stack(2 * lb::budget::max_stack, accept) : accept();
+    } catch (...) {
+        // A grammar that has thrown aborts on its next use. Only one that ran out of time, with no trigger, is as it was.
+        if (grammar.lazy || !budget.spent()) {
+            grammar.reset();
+        }
+        throw;
+    }
+}
+
 } // namespace
 
 struct lb_sampler {
@@ -46,16 +94,27 @@ struct lb_sampler {
     std::vector<llama_token_data> candidates;
     std::string                   error;
 
-    void apply(const step & step, llama_token_data_array & array, bool grammar) const {
+    void apply(const step & step, llama_token_data_array & array, bool grammar, lb::budget & budget) const {
+        const int32_t n_vocab = llama_vocab_n_tokens(vocab);
         if (step.callback) {
-            std::vector<float> row(llama_vocab_n_tokens(vocab), -INFINITY);
+            std::vector<float> row(n_vocab, -INFINITY);
             std::for_each_n(array.data, array.size, [&](const auto & c) { row[c.id] = c.logit; });
             if (!step.callback(history.data(), history.size(), row.data())) {
                 throw lb::failure(LB_INVALID, "a Python sampler step raised");
             }
             std::for_each_n(array.data, array.size, [&](auto & c) { c.logit = row[c.id]; });
             array.sorted = false;
-        } else if (array.size && (grammar || step.kind != LB_STEP_GRAMMAR)) {
+        } else if (step.kind == LB_STEP_GRAMMAR) {
+            if (grammar && step.textual && array.size > 2 * max_shortlist) {
+                budget.run([&] { lb::apply_shortest_first(step.native.get(), vocab, array); });
+            } else if (grammar && array.size) {
+                budget.run([&] { llama_sampler_apply(step.native.get(), &array); });
+            }
+        } else if (step.kind == LB_STEP_LISTED && step.listed.size() * uint64_t(array.size) > 8 * uint64_t(n_vocab)) {
+            add_biases(step.native.get(), array, n_vocab);
+        } else if (array.size > max_infill && std::strcmp(llama_sampler_name(step.native.get()), "infill") == 0) {
+            throw lb::failure(LB_INVALID, "Infill takes at most " + std::to_string(max_infill) + " candidates. Put TopK before it.");
+        } else if (array.size) {
             llama_sampler_apply(step.native.get(), &array);
         }
         if (array.selected < 0) {
@@ -65,7 +124,8 @@ struct lb_sampler {
 
     // Runs the steps ahead of a top-k on a shortlist that must hold its result: the tokens whose
     // logits they change, and the best k of the rest. Returns how many steps ran, or -1.
-    int run_on_shortlist(const lb_draw & draw, const float * logits, int32_t n, llama_token_data_array & array) {
+    int run_on_shortlist(const lb_draw & draw, const float * logits, int32_t n, llama_token_data_array & array,
+                         lb::budget & budget) {
         std::vector<llama_token> changed;
         size_t                   spare = 0;
         auto                     top   = steps.begin();
@@ -93,14 +153,14 @@ struct lb_sampler {
             }
         }
         array = {candidates.data(), candidates.size(), -1, false};
-        std::for_each(steps.begin(), top, [&](const step & step) { apply(step, array, draw.grammar); });
+        std::for_each(steps.begin(), top, [&](const step & step) { apply(step, array, draw.grammar, budget); });
         const size_t left = array.size - std::count_if(array.data, array.data + array.size, is_changed);
         return spare && left < top->reach ? -1 : int(top - steps.begin());
     }
 
-    llama_token choose(const lb_draw & draw, const float * logits, int32_t n) {
+    llama_token choose(const lb_draw & draw, const float * logits, int32_t n, lb::budget & budget) {
         llama_token_data_array array;
-        int                    done = run_on_shortlist(draw, logits, n, array);
+        int                    done = run_on_shortlist(draw, logits, n, array, budget);
         if (done < 0) {
             candidates.clear();
             for (llama_token token = 0; token < n; token++) {
@@ -111,27 +171,27 @@ struct lb_sampler {
             array = {candidates.data(), candidates.size(), -1, false};
             done  = 0;
         }
-        std::for_each(steps.begin() + done, steps.end(), [&](const step & step) { apply(step, array, draw.grammar); });
+        std::for_each(steps.begin() + done, steps.end(), [&](const step & step) { apply(step, array, draw.grammar, budget); });
         if (array.selected < 0 || size_t(array.selected) >= array.size) {
             throw lb::failure(LB_INVALID, "sampling ruled out every token. Loosen the grammar, constraint or logit bias.");
         }
         return array.data[array.selected].id;
     }
 
-    void accept(llama_token token, bool grammars, bool others) {
+    void accept(llama_token token, bool grammars, bool others, lb::budget & budget) {
         for (const step & step : steps) {
-            if (grammars && step.kind == LB_STEP_GRAMMAR && !permits(step.native.get(), token)) {
+            if (grammars && step.kind == LB_STEP_GRAMMAR && !permits(step.native.get(), token, budget)) {
                 throw lb::failure(LB_INVALID, "the grammar does not allow token " + std::to_string(token) + " here");
             }
         }
+        for (step & step : steps) { // first, since only they can fail
+            if (grammars && step.kind == LB_STEP_GRAMMAR) {
+                accept_in_grammar(step, token, budget);
+            }
+        }
         for (const step & step : steps) {
-            if (step.native && (step.kind == LB_STEP_GRAMMAR ? grammars : others)) {
-                try {
-                    llama_sampler_accept(step.native.get(), token);
-                } catch (...) {
-                    llama_sampler_reset(step.native.get()); // a grammar that has thrown aborts on its next use
-                    throw;
-                }
+            if (others && step.native && step.kind != LB_STEP_GRAMMAR) {
+                llama_sampler_accept(step.native.get(), token);
             }
         }
         if (others) {
@@ -165,31 +225,39 @@ int32_t lb_sampler_add_grammar(lb_sampler * sampler, const char * gbnf, const ch
                                size_t n_patterns, const llama_token * tokens, size_t n_tokens) {
     return lb::guard([&] {
         llama_sampler_ptr grammar;
-        lb::on_stack(256 << 20, [&] { // it follows chains of rules recursively
+        lb::budget        budget(compile_ms, "compiling the grammar", "Give it fewer alternatives and repetitions.");
+        const auto        compile = [&] {
             grammar.reset(n_patterns || n_tokens
                 ? llama_sampler_init_grammar_lazy_patterns(sampler->vocab, gbnf, root, patterns, n_patterns, tokens, n_tokens)
                 : llama_sampler_init_grammar(sampler->vocab, gbnf, root));
-        });
+        };
+        lb::on_stack(256 << 20, [&] { budget.run(compile); }); // it follows chains of rules recursively
         if (!grammar) {
             throw lb::failure(LB_INVALID, "");
         }
-        sampler->steps.push_back({std::move(grammar), LB_STEP_GRAMMAR, 0, {}, nullptr});
+        step added = {llama_sampler_ptr(llama_sampler_clone(grammar.get())), LB_STEP_GRAMMAR, 0, {}, nullptr};
+        added.unused   = std::move(grammar);
+        added.lazy     = n_patterns || n_tokens;
+        added.textual  = lb::matches_only_text(gbnf);
+        added.recurses = std::any_of(patterns, patterns + n_patterns, [](const char * pattern) { return std::strpbrk(pattern, "*+{"); });
+        sampler->steps.push_back(std::move(added));
     }, LB_INVALID);
 }
 
 int32_t lb_sampler_accept(lb_sampler * sampler, const llama_token * tokens, size_t n, bool grammars, bool others) {
     return lb::guard([&] {
-        std::for_each_n(tokens, n, [&](llama_token token) { sampler->accept(token, grammars, others); });
+        std::for_each_n(tokens, n, [&](llama_token token) {
+            lb::budget budget = token_budget();
+            sampler->accept(token, grammars, others, budget);
+        });
     }, LB_INVALID);
 }
 
 int32_t lb_sampler_reset(lb_sampler * sampler) {
     return lb::guard([&] {
         sampler->history.clear();
-        for (const step & step : sampler->steps) {
-            if (step.native) {
-                llama_sampler_reset(step.native.get());
-            }
+        for (step & step : sampler->steps) {
+            step.reset();
         }
     });
 }
@@ -206,8 +274,9 @@ void lb_draw_from(lb_draw * draw, const float * logits, int32_t n) {
             lb::top_tokens(logits, n, nullptr, std::max(draw->n_top, 1), best);
         }
         if (draw->sampler) {
-            draw->token = draw->sampler->choose(*draw, logits, n);
-            draw->sampler->accept(draw->token, draw->grammar, true);
+            lb::budget budget = token_budget();
+            draw->token       = draw->sampler->choose(*draw, logits, n, budget);
+            draw->sampler->accept(draw->token, draw->grammar, true, budget);
         } else if (draw->token < 0) {
             draw->token = best.at(0).id;
         }

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from llamabind import checks
 from llamabind import samplers as s
 from llamabind.capi import ffi, lib
+from llamabind.core.stopping import StopFlag
 from llamabind.core.weights import Weights
 from llamabind.errors import InvalidInputError, NativeError
 from llamabind.runtime import native
@@ -20,6 +21,7 @@ StepLike: TypeAlias = (
     s.Step | Callable[[list[int], NDArray[np.float32]], NDArray[np.float32] | None]
 )
 
+MAX_STEPS = 64
 _PICKS = (s.Greedy, s.Dist, s.MirostatV2, s.AdaptiveP)
 _DROPS = (s.TopK, s.TopP, s.MinP, s.Typical, s.TopNSigma, s.XTC, s.Infill)
 _COLDEST = 1e-6  # below this, dividing by a temperature can overflow, and 0 gives the same token
@@ -48,6 +50,7 @@ def check_steps(given: Iterable[object], n_vocab: int) -> list[s.Step]:
             )
         checks.tokens(list(getattr(step, "biases", getattr(step, "trigger_tokens", ()))), n_vocab)
         steps.append(step)
+        checks.integer("The number of sampler steps", len(steps), 1, MAX_STEPS)
     if [i for i, step in enumerate(steps) if isinstance(step, _PICKS)] != [len(steps) - 1]:
         raise InvalidInputError(
             "The last sampler step, and no other, must pick a token: "
@@ -75,7 +78,9 @@ def _c_strings(texts: Iterable[str]) -> list[Any]:
 class Chain:
     """Freed when dropped, which is safe after the model is. Callers keep the model alive to use it."""
 
-    def __init__(self, weights: Weights, steps: Iterable[s.Step]) -> None:
+    def __init__(
+        self, weights: Weights, steps: Iterable[s.Step], stop: StopFlag | None = None
+    ) -> None:
         self._vocab = weights.vocab
         self._callbacks: list[Any] = []
         self._raised: list[BaseException] = []
@@ -84,6 +89,8 @@ class Chain:
             raise NativeError(f"Could not make a sampler: {native.reason()}")
         self.raw = ffi.gc(raw, lib.lb_sampler_free)
         for step in steps:
+            if stop:
+                stop.check()
             if not self._vocab.has_text and isinstance(step, s.Grammar | s.Dry | s.Infill):
                 raise InvalidInputError(f"{type(step).__name__} needs a model with a tokenizer.")
             native.check(self._add(step), f"use this {type(step).__name__}")
@@ -97,6 +104,7 @@ class Chain:
 
     def draw(self, logits: NDArray[np.float32]) -> int:
         draw = ffi.new("lb_draw *", {"sampler": self.raw, "grammar": True, "n_top": -1})
+        self._raised.clear()  # a Ctrl-C may have kept the last draw from `check`
         lib.lb_draw_from(draw, ffi.from_buffer("float[]", logits), len(logits))
         self.check(draw.status)
         return int(draw.token)

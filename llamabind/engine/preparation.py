@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from llamabind import samplers
 from llamabind.core.chain import Chain, FormatGrammar
+from llamabind.core.stopping import StopFlag
 from llamabind.core.vocab import Vocab
 from llamabind.core.weights import Weights
 from llamabind.engine import sampling
@@ -12,6 +13,7 @@ from llamabind.engine.cache import Scope
 from llamabind.engine.chat.prompt import Chat, Prompt
 from llamabind.engine.chat.template import Format
 from llamabind.engine.choices import Chooser
+from llamabind.engine.fitting import Meter, OverfullError
 from llamabind.engine.options import Options
 from llamabind.engine.readers import FormatReader, PlainReader, Reader
 from llamabind.engine.reply import Reply
@@ -45,7 +47,12 @@ class Preparer:
 
     def prepare(self, request: Request, reply: Reply) -> Task | None:
         """The request's task, or None if the reply needs no model."""
-        options, prompt = request.options, self._prompt(request)
+        options, stop = request.options, StopFlag()
+        reply.watch(stop.set)
+        try:
+            prompt = self._prompt(request, stop)
+        except OverfullError:
+            raise self._overflow(f"over {self._max_length} tokens", request) from None
         tokens = prompt.tokens
         reply.usage = Usage(len(tokens), dropped_messages=prompt.dropped_messages)
         if request.kind == "tokens" or (request.kind == "score" and len(tokens) == 1):
@@ -62,7 +69,7 @@ class Preparer:
         )
         if request.kind == "score":
             return Scoring(tokens, 1, scope, reply, self._vocab)
-        task = self._writing(request, prompt, scope, reply)
+        task = self._writing(request, prompt, scope, reply, stop)
         task.attach(dict(prompt.media))
         return task
 
@@ -75,7 +82,7 @@ class Preparer:
             f"Shorten it or raise n_ctx{fix}."
         )
 
-    def _prompt(self, request: Request) -> Prompt:
+    def _prompt(self, request: Request, stop: StopFlag) -> Prompt:
         given: Any = request.prompt
         if isinstance(given, list) and not (given and isinstance(given[0], dict)):
             return Prompt(given)
@@ -83,11 +90,16 @@ class Preparer:
         if size > _CHARACTERS_PER_CELL * self._max_length and request.options.overflow == "error":
             raise self._overflow(f"{size} characters", request)
         if isinstance(given, list):
-            return self._chat.prompt(given, request.options, self._max_length)
-        tokens = self._vocab.tokenize(given, False, request.parse_special)
+            must_fit = request.kind != "tokens"
+            return self._chat.prompt(
+                given, request.options, self._max_length, must_fit=must_fit, stop=stop
+            )
+        tokens = Meter(self._vocab, self._max_length, stop).tokenize(given, request.parse_special)
         return Prompt(self._vocab.begin(tokens) if tokens else tokens)
 
-    def _writing(self, request: Request, prompt: Prompt, scope: Scope, reply: Reply) -> Writing:
+    def _writing(
+        self, request: Request, prompt: Prompt, scope: Scope, reply: Reply, stop: StopFlag
+    ) -> Writing:
         options, vocab = request.options, self._vocab
         steering = Steering(vocab)
         picking = sampling.picking(options, self._defaults)
@@ -98,7 +110,8 @@ class Preparer:
         )
         reader: Reader = PlainReader(vocab, special=steering.bound)
         if prompt.format:
-            reader = self._follow_format(request, prompt.format, steering, grammar)
+            reader = self._follow_format(request, prompt.format, steering, grammar, stop)
+        stop.check()
         if steering.bound and (options.schema is not None or options.regex):
             steering.matcher = self._compiler.matcher(options.schema, options.regex)
         reply.loose = options.schema is not None and not steering.matcher
@@ -110,7 +123,7 @@ class Preparer:
             )
 
         steps = grammar + sampling.adjusting(options, vocab, self._defaults) + picking
-        chain = functools.cache(functools.partial(Chain, self._weights, steps))
+        chain = functools.cache(functools.partial(Chain, self._weights, steps, stop))
         if grammar or options.sampler:
             chain()  # slow, or able to fail
         room = self._max_length - len(prompt.tokens)
@@ -124,7 +137,12 @@ class Preparer:
         return Writing(prompt.tokens, scope, reply, vocab, options, limit=limit, **parts)
 
     def _follow_format(
-        self, request: Request, form: Format, steering: Steering, grammar: list[samplers.Step]
+        self,
+        request: Request,
+        form: Format,
+        steering: Steering,
+        grammar: list[samplers.Step],
+        stop: StopFlag,
     ) -> Reader:
         """Set up the reasoning and the tool grammar of a chat reply, and return its reader."""
         options, vocab = request.options, self._vocab
@@ -150,7 +168,7 @@ class Preparer:
                     "cannot bind it. Use schema=."
                 )
             self._compiler.matcher(options.schema, None)  # refuses what is no valid schema
-            form = self._chat.render(messages, options, schema=options.schema)[1]
+            form = self._chat.render(messages, options, stop, schema=options.schema)[1]
             if not form.grammar:
                 raise InvalidInputError(
                     "This model's format cannot enforce a schema. Leave it out."

@@ -7,15 +7,20 @@ second defence, against a template that edits the input into a control token.
 """
 
 import bisect
+import itertools
+import os
 import re
 import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from llamabind.capi import lib
+from llamabind.core.stopping import StopFlag
 from llamabind.core.vocab import Vocab
+from llamabind.engine.fitting import Meter
 
 Part = tuple[bool, str]  # whether it is input, and its text
+_WINDOW = 65_536  # characters in one search, during which `re` holds the GIL
 
 
 class Escaper:
@@ -25,32 +30,31 @@ class Escaper:
         ids = (vocab.attributes & control).nonzero()[0].tolist()
         self._texts = {token: vocab.piece(token, True).decode(errors="replace") for token in ids}
         self._ids = {text: token for token, text in self._texts.items() if text}
-        self._lengths = sorted({len(text) for text in self._ids}, reverse=True)
-        starts = sorted({text[:2] for text in self._ids})
-        self._starts = re.compile(f"(?={'|'.join(map(re.escape, starts))})" if starts else "(?!)")
+        self._longest = max(map(len, self._ids), default=0)
+        self._controls = re.compile(_longest_of(sorted(self._ids)) if self._ids else "(?!)")
         self._mark = f"7{secrets.randbelow(10**23):023}"
         self._marks = re.compile(rf"{self._mark}([0-9]{{7}})")
 
-    def _find(self, text: str) -> Iterator[tuple[int, int, int]]:
+    def _find(self, text: str, stop: StopFlag) -> Iterator[tuple[int, int, int]]:
         """Each control token in the text, as its start, end and id."""
         end = 0
-        for candidate in self._starts.finditer(text):
-            if (start := candidate.start()) >= end:
-                for length in self._lengths:
-                    if (found := text[start : start + length]) in self._ids:
-                        end = start + len(found)
-                        yield start, end, self._ids[found]
-                        break
+        for window in range(0, len(text), _WINDOW):
+            stop.check()
+            edge = window + _WINDOW
+            for match in self._controls.finditer(text, max(window, end), edge + self._longest):
+                if match.start() < edge:
+                    end = match.end()
+                    yield match.start(), end, self._ids[match[0]]
 
-    def hide(self, value: Any) -> Any:
+    def hide(self, value: Any, stop: StopFlag) -> Any:
         if isinstance(value, dict):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
+            return {self.hide(key, stop): self.hide(item, stop) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.hide(item) for item in value]
+            return [self.hide(item, stop) for item in value]
         if not isinstance(value, str):
             return value
         pieces, done = [], 0
-        for start, end, token in self._find(value):
+        for start, end, token in self._find(value, stop):
             pieces += [value[done:start], f"{self._mark}{token:07}"]
             done = end
         return "".join(pieces) + value[done:]
@@ -62,26 +66,27 @@ class Escaper:
         """Text that `tokenize` replaces with the tokens of attachment number `index`."""
         return f"{self._mark}9{index:06}"
 
-    def tokenize(self, parts: list[Part], attached: Sequence[list[int]] = ()) -> list[int]:
+    def tokenize(
+        self, parts: list[Part], attached: Sequence[list[int]] = (), meter: Meter | None = None
+    ) -> list[int]:
         """Stretches with nothing to protect go to the tokenizer whole, so they split as usual."""
+        meter = meter or Meter(self._vocab, None, StopFlag())
         text, tokens, done = "".join(text for _, text in parts), [], 0
-        for start, end, before, after in self._guarded(text, parts):
+        for start, end, before, after in self._guarded(text, parts, meter.stop):
             plain = self.reveal(text[start:end])
             # Some control tokens swallow the white space beside them.
             if before is not None and self._vocab.attributes[before] & lib.LLAMA_TOKEN_ATTR_RSTRIP:
                 plain = plain.lstrip(" \t\n\r\v\f")
             if after is not None and self._vocab.attributes[after] & lib.LLAMA_TOKEN_ATTR_LSTRIP:
                 plain = plain.rstrip(" \t\n\r\v\f")
-            tokens += self._vocab.tokenize(text[done:start], False, True)
+            tokens += meter.tokenize(text[done:start], True)
             for i, piece in enumerate(self._marks.split(plain)):
-                tokens += (
-                    attached[int(piece[1:])] if i % 2 else self._vocab.tokenize(piece, False, False)
-                )
+                tokens += attached[int(piece[1:])] if i % 2 else meter.tokenize(piece, False)
             done = end
-        return tokens + self._vocab.tokenize(text[done:], False, True)
+        return tokens + meter.tokenize(text[done:], True)
 
     def _guarded(
-        self, text: str, parts: list[Part]
+        self, text: str, parts: list[Part], stop: StopFlag
     ) -> Iterator[tuple[int, int, int | None, int | None]]:
         """The stretches between the template's control tokens that hold one from the input."""
         ours, offset = [], 0  # where each of the template's own parts ends, and starts
@@ -90,7 +95,7 @@ class Escaper:
                 ours.append((offset + len(part), offset))
             offset += len(part)
         start, before, suspect = 0, None, False
-        for left, right, token in self._find(text):
+        for left, right, token in self._find(text, stop):
             nearest = bisect.bisect_right(ours, (left, len(text)))
             if nearest == len(ours) or ours[nearest][1] >= right:
                 suspect = True
@@ -100,3 +105,18 @@ class Escaper:
             start, before, suspect = right, token, False
         if suspect or text.find(self._mark, start) >= 0:
             yield start, len(text), before, None
+
+
+def _longest_of(texts: list[str], depth: int = 0) -> str:
+    """A pattern for the longest of some sorted texts. As a tree, it rules out a lookalike at once."""
+    if depth > 32:  # `re` compiles groups recursively
+        return f"(?:{'|'.join(map(re.escape, reversed(texts)))})"
+    branches = []
+    for _, group in itertools.groupby(reversed(texts), key=lambda text: text[:1]):
+        alike = sorted(group)
+        shared = os.path.commonprefix(alike)  # noqa: RUF071, these are not paths
+        rests = [text[len(shared) :] for text in alike]
+        branches.append(
+            re.escape(shared) + (_longest_of(rests, depth + 1) if len(alike) > 1 else "")
+        )
+    return f"(?:{'|'.join(branches)})"

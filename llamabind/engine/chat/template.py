@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from llamabind.capi import ffi, lib
+from llamabind.core.stopping import StopFlag
 from llamabind.core.weights import Weights
 from llamabind.engine.chat.escaping import Escaper, Part
 from llamabind.engine.chat.messages import Message
@@ -51,7 +52,8 @@ class Format:
 class Template:
     """Callers keep the model alive."""
 
-    def __init__(self, weights: Weights, source: str | None) -> None:
+    def __init__(self, weights: Weights, source: str | None, stop: StopFlag | None = None) -> None:
+        stop = stop or StopFlag()
         own = [v for k, v in weights.metadata.items() if k.startswith("tokenizer.chat_template")]
         self._source = source or " ".join(map(str, own))
         keys = ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
@@ -62,9 +64,10 @@ class Template:
             )
         if not weights.vocab.has_text:
             raise InvalidInputError("This model has no tokenizer. Give generate() token ids.")
-        raw = lib.lb_templates_new(weights.raw, (source or "").encode())
+        raw = lib.lb_templates_new(weights.raw, (source or "").encode(), stop.raw)
         if not raw:
-            reason = native.reason().partition("error: ")[2].partition("; common_chat")[0]
+            reason = _input_fault("compile the chat template", stop)
+            reason = reason.split("error: ", 1)[-1].partition("; common_chat")[0]
             raise InvalidInputError(
                 f"The chat template does not compile: {reason}. Correct chat_template=."
             )
@@ -82,7 +85,9 @@ class Template:
         schema: dict[str, Any] | None = None,
         thinking: bool = True,
         arguments: dict[str, Any] | None = None,
+        stop: StopFlag | None = None,
     ) -> tuple[list[Part], Format]:
+        stop = stop or StopFlag()
         for name in arguments or ():
             if name in _OURS or name not in self._source:
                 raise InvalidInputError(
@@ -92,7 +97,7 @@ class Template:
             for key in ("content", "reasoning_content"):  # upstream tokenizes these without limits
                 self._vocab.tokenize(messages[-1].get(key, ""), False, False)
         request = self.escaper.hide(
-            {"messages": list(messages), "tools": list(tools), "arguments": arguments or {}}
+            {"messages": list(messages), "tools": list(tools), "arguments": arguments or {}}, stop
         )
         request |= {
             "forced": forced,
@@ -101,13 +106,26 @@ class Template:
             "continue": continued,
         }
         request["schema"] = (
-            "" if schema is None else json.dumps(self.escaper.hide(schema) or {"type": "object"})
+            ""
+            if schema is None
+            else json.dumps(self.escaper.hide(schema, stop) or {"type": "object"})
         )
         out = ffi.new("lb_fields *")
-        parser = lib.lb_render(self._raw, json.dumps(request, ensure_ascii=False).encode(), out)
+        parser = lib.lb_render(
+            self._raw, json.dumps(request, ensure_ascii=False).encode(), stop.raw, out
+        )
         if not parser:
-            reason = self.escaper.reveal(native.reason())[-600:]
+            reason = self.escaper.reveal(_input_fault("render the chat template", stop))[-600:]
             raise InvalidInputError(f"The chat template refused these messages or tools: {reason}")
         description, *parts = native.fields(out)
         reply_format = Format(ffi.gc(parser, lib.lb_parser_free), **json.loads(description))
         return [(bool(part[0]), part[1:].decode(errors="replace")) for part in parts], reply_format
+
+
+def _input_fault(doing: str, stop: StopFlag) -> str:
+    """Why the last native call failed. Raises if its input was not at fault."""
+    status = lib.lb_error_status()
+    stop.check()
+    if status != lib.LB_INVALID:
+        native.check(status, doing)
+    return native.reason()

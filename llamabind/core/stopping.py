@@ -1,0 +1,18 @@
+"""How slow work learns that nobody wants its result any more."""
+
+from llamabind.capi import ffi
+from llamabind.errors import CancelledError
+
+
+class StopFlag:
+    """Any thread may set it. Native code reads `raw`, and Python calls `check`."""
+
+    def __init__(self) -> None:
+        self.raw = ffi.new("int32_t *")
+
+    def set(self) -> None:
+        self.raw[0] = 1
+
+    def check(self) -> None:
+        if self.raw[0]:
+            raise CancelledError("The request has ended.")

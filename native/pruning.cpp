@@ -1,0 +1,131 @@
+#include "pruning.h"
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_set>
+#include <vector>
+
+namespace {
+
+constexpr int max_length = 3; // characters; they fit in 64 bits
+
+// The first whole characters of a candidate's text.
+struct head {
+    size_t   index;
+    uint64_t characters = 0;
+    int      length     = 0;
+    bool     is_all     = false;
+
+    uint64_t first(int n) const { return characters >> 21 * (length - n); }
+};
+
+head head_of(const llama_vocab * vocab, llama_token token, size_t index) {
+    head          found{index};
+    char          text[128];
+    const int32_t size = llama_vocab_is_eog(vocab, token) ? 0 : llama_token_to_piece(vocab, token, text, sizeof text, 0, true);
+    for (int32_t at = 0; at < size && found.length < max_length;) {
+        const auto lead  = uint8_t(text[at]);
+        const int  bytes = lead < 0x80 ? 1 : lead < 0xC2 ? 0 : lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : lead < 0xF5 ? 4 : 0;
+        if (!lead || !bytes || at + bytes > size) {
+            break;
+        }
+        uint32_t character = bytes == 1 ? lead : lead & (0xFF >> (bytes + 1));
+        for (int i = 1; i < bytes; i++) {
+            if ((text[at + i] & 0xC0) != 0x80) {
+                return found;
+            }
+            character = character << 6 | (text[at + i] & 0x3F);
+        }
+        at += bytes;
+        found.characters = found.characters << 21 | character;
+        found.length++;
+        found.is_all = at == size;
+    }
+    return found;
+}
+
+void apply_to(llama_sampler * grammar, const std::vector<head> & heads, llama_token_data_array & array) {
+    std::vector<llama_token_data> some;
+    for (const head & head : heads) {
+        some.push_back(array.data[head.index]);
+    }
+    llama_token_data_array part = {some.data(), some.size(), -1, false};
+    llama_sampler_apply(grammar, &part);
+    for (size_t i = 0; i < heads.size(); i++) {
+        array.data[heads[i].index].logit = some[i].logit;
+    }
+}
+
+// Within a string, say, a grammar allows nearly everything, and there is nothing to prune.
+bool allows_most(llama_sampler * grammar, const llama_token_data_array & array) {
+    constexpr size_t              count = 32;
+    std::vector<llama_token_data> some;
+    for (size_t i = 0; i < count; i++) {
+        some.push_back(array.data[i * array.size / count]);
+    }
+    llama_token_data_array part = {some.data(), some.size(), -1, false};
+    llama_sampler_apply(grammar, &part);
+    return size_t(std::count_if(some.begin(), some.end(), [](const auto & c) { return c.logit > -INFINITY; })) > count / 2;
+}
+
+} // namespace
+
+namespace lb {
+
+bool matches_only_text(std::string_view gbnf) {
+    char closer = 0; // of the literal, class or comment that we are in
+    for (size_t i = 0; i < gbnf.size(); i++) {
+        const char c = gbnf[i];
+        if (!closer) {
+            if (c == '<') {
+                return false;
+            }
+            closer = c == '"' ? '"' : c == '[' ? ']' : c == '#' ? '\n' : 0;
+        } else if (c == closer || (c == '\r' && closer == '\n')) {
+            closer = 0;
+        } else if (c == '\\' && closer != '\n') {
+            i++;
+        }
+    }
+    return true;
+}
+
+void apply_shortest_first(llama_sampler * grammar, const llama_vocab * vocab, llama_token_data_array & array) {
+    if (allows_most(grammar, array)) {
+        return llama_sampler_apply(grammar, &array);
+    }
+    std::vector<head> open;
+    open.reserve(array.size);
+    for (size_t i = 0; i < array.size; i++) {
+        open.push_back(head_of(vocab, array.data[i].id, i));
+    }
+    for (int length = 1; length <= max_length; length++) {
+        const auto        is_due = [&](const head & head) { return head.is_all && head.length == length; };
+        std::vector<head> due;
+        for (const head & head : open) {
+            if (is_due(head) && array.data[head.index].logit > -INFINITY) {
+                due.push_back(head);
+            }
+        }
+        apply_to(grammar, due, array);
+
+        std::unordered_set<uint64_t> refused;
+        for (const head & head : due) {
+            if (array.data[head.index].logit == -INFINITY) {
+                refused.insert(head.characters);
+            }
+        }
+        size_t kept = 0;
+        for (const head & head : open) {
+            if (head.length >= length && refused.count(head.first(length))) {
+                array.data[head.index].logit = -INFINITY;
+            } else if (!is_due(head)) {
+                open[kept++] = head;
+            }
+        }
+        open.resize(kept);
+    }
+    apply_to(grammar, open, array);
+}
+
+} // namespace lb
