@@ -1,5 +1,6 @@
 """How long a regular expression becomes once its repetitions are written out. Pure logic."""
 
+import itertools
 import re
 from collections.abc import Callable
 
@@ -31,3 +32,9 @@ def longer_than(limit: int, pattern: str, combine: Callable[[int, int], int]) ->
         if combine(earlier, current) > limit:
             return True
     return False
+
+
+def count_optional(pattern: str) -> int:
+    """How many parts of it may match nothing."""
+    atoms = itertools.pairwise(_ATOM.finditer(pattern))
+    return sum(before[0] != "(" and (atom[0] in "?*" or atom[1] == "0") for before, atom in atoms)

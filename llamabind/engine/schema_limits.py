@@ -14,6 +14,7 @@ from llamabind.errors import InvalidInputError
 
 MAX_DEPTH = 512  # subschemas; llguidance takes about 4 KiB of stack for each
 MAX_PROPERTIES = 2000  # of one object; compiling is quadratic in them
+MAX_OPTIONAL_PARTS = 5000  # of one pattern; likewise
 MAX_DEMANDED = 65_536  # bytes; llguidance works out all forced text at once, on the engine's thread
 # llama.cpp's compiler, which tools go through, is slower, and expands a reference at each use.
 MAX_OPTIONAL = 1000  # properties of one object
@@ -64,6 +65,11 @@ def check_pattern(name: str, pattern: str) -> None:
         raise InvalidInputError(
             f"With its repetitions written out, {name} is over the limit of {MAX_DEMANDED:,} "
             "characters in one alternative. Shorten it."
+        )
+    if patterns.count_optional(pattern) > MAX_OPTIONAL_PARTS:
+        raise InvalidInputError(
+            f"There are over {MAX_OPTIONAL_PARTS:,} optional parts in {name}, which is the limit. "
+            "Use a counted repetition."
         )
 
 

@@ -331,6 +331,8 @@ def test_tools_and_regexes_have_limits_of_their_own(llm, monkeypatch):
         llm.chat("Hi", tools=[tool(chain(40, lambda next: {"anyOf": [next, next]}))])
     with pytest.raises(lb.InvalidInputError, match="written out"):
         llm.chat("Hi", regex="a" * 10**6)
+    with pytest.raises(lb.InvalidInputError, match="optional parts"):
+        llm.chat("Hi", regex="a?" * 30_000)
 
 
 def test_deep_and_recursive_schemas_within_the_limits_work(llm):
