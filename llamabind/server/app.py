@@ -110,7 +110,7 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
     @app.get("/readyz")
     async def readyz() -> Response:
         service.models.start()
-        ready = service.models.ready
+        ready = await service.models.ready()
         return JSONResponse({"ready": ready}, 200 if ready else 503)
 
     @app.get("/metrics")

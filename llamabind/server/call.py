@@ -15,6 +15,7 @@ from llamabind.server.fields import REQUIRED, Fields
 from llamabind.server.metrics import Metrics
 from llamabind.server.problems import Problem
 from llamabind.server.registry import Registry
+from llamabind.server.turns import Ticket
 
 GENERATORS = (lb.Engine, lb.IsolatedEngine)
 MAX_GENERATIONS = 64  # in one call
@@ -53,9 +54,11 @@ class Call:
 
     async def model(self, *kinds: type) -> Any:
         """The model, which stays loaded until the call ends."""
-        self._service.models.hold(self._entry)
-        self._cleanup.callback(self._service.models.release, self._entry)
-        model = await self._service.models.model(self._entry)
+        ticket = Ticket(self._entry)
+        self._cleanup.callback(self._service.models.release, ticket)
+        model = await self._service.models.acquire(ticket)
+        if probe := self._entry.probe:
+            self._cleanup.push(lambda kind, error, traceback: probe.note(error))
         if not isinstance(model, kinds):
             raise Problem(
                 400,

@@ -33,7 +33,10 @@ class Metrics:
             "llamabind_queue", "Queued and active generations", ["model", "state"], registry=ours
         )
         self._loaded = Gauge(
-            "llamabind_model_loaded", "Whether a model is in memory", ["model"], registry=ours
+            "llamabind_model_loaded",
+            "Whether a model is in memory and alive",
+            ["model"],
+            registry=ours,
         )
 
     def count(self, model: str, usage: lb.Usage) -> None:
@@ -44,12 +47,12 @@ class Metrics:
     def render(self, models: Registry) -> bytes:
         """May wait for a child process."""
         for name, entry in models.entries.items():
-            model, queued, active = entry.model, 0, 0
-            if entry.users and isinstance(model, lb.Engine | lb.IsolatedEngine):
+            model, working, queued, active = entry.model, entry.working, 0, 0
+            if working and entry.users and isinstance(model, lb.Engine | lb.IsolatedEngine):
                 with suppress(lb.Error):
                     stats = model.stats()
                     queued, active = stats.queued, stats.active
-            self._loaded.labels(name).set(model is not None)
+            self._loaded.labels(name).set(working)
             self._load.labels(name, "queued").set(queued)
             self._load.labels(name, "active").set(active)
         return generate_latest(self._registry)

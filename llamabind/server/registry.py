@@ -1,34 +1,28 @@
-"""The configured models: loaded on first use, and unloaded when idle or in the way."""
+"""The configured models: loaded on first use and after they die, unloaded when idle or in the way.
+
+One thread, the keeper, does everything slow, one job at a time and outside the lock. It runs only
+while there is a job to do or to wait for. Every other method but `close` is safe on an event loop.
+"""
 
 import asyncio
+import functools
 import logging
 import threading
 import time
-from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import llamabind as lb
 from llamabind import checks
-from llamabind.engine.isolation.engine import EngineOptions
 from llamabind.runtime.lifetime import Handle
 from llamabind.server import loading
+from llamabind.server.entry import Entry, configure
 from llamabind.server.problems import Problem
+from llamabind.server.turns import Ticket, Turns
 
 _logger = logging.getLogger("llamabind.server")
-_PATIENCE = 30  # seconds to wait for a busy model to make room
-
-
-@dataclass(eq=False)
-class Entry:
-    name: str
-    spec: dict[str, Any] | None  # None for an object that the caller owns
-    model: Any = None
-    size: int = 0
-    users: int = 0
-    last_used: float = 0
-    loading: "Future[None] | None" = field(default=None)
+_PROBE_WAIT = 0.5  # seconds that a readiness check waits for child processes
+_TICK = 0.25  # seconds between the keeper's looks at delays and idle times
 
 
 class Registry:
@@ -37,41 +31,38 @@ class Registry:
     ) -> None:
         if not isinstance(models, Mapping) or not models:
             raise checks.wrong_type("models", models, "a dict of name to model, with at least one")
-        self.entries = {name: _entry(name, model) for name, model in models.items()}
+        self.entries = {name: configure(name, model) for name, model in models.items()}
         self._budget, self._idle, self._max_requests = budget, idle, max_requests
+        self._turns = Turns(self.entries.values(), budget)
+        self._to_verify: set[Entry] = set()
         self._changed = threading.Condition()
-        self._loader = ThreadPoolExecutor(1, "llamabind-loader")  # starts no thread until used
-        self._preloads: list[Future[None]] | None = None
-        self._closed = threading.Event()
+        self._keeper: threading.Thread | None = None
+        self._started = self._closing = False
 
     def start(self) -> None:
         """Not in the constructor, which may run before a fork."""
         with self._changed:
-            if self._preloads is not None:
+            if self._started:
                 return
-            self._closed.clear()
-            specs = [(e, e.spec) for e in self.entries.values() if e.spec]
-            self._preloads = [
-                self._loader.submit(loading.verify, spec)
-                for _, spec in specs
-                if spec.get("sha256") and not spec.get("preload")
-            ]
-            self._preloads += [
-                self._load_soon(entry) for entry, spec in specs if spec.get("preload")
-            ]
-        for future in self._preloads:
-            future.add_done_callback(_report)
-        if self._idle is not None:
-            threading.Thread(
-                target=self._unload_idle, args=[self._idle], name="llamabind-idle", daemon=True
-            ).start()
+            self._started = True
+            for entry in self.entries.values():
+                if entry.spec:
+                    entry.missing = bool(entry.spec.get("preload"))
+                    entry.unverified = bool(entry.spec.get("sha256"))
+            self._repair()
 
-    @property
-    def ready(self) -> bool:
-        given_open = all(
-            not entry.model.closed for entry in self.entries.values() if not entry.spec
-        )
-        return given_open and all(f.done() and not f.exception() for f in self._preloads or ())
+    async def ready(self) -> bool:
+        """Also starts the repair of whatever is not, since an unready server gets no requests."""
+        with self._changed:
+            self._repair()
+            probes = [entry.probe for entry in self.entries.values() if entry.probe]
+            for probe in probes:
+                probe.ask()
+        deadline = time.monotonic() + _PROBE_WAIT
+        while any(probe.pending for probe in probes) and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        with self._changed:
+            return all(entry.ready for entry in self.entries.values())
 
     def find(self, name: str) -> Entry:
         if name not in self.entries:
@@ -83,102 +74,155 @@ class Registry:
             )
         return self.entries[name]
 
-    def hold(self, entry: Entry) -> None:
+    async def acquire(self, ticket: Ticket) -> Any:
+        """The ticket's model, once it has its turn. However this ends, `release` the ticket."""
+        entry = ticket.entry
         with self._changed:
-            if entry.users >= self._max_requests:
+            if self._closing:
+                raise _shutting_down()
+            count = entry.users + sum(other.for_request for other in self._turns.waiters(entry))
+            if count >= self._max_requests:
                 raise Problem(
-                    429, f"{entry.name} has {entry.users} requests. Try again later.", "overloaded"
+                    429, f"{entry.name} has {count} requests. Try again later.", "overloaded"
                 )
-            entry.users += 1
+            self._turns.join(ticket)
+            self._settle()
+        if ticket.model.done():
+            return ticket.model.result()
+        return await asyncio.wrap_future(ticket.model)
 
-    async def model(self, entry: Entry) -> Any:
-        """The held entry's model."""
+    def release(self, ticket: Ticket) -> None:
         with self._changed:
-            pending = None if entry.model else self._load_soon(entry)
-        if pending:
-            await asyncio.shield(asyncio.wrap_future(pending))
-        return entry.model
-
-    def release(self, entry: Entry) -> None:
-        with self._changed:
-            entry.users, entry.last_used = entry.users - 1, time.monotonic()
-            self._changed.notify_all()
+            self._turns.leave(ticket)
+            self._settle()
 
     def close(self) -> None:
-        self._closed.set()
-        for entry in self.entries.values():  # behind any load in progress
-            self._loader.submit(self._unload, entry).result()
-        self._preloads = None
+        """Waits for a load in progress, but for no request."""
+        with self._changed:
+            self._closing, keeper = True, self._keeper
+            for entry in self.entries.values():
+                self._turns.refuse(entry, _shutting_down())
+            self._to_verify.clear()
+            self._changed.notify_all()
+        if keeper:
+            keeper.join()
+        with self._changed:
+            models = [e.unload() for e in self.entries.values() if e.spec and e.model is not None]
+        for model in models:
+            model.close()
+        with self._changed:
+            self._started = self._closing = False
 
-    def _load_soon(self, entry: Entry) -> "Future[None]":
-        if entry.loading is None or entry.loading.done():
-            entry.loading = self._loader.submit(self._load, entry)
-        return entry.loading
+    def _repair(self) -> None:
+        if self._closing:
+            return
+        for entry in self.entries.values():
+            if entry.missing or entry.dead:
+                if all(ticket.for_request for ticket in self._turns.waiters(entry)):
+                    self._turns.join(Ticket(entry, for_request=False))
+            elif entry.unverified:
+                self._to_verify.add(entry)
+        self._settle()
+
+    def _settle(self) -> None:
+        self._turns.settle()
+        if self._keeper is None and self._has_work():
+            keeper = threading.Thread(target=self._keep, name="llamabind-keeper", daemon=True)
+            keeper.start()
+            self._keeper = keeper
+        elif self._turns.waiting:
+            self._changed.notify_all()
+
+    def _has_work(self) -> bool:
+        if self._closing:
+            return False
+        loaded = any(entry.spec and entry.model is not None for entry in self.entries.values())
+        return bool(self._turns.waiting or self._to_verify or (loaded and self._idle is not None))
+
+    def _keep(self) -> None:
+        while True:
+            with self._changed:
+                if not self._has_work():
+                    self._keeper = None
+                    return
+                self._turns.settle()
+                job = self._next_job()
+                if job is None:
+                    self._changed.wait(_TICK)
+                    continue
+            try:
+                job()
+            except Exception:  # everyone who waits depends on this thread
+                _logger.exception("A model did not close")
+
+    def _next_job(self) -> Callable[[], object] | None:
+        """Choose what to do outside the lock, and record that it has begun."""
+        now = time.monotonic()
+        if unwanted := self._turns.drained() or self._dead_or_idle(now):
+            model: Handle = unwanted.unload()
+            return model.close
+        for entry in self._turns.line():
+            if entry.model is not None:
+                continue
+            if self._budget is not None and entry.size is None:
+                return functools.partial(self._attempt, self._measure, entry)
+            if self._turns.fits(entry):
+                entry.loading = True
+                return functools.partial(self._attempt, self._load, entry)
+        for entry in list(self._to_verify):
+            if not entry.unverified:
+                self._to_verify.remove(entry)
+            elif entry.retry_at(for_request=False) <= now:
+                return functools.partial(self._attempt, self._verify, entry)
+        return None
+
+    def _dead_or_idle(self, now: float) -> Entry | None:
+        for entry in self.entries.values():
+            expired = self._idle is not None and now - entry.last_used > self._idle
+            if entry.dead or (entry.spec and entry.open and not entry.users and expired):
+                return entry
+        return None
+
+    def _attempt(self, job: Callable[[Entry], None], entry: Entry) -> None:
+        try:
+            job(entry)
+        except Exception as error:
+            _logger.error("%s did not load: %s", entry.name, error)
+            reason = error
+            if isinstance(error, lb.InvalidInputError):  # the operator's input, not the client's
+                reason = lb.ModelLoadError(str(error))
+            with self._changed:
+                entry.failed()
+                self._to_verify.discard(entry)
+                self._turns.refuse(entry, reason)
+                self._turns.settle()
+
+    def _verify(self, entry: Entry) -> None:
+        assert entry.spec
+        loading.verify(entry.spec)
+        with self._changed:
+            entry.unverified = False
+            self._to_verify.discard(entry)
+
+    def _measure(self, entry: Entry) -> None:
+        assert entry.spec
+        assert self._budget is not None
+        size = loading.size(entry.spec)
+        if size > self._budget:
+            raise lb.BackendError(
+                f"{entry.name} needs {size >> 20} MiB, over the budget of {self._budget >> 20} MiB."
+            )
+        with self._changed:
+            entry.size = size
 
     def _load(self, entry: Entry) -> None:
         assert entry.spec
-        try:
-            if self._budget is not None:
-                entry.size = entry.size or loading.size(entry.spec)
-                self._make_room(entry, self._budget)
-            model = loading.load(entry.spec)
-        except lb.InvalidInputError as error:  # the operator's input, not the client's
-            raise lb.ModelLoadError(str(error)) from error
+        model = loading.load(entry.spec)
         with self._changed:
-            entry.model, entry.last_used = model, time.monotonic()
-
-    def _make_room(self, entry: Entry, budget: int) -> None:
-        if entry.size > budget:
-            raise lb.BackendError(
-                f"{entry.name} needs {entry.size >> 20} MiB, over the budget of {budget >> 20} MiB."
-            )
-        deadline = time.monotonic() + _PATIENCE
-        while True:
-            with self._changed:
-                loaded = [e for e in self.entries.values() if e.spec and e.model]
-                if sum(e.size for e in loaded) + entry.size <= budget:
-                    return
-                victim = min(
-                    (e for e in loaded if not e.users), key=lambda e: e.last_used, default=None
-                )
-                if not victim and not self._changed.wait(deadline - time.monotonic()):
-                    raise lb.OverloadedError(
-                        f"Other models are using the memory that {entry.name} needs."
-                    )
-            if victim:
-                self._unload(victim)
-
-    def _unload(self, entry: Entry) -> None:
-        with self._changed:
-            if not (entry.spec and entry.model) or entry.users:
-                return
-            model, entry.model = entry.model, None
-        model.close()
-
-    def _unload_idle(self, idle: float) -> None:
-        while not self._closed.wait(min(5, idle / 4)):
-            for entry in self.entries.values():
-                if time.monotonic() - entry.last_used > idle:
-                    self._unload(entry)
+            entry.loaded(model)
+            self._turns.admit(entry)
+            self._turns.settle()
 
 
-def _report(preload: "Future[None]") -> None:
-    if error := preload.exception():
-        _logger.error("A model did not load: %s", error)
-
-
-def _entry(name: str, model: Any) -> Entry:
-    checks.c_string("A model's name", name)
-    if isinstance(model, Handle):
-        if not isinstance(model, lb.Engine | lb.IsolatedEngine | lb.Embedder | lb.Reranker):
-            raise checks.wrong_type(name, model, "an engine, an Embedder, a Reranker or a source")
-        return Entry(name, None, model)
-    spec = dict(model) if isinstance(model, Mapping) else {"source": model}
-    checks.path(f"The source of {name}", spec.get("source"))
-    for key in spec:
-        checks.choice(
-            f"An option of {name}",
-            key,
-            ["source", "preload", "isolated", *EngineOptions.__annotations__],
-        )
-    return Entry(name, spec)
+def _shutting_down() -> Problem:
+    return Problem(503, "The server is shutting down.")

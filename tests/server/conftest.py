@@ -4,7 +4,7 @@ import pytest
 from fastapi import FastAPI
 
 import llamabind as lb
-from llamabind.server import create_app
+from llamabind.server import create_app, loading
 from tests.embed.test_embedder import MINILM
 from tests.embed.test_reranker import MARCO
 from tests.support import serving, template
@@ -23,3 +23,18 @@ def service(quick):
         outer.mount("/llm", create_app(models, api_keys=["ann", "bob"], max_body_bytes=100_000))
         with serving(outer) as url:
             yield SimpleNamespace(url=f"{url}/llm", chat=chat)
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The models that any server loads during the test, in order, each with its `source`."""
+    models, load = [], loading.load
+
+    def recording(spec):
+        model = load(spec)
+        model.source = spec["source"]
+        models.append(model)
+        return model
+
+    monkeypatch.setattr(loading, "load", recording)
+    return models
