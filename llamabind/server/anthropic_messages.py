@@ -1,12 +1,12 @@
 """/v1/messages and its token count."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from typing import Any
 
 import llamabind as lb
 from llamabind.server import openai_options
-from llamabind.server.call import GENERATORS, Answer, Call, event
+from llamabind.server.bodies import event
+from llamabind.server.call import GENERATORS, Answer, Call, usage_so_far
 from llamabind.server.fields import REQUIRED, Fields
 from llamabind.server.streams import pieces
 
@@ -19,19 +19,16 @@ _DELTAS = {
 
 
 async def count_tokens(call: Call) -> Answer:
-    conversation, options = _request(call.fields)
+    conversation, options = await call.convert(lambda: _request(call.fields))
     engine = await call.model(*GENERATORS)
-    return {
-        "input_tokens": len(await asyncio.to_thread(engine.chat_tokens, conversation, **options))
-    }
+    tokens = await call.compute(lambda: engine.chat_tokens(conversation, **options))
+    return {"input_tokens": len(tokens)}
 
 
 async def messages(call: Call) -> Answer:
     stream, limit = call.fields.take("stream", bool), call.fields.take("max_tokens", int, REQUIRED)
-    conversation, options = _request(call.fields)
-    generation = call.start(
-        (await call.model(*GENERATORS)).chat, conversation, options | {"max_tokens": limit}
-    )
+    conversation, options = await call.convert(lambda: _request(call.fields))
+    generation = await call.chat(conversation, options | {"max_tokens": limit})
     head = {"id": f"msg_{call.id}", "type": "message", "role": "assistant", "model": call.name}
     if stream:
         return _events(head, generation)
@@ -51,7 +48,7 @@ async def _events(head: Json, generation: lb.Generation) -> AsyncIterator[str]:
         "content": [],
         "stop_reason": None,
         "stop_sequence": None,
-        "usage": _usage(generation._reply.usage),
+        "usage": _usage(usage_so_far(generation)),
     }
     yield named("message_start", message=head | empty)
     index, block = -1, tuple[str, ...]()

@@ -19,6 +19,7 @@ from llamabind.server.exchange import Endpoint
 from llamabind.server.metrics import Metrics
 from llamabind.server.problems import Problem
 from llamabind.server.registry import Registry
+from llamabind.server.threads import Threads
 
 _ROUTES: dict[str, Handler] = {
     "/v1/chat/completions": openai_chat.chat,
@@ -55,6 +56,7 @@ def create_app(
     service = Service(
         Registry(models, budget, idle, checks.integer("max_requests", max_requests, 1)),
         Metrics(),
+        Threads(),
         _digests(api_keys),
         checks.integer("max_body_bytes", max_body_bytes, 1),
         checks.number("stall_timeout", stall_timeout, 0.01),
@@ -64,6 +66,7 @@ def create_app(
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         service.models.start()  # a mounted app has no lifespan, and starts at its first request
         yield
+        service.threads.close()
         await asyncio.to_thread(service.models.close)
 
     app = FastAPI(title="llamabind", lifespan=lifespan, openapi_url=None)

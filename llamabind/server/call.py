@@ -2,24 +2,31 @@
 
 import hashlib
 import hmac
-import json
 import secrets
+import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
 
 import llamabind as lb
+from llamabind.engine.frontend import Frontend
+from llamabind.engine.request import Request
+from llamabind.server.bodies import dumps
 from llamabind.server.fields import REQUIRED, Fields
 from llamabind.server.metrics import Metrics
 from llamabind.server.problems import Problem
 from llamabind.server.registry import Registry
+from llamabind.server.threads import Threads
 from llamabind.server.turns import Ticket
 
 GENERATORS = (lb.Engine, lb.IsolatedEngine)
 MAX_GENERATIONS = 64  # in one call
-Answer = dict[str, Any] | AsyncIterator[str]
+MAX_COPIED_BYTES = 256 << 20  # each answer sends an `IsolatedEngine` its own copy of the request
+T = TypeVar("T")
+Method = Literal["chat", "generate"]
+Answer = dict[str, Any] | bytes | AsyncIterator[str]
 Handler = Callable[["Call"], Awaitable[Answer]]
 
 
@@ -27,6 +34,7 @@ Handler = Callable[["Call"], Awaitable[Answer]]
 class Service:
     models: Registry
     metrics: Metrics
+    threads: Threads
     key_digests: list[bytes]
     max_body_bytes: int
     stall_timeout: float
@@ -44,13 +52,17 @@ class Service:
 
 
 class Call:
-    def __init__(self, service: Service, scope: str | bool, body: Any, cleanup: ExitStack) -> None:
-        self.fields = Fields(body)
+    def __init__(
+        self, service: Service, scope: str | bool, fields: Fields, size: int, cleanup: ExitStack
+    ) -> None:
+        self.fields, self._size = fields, size  # of the body, in bytes
         self.name: str = self.fields.take("model", str, REQUIRED)
         self.id, self.created = secrets.token_hex(12), int(time.time())
         self._service, self._scope, self._cleanup = service, scope, cleanup
         self._entry = service.models.find(self.name)
-        self._began, self._generations = time.monotonic(), 0
+        self._began = time.monotonic()
+        self._generations: list[lb.Generation] = []
+        self._lock, self._ended = threading.Lock(), False
 
     async def model(self, *kinds: type) -> Any:
         """The model, which stays loaded until the call ends."""
@@ -67,34 +79,99 @@ class Call:
             )
         return model
 
-    def start(
-        self, method: Callable[..., lb.Generation], prompt: Any, options: dict[str, Any]
-    ) -> lb.Generation:
-        """Start a generation that is cancelled, and counted, when the call ends."""
-        self._generations += 1
-        if self._generations > MAX_GENERATIONS:
+    async def convert(self, work: Callable[[], T]) -> T:
+        """Run a walk over the body."""
+        return await self._service.threads.convert(self._size, work)
+
+    async def compute(self, work: Callable[[], T]) -> T:
+        """Run a call that blocks on the model."""
+        return await self._service.threads.run(f"model {self.name}", self._size, work, threads=4)
+
+    async def encode(self, size: int, answer: dict[str, Any]) -> bytes:
+        """An answer that may be large: about `size` bytes. `dumps` says how to give its parts."""
+        return await self._service.threads.convert(size, lambda: dumps(answer).encode())
+
+    async def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
+        served = await self.model(*GENERATORS, lb.Embedder, lb.Reranker)
+        if isinstance(served, GENERATORS):
+            return await self.compute(lambda: served._tokenize(text, add_special, parse_special))
+        model: lb.Model = served.model
+        return await self.compute(
+            lambda: model.tokenize(text, add_special=add_special, parse_special=parse_special)
+        )
+
+    async def chat(self, messages: Any, options: dict[str, Any]) -> lb.Generation:
+        [generation] = await self.start("chat", [messages], options)
+        return generation
+
+    async def start(
+        self, method: Method, prompts: list[Any], options: dict[str, Any], n: int = 1
+    ) -> list[lb.Generation]:
+        """Start `n` generations for each prompt. They are cancelled, and counted, when the call ends."""
+        if len(prompts) * n > MAX_GENERATIONS:
             raise Problem(400, f"One request can ask for at most {MAX_GENERATIONS} answers.")
-        generation = method(prompt, cache=self._scope, **options)
-        self._cleanup.callback(self._end, generation)
+        engine = await self.model(*GENERATORS)
+        if isinstance(engine, lb.IsolatedEngine) and n > 1 and n * self._size > MAX_COPIED_BYTES:
+            raise Problem(
+                413,
+                f"The body's size times n is over the limit of {MAX_COPIED_BYTES:,} bytes.",
+                "request_too_large",
+            )
+        seed = options.get("seed")
+        seeds = [None if seed is None else (seed + i) % 2**64 for i in range(n)]
+
+        def check_and_start() -> None:
+            for request in _check(engine, method, prompts, options | {"cache": self._scope}):
+                for own_seed in seeds:
+                    if self._ended:
+                        return
+                    # A generation may append to the list of tokens that it is given.
+                    own = replace(request.with_seed(own_seed), prompt=request.prompt[:])
+                    self._adopt(engine._start(own))
+
+        self._cleanup.callback(self._end)
+        # Checking these can be slow however few bytes they take.
+        constrained = any(options.get(key) for key in ("schema", "tools", "grammar", "regex"))
+        kind = "constrained" if constrained else "plain"
+        await self._service.threads.run(kind, self._size, check_and_start)
+        return self._generations
+
+    def _adopt(self, generation: lb.Generation) -> None:
+        """Runs on the thread that started the generation, which the call's end does not wait for."""
+        with self._lock:
+            if self._ended:
+                generation.cancel()
+                return
+            self._generations.append(generation)
         waited = self._service.metrics.first_token.labels(self.name)
-        reply = generation._reply
+        reply, began = generation._reply, self._began
 
         def observe() -> None:
             if reply.chunks:
-                waited.observe(time.monotonic() - self._began)
+                waited.observe(time.monotonic() - began)
 
         reply.watch(observe, 0)
-        return generation
 
-    def _end(self, generation: lb.Generation) -> None:
-        generation.cancel()
-        self._service.metrics.count(self.name, generation._reply.result().usage)
+    def _end(self) -> None:
+        with self._lock:
+            self._ended = True
+        for generation in self._generations:
+            generation.cancel()
+        for generation in self._generations:
+            self._service.metrics.count(self.name, generation._reply.result().usage)
 
 
-def dumps(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"))
+def _check(
+    engine: Frontend, method: Method, prompts: list[Any], options: dict[str, Any]
+) -> list[Request]:
+    """A request for each prompt. The options, which can be slow to check, are checked once."""
+    if method == "chat":
+        [messages] = prompts
+        return [engine._chat_request(messages, **options)]
+    first = engine._generate_request(prompts[0], **options)
+    others = [engine._generate_request(prompt).prompt for prompt in prompts[1:]]
+    return [first, *(replace(first, prompt=prompt) for prompt in others)]
 
 
-def event(value: Any, name: str | None = None) -> str:
-    """A server-sent event."""
-    return f"event: {name}\ndata: {dumps(value)}\n\n" if name else f"data: {dumps(value)}\n\n"
+def usage_so_far(generation: lb.Generation) -> lb.Usage:
+    return generation._reply.usage

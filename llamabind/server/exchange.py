@@ -1,8 +1,8 @@
 """One request over ASGI: the key, the body, the handler and the answer, cut short if the client goes."""
 
 import asyncio
-import json
-from collections.abc import Awaitable
+import time
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -10,10 +10,14 @@ from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from llamabind.server import problems
-from llamabind.server.call import Call, Handler, Service, dumps, event
+from llamabind.server.bodies import dumps, event, parse
+from llamabind.server.call import Call, Handler, Service
+from llamabind.server.fields import Fields
 from llamabind.server.problems import Problem
 
 T = TypeVar("T")
+_WRITE_BYTES = 1 << 20  # at a time, since each layer below copies what it is given
+_LONGEST_RUN = 0.005  # seconds that one stream keeps the event loop
 
 
 class Endpoint:
@@ -51,26 +55,41 @@ class Exchange:
         try:
             with ExitStack() as cleanup:
                 scope = self._service.caller(self._headers)
-                call = Call(self._service, scope, await self._body(), cleanup)
-                self._watcher = asyncio.ensure_future(self._cancel_on_disconnect())
-                answer = await self._endpoint.handler(call)
-                if not isinstance(answer, dict):
-                    async for text in answer:
-                        if not self._status:  # only now, so that a refusal has its own status
-                            await self._begin(
-                                200,
-                                {"content-type": "text/event-stream", "cache-control": "no-cache"},
-                            )
-                        await self._write(text, more=True)
-            await (self._json(200, answer, {}) if isinstance(answer, dict) else self._write(""))
+                answer = await self._endpoint.handler(await self._call(scope, cleanup))
+                if not isinstance(answer, dict | bytes):
+                    await self._stream(answer)
+            if isinstance(answer, dict | bytes):
+                await self._json(200, answer, {})
+            else:
+                await self._write(b"")
         except Exception as error:
             problem = problems.from_error(error)
             if not self._status:
                 await self._json(problem.status, problem.body(anthropic), problem.headers)
             elif not isinstance(error, OSError):  # which is how ASGI says that the client has gone
-                await self._write(event(problem.body(anthropic), "error" if anthropic else None))
+                text = event(problem.body(anthropic), "error" if anthropic else None)
+                await self._write(text.encode())
 
-    async def _body(self) -> Any:
+    async def _call(self, scope: str | bool, cleanup: ExitStack) -> Call:
+        data = await self._body()
+        self._watcher = asyncio.ensure_future(self._cancel_on_disconnect())
+        fields = await self._service.threads.convert(len(data), lambda: Fields(parse(data)))
+        return Call(self._service, scope, fields, len(data), cleanup)
+
+    async def _stream(self, events: AsyncIterator[str]) -> None:
+        pause_at = time.monotonic() + _LONGEST_RUN
+        async for text in events:
+            if not self._status:  # only now, so that a refusal has its own status
+                await self._begin(
+                    200, {"content-type": "text/event-stream", "cache-control": "no-cache"}
+                )
+            await self._write(text.encode(), more=True)
+            # While chunks are at hand and the client keeps up, nothing above suspends this task.
+            if time.monotonic() > pause_at:
+                await asyncio.sleep(0)
+                pause_at = time.monotonic() + _LONGEST_RUN
+
+    async def _body(self) -> bytearray:
         limit, data = self._service.max_body_bytes, bytearray()
         declared = self._headers.get("content-length", "")
         too_large = Problem(
@@ -84,10 +103,7 @@ class Exchange:
             data += message.get("body", b"")
             if len(data) > limit:
                 raise too_large
-        try:
-            return json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise Problem(400, f"The body is not valid JSON: {error}.") from None
+        return data
 
     async def _cancel_on_disconnect(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
@@ -109,15 +125,21 @@ class Exchange:
         pairs = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
-    async def _write(self, text: str, more: bool = False) -> None:
+    async def _write(self, data: bytes, more: bool = False) -> None:
         await self._promptly(
-            self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            self._send({"type": "http.response.body", "body": data, "more_body": more})
         )
 
-    async def _json(self, status: int, value: Any, headers: dict[str, str]) -> None:
-        text = dumps(value)
+    async def _json(
+        self, status: int, value: dict[str, Any] | bytes, headers: dict[str, str]
+    ) -> None:
+        data = value if isinstance(value, bytes) else dumps(value).encode()
         await self._begin(
             status,
-            {"content-type": "application/json", "content-length": str(len(text)), **headers},
+            {"content-type": "application/json", "content-length": str(len(data)), **headers},
         )
-        await self._write(text)
+        for start in range(0, len(data), _WRITE_BYTES):
+            if start:
+                await asyncio.sleep(0)
+            end = start + _WRITE_BYTES
+            await self._write(data[start:end], more=end < len(data))

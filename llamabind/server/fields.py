@@ -1,5 +1,6 @@
 """Reading a JSON object so that every key is used, known to be harmless, or refused."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from llamabind.checks import show
@@ -31,8 +32,8 @@ class Fields:
     def inner(self, key: str) -> "Fields":
         return Fields(self.take(key, dict, {}), self._prefix + key)
 
-    def each(self, key: str, items: list[Any]) -> list["Fields"]:
-        return [Fields(item, f"{self._prefix}{key}[{i}]") for i, item in enumerate(items)]
+    def each(self, key: str, items: list[Any]) -> Iterator["Fields"]:
+        return (Fields(item, f"{self._prefix}{key}[{i}]") for i, item in enumerate(items))
 
     def one_of(self, key: str, *values: Any) -> Any:
         """The first value is the default."""

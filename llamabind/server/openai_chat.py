@@ -1,20 +1,21 @@
 """/v1/chat/completions and /v1/completions."""
 
+import functools
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 import llamabind as lb
 from llamabind import checks
 from llamabind.server import openai_options
-from llamabind.server.call import GENERATORS, MAX_GENERATIONS, Answer, Call, event
-from llamabind.server.fields import REQUIRED
+from llamabind.server.bodies import event
+from llamabind.server.call import MAX_GENERATIONS, Answer, Call, Method
+from llamabind.server.fields import REQUIRED, Fields
 from llamabind.server.streams import merged
 
 Render = Callable[[int, lb.Chunk | lb.Result, bool], dict[str, Any]]
 
 
-async def chat(call: Call) -> Answer:
-    fields = call.fields
+def _chat_request(fields: Fields) -> tuple[list[Any], dict[str, Any]]:
     options = openai_options.sampling(fields) | fields.same("tool_choice", "parallel_tool_calls")
     options["max_tokens"] = fields.take(
         "max_completion_tokens", int, fields.take("max_tokens", int)
@@ -35,11 +36,16 @@ async def chat(call: Call) -> Answer:
     for message in messages:
         if isinstance(message, dict):
             message.pop("parsed", None)  # the client's own copy of the content
+    return messages, options
+
+
+async def chat(call: Call) -> Answer:
+    messages, options = await call.convert(lambda: _chat_request(call.fields))
     started: dict[int, set[int]] = {}
 
     def render(index: int, item: lb.Chunk | lb.Result, streaming: bool) -> dict[str, Any]:
         logprobs = (
-            {"content": list(map(_logprob, item.logprobs))}
+            {"content": [functools.partial(_logprob, entry) for entry in item.logprobs]}
             if options["logprobs"] is not None
             else None
         )
@@ -69,7 +75,8 @@ async def chat(call: Call) -> Answer:
 
 async def completions(call: Call) -> Answer:
     fields = call.fields
-    options = openai_options.sampling(fields) | fields.same("logprobs", "parse_special")
+    options = await call.convert(lambda: openai_options.sampling(fields))
+    options |= fields.same("logprobs", "parse_special")
     options["max_tokens"] = fields.take("max_tokens", int, 16)
     options["schema"] = openai_options.schema(fields.inner("response_format"), nested=True)
     for key, neutral in (("echo", False), ("best_of", 1), ("suffix", "")):
@@ -96,7 +103,7 @@ async def completions(call: Call) -> Answer:
             row = (
                 entry.text,
                 entry.logprob,
-                {top.text: top.logprob for top in entry.top},
+                functools.partial(_top_by_text, entry),
                 offsets.get(index, 0),
             )
             for column, value in zip(columns.values(), row, strict=True):
@@ -105,6 +112,10 @@ async def completions(call: Call) -> Answer:
         return {"text": item.text, "logprobs": columns}
 
     return await _complete(call, "generate", prompts, options, render)
+
+
+def _top_by_text(entry: lb.Logprob) -> dict[str, float]:
+    return {top.text: top.logprob for top in entry.top}
 
 
 def _logprob(entry: lb.Logprob, outer: bool = True) -> dict[str, Any]:
@@ -119,7 +130,7 @@ def _logprob(entry: lb.Logprob, outer: bool = True) -> dict[str, Any]:
 
 
 async def _complete(
-    call: Call, method: str, prompts: list[Any], options: dict[str, Any], render: Render
+    call: Call, method: Method, prompts: list[Any], options: dict[str, Any], render: Render
 ) -> Answer:
     fields = call.fields
     n = checks.integer("n", fields.take("n", int, 1), 1, MAX_GENERATIONS)
@@ -127,11 +138,7 @@ async def _complete(
     with_usage = stream_options.take("include_usage", bool)
     stream_options.done("include_obfuscation")
     fields.done(*openai_options.HARMLESS)
-    start, seed = getattr(await call.model(*GENERATORS), method), options.get("seed")
-    seeds = [None if seed is None else (seed + i) % 2**64 for i in range(n)]
-    generations = [
-        call.start(start, prompt, options | {"seed": s}) for prompt in prompts for s in seeds
-    ]
+    generations = await call.start(method, prompts, options, n)
 
     kind = "chat.completion" + ".chunk" * bool(stream) if method == "chat" else "text_completion"
     prefix = "chatcmpl" if method == "chat" else "cmpl"
@@ -165,10 +172,15 @@ async def _complete(
     if stream:
         return events()
     results = [await generation for generation in generations]
-    return head | {
-        "choices": [choice(*pair) for pair in enumerate(results)],
-        "usage": _usage(results, n),
-    }
+    choices = [functools.partial(choice, *pair) for pair in enumerate(results)]
+    answer = head | {"choices": choices, "usage": _usage(results, n)}
+    return await call.encode(sum(map(_size, results)), answer)
+
+
+def _size(result: lb.Result) -> int:
+    """Roughly how many bytes of JSON it makes."""
+    logprobs = len(result.logprobs) * (1 + len(result.logprobs[0].top)) if result.logprobs else 0
+    return 4 * len(result.tokens) + 64 * logprobs
 
 
 def _usage(results: Sequence[lb.Result], n: int) -> dict[str, Any]:

@@ -7,15 +7,16 @@ from typing import Any
 
 import llamabind as lb
 from llamabind.server import openai_options
-from llamabind.server.call import GENERATORS, Answer, Call, event
+from llamabind.server.bodies import event
+from llamabind.server.call import Answer, Call
 from llamabind.server.fields import REQUIRED, Fields
 from llamabind.server.streams import Piece, pieces
 
 Json = dict[str, Any]
 
 
-async def responses(call: Call) -> Answer:
-    fields = call.fields
+def _request(fields: Fields) -> tuple[list[Json], Json, Json]:
+    """The messages, the engine's options, and what the response repeats of the request."""
     options = openai_options.sampling(fields) | fields.same("parallel_tool_calls")
     text, reasoning = fields.inner("text"), fields.inner("reasoning")
     options["max_tokens"] = fields.take("max_output_tokens", int)
@@ -30,7 +31,7 @@ async def responses(call: Call) -> Answer:
         for tool in fields.each("tools", tools)
     ]
     options["tool_choice"] = {"function": choice} if isinstance(choice, dict) else choice
-    instructions, stream = fields.take("instructions", str), fields.take("stream", bool)
+    instructions = fields.take("instructions", str)
     messages = [{"role": "system", "content": instructions}] * bool(instructions) + _messages(
         fields
     )
@@ -40,18 +41,33 @@ async def responses(call: Call) -> Answer:
     text.done()
     reasoning.done("summary")  # the reasoning comes whole
     fields.done(*openai_options.HARMLESS, "stream_options")
+    # Only keys whose size the engine checks are repeated.
+    repeated = {
+        "tools": [
+            _only(tool, "type", "name", "description", "parameters", "strict") for tool in tools
+        ],
+        "tool_choice": {"type": "function"} | _only(choice, "name")
+        if isinstance(choice, dict)
+        else choice,
+        "parallel_tool_calls": options.get("parallel_tool_calls", True),
+    }
+    return messages, options, repeated
 
-    generation = call.start((await call.model(*GENERATORS)).chat, messages, options)
+
+def _only(value: Json, *keys: str) -> Json:
+    return {key: value[key] for key in keys if key in value}
+
+
+async def responses(call: Call) -> Answer:
+    stream = call.fields.take("stream", bool)
+    messages, options, repeated = await call.convert(lambda: _request(call.fields))
+    generation = await call.chat(messages, options)
     head = {
         "id": f"resp_{call.id}",
         "object": "response",
         "created_at": call.created,
         "model": call.name,
-    }
-    head |= {
-        "tools": tools,
-        "tool_choice": choice,
-        "parallel_tool_calls": options.get("parallel_tool_calls", True),
+        **repeated,
     }
     output = _Output(call.id)
 

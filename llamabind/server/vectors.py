@@ -1,6 +1,5 @@
 """/v1/embeddings, /v1/rerank and /tokenize. Their work blocks, so it runs on threads."""
 
-import asyncio
 import base64
 import functools
 from collections.abc import Callable
@@ -8,23 +7,68 @@ from typing import Any
 
 import llamabind as lb
 from llamabind import checks
-from llamabind.server.call import GENERATORS, Answer, Call
+from llamabind.server.call import Answer, Call
 from llamabind.server.fields import REQUIRED
+from llamabind.server.problems import Problem
 
 MAX_TEXTS = 2048
+MAX_TOKENIZE_BYTES = 4 << 20
+MAX_CHARACTERS_PER_TOKEN = 1000
 _SLICE = 256  # a disconnect stops the work between slices
+Encoder = lb.Embedder | lb.Reranker
 
 
-async def _each(work: Callable[[list[str]], Any], texts: list[str]) -> list[Any]:
+async def _each(call: Call, work: Callable[[list[str]], Any], texts: list[str]) -> list[Any]:
     rows: list[Any] = []
     for start in range(0, len(texts), _SLICE):
         try:
-            rows.extend(await asyncio.to_thread(work, texts[start : start + _SLICE]))
+            rows.extend(await call.compute(functools.partial(work, texts[start : start + _SLICE])))
         except lb.InvalidInputError as error:
             raise type(error)(
                 f"Counting from input {start}: {error}" if start else str(error)
             ) from None
     return rows
+
+
+def _shorten(encoder: Encoder, what: str, text: str, truncate: bool) -> str:
+    """The text, or if it is far too long a start of it that is too long still.
+
+    That spares tokenizing megabytes of which the model can read only the first lines.
+    """
+    limit = encoder.max_tokens
+    length, longest = 16 * limit, MAX_CHARACTERS_PER_TOKEN * limit
+    while length < len(text):
+        checks.utf8(what, text[:length])
+        # Twice the limit, so that the cut changes none of the tokens that the model reads.
+        if len(encoder.model.tokenize(text[:length], add_special=False)) > 2 * limit:
+            if truncate:
+                return text[:length]
+            raise lb.ContextOverflowError(
+                f"{what} has over {2 * limit} tokens, and the model takes {limit}. Shorten it."
+            )
+        if length == longest:
+            raise lb.ContextOverflowError(
+                f"{what} is over the limit of {longest:,} characters. Shorten it."
+            )
+        length = min(4 * length, longest)
+    return text
+
+
+def _fit(encoder: Encoder, texts: list[str], truncate: bool) -> list[str]:
+    """The texts to give the model. One that cannot fit is refused before any is evaluated."""
+    fitted, limit = list(texts), encoder.max_tokens
+    for index in sorted(range(len(texts)), key=lambda i: -len(texts[i])):  # the likeliest first
+        what = f"The text at index {index}"
+        fitted[index] = text = _shorten(encoder, what, texts[index], truncate)
+        # The model refuses in time within its first slice, and a token takes at least a byte.
+        if not truncate and index >= _SLICE and len(checks.utf8(what, text)) > limit:
+            count = len(encoder.model.tokenize(text, add_special=True))
+            if count > limit:
+                raise lb.ContextOverflowError(
+                    f"{what} has {count} tokens, and the model takes {limit}. "
+                    "Shorten it, or pass truncate=True."
+                )
+    return fitted
 
 
 def _texts(call: Call, key: str, given: Any) -> list[str]:
@@ -47,28 +91,30 @@ async def embeddings(call: Call) -> Answer:
     embedder = await call.model(lb.Embedder)
     fields.one_of("dimensions", embedder.dim)
     fields.done("user")
-    rows = await _each(functools.partial(embedder.embed, truncate=truncate), texts)
-    count = await asyncio.to_thread(
+    texts = await call.compute(functools.partial(_fit, embedder, texts, truncate))
+    rows = await _each(call, functools.partial(embedder.embed, truncate=truncate), texts)
+    count = await call.compute(
         lambda: sum(min(embedder.count_tokens(t), embedder.max_tokens) for t in texts)
     )
-    vectors = (
-        base64.b64encode(row.astype("<f4").tobytes()).decode() if packed else row.tolist()
-        for row in rows
-    )
-    data = [
-        {"object": "embedding", "index": i, "embedding": vector} for i, vector in enumerate(vectors)
-    ]
-    return {
+
+    def item(index: int) -> dict[str, Any]:
+        row = rows[index]
+        vector = base64.b64encode(row.astype("<f4").tobytes()).decode() if packed else row.tolist()
+        return {"object": "embedding", "index": index, "embedding": vector}
+
+    answer = {
         "object": "list",
         "model": call.name,
-        "data": data,
+        "data": [functools.partial(item, index) for index in range(len(rows))],
         "usage": {"prompt_tokens": count, "total_tokens": count},
     }
+    return await call.encode((6 if packed else 20) * len(rows) * len(rows[0]), answer)
 
 
 async def rerank(call: Call) -> Answer:
     fields = call.fields
     query, given = fields.take("query", str, REQUIRED), fields.take("documents", list, REQUIRED)
+    given = given[: MAX_TEXTS + 1]  # one more is enough to be refused
     texts = _texts(call, "documents", [d.get("text") if isinstance(d, dict) else d for d in given])
     top_n = checks.integer("top_n", fields.take("top_n", int, len(texts)), 1)
     with_text, truncate = (
@@ -76,9 +122,14 @@ async def rerank(call: Call) -> Answer:
         fields.take("truncate", bool, False),
     )
     fields.done()
-    scores = await _each(
-        functools.partial((await call.model(lb.Reranker)).score, query, truncate=truncate), texts
-    )
+    reranker = await call.model(lb.Reranker)
+
+    def fit() -> list[str]:
+        _shorten(reranker, "The query", query, truncate=False)
+        return _fit(reranker, texts, truncate)
+
+    score = functools.partial(reranker.score, query, truncate=truncate)
+    scores = await _each(call, score, await call.compute(fit))
     results = [
         {
             "index": i,
@@ -87,7 +138,8 @@ async def rerank(call: Call) -> Answer:
         }
         for i in sorted(range(len(texts)), key=lambda i: -scores[i])[:top_n]
     ]
-    return {"object": "list", "model": call.name, "results": results}
+    size = 64 * len(results) + (sum(map(len, texts)) if with_text else 0)
+    return await call.encode(size, {"object": "list", "model": call.name, "results": results})
 
 
 async def tokenize(call: Call) -> Answer:
@@ -95,11 +147,12 @@ async def tokenize(call: Call) -> Answer:
     text = fields.take("content", str, REQUIRED)
     add, parse = fields.take("add_special", bool, False), fields.take("parse_special", bool, False)
     fields.done()
-    served = await call.model(*GENERATORS, lb.Embedder, lb.Reranker)
-    if isinstance(served, GENERATORS):
-        return {"tokens": await asyncio.to_thread(served._tokenize, text, add, parse)}
-    return {
-        "tokens": await asyncio.to_thread(
-            served.model.tokenize, text, add_special=add, parse_special=parse
+    if len(text) > MAX_TOKENIZE_BYTES or len(checks.utf8("content", text)) > MAX_TOKENIZE_BYTES:
+        raise Problem(
+            413,
+            f"content is over the limit of {MAX_TOKENIZE_BYTES:,} bytes. Split it.",
+            "request_too_large",
+            "content",
         )
-    }
+    tokens = await call.tokenize(text, add, parse)
+    return await call.encode(6 * len(tokens), {"tokens": tokens})

@@ -1,0 +1,90 @@
+"""JSON in and out.
+
+The json module holds the GIL until it is done or calls back into Python, so a thread alone would not
+keep the event loop running. What it reads is bounded first, and what it writes comes in parts.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from llamabind.server.problems import Problem
+
+MAX_VALUES = 1_000_000  # keys included
+MAX_NUMBER_LENGTH = 1000  # reading an integer takes time in the square of its length
+
+
+def parse(data: bytes | bytearray) -> Any:
+    room = MAX_VALUES
+
+    def count_arguments(found: dict[str, Any]) -> dict[str, Any]:
+        """A tool call's arguments are JSON inside a string, which the engine will parse."""
+        nonlocal room
+        if isinstance(arguments := found.get("arguments"), str):
+            room = _room_after(arguments, room)
+        return found
+
+    try:
+        text = data.decode(json.detect_encoding(data))
+        room = _room_after(text, room)
+        return json.loads(
+            text, object_hook=count_arguments, parse_int=_integer, parse_float=_fraction
+        )
+    except (ValueError, RecursionError) as error:
+        raise Problem(400, f"The body is not valid JSON: {error}.") from None
+
+
+def _room_after(text: str, room: int) -> int:
+    """Take a text's values from `room`, counting the punctuation that comes before each."""
+    if '"' in text:
+        if "\\" in text:
+            text = text.replace("\\\\", "__").replace('\\"', "__")
+        if text.count('"') > 2 * room + 2:
+            raise _too_many_values()
+        text = "".join(text.split('"')[::2])  # what is outside strings
+    room -= sum(map(text.count, "[{,:"))
+    if room < 0:
+        raise _too_many_values()
+    return room
+
+
+def _too_many_values() -> Problem:
+    return Problem(
+        413, f"The body is over the limit of {MAX_VALUES:,} JSON values.", "request_too_large"
+    )
+
+
+def _integer(text: str) -> int:
+    return int(_number(text))
+
+
+def _fraction(text: str) -> float:
+    return float(_number(text))
+
+
+def _number(text: str) -> str:
+    if len(text) > MAX_NUMBER_LENGTH:
+        raise Problem(
+            413,
+            f"A number in the body is over the limit of {MAX_NUMBER_LENGTH:,} characters.",
+            "request_too_large",
+        )
+    return text
+
+
+def dumps(value: Any) -> str:
+    """A function in `value` stands for what it returns.
+
+    Give the many parts of a large answer that way: other threads run between two parts, and only
+    one part exists as Python objects at a time.
+    """
+    return json.dumps(value, separators=(",", ":"), default=_build)
+
+
+def _build(part: Callable[[], Any]) -> Any:
+    return part()
+
+
+def event(value: Any, name: str | None = None) -> str:
+    """A server-sent event."""
+    return f"event: {name}\ndata: {dumps(value)}\n\n" if name else f"data: {dumps(value)}\n\n"

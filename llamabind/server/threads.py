@@ -1,0 +1,41 @@
+"""Threads for the work that must stay off the event loop.
+
+Work of each kind and size has threads of its own, so slow work never uses up those of quick work.
+There are few of them, because every thread that runs Python slows the loop and the engines.
+"""
+
+import asyncio
+import bisect
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+_SMALL = 16 << 10  # bytes
+_SIZES = (_SMALL, 256 << 10, 4 << 20)  # the largest of each class but the last
+
+
+class Threads:
+    def __init__(self) -> None:
+        self._pools: dict[tuple[str, int], ThreadPoolExecutor] = {}
+        self._lock = threading.Lock()
+
+    async def run(self, kind: str, size: int, work: Callable[[], T], threads: int = 2) -> T:
+        """Cancelling this drops work that has not begun. `size` is in bytes."""
+        key = kind, bisect.bisect_left(_SIZES, size)
+        with self._lock:
+            if key not in self._pools:
+                self._pools[key] = ThreadPoolExecutor(threads, "llamabind-server")
+            future = self._pools[key].submit(work)
+        return await asyncio.wrap_future(future)
+
+    async def convert(self, size: int, work: Callable[[], T]) -> T:
+        """For work whose time is in proportion to `size`, so that a little of it needs no thread."""
+        return work() if size <= _SMALL else await self.run("convert", size, work)
+
+    def close(self) -> None:
+        with self._lock:
+            pools, self._pools = self._pools, {}
+        for pool in pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)

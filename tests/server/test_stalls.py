@@ -1,0 +1,181 @@
+"""Slow work is held on an event, so these tests measure no time."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import httpx
+import numpy as np
+import pytest
+
+import llamabind as lb
+from llamabind.engine import schemas
+from llamabind.server import (
+    anthropic_messages,
+    bodies,
+    call,
+    create_app,
+    openai_chat,
+    openai_options,
+    openai_responses,
+)
+from llamabind.server.problems import Problem
+from tests.embed.test_embedder import MINILM
+from tests.support import TOLERANCE, serving, tiny_path, until
+
+PLAIN = {"model": "a", "prompt": [1], "max_tokens": 1}
+SCHEMA = {"response_format": {"type": "json_object"}}
+LONG = "x" * 20_000
+HI = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with lb.Engine(tiny_path("llama"), threads=1) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def http(llm):
+    with serving(create_app({"a": llm})) as url, httpx.Client(base_url=url, timeout=10) as client:
+        yield client
+
+
+@contextmanager
+def holding(owner, name, when=lambda *args: True):
+    """Calls of a function wait until the block ends. Yields a list that grows with each."""
+    function, entered, go_on = getattr(owner, name), [], threading.Event()
+
+    def held(*args, **options):
+        if when(*args):
+            entered.append(args)
+            go_on.wait()
+        return function(*args, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, held)
+        try:
+            yield entered
+        finally:
+            go_on.set()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "route", "body"),
+    [
+        (schemas, "json_schema", "/v1/completions", PLAIN | SCHEMA),
+        (schemas, "json_schema", "/v1/chat/completions", {"messages": HI} | SCHEMA),
+        (anthropic_messages, "_turn", "/v1/messages", {"system": LONG, "max_tokens": 1}),
+        (anthropic_messages, "_turn", "/v1/messages/count_tokens", {"system": LONG}),
+        (openai_responses, "_messages", "/v1/responses", {"input": LONG}),
+        (openai_options, "thinking", "/v1/chat/completions", {"user": LONG}),
+        (openai_chat, "_top_by_text", "/v1/completions", PLAIN | {"logprobs": 100, "n": 4}),
+    ],
+)
+def test_many_slow_requests_hold_up_no_plain_one(http, owner, name, route, body):
+    with ThreadPoolExecutor(8) as pool:
+        with holding(owner, name) as entered:
+            slow = [pool.submit(http.post, route, json=body | {"model": "a"}) for _ in range(8)]
+            until(lambda: len(entered) >= 2, 10)
+            assert http.get("/healthz").status_code == 200
+            assert http.post("/v1/completions", json=PLAIN).status_code == 200
+        assert {response.result().status_code for response in slow} <= {200, 400}
+
+
+def test_options_are_checked_once_and_too_many_prompts_never(http, monkeypatch):
+    checked, check = [], schemas.json_schema
+    monkeypatch.setattr(schemas, "json_schema", lambda value: checked.append(1) or check(value))
+    response = http.post("/v1/completions", json=PLAIN | SCHEMA | {"prompt": [[1]] * 65})
+    assert (response.status_code, "64 answers" in response.text, checked) == (400, True, [])
+    http.post("/v1/completions", json=PLAIN | SCHEMA | {"prompt": [[1], [2]], "n": 32})
+    assert checked == [1]
+
+
+def test_each_prompt_and_seed_gets_its_own_answer(http, llm):
+    prompts, options = [[1, 5], [9, 8, 7]], {"max_tokens": 3, "ignore_eos": True, "logprobs": 0}
+    body = {"model": "a", "prompt": prompts, "n": 2, "seed": 7} | options
+    choices = http.post("/v1/completions", json=body).json()["choices"]
+    alone = [llm.generate(p, seed=seed, **options).result() for p in prompts for seed in (7, 8)]
+    np.testing.assert_allclose(
+        [choice["logprobs"]["token_logprobs"] for choice in choices],
+        [[entry.logprob for entry in result.logprobs] for result in alone],
+        atol=TOLERANCE,
+    )
+
+
+def test_a_generation_started_after_its_client_left_is_cancelled(http, llm, monkeypatch):
+    started, start = [], llm._start
+    monkeypatch.setattr(
+        llm, "_start", lambda request: started.append(start(request)) or started[-1]
+    )
+    with holding(llm._worker.runner, "step"):
+        with holding(llm, "_start") as entered:
+            with suppress(httpx.ReadTimeout):
+                http.post("/v1/completions", json=PLAIN | {"n": 3}, timeout=0.2)
+            until(lambda: entered and 'status="408"' in http.get("/metrics").text, 10)
+        until(lambda: started and started[0].done, 10)
+    with pytest.raises(lb.CancelledError):
+        started[0].result()
+    assert len(started) == 1
+
+
+def test_copies_for_a_child_are_bounded(monkeypatch):
+    monkeypatch.setattr(call, "MAX_COPIED_BYTES", 200)
+    with serving(create_app({"a": {"source": tiny_path("llama"), "isolated": True}})) as url:
+        responses = [
+            httpx.post(f"{url}/v1/completions", json=PLAIN | {"n": n}, timeout=60) for n in (2, 8)
+        ]
+    assert [response.status_code for response in responses] == [200, 413]
+
+
+@pytest.mark.parametrize(
+    ("value", "limit"),
+    [
+        ("[" + "[]," * 500_000 + "0]", "1,000,000 JSON values"),
+        ("[" + '"",' * 1_000_001 + "0]", "1,000,000 JSON values"),
+        ('["\\\\",' + "0," * 1_000_000 + '"\\""]', "1,000,000 JSON values"),
+        (json.dumps([{"arguments": "[" + "0," * 600_000 + "0]"}] * 2), "1,000,000 JSON values"),
+        ("9" * 1001, "1,000 characters"),
+    ],
+    ids=["arrays", "strings", "escapes", "arguments", "digits"],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_body_that_is_slow_to_parse_is_refused(http, value, limit, encoding):
+    response = http.post("/v1/completions", content=f'{{"user":{value}}}'.encode(encoding))
+    assert (response.status_code, limit in response.text) == (413, True)
+
+
+def test_punctuation_in_strings_is_not_counted(monkeypatch):
+    monkeypatch.setattr(bodies, "MAX_VALUES", 6)
+    value = {"a": ['[{,:"\\' * 100, 1.5, 2, "\\"]}
+    assert bodies.parse(json.dumps(value).encode()) == value
+    with pytest.raises(Problem):
+        bodies.parse(json.dumps(value | {"b": 0}).encode())
+
+
+def test_a_huge_text_is_not_tokenized_whole(monkeypatch):
+    text = "".join(f"word {i} " for i in range(450_000))
+    with (
+        lb.Embedder(MINILM) as embedder,
+        serving(create_app({"e": embedder})) as url,
+        httpx.Client(base_url=url, timeout=60) as http,
+    ):
+        expected = embedder.embed(text[:30_000], truncate=True)[0]
+        vocab, lengths = embedder.model._weights.vocab, []
+        tokenize = vocab.tokenize
+        monkeypatch.setattr(
+            vocab, "tokenize", lambda t, *flags: lengths.append(len(t)) or tokenize(t, *flags)
+        )
+        body = {"model": "e", "input": text}
+        cut = http.post("/v1/embeddings", json=body | {"truncate": True}).json()
+        np.testing.assert_allclose(cut["data"][0]["embedding"], expected, atol=1e-6)
+        assert cut["usage"]["prompt_tokens"] == embedder.max_tokens
+        assert http.post("/tokenize", json={"model": "e", "content": text}).status_code == 413
+
+        monkeypatch.setattr(embedder, "embed", None)  # nothing is evaluated before a refusal
+        for given in (text, " " * len(text), ["a"] * 300 + ["a " * 600]):
+            error = http.post("/v1/embeddings", json=body | {"input": given}).json()["error"]
+            assert error["code"] == "context_length_exceeded"
+        assert "index 300" in error["message"]
+        assert max(lengths) <= 1000 * embedder.max_tokens
