@@ -10,7 +10,7 @@ from typing import Any
 
 from llamabind.server.problems import Problem
 
-MAX_VALUES = 1_000_000  # keys included
+MAX_VALUES = 1_000_000  # a key counts too, and an array twice: arrays are the slowest to read
 MAX_NUMBER_LENGTH = 1000  # reading an integer takes time in the square of its length
 
 
@@ -42,7 +42,7 @@ def _room_after(text: str, room: int) -> int:
         if text.count('"') > 2 * room + 2:
             raise _too_many_values()
         text = "".join(text.split('"')[::2])  # what is outside strings
-    room -= sum(map(text.count, "[{,:"))
+    room -= sum(map(text.count, "[]{,:"))
     if room < 0:
         raise _too_many_values()
     return room

@@ -83,9 +83,10 @@ class Call:
         """Run a walk over the body."""
         return await self._service.threads.convert(self._size, work)
 
-    async def compute(self, work: Callable[[], T]) -> T:
-        """Run a call that blocks on the model."""
-        return await self._service.threads.run(f"model {self.name}", self._size, work, threads=4)
+    async def compute(self, work: Callable[[], T], extra_size: int = 0) -> T:
+        """Run a call that blocks on the model. `extra_size` is what it reads beyond the body."""
+        size = self._size + extra_size
+        return await self._service.threads.run(f"model {self.name}", size, work, threads=4)
 
     async def encode(self, size: int, answer: dict[str, Any]) -> bytes:
         """An answer that may be large: about `size` bytes. `dumps` says how to give its parts."""

@@ -15,14 +15,19 @@ MAX_TEXTS = 2048
 MAX_TOKENIZE_BYTES = 4 << 20
 MAX_CHARACTERS_PER_TOKEN = 1000
 _SLICE = 256  # a disconnect stops the work between slices
+_TEXT_OVERHEAD = 64  # however short a text is, it costs the model about as much as this many bytes
 Encoder = lb.Embedder | lb.Reranker
 
 
-async def _each(call: Call, work: Callable[[list[str]], Any], texts: list[str]) -> list[Any]:
+async def _each(
+    call: Call, work: Callable[[list[str]], Any], texts: list[str], query: str = ""
+) -> list[Any]:
     rows: list[Any] = []
+    extra_size = len(texts) * (_TEXT_OVERHEAD + len(query))
     for start in range(0, len(texts), _SLICE):
         try:
-            rows.extend(await call.compute(functools.partial(work, texts[start : start + _SLICE])))
+            part = functools.partial(work, texts[start : start + _SLICE])
+            rows.extend(await call.compute(part, extra_size))
         except lb.InvalidInputError as error:
             raise type(error)(
                 f"Counting from input {start}: {error}" if start else str(error)
@@ -129,7 +134,7 @@ async def rerank(call: Call) -> Answer:
         return _fit(reranker, texts, truncate)
 
     score = functools.partial(reranker.score, query, truncate=truncate)
-    scores = await _each(call, score, await call.compute(fit))
+    scores = await _each(call, score, await call.compute(fit), query)
     results = [
         {
             "index": i,

@@ -132,7 +132,7 @@ def test_copies_for_a_child_are_bounded(monkeypatch):
 @pytest.mark.parametrize(
     ("value", "limit"),
     [
-        ("[" + "[]," * 500_000 + "0]", "1,000,000 JSON values"),
+        ("[" + "[]," * 340_000 + "0]", "1,000,000 JSON values"),
         ("[" + '"",' * 1_000_001 + "0]", "1,000,000 JSON values"),
         ('["\\\\",' + "0," * 1_000_000 + '"\\""]', "1,000,000 JSON values"),
         (json.dumps([{"arguments": "[" + "0," * 600_000 + "0]"}] * 2), "1,000,000 JSON values"),
@@ -147,17 +147,33 @@ def test_a_body_that_is_slow_to_parse_is_refused(http, value, limit, encoding):
 
 
 def test_punctuation_in_strings_is_not_counted(monkeypatch):
-    monkeypatch.setattr(bodies, "MAX_VALUES", 6)
+    monkeypatch.setattr(bodies, "MAX_VALUES", 7)
     value = {"a": ['[{,:"\\' * 100, 1.5, 2, "\\"]}
     assert bodies.parse(json.dumps(value).encode()) == value
     with pytest.raises(Problem):
         bodies.parse(json.dumps(value | {"b": 0}).encode())
 
 
+def test_many_batches_hold_up_no_single_embedding():
+    with (
+        lb.Embedder(MINILM, threads=1) as embedder,
+        serving(create_app({"e": embedder})) as url,
+        httpx.Client(base_url=url, timeout=10) as http,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        body, one = {"model": "e", "input": ["a"] * 300}, embedder.embed("a")
+        embedder.embed = lambda texts, **_: np.repeat(one, len(texts), axis=0)
+        with holding(embedder, "embed", lambda texts: len(texts) > 1) as entered:
+            slow = [pool.submit(http.post, "/v1/embeddings", json=body) for _ in range(8)]
+            until(lambda: len(entered) >= 4, 10)
+            assert http.post("/v1/embeddings", json=body | {"input": "a"}).status_code == 200
+        assert {len(response.result().json()["data"]) for response in slow} == {300}
+
+
 def test_a_huge_text_is_not_tokenized_whole(monkeypatch):
     text = "".join(f"word {i} " for i in range(450_000))
     with (
-        lb.Embedder(MINILM) as embedder,
+        lb.Embedder(MINILM, threads=1) as embedder,
         serving(create_app({"e": embedder})) as url,
         httpx.Client(base_url=url, timeout=60) as http,
     ):
