@@ -9,6 +9,7 @@ from llamabind.capi import lib
 from llamabind.errors import InvalidInputError, ModelLoadError
 from llamabind.files.header import Header, fingerprint, read_header
 from llamabind.files.source import Source, locate
+from llamabind.files.zeros import refuse_unfinished
 from llamabind.runtime import native
 
 AdapterChoice: TypeAlias = str | Mapping[str, float] | None
@@ -30,6 +31,7 @@ def find(sources: Mapping[str, Source] | None, progress: bool | None) -> dict[st
             raise ModelLoadError(
                 f"{header.path} is not a plain LoRA adapter. Make one with llama.cpp's convert_lora_to_gguf.py."
             )
+        refuse_unfinished(header)
     return headers
 
 

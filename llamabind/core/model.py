@@ -18,6 +18,7 @@ from llamabind.errors import InvalidInputError
 from llamabind.files.header import read_header, read_model
 from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Located, Source, check_digests, locate, verify
+from llamabind.files.zeros import refuse_unfinished
 from llamabind.runtime.lifetime import Handle, Lifetime, keeps_open
 
 
@@ -170,7 +171,7 @@ def _projector_finder(
         return lambda: None
     if projector == "auto":
         return lambda: model.projector(progress)
-    path = read_header(
-        locate(projector, None, progress).path(progress)
-    ).path  # a wrong name fails now
-    return lambda: path
+    # A projector that was asked for by name fails now, and not at the first image.
+    header = read_header(locate(projector, None, progress).path(progress))
+    refuse_unfinished(header)
+    return lambda: header.path

@@ -10,6 +10,7 @@ from llamabind.capi import ffi, lib
 from llamabind.core.placement import Placement
 from llamabind.errors import InvalidInputError, ModelLoadError
 from llamabind.files.header import fingerprint, read_header
+from llamabind.files.zeros import refuse_unfinished
 from llamabind.runtime import host, native
 from llamabind.runtime.lifetime import Lifetime
 
@@ -35,7 +36,9 @@ class Projector:
                 "This model has no projector, so it takes no images or audio. "
                 "Load a multimodal model, with its mmproj file as projector=."
             )
-        self.fingerprint = fingerprint([read_header(path)])
+        header = read_header(path)
+        refuse_unfinished(header)
+        self.fingerprint = fingerprint([header])
         params = lib.mtmd_context_params_default()
         params.use_gpu = bool(self._placement.gpus)
         params.device = next(iter(self._placement.gpus.values()), ffi.NULL)

@@ -13,6 +13,7 @@ from llamabind.core.settings import CELL_BLOCK, Settings, c_paths, default_n_ctx
 from llamabind.core.vocab import Vocab
 from llamabind.errors import BackendError, InvalidInputError, ModelLoadError
 from llamabind.files.header import Header, fingerprint
+from llamabind.files.zeros import refuse_unfinished
 from llamabind.runtime import devices, host, native
 from llamabind.runtime.lifetime import Lifetime
 
@@ -43,6 +44,9 @@ class Weights:
         self.metadata, self.key = headers[0].metadata, headers[0].key
         self.tensors = {t.name: (header, t) for header in headers for t in header.tensors}
         self.vocab_only: bool = placement.params.vocab_only
+        if not self.vocab_only:
+            for header in headers:
+                refuse_unfinished(header)
         self.fingerprint = fingerprint(headers)
         fit(headers, placement)
         self.raw = self._load(life)

@@ -9,6 +9,7 @@ from llamabind.files import conversion
 from llamabind.files.header import read_model
 from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Source, locate, projector_beside
+from llamabind.files.zeros import refuse_unfinished
 
 
 def convert(
@@ -39,7 +40,10 @@ def convert(
                 found.repository, projector_beside(target), "F16", progress, True
             )
     elif kind:
-        conversion.quantize(read_model(found.path(progress))[0].path, target, kind)
+        headers = read_model(found.path(progress))
+        for header in headers:
+            refuse_unfinished(header)  # quantized zeros could no longer be told from weights
+        conversion.quantize(headers[0].path, target, kind)
     else:
         raise InvalidInputError(
             f"{found.gguf} is not a safetensors model. To quantize a GGUF, give a type such as Q8_0."

@@ -117,6 +117,11 @@ def _check_start(path: Path) -> int:
     except OSError as error:
         raise ModelLoadError(f"{path} cannot be read: {error}.") from None
     refuse_placeholder(path, start)
+    if not any(start):
+        raise ModelLoadError(
+            f"{path} is damaged: it starts with zeros, as an unfinished download does. "
+            "Delete it and download it again."
+        )
     if not b"GGUF".startswith(start[:4]):
         raise ModelLoadError(
             f"{path} is not a GGUF file: it starts with {start[:8]!r}. "
