@@ -9,6 +9,7 @@
 #    include <pthread.h>
 #endif
 
+#include "assertions.h"
 #include "guard.h"
 #include "log.h"
 #include "mtmd-helper.h"
@@ -61,7 +62,7 @@ void lb_log_start(void) {
     llama_log_set(sink, nullptr);
     mtmd_helper_log_set(sink, nullptr);
     // The default handler forks and attaches a debugger.
-    ggml_set_abort_callback([](const char * message) { fprintf(stderr, "llama.cpp aborted: %s\n", message); });
+    ggml_set_abort_callback(lb::on_assertion);
 #ifndef _WIN32
     const auto unlock = [] { queue.mutex.unlock(); };
     pthread_atfork([] { queue.mutex.lock(); }, unlock, unlock);

@@ -1,12 +1,14 @@
 // Where a model's memory goes, from upstream's own accounting.
 #include <algorithm>
 
+#include "assertions.h"
 #include "fit.h"
 #include "guard.h"
 #include "llama-model.h"
 
 int32_t lb_measure(const char ** paths, size_t n_paths, const llama_model_params * model,
                    const llama_context_params * context, lb_fields * places) {
+    const lb::assertions_throw scope;
     return lb::guard([&] {
         const auto rows = common_fit_measure({paths, paths + n_paths}, model, context, nullptr, nullptr, GGML_LOG_LEVEL_ERROR);
         lb::fields out;
@@ -20,6 +22,7 @@ int32_t lb_measure(const char ** paths, size_t n_paths, const llama_model_params
 
 int32_t lb_fit(const char ** paths, size_t n_paths, llama_model_params * model, llama_context_params context,
                float * tensor_split, llama_model_tensor_buft_override * overrides) {
+    const lb::assertions_throw scope;
     return lb::guard([&] {
         // CUDA aborts when it runs out of memory while computing. This is upstream's default margin.
         std::vector<size_t> margins(llama_max_devices(), size_t(1) << 30);

@@ -1,6 +1,7 @@
 // Opening backends and model files.
 #include <unordered_set>
 
+#include "assertions.h"
 #include "ggml-cpp.h"
 #include "guard.h"
 
@@ -29,6 +30,7 @@ ggml_backend_reg_t lb_backend_load(const char * path) {
 }
 
 gguf_context * lb_gguf_open(const char * path) {
+    const lb::assertions_throw scope;
     return lb::guard_new([&] {
         gguf_context_ptr gguf(gguf_init_from_file(path, {/* no_alloc */ true, nullptr}));
         if (gguf) {
@@ -58,10 +60,12 @@ lb_fields lb_gguf_tensors(const gguf_context * gguf) {
 llama_model * lb_model_load(const char ** paths, size_t n_paths, llama_model_params params, int32_t * stop) {
     params.progress_callback           = [](float, void * stop) { return !*static_cast<volatile int32_t *>(stop); };
     params.progress_callback_user_data = stop;
+    const lb::assertions_throw scope;
     return lb::guard_new([&] { return llama_model_load_from_splits(paths, n_paths, params); });
 }
 
 llama_adapter_lora * lb_adapter_load(llama_model * model, const char * path) {
+    const lb::assertions_throw scope;
     return lb::guard_new([&] { return llama_adapter_lora_init(model, path); });
 }
 

@@ -12,7 +12,7 @@ from llamabind import checks
 from llamabind.capi import ffi, lib
 from llamabind.core.adapters import Blend
 from llamabind.core.placement import Placement
-from llamabind.errors import InvalidInputError
+from llamabind.errors import InvalidInputError, ModelLoadError, NativeError
 from llamabind.files.header import Header
 from llamabind.runtime import host, native
 
@@ -21,6 +21,7 @@ DEFAULT_N_CTX = 8192
 MAX_N_CTX = 1 << 24
 MAX_SEQUENCES = 256
 CELL_BLOCK = 256  # llama.cpp rounds the pool up to this
+_IMPOSSIBLE_GRAPH = "its header is wrong"  # how native/graph_check.cpp begins a refusal
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,13 @@ def measure(
     """Bytes of weights, cache and compute buffers on each device, without allocating them."""
     paths, packed = c_paths(headers), ffi.new("lb_fields *")
     status = lib.lb_measure(paths, len(paths), placement.params, params, packed)
-    native.check(status, "plan a context with these options")
+    if status != lib.LB_OK:
+        reason = native.reason()
+        if status != lib.LB_INVALID:
+            raise NativeError(f"Could not plan a context: {reason}")
+        raise fault_of_file(headers, placement, reason) or InvalidInputError(
+            f"Could not plan a context with these options: {reason}"
+        )
     places: dict[str, tuple[int, ...]] = {}
     rows = native.fields(packed)
     for device, sizes in zip(rows[::2], rows[1::2], strict=True):
@@ -145,3 +152,18 @@ def measure(
         pairs = zip(places.get(name, (0, 0, 0)), struct.unpack("3q", sizes), strict=True)
         places[name] = tuple(a + b for a, b in pairs)
     return places
+
+
+def fault_of_file(
+    headers: Sequence[Header], placement: Placement, reason: str
+) -> ModelLoadError | None:
+    """The error for a context that failed for `reason`, unless plainer options would have worked."""
+    if _IMPOSSIBLE_GRAPH not in reason:
+        paths, params = c_paths(headers), Settings().params(CELL_BLOCK)
+        packed = ffi.new("lb_fields *")
+        if lib.lb_measure(paths, len(paths), placement.params, params, packed) != lib.LB_INVALID:
+            return None
+    return ModelLoadError(
+        f"{headers[0].path} cannot be run: {reason}. "
+        "The file may be damaged: download or convert it again."
+    )

@@ -9,9 +9,17 @@ from llamabind.capi import ffi, lib
 from llamabind.core.adapters import Adapters
 from llamabind.core.placement import Placement
 from llamabind.core.projector import Projector
-from llamabind.core.settings import CELL_BLOCK, Settings, c_paths, default_n_ctx, fit, measure
+from llamabind.core.settings import (
+    CELL_BLOCK,
+    Settings,
+    c_paths,
+    default_n_ctx,
+    fault_of_file,
+    fit,
+    measure,
+)
 from llamabind.core.vocab import Vocab
-from llamabind.errors import BackendError, InvalidInputError, ModelLoadError
+from llamabind.errors import BackendError, Error, InvalidInputError, ModelLoadError
 from llamabind.files.header import Header, fingerprint
 from llamabind.files.zeros import refuse_unfinished
 from llamabind.runtime import devices, host, native
@@ -86,6 +94,8 @@ class Weights:
                     f"it has an unknown architecture, {architecture!r}. "
                     "It may need a newer llamabind."
                 )
+            elif "cannot use these values" in reason:
+                reason += ". The file may be damaged: download or convert it again."
             raise ModelLoadError(f"Could not load {self.headers[0].path}: {reason}")
 
         return native.interruptible(load, stop)
@@ -126,7 +136,8 @@ class Weights:
         width = max(lib.llama_model_n_embd(self.raw), 1)
         per_cell = 16 * width * lib.llama_model_n_layer(self.raw) + 512 * params.n_ubatch
         cells = params.n_ctx + 256 * params.n_seq_max * (1 + params.n_rs_seq) * self.recurrent
-        if cells * per_cell + 1024 * width * params.n_ubatch < min(free.values(), default=1 << 62):
+        bound = cells * per_cell + 1024 * width * params.n_ubatch
+        if self._cache_width() <= 2 * width and bound < min(free.values(), default=1 << 62):
             return None
         for name, (_, cache, compute) in measure(self.headers, self.placement, params).items():
             if cache + compute > free.get(name, 1 << 62):
@@ -135,6 +146,27 @@ class Weights:
                     f"and {free[name] >> 20:,} MiB is available"
                 )
         return None
+
+    def _cache_width(self) -> int:
+        """The most keys or values that a layer caches for a token. No tensor need bear this out."""
+
+        def largest(*names: str) -> int:
+            values = [self.key(f"attention.{name}") for name in names]
+            flat = [n for value in values for n in (value if isinstance(value, tuple) else [value])]
+            return max((n for n in flat if isinstance(n, int)), default=0)
+
+        heads = largest("head_count_kv") or largest("head_count")
+        size = largest("key_length", "value_length", "key_length_swa", "value_length_swa")
+        return heads * (size or lib.llama_model_n_embd(self.raw) // max(largest("head_count"), 1))
+
+    def context_error(self) -> Error:
+        """Why this thread's `lb_context_new` failed: the machine, the file or the options."""
+        status, reason = lib.lb_error_status(), native.reason()
+        if status == lib.LB_FAILED:
+            return BackendError(f"Could not create a context: {reason}")
+        if error := fault_of_file(self.headers, self.placement, reason):
+            return error
+        return InvalidInputError(f"Could not create a context with these options: {reason}")
 
     def layer_devices(self) -> tuple[str, ...]:
         return tuple(map(self.placement.our_name, native.fields(lib.lb_layer_devices(self.raw))))
