@@ -94,8 +94,9 @@ std::string metadata(const llama_model * model, const std::string & key) {
 }
 
 bool declares_empty_rope(const llama_model * model) {
+    const std::string key = metadata(model, "general.architecture") + ".rope.dimension_count";
     return llama_model_rope_type(model) != LLAMA_ROPE_TYPE_NONE &&
-           metadata(model, metadata(model, "general.architecture") + ".rope.dimension_count") == "0";
+           (metadata(model, key) == "0" || metadata(model, key + "_swa") == "0");
 }
 
 } // namespace

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from llamabind.core.placement import Placement
 from llamabind.core.settings import KVType, Settings, default_n_ctx, fit, measure
+from llamabind.files.head_counts import refuse_headless
 from llamabind.files.header import read_model
 from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Source, locate
@@ -39,6 +40,7 @@ def estimate(
     settings = Settings(n_ctx, n_seq, kv_type=kv_type, flash_attention=flash_attention)
     placement = Placement(device, gpu_layers)
     headers = read_model(locate(source, revision, check_progress(progress)).path(progress))
+    refuse_headless(headers)
     fit(headers, placement)
     places = measure(
         headers, placement, settings.params(settings.n_ctx or default_n_ctx(headers[0]))

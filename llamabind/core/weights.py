@@ -20,6 +20,7 @@ from llamabind.core.settings import (
 )
 from llamabind.core.vocab import Vocab
 from llamabind.errors import BackendError, Error, InvalidInputError, ModelLoadError
+from llamabind.files.head_counts import refuse_headless
 from llamabind.files.header import Header, fingerprint
 from llamabind.files.zeros import refuse_unfinished
 from llamabind.runtime import devices, host, native
@@ -53,6 +54,7 @@ class Weights:
         self.tensors = {t.name: (header, t) for header in headers for t in header.tensors}
         self.vocab_only: bool = placement.params.vocab_only
         if not self.vocab_only:
+            refuse_headless(headers)
             for header in headers:
                 refuse_unfinished(header)
         self.fingerprint = fingerprint(headers)

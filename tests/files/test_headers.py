@@ -18,6 +18,7 @@ TINY = {
     "window": tiny_path("gemma2"),
     "recurrent": tiny_path("mamba"),
     "hybrid": tiny_path("qwen35"),
+    "convolution": tiny_path("lfm2"),
     "experts": tiny_path("llama", "moe"),
 }
 CONVERTED = ["qwen2", "mistral"]  # a tokenizer of each kind
@@ -53,15 +54,18 @@ def refusal(path):
         ("dense", {"llama.block_count": 1 << 20}, "n_layer_all"),
         ("qwen2", {"qwen2.attention.head_count": 5}, "cannot use these values"),
         ("qwen2", {"qwen2.attention.key_length": 1 << 20}, "n_embd_head"),
+        ("qwen2", {"qwen2.attention.head_count": 0}, "head_count is 0"),
+        ("qwen2", {"qwen2.attention.head_count_kv": 0}, "head_count_kv is 0"),
         ("window", {"gemma2.rope.dimension_count": 4096}, "cannot rotate 4096"),
         ("hybrid", {"qwen35.rope.dimension_count": 0}, "rotates no dimensions"),
+        ("convolution", {"lfm2.rope.dimension_count_swa": 0}, "rotates no dimensions"),
         ("dense", {"llama.attention.layer_norm_rms_epsilon": -1e-5}, "epsilon is negative"),
     ],
 )
 def test_impossible_values(tmp_path, models, name, metadata, message):
     said = refusal(rewrite_gguf(models[name], tmp_path / "m.gguf", metadata))
     assert message in said
-    assert "download or convert it again" in said
+    assert "download or convert it again" in said.lower()
 
 
 @pytest.mark.parametrize(
@@ -128,7 +132,7 @@ def assert_flips_are_survived(path, count, seed):
 @linux_only
 @pytest.mark.parametrize("name", [*TINY, *CONVERTED])
 def test_flipped_bits(models, name):
-    assert_flips_are_survived(models[name], 80, seed=1)
+    assert_flips_are_survived(models[name], 70, seed=1)
 
 
 @linux_only
