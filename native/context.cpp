@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "assertions.h"
 #include "finite.h"
 #include "llama-memory.h"
 #include "turns.h"
@@ -30,6 +31,7 @@ std::shared_ptr<ggml_threadpool> new_pool(int threads) {
     // Idle threads spin for about 5 ms a unit. This bridges two steps; the default holds the cores long after the last.
     params.poll = 3;
 #endif
+    lb::require_threads(threads - 1);
     return {make(&params), free};
 }
 
@@ -111,6 +113,7 @@ void lb_context::check(int32_t code) {
 
 lb_context * lb_context_new(llama_model * model, llama_context_params params, int32_t * stop, int32_t cpus,
                             const lb_context * partner) {
+    const lb::assertions_throw scope;
     return lb::guard_new([&]() -> lb_context * {
         params.abort_callback      = stop_requested;
         params.abort_callback_data = stop;
@@ -119,6 +122,7 @@ lb_context * lb_context_new(llama_model * model, llama_context_params params, in
         if (!context->raw) {
             return nullptr;
         }
+        lb::check_graph(context->raw.get(), params);
         context->pool = partner ? partner->pool : new_pool(params.n_threads);
         llama_attach_threadpool(context->raw.get(), context->pool.get(), context->pool.get());
         context->batch.reset(llama_batch_ext_init(context->raw.get()), llama_batch_ext_free);
@@ -130,7 +134,7 @@ lb_context * lb_context_new(llama_model * model, llama_context_params params, in
             release_logits(*context);
         }
         return context.release();
-    });
+    }, LB_INVALID);
 }
 
 void lb_context_free(lb_context * context) { delete context; }

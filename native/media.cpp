@@ -1,4 +1,5 @@
 // Images and audio, through mtmd.
+#include "assertions.h"
 #include "context.h"
 #include "finite.h"
 #include "mtmd-helper.h"
@@ -29,6 +30,7 @@ void check_media(mtmd_context * projector, const unsigned char * data, size_t si
 } // namespace
 
 mtmd_context * lb_projector_new(const char * path, const llama_model * model, mtmd_context_params params) {
+    const lb::assertions_throw scope;
     return lb::guard_new([&] { return mtmd_init_from_file(path, model, params); });
 }
 

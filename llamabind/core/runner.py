@@ -58,9 +58,7 @@ class Runner:
             context = lib.lb_context_new(weights.raw, params[0], stop, cpus, shared)
         self.context: Any = context
         if not context:
-            raise InvalidInputError(
-                f"Could not create a context with these options: {native.reason()}"
-            )
+            raise weights.context_error()
         life.on_free.append(lambda: (lib.lb_context_free(context), stop))
         native.sync_logs()
 
