@@ -102,7 +102,7 @@ void lb_context::process() {
 
 void lb_context::fail_not_finite() {
     lb::zero_non_finite(raw.get());
-    throw lb::failure(lb_status(-5), "");
+    throw lb::failure(LB_NOT_FINITE, "");
 }
 
 void lb_context::check(int32_t code) {

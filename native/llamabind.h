@@ -22,11 +22,12 @@ extern "C" {
 #endif
 
 enum lb_status {
-    LB_OK      = 0,
-    LB_INVALID = -1, // the input is at fault
-    LB_FAILED  = -2, // the engine failed
-    LB_FULL    = -3, // no room in the KV cache; nothing was added
-    LB_ABORTED = -4, // the caller's stop flag was set
+    LB_OK         = 0,
+    LB_INVALID    = -1, // the input is at fault
+    LB_FAILED     = -2, // the engine failed
+    LB_FULL       = -3, // no room in the KV cache; nothing was added
+    LB_ABORTED    = -4, // the caller's stop flag was set
+    LB_NOT_FINITE = -5, // the step ran whole and gave NaN or infinities, which are gone from the cache
 };
 
 // A list of byte strings, each behind its uint32 length. Valid until this thread's next list.
@@ -163,7 +164,8 @@ LB_API lb_context * lb_context_new(struct llama_model * model, struct llama_cont
 LB_API void                   lb_context_free(lb_context * context);
 LB_API struct llama_context * lb_context_raw(lb_context * context);
 // Fills a batch with the spans, whose tokens lie end to end, runs it and makes the draws.
-// Unless `logits` is NULL, every output is copied there.
+// Unless `logits` is NULL, every output is copied there. It checks a row of logits for each span,
+// so callers leave room for one even where they want none.
 LB_API int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_spans,
                        const llama_token * tokens, lb_draw * draws, int32_t n_draws, float * logits);
 // A row from the last step, or NULL.

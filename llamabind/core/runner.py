@@ -100,7 +100,7 @@ class Runner:
         if status in (lib.LB_FULL, lib.LB_ABORTED):
             native.sync_logs(logging.DEBUG)  # llama.cpp warns of what is routine for us
             raise PoolFull if status == lib.LB_FULL else Stopped
-        if status == -5:
+        if status == lib.LB_NOT_FINITE:
             raise NotFinite(
                 "The model gave no usable logits: its values are not finite. Lower the scale of "
                 "any adapter; otherwise its weights may be damaged."

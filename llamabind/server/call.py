@@ -126,9 +126,7 @@ class Call:
                 for own_seed in seeds:
                     if self._ended:
                         return
-                    # A generation may append to the list of tokens that it is given.
-                    own = replace(request.with_seed(own_seed), prompt=request.prompt[:])
-                    self._adopt(engine._start(own))
+                    self._adopt(engine._start(request.with_seed(own_seed)))
 
         self._cleanup.callback(self._end)
         # Checking these can be slow however few bytes they take.
