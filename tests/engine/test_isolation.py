@@ -87,6 +87,32 @@ def test_errors_at_the_start_keep_their_class(tiny):
         lb.IsolatedEngine(tiny)
 
 
+@pytest.mark.parametrize(
+    "custom",
+    [
+        "print('Welcome')",
+        "import os; os.write(1, bytes(range(256)) * 999)",
+        "import io, sys; print(end='Hi'); sys.stdin = sys.stdout = sys.stderr = io.StringIO()",
+    ],
+    ids=["prints", "writes bytes", "replaces the streams"],
+)
+def test_the_child_starts_whatever_a_site_s_customization_does(tmp_path, monkeypatch, custom):
+    (tmp_path / "sitecustomize.py").write_text(custom)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with lb.IsolatedEngine(tiny_path("llama")) as llm:
+        assert llm.generate([1], max_tokens=1).result().tokens
+
+
+def test_the_child_starts_without_a_working_directory(tmp_path):
+    code = """
+        engine_class = lb.IsolatedEngine
+        os.rmdir(os.getcwd())
+        sys.path.append(None)
+        print(len(engine_class(sys.argv[1]).generate([1], max_tokens=1).result().tokens))
+    """
+    assert run_python(code, tiny_path("llama"), cwd=tmp_path) == "1"
+
+
 def test_the_child_dies_with_its_parent_though_a_fork_holds_the_pipe():
     code = """
         llm = lb.IsolatedEngine(sys.argv[1])

@@ -72,9 +72,12 @@ def _call(send: Send, function: Callable[..., Any], arguments: list[Any]) -> Non
 
 
 def main() -> None:
-    output, lock = os.fdopen(os.dup(1), "wb"), threading.RLock()
+    # Descriptors of our own, since a site's customization may have replaced the streams.
+    incoming, output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # native code may print
-    faulthandler.enable(all_threads=False)
+    faulthandler.enable(2, all_threads=False)
+    output.write(wire.GREETING)
+    lock = threading.RLock()
 
     def send(*message: Any) -> None:
         data = wire.frame(*message)
@@ -85,7 +88,7 @@ def main() -> None:
             except OSError:
                 os._exit(0)
 
-    parent, level, source, options = wire.read(sys.stdin.buffer) or os._exit(0)
+    parent, level, source, options = wire.read(incoming) or os._exit(0)
     threading.Thread(target=_exit_with, args=[parent], daemon=True).start()
     handler, logger = _LogRelay(), logging.getLogger("llamabind")
     handler.send = send
@@ -98,7 +101,7 @@ def main() -> None:
     send(0, "ready", engine._n_vocab, engine._n_ctx, engine._adapters, engine._parallel)
 
     replies: dict[int, Relay] = {}
-    while message := wire.read(sys.stdin.buffer):
+    while message := wire.read(incoming):
         number, verb, *rest = message
         answer = functools.partial(send, number)
         if verb == "start" or verb in CALLS:

@@ -11,11 +11,12 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 from llamabind.engine.isolation import wire
 from llamabind.engine.reply import Reply
 from llamabind.errors import BackendError, WorkerCrashedError
+from llamabind.runtime.threads import start_thread
 
 _logger = logging.getLogger("llamabind.native")
 # The child imports what we import, and nothing from its working directory.
@@ -34,23 +35,25 @@ class Child:
         self._lock = threading.Lock()
         self._lines: deque[str] = deque(maxlen=20)
         self._show_progress = show_progress
+        paths = [os.path.join(cwd, path) for path in sys.path if isinstance(path, str)]
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, *map(os.path.abspath, sys.path)],
+                [sys.executable, "-c", _BOOT, *paths],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                cwd=cwd,
+                cwd=cwd if os.path.isdir(cwd) else None,
                 start_new_session=True,  # Ctrl-C is for the parent to handle
             )
         except OSError as error:
             raise BackendError(f"Could not start the engine's process: {error}.") from error
         self.pid = self._process.pid
-        self._errors = threading.Thread(
-            target=self._read_errors, name="llamabind-stderr", daemon=True
-        )
-        self._errors.start()
-        threading.Thread(target=self._read, name="llamabind-replies", daemon=True).start()
+        try:
+            self._errors = start_thread("stderr", self._read_errors)
+            start_thread("replies", self._read)
+        except BaseException:
+            self.reap()
+            raise
         self.write(setup)
 
     def expect(self, number: int, reply: Reply, resend: Callable[[], None] | None) -> None:
@@ -110,6 +113,7 @@ class Child:
         try:
             # A reader of our own: a forked child that closed Popen's would wait for its lock.
             with open(self._process.stdout.fileno(), "rb", closefd=False) as pipe:
+                self._skip_to_frames(pipe)
                 while message := wire.read(pipe):
                     self._take(*message)
             with suppress(subprocess.TimeoutExpired):
@@ -126,6 +130,10 @@ class Child:
         with self._lock:
             self.death = WorkerCrashedError(text)
         self._abandon()
+
+    def _skip_to_frames(self, pipe: IO[bytes]) -> None:
+        while (line := pipe.readline()) and not line.endswith(wire.GREETING):
+            self._lines.append(line[-4096:].decode(errors="replace").rstrip())
 
     def _take(self, number: int, verb: str, *rest: Any) -> None:
         if verb == "log":

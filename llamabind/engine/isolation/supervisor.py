@@ -19,9 +19,16 @@ FIRST_DELAY, LONGEST_DELAY = (
 )  # seconds before a restart, after a child that answered nothing
 
 
+def _working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # it has been removed
+        return os.sep
+
+
 class Supervisor:
     def __init__(self, life: Lifetime, setup: bytes, show_progress: bool) -> None:
-        self._setup, self._cwd = setup, os.getcwd()
+        self._setup, self._cwd = setup, _working_directory()
         self._numbers = itertools.count(1)
         self._delay = 0.0
         self._life = life

@@ -18,6 +18,8 @@ from llamabind.engine.request import Request
 from llamabind.errors import InvalidInputError, NativeError
 
 MAX_FRAME_BYTES = 1 << 30
+# The child's frames follow this. Whatever started its interpreter may have printed before.
+GREETING = b"\0llamabind frames follow\0\n"
 _CANDIDATES = [*vars(results).values(), *vars(samplers).values(), Options, Request, RopeScaling]
 _CLASSES: dict[str, Any] = {
     kind.__name__: kind
