@@ -56,7 +56,8 @@ test-portable test-vulkan test-cuda: test-%: build/tiny/done
 test-portable: peers
 
 soak: build/tiny/done
-	$(BIN)/pytest -m slow tests/test_soak.py
+	$(BIN)/pytest -m slow tests/test_soak.py tests/engine/test_machine.py tests/core/test_interrupts.py \
+		tests/files/test_headers.py
 
 test-architectures: build/tiny/done
 	$(BIN)/pytest -m slow tests/engine/test_architectures.py
@@ -68,6 +69,7 @@ sanitize: build/tiny/done
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	$(BIN)/pytest tests/core/test_lifetime.py tests/core/test_hazards.py tests/core/test_sampler.py \
 		tests/core/test_state.py tests/engine/test_cache.py tests/engine/test_reasoning.py tests/engine/test_heads.py \
+		tests/engine/test_harm.py tests/engine/test_machine.py tests/engine/test_bounds.py \
 		tests/embed/test_reranker.py -k 'not memory_threads_and_files_flat'  # the sanitizer holds freed memory back
 
 # The two variables keep Ray on loopback.

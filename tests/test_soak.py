@@ -1,4 +1,4 @@
-"""10,000 mixed requests through each boundary: `make soak`."""
+"""Many mixed requests at once: `make soak`."""
 
 import gc
 import json
@@ -16,7 +16,7 @@ import pytest
 import llamabind as lb
 from llamabind.server import create_app
 from tests import checkpoints
-from tests.support import serving, until
+from tests.support import fresh_logprobs, serving, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 TEMPLATE = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
@@ -106,3 +106,39 @@ def test_soak(tmp_path, caplog):
     assert end[0] - warm[0] < 32 << 20
     assert end[1] <= warm[1]
     assert end[2] <= warm[2] + 2  # sockets that the server has yet to close
+
+
+def test_a_mixed_load_on_a_real_model(smol):
+    """Each answer's first token is checked against a lone context, while all kinds of request run."""
+    words = ["red", "cat", "Rome", "seven", "oak", "iron", "blue", "moon"]
+    schema = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
+    prompts = {word: smol.tokenize(f"Key: {word}. " * 6 + "Key:") for word in words}
+    expected = {word: fresh_logprobs(smol, prompts[word], [0])[0] for word in words}
+
+    def request(n):
+        rng = random.Random(n)
+        word, action = rng.choice(words), rng.random()
+        if action < 0.4:
+            result = llm.generate(prompts[word], temperature=0, max_tokens=6, logprobs=0).result()
+            first = result.logprobs[0]
+            assert first.text == f" {word}"
+            assert first.logprob == pytest.approx(expected[word][first.token], abs=0.02)
+        elif action < 0.5:
+            assert llm.chat(f"Count {word}.", schema=schema).result().parsed["n"] in (1, 2)
+        elif action < 0.6:
+            labels = [f" {other}. Key" for other in words]
+            result = llm.generate(prompts[word], choices=labels, temperature=0).result()
+            assert result.text == f" {word}. Key"
+        elif action < 0.8:
+            with llm.chat(f"Tell of {word}. " * rng.randrange(1, 30), **ENDLESS) as generation:
+                next(generation)
+        elif action < 0.9:
+            with pytest.raises(lb.DeadlineError):
+                llm.generate(f"{word} " * 300, timeout=rng.random() / 5, **ENDLESS).result()
+        else:
+            with pytest.raises(lb.ContextOverflowError):
+                llm.chat(f"{word} " * 100_000).result()
+
+    with lb.Engine(smol, n_ctx=1024, speculate="ngram") as llm, ThreadPoolExecutor(8) as pool:
+        list(pool.map(request, range(200)))
+        assert (llm.stats().active, llm.stats().queued) == (0, 0)

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from llamabind.capi import _loader
+from tests import tiny
 from tests.support import ROOT, python_command
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -23,10 +23,13 @@ RUN = """
 
 
 def test_each_runs_twice_with_a_shared_prefix(tmp_path):
-    generate = [ROOT / "build/cpu/test-llama-archs", "--seed", "1", "-o", tmp_path]
-    subprocess.run(generate, cwd=_loader.folder(), check=True, capture_output=True)
-    paths, failed, refused = sorted(tmp_path.glob("*.gguf")), {}, {}
+    paths, failed, refused = (
+        tiny.generate(ROOT / "build/cpu/test-llama-archs", tmp_path, ()),
+        {},
+        {},
+    )
     for path in paths:
+        tiny.sensitize(path)
         done = subprocess.run(python_command(RUN, path), capture_output=True, text=True)
         if done.returncode:
             failed[path.stem] = done.stderr.strip()[-200:]
