@@ -50,8 +50,8 @@ test-install: install
 
 # Each builds that wheel, installs it in an environment of its own, and tests it there.
 test-portable test-vulkan test-cuda: test-%: build/tiny/done
-	tests/backends/build.sh $*
-	$(BIN)/pytest -m slow tests/backends/test_$*.py
+	tests/platforms/build.sh $*
+	$(BIN)/pytest -m slow tests/platforms/test_$*.py
 
 test-portable: peers
 
@@ -60,16 +60,16 @@ soak: build/tiny/done
 		tests/files/test_headers.py
 
 test-architectures: build/tiny/done
-	$(BIN)/pytest -m slow tests/engine/test_architectures.py
+	$(BIN)/pytest -m slow tests/backend/test_architectures.py
 
 # Python itself is not instrumented, so the runtime is preloaded, and its own leaks are not counted.
 sanitize: build/tiny/done
 	./build_lib.sh sanitize
 	LLAMABIND_LIB_DIR=$(CURDIR)/build/sanitize/lib ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
-	$(BIN)/pytest tests/core/test_lifetime.py tests/core/test_hazards.py tests/core/test_sampler.py \
-		tests/core/test_state.py tests/engine/test_cache.py tests/engine/test_reasoning.py tests/engine/test_heads.py \
-		tests/engine/test_harm.py tests/engine/test_machine.py tests/engine/test_bounds.py \
+	$(BIN)/pytest tests/core/test_lifetime.py tests/backend/test_hazards.py tests/core/test_sampler.py \
+		tests/core/test_state.py tests/engine/schedule/test_cache.py tests/engine/tasks/test_reasoning.py tests/engine/speculation/test_heads.py \
+		tests/engine/test_harm.py tests/engine/test_machine.py tests/engine/prepare/test_bounds.py \
 		tests/embed/test_reranker.py -k 'not memory_threads_and_files_flat'  # the sanitizer holds freed memory back
 
 # The two variables keep Ray on loopback.

@@ -9,7 +9,7 @@ import llamabind as lb
 from benchmarks import texts
 from benchmarks.core import resident_mib
 from benchmarks.harness import SMALL, THREADS, compare, seconds
-from llamabind.engine.constraints import Compiler
+from llamabind.engine.prepare.constraints import Compiler
 
 VOCABULARY = Path(__file__).parents[1] / "vendor/llama.cpp/models/ggml-vocab-qwen2.gguf"
 

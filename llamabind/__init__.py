@@ -40,7 +40,7 @@ _HOMES = {
     "ModelInfo": "files.inspection",
     "Reranker": "embed.reranker",
     "Result": "engine.results",
-    "RopeScaling": "core.settings",
+    "RopeScaling": "backend.settings",
     "Sampler": "core.sampler",
     "Stats": "engine.results",
     "ToolCall": "engine.results",
@@ -53,12 +53,12 @@ _HOMES = {
 }
 
 if _typing.TYPE_CHECKING:
+    from llamabind.backend.settings import RopeScaling
     from llamabind.core.batch import Batch
     from llamabind.core.context import Context
     from llamabind.core.estimates import Estimate, estimate
     from llamabind.core.model import Model
     from llamabind.core.sampler import Sampler
-    from llamabind.core.settings import RopeScaling
     from llamabind.embed.embedder import Embedder
     from llamabind.embed.reranker import Reranker
     from llamabind.engine.engine import Engine

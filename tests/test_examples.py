@@ -8,8 +8,8 @@ import sys
 import httpx
 import pytest
 
-from tests.engine.test_images import SMOLVLM, square
-from tests.engine.test_tools import QWEN
+from tests.engine.prepare.test_images import SMOLVLM, square
+from tests.engine.request.test_tools import QWEN
 from tests.support import (
     ROOT,
     SMOL,

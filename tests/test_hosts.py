@@ -11,8 +11,8 @@ import httpx
 import pytest
 
 from llamabind.capi import _loader
-from tests.backends.installed import Installed
-from tests.engine.test_tools import QWEN
+from tests.engine.request.test_tools import QWEN
+from tests.platforms.installed import Installed
 from tests.support import ROOT, UPSTREAM, free_port, until
 from tests.test_install import run
 

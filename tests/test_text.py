@@ -1,8 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamabind.prefix import common_length, distinct_cells
 from llamabind.text import StopFilter
+from llamabind.tokens import common_length, distinct_cells
 
 
 @settings(max_examples=300)

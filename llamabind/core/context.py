@@ -10,20 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamabind import checks
-from llamabind.core import statefile
+from llamabind.backend import statefile
+from llamabind.backend.runner import Runner, Stopped
+from llamabind.backend.settings import Settings
+from llamabind.backend.weights import Weights
 from llamabind.core.batch import Batch
 from llamabind.core.memory import Memory, check_seq
-from llamabind.core.runner import Runner, Stopped
 from llamabind.core.sampler import Sampler
 from llamabind.core.sequences import Sequences
-from llamabind.core.settings import Settings
-from llamabind.core.weights import Weights
 from llamabind.errors import BusyError, ContextOverflowError, InvalidInputError
-from llamabind.prefix import distinct_cells
 from llamabind.runtime import native
 from llamabind.runtime.lifetime import Handle, Lifetime
 from llamabind.samplers import Greedy
 from llamabind.text import utf8_decoder
+from llamabind.tokens import distinct_cells
 
 _QUICK = 16  # tokens that are not worth a thread to keep Ctrl-C prompt
 

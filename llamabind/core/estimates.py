@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from llamabind.core.placement import Placement
-from llamabind.core.settings import KVType, Settings, default_n_ctx, fit, measure
+from llamabind.backend.placement import Placement
+from llamabind.backend.settings import KVType, Settings, default_n_ctx, fit, measure
 from llamabind.files.head_counts import refuse_headless
 from llamabind.files.header import read_model
 from llamabind.files.progress import check as check_progress

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
+from llamabind.backend.placement import SplitMode
 from llamabind.core.model import Model
-from llamabind.core.placement import SplitMode
 from llamabind.files.source import Source
 
 

@@ -6,14 +6,14 @@ from types import MappingProxyType
 from typing import Any
 
 from llamabind import checks
-from llamabind.core.adapters import AdapterChoice
-from llamabind.core.adapters import find as find_adapters
-from llamabind.core.chain import StepLike
+from llamabind.backend.adapters import AdapterChoice
+from llamabind.backend.adapters import find as find_adapters
+from llamabind.backend.chain import StepLike
+from llamabind.backend.placement import Placement, SplitMode
+from llamabind.backend.settings import KVType, RopeScaling, Settings
+from llamabind.backend.weights import Weights
 from llamabind.core.context import Context
-from llamabind.core.placement import Placement, SplitMode
 from llamabind.core.sampler import Sampler
-from llamabind.core.settings import KVType, RopeScaling, Settings
-from llamabind.core.weights import Weights
 from llamabind.errors import InvalidInputError
 from llamabind.files.header import read_header, read_model
 from llamabind.files.progress import check as check_progress

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from llamabind import checks
+from llamabind.backend.chain import Chain, StepLike, check_steps
+from llamabind.backend.weights import Weights
 from llamabind.capi import ffi
-from llamabind.core.chain import Chain, StepLike, check_steps
-from llamabind.core.weights import Weights
 from llamabind.runtime.lifetime import Handle, Lifetime
 
 

@@ -12,10 +12,10 @@ from collections.abc import Collection, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from llamabind.core.runner import PoolFull, Runner, Span, Stopped
-from llamabind.core.statefile import State
+from llamabind.backend.runner import PoolFull, Runner, Span, Stopped
+from llamabind.backend.statefile import State
 from llamabind.errors import ContextOverflowError, InvalidInputError, NativeError
-from llamabind.prefix import common_length, distinct_cells
+from llamabind.tokens import common_length, distinct_cells
 
 MAX_LOGIT_BYTES = 4 << 30
 _NO_LOGITS = np.empty((0, 0), np.float32)

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamabind import checks
+from llamabind.backend.runner import Runner, Stopped
+from llamabind.backend.settings import Settings
 from llamabind.capi import ffi, lib
 from llamabind.core.loading import LoadOptions, model_for
 from llamabind.core.model import Model
-from llamabind.core.runner import Runner, Stopped
-from llamabind.core.settings import Settings
 from llamabind.errors import BackendError, ContextOverflowError, NativeError
 from llamabind.files.progress import bar_class
 from llamabind.files.progress import check as check_progress

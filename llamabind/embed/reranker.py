@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 from llamabind import checks
+from llamabind.backend.escaping import Escaper
 from llamabind.capi import ffi, lib
 from llamabind.core.loading import LoadOptions
 from llamabind.core.model import Model
 from llamabind.embed.encoder import Encoder
-from llamabind.engine.chat.escaping import Escaper
 from llamabind.errors import ModelLoadError
 from llamabind.files.source import Source
 from llamabind.runtime.lifetime import keeps_open

@@ -7,20 +7,20 @@ import os
 from typing_extensions import Unpack
 
 from llamabind import checks
+from llamabind.backend.runner import Runner
+from llamabind.backend.settings import MAX_SEQUENCES, KVType, RopeScaling, Settings
 from llamabind.core.loading import LoadOptions, model_for
 from llamabind.core.model import Model
-from llamabind.core.runner import Runner
-from llamabind.core.settings import MAX_SEQUENCES, KVType, RopeScaling, Settings
 from llamabind.engine import persistence
 from llamabind.engine.frontend import Frontend, OpenReplies
 from llamabind.engine.generation import Generation
-from llamabind.engine.preparation import Preparer
-from llamabind.engine.preparers import Preparers
+from llamabind.engine.prepare.preparer import Preparer
+from llamabind.engine.prepare.threads import Preparers
 from llamabind.engine.reply import Reply, Status
-from llamabind.engine.request import Request
+from llamabind.engine.request.request import Request
 from llamabind.engine.results import Stats
 from llamabind.engine.speculation import setup as speculation
-from llamabind.engine.tasks import Scoring
+from llamabind.engine.tasks.task import Scoring
 from llamabind.engine.worker import Worker
 from llamabind.errors import InvalidInputError
 from llamabind.files.source import Source

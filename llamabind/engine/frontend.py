@@ -9,15 +9,15 @@ from typing import Any, TypeAlias
 from typing_extensions import Unpack
 
 from llamabind import checks
-from llamabind.core.adapters import AdapterChoice
-from llamabind.engine import schemas
-from llamabind.engine.chat import messages as message_checks
+from llamabind.backend.adapters import AdapterChoice
 from llamabind.engine.generation import Generation
-from llamabind.engine.options import ChatOptions, GenerateOptions, Options
-from llamabind.engine.options import check as check_options
 from llamabind.engine.reply import Reply
-from llamabind.engine.request import Request
-from llamabind.engine.verification import conclude
+from llamabind.engine.request import messages as message_checks
+from llamabind.engine.request import schemas
+from llamabind.engine.request.options import ChatOptions, GenerateOptions, Options
+from llamabind.engine.request.options import check as check_options
+from llamabind.engine.request.request import Request
+from llamabind.engine.request.verification import conclude
 from llamabind.errors import ClosedError, InvalidInputError, OverloadedError
 from llamabind.runtime.lifetime import Handle, Lifetime
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from llamabind import checks
-from llamabind.core import statefile
-from llamabind.core.settings import Settings
-from llamabind.engine.cache import Scope, Slot
+from llamabind.backend import statefile
+from llamabind.backend.settings import Settings
+from llamabind.engine.schedule.cache import Scope, Slot
 from llamabind.engine.worker import Worker
 from llamabind.errors import InvalidInputError
-from llamabind.prefix import common_length, position
+from llamabind.tokens import common_length, position
 
 
 def save(worker: Worker, settings: Settings, path: Path) -> None:

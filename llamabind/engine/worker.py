@@ -9,15 +9,15 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from llamabind.backend.runner import PoolFull, Runner, Span, Stopped
 from llamabind.capi import ffi, lib
-from llamabind.core.runner import PoolFull, Runner, Span, Stopped
-from llamabind.engine.cache import Cache
 from llamabind.engine.generation import refuse_deadlock
 from llamabind.engine.reply import Reply, Status
-from llamabind.engine.scheduler import CHUNK, FLOWING_CHUNK, Piece, Scheduler
+from llamabind.engine.schedule.cache import Cache
+from llamabind.engine.schedule.scheduler import CHUNK, FLOWING_CHUNK, Piece, Scheduler
 from llamabind.engine.speculation.drafters import Drafter
 from llamabind.engine.speculation.speculator import Draft, Speculator
-from llamabind.engine.tasks import Draw, Outcome, Task
+from llamabind.engine.tasks.task import Draw, Outcome, Task
 from llamabind.errors import ClosedError, ContextOverflowError, NativeError
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import start_thread

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 
 import llamabind as lb
 from llamabind.engine.frontend import Frontend
-from llamabind.engine.request import Request
+from llamabind.engine.request.request import Request
 from llamabind.server.bodies import dumps
 from llamabind.server.fields import REQUIRED, Fields
 from llamabind.server.metrics import Metrics

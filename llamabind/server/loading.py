@@ -3,8 +3,8 @@
 from typing import Any
 
 import llamabind as lb
+from llamabind.backend.weights import kind_of
 from llamabind.core.loading import LoadOptions
-from llamabind.core.weights import kind_of
 from llamabind.files import source
 from llamabind.files.header import read_model
 

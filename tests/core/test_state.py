@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import llamabind as lb
+from llamabind.backend import statefile
 from llamabind.capi import _loader
-from llamabind.core import statefile
 from tests.core.test_context import TOKENS, assert_close, fresh_logits
 from tests.support import MEMORY_KINDS, rewrite_gguf, tiny_path
 

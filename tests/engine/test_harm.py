@@ -8,9 +8,9 @@ import pytest
 
 import llamabind as lb
 from llamabind.capi import ffi, lib
-from llamabind.engine.preparation import Preparer
+from llamabind.engine.prepare.preparer import Preparer
 from llamabind.samplers import Greedy
-from tests.engine.test_cache import P, cached, checked, start
+from tests.engine.schedule.test_cache import P, cached, checked, start
 from tests.support import MEMORY_KINDS, prepared, random_adapter, template, tiny_path, until
 
 

@@ -22,7 +22,7 @@ from hypothesis.stateful import (
 
 import llamabind as lb
 from llamabind.engine.speculation.planner import Planner
-from tests.engine.test_cache import error_of
+from tests.engine.schedule.test_cache import error_of
 from tests.engine.test_harm import Interposer
 from tests.support import (
     MEMORY_KINDS,

@@ -4,7 +4,7 @@ import numpy as np
 import openai
 import pytest
 
-from tests.engine.test_constraints import Person
+from tests.engine.prepare.test_constraints import Person
 from tests.support import reference
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import llamabind as lb
-from llamabind.engine import schemas
+from llamabind.engine.request import schemas
 from llamabind.server import (
     anthropic_messages,
     bodies,

@@ -13,7 +13,7 @@ from typing import Any
 from llamabind.engine.engine import Engine
 from llamabind.engine.isolation import wire
 from llamabind.engine.reply import Reply
-from llamabind.engine.request import Request
+from llamabind.engine.request.request import Request
 from llamabind.engine.results import Chunk
 
 CALLS = ("stats", "save_cache", "load_cache", "_tokenize")

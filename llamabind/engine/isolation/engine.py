@@ -10,14 +10,14 @@ from typing import Any
 from typing_extensions import Unpack
 
 from llamabind import checks
+from llamabind.backend.settings import KVType, RopeScaling
 from llamabind.core.loading import LoadOptions
-from llamabind.core.settings import KVType, RopeScaling
 from llamabind.engine.frontend import Frontend, OpenReplies
 from llamabind.engine.generation import Generation
 from llamabind.engine.isolation import wire
 from llamabind.engine.isolation.supervisor import Supervisor
 from llamabind.engine.reply import Reply
-from llamabind.engine.request import Request
+from llamabind.engine.request.request import Request
 from llamabind.engine.results import Stats
 from llamabind.errors import BackendError, CancelledError, DeadlineError
 from llamabind.files.source import Source

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from llamabind.engine.isolation import wire
+from llamabind.engine.isolation.lane import Lane
 from llamabind.engine.isolation.process import Child
-from llamabind.engine.lanes import Lane
 from llamabind.engine.reply import Reply
 from llamabind.runtime.lifetime import Lifetime
 

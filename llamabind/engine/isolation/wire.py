@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from llamabind import errors, samplers
-from llamabind.core.settings import RopeScaling
+from llamabind.backend.settings import RopeScaling
 from llamabind.engine import results
-from llamabind.engine.chat.attachments import Attachment
-from llamabind.engine.options import Options
-from llamabind.engine.request import Request
+from llamabind.engine.request.attachments import Attachment
+from llamabind.engine.request.options import Options
+from llamabind.engine.request.request import Request
 from llamabind.errors import InvalidInputError, NativeError
 
 MAX_FRAME_BYTES = 1 << 30

@@ -5,14 +5,14 @@ import time
 from collections.abc import Hashable, Sequence
 from weakref import WeakKeyDictionary
 
+from llamabind.backend.runner import PoolFull, Runner, Span, Stopped
 from llamabind.capi import ffi
-from llamabind.core.runner import PoolFull, Runner, Span, Stopped
-from llamabind.engine.cache import Pool
-from llamabind.engine.scheduler import CHUNK
+from llamabind.engine.schedule.cache import Pool
+from llamabind.engine.schedule.scheduler import CHUNK
 from llamabind.engine.speculation.planner import LENGTHS
-from llamabind.engine.tasks import Task
+from llamabind.engine.tasks.task import Task
 from llamabind.errors import NativeError
-from llamabind.prefix import common_length
+from llamabind.tokens import common_length
 
 _GRAM = 4  # shorter matches are mostly chance
 

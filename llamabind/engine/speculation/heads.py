@@ -9,11 +9,11 @@ import time
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from llamabind.backend.runner import Runner, Span, packed
 from llamabind.capi import ffi, lib
-from llamabind.core.runner import Runner, Span, packed
-from llamabind.engine.cache import Pool
+from llamabind.engine.schedule.cache import Pool
 from llamabind.engine.speculation.drafters import Drafter
-from llamabind.engine.tasks import Task
+from llamabind.engine.tasks.task import Task
 from llamabind.errors import NativeError
 from llamabind.runtime import native
 from llamabind.runtime.lifetime import Lifetime

@@ -2,11 +2,11 @@
 
 import dataclasses
 
+from llamabind.backend.placement import Placement
+from llamabind.backend.runner import Runner
+from llamabind.backend.settings import Settings
+from llamabind.backend.weights import Weights
 from llamabind.core.model import Model
-from llamabind.core.placement import Placement
-from llamabind.core.runner import Runner
-from llamabind.core.settings import Settings
-from llamabind.core.weights import Weights
 from llamabind.engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
 from llamabind.engine.speculation.heads import LONGEST, HeadsDrafter
 from llamabind.errors import InvalidInputError

@@ -8,13 +8,13 @@ import time
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from llamabind.core.runner import Runner, Span
-from llamabind.engine.cache import Cache
-from llamabind.engine.scheduler import Piece
+from llamabind.backend.runner import Runner, Span
+from llamabind.engine.schedule.cache import Cache
+from llamabind.engine.schedule.scheduler import Piece
 from llamabind.engine.speculation.drafters import Drafter
 from llamabind.engine.speculation.planner import Planner
-from llamabind.engine.tasks import Task
-from llamabind.prefix import common_length
+from llamabind.engine.tasks.task import Task
+from llamabind.tokens import common_length
 
 
 class Draft(NamedTuple):

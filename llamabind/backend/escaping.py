@@ -1,0 +1,122 @@
+"""Keeping text as text: what a message says never becomes a control token.
+
+Before rendering, each control token's text is swapped for a number that no filter of a template
+changes. After rendering it is put back, and that stretch is tokenized as plain text. Upstream also
+marks which parts of a prompt are input. `tojson` and `join` lose those marks, so they are only the
+second defence, against a template that edits the input into a control token.
+"""
+
+import bisect
+import itertools
+import os
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from llamabind.backend.fitting import Meter
+from llamabind.backend.stopping import StopFlag
+from llamabind.backend.vocab import Vocab
+from llamabind.capi import lib
+
+Part = tuple[bool, str]  # whether it is input, and its text
+_WINDOW = 65_536  # characters in one search, during which `re` holds the GIL
+
+
+class Escaper:
+    def __init__(self, vocab: Vocab) -> None:
+        self._vocab = vocab
+        control = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+        ids = (vocab.attributes & control).nonzero()[0].tolist()
+        self._texts = {token: vocab.piece(token, True).decode(errors="replace") for token in ids}
+        self._ids = {text: token for token, text in self._texts.items() if text}
+        self._longest = max(map(len, self._ids), default=0)
+        self._controls = re.compile(_longest_of(sorted(self._ids)) if self._ids else "(?!)")
+        self._mark = f"7{secrets.randbelow(10**23):023}"
+        self._marks = re.compile(rf"{self._mark}([0-9]{{7}})")
+
+    def _find(self, text: str, stop: StopFlag) -> Iterator[tuple[int, int, int]]:
+        """Each control token in the text, as its start, end and id."""
+        end = 0
+        for window in range(0, len(text), _WINDOW):
+            stop.check()
+            edge = window + _WINDOW
+            for match in self._controls.finditer(text, max(window, end), edge + self._longest):
+                if match.start() < edge:
+                    end = match.end()
+                    yield match.start(), end, self._ids[match[0]]
+
+    def hide(self, value: Any, stop: StopFlag) -> Any:
+        if isinstance(value, dict):
+            return {self.hide(key, stop): self.hide(item, stop) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.hide(item, stop) for item in value]
+        if not isinstance(value, str):
+            return value
+        pieces, done = [], 0
+        for start, end, token in self._find(value, stop):
+            pieces += [value[done:start], f"{self._mark}{token:07}"]
+            done = end
+        return "".join(pieces) + value[done:]
+
+    def reveal(self, text: str) -> str:
+        return self._marks.sub(lambda match: self._texts.get(int(match[1]), match[0]), text)
+
+    def placeholder(self, index: int) -> str:
+        """Text that `tokenize` replaces with the tokens of attachment number `index`."""
+        return f"{self._mark}9{index:06}"
+
+    def tokenize(
+        self, parts: list[Part], attached: Sequence[list[int]] = (), meter: Meter | None = None
+    ) -> list[int]:
+        """Stretches with nothing to protect go to the tokenizer whole, so they split as usual."""
+        meter = meter or Meter(self._vocab, None, StopFlag())
+        text, tokens, done = "".join(text for _, text in parts), [], 0
+        for start, end, before, after in self._guarded(text, parts, meter.stop):
+            plain = self.reveal(text[start:end])
+            # Some control tokens swallow the white space beside them.
+            if before is not None and self._vocab.attributes[before] & lib.LLAMA_TOKEN_ATTR_RSTRIP:
+                plain = plain.lstrip(" \t\n\r\v\f")
+            if after is not None and self._vocab.attributes[after] & lib.LLAMA_TOKEN_ATTR_LSTRIP:
+                plain = plain.rstrip(" \t\n\r\v\f")
+            tokens += meter.tokenize(text[done:start], True)
+            for i, piece in enumerate(self._marks.split(plain)):
+                tokens += attached[int(piece[1:])] if i % 2 else meter.tokenize(piece, False)
+            done = end
+        return tokens + meter.tokenize(text[done:], True)
+
+    def _guarded(
+        self, text: str, parts: list[Part], stop: StopFlag
+    ) -> Iterator[tuple[int, int, int | None, int | None]]:
+        """The stretches between the template's control tokens that hold one from the input."""
+        ours, offset = [], 0  # where each of the template's own parts ends, and starts
+        for is_input, part in parts:
+            if part and not is_input:
+                ours.append((offset + len(part), offset))
+            offset += len(part)
+        start, before, suspect = 0, None, False
+        for left, right, token in self._find(text, stop):
+            nearest = bisect.bisect_right(ours, (left, len(text)))
+            if nearest == len(ours) or ours[nearest][1] >= right:
+                suspect = True
+                continue
+            if suspect or text.find(self._mark, start, left) >= 0:
+                yield start, left, before, token
+            start, before, suspect = right, token, False
+        if suspect or text.find(self._mark, start) >= 0:
+            yield start, len(text), before, None
+
+
+def _longest_of(texts: list[str], depth: int = 0) -> str:
+    """A pattern for the longest of some sorted texts. As a tree, it rules out a lookalike at once."""
+    if depth > 32:  # `re` compiles groups recursively
+        return f"(?:{'|'.join(map(re.escape, reversed(texts)))})"
+    branches = []
+    for _, group in itertools.groupby(reversed(texts), key=lambda text: text[:1]):
+        alike = sorted(group)
+        shared = os.path.commonprefix(alike)  # noqa: RUF071, these are not paths
+        rests = [text[len(shared) :] for text in alike]
+        branches.append(
+            re.escape(shared) + (_longest_of(rests, depth + 1) if len(alike) > 1 else "")
+        )
+    return f"(?:{'|'.join(branches)})"

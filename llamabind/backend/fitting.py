@@ -1,0 +1,54 @@
+"""Finding that a prompt cannot fit, at a cost that depends on the context and not on the prompt."""
+
+from collections.abc import Iterable
+
+from llamabind.backend.stopping import StopFlag
+from llamabind.backend.vocab import Vocab
+
+QUICK = 32_768  # characters; a text this short is tokenized whole, so its count is exact
+_SLICE = 8192  # characters
+_CUT_TOKENS = 8  # more than cutting a text in two can add to its tokens
+_USUAL_WIDTH = 5  # characters in a token; a text with fewer for each free cell may well fit
+
+
+class OverfullError(Exception):
+    """The prompt has more tokens than the limit. Its preparer says so in the request's terms."""
+
+
+def fewest_tokens(
+    vocab: Vocab, texts: Iterable[str], enough: int, stop: StopFlag, parse_special: bool = False
+) -> int:
+    """A number of tokens that the texts certainly reach. Counting ends once it is above `enough`."""
+    count = 0
+    for text in texts:
+        for start in range(0, len(text), _SLICE):
+            stop.check()
+            count += len(vocab.tokenize(text[start : start + _SLICE], False, parse_special))
+            if start:
+                count -= _CUT_TOKENS
+            if count > enough:
+                return count
+    return count
+
+
+class Meter:
+    """Tokenizes the stretches of one prompt, and gives up on a long one that is over `limit`."""
+
+    def __init__(self, vocab: Vocab, limit: int | None, stop: StopFlag) -> None:
+        self._vocab, self._limit, self.stop = vocab, limit, stop
+        self._characters = self._tokens = 0
+
+    def tokenize(self, text: str, parse_special: bool) -> list[int]:
+        self.stop.check()
+        self._characters += len(text)
+        if self._limit is not None and self._characters > QUICK:
+            room = self._limit - self._tokens
+            suspicious = len(text) > _USUAL_WIDTH * room
+            if (
+                suspicious
+                and fewest_tokens(self._vocab, [text], room, self.stop, parse_special) > room
+            ):
+                raise OverfullError
+        tokens = self._vocab.tokenize(text, False, parse_special)
+        self._tokens += len(tokens)
+        return tokens

@@ -1,0 +1,52 @@
+"""Images and audio as parts of a prompt.
+
+Each chunk of embeddings stands in the token list as copies of a negative number made from its
+content's hash, so the prefix cache needs to know nothing about it. With M-RoPE a chunk takes fewer
+positions than cells; the cells that take none are the odd numbers.
+"""
+
+import hashlib
+from typing import Any, NamedTuple
+
+from llamabind.backend.projector import Projector
+from llamabind.capi import ffi, lib
+from llamabind.engine.request.attachments import Attachment
+from llamabind.errors import InvalidInputError
+from llamabind.runtime import native
+
+MAX_PIXELS = 50_000_000
+MAX_SECONDS = 1800
+
+
+class Block(NamedTuple):
+    """A chunk that is evaluated whole."""
+
+    length: int
+    projector: Any
+    chunk: Any
+    owner: Any  # keeps `chunk` alive
+
+
+def expand(projector: Projector, attachment: Attachment, blocks: dict[int, Block]) -> list[int]:
+    """The attachment's tokens. Its blocks go into `blocks`, under their first token."""
+    raw, data = projector.open(), attachment.data
+    chunks = lib.lb_media_chunks(raw, data, len(data), attachment.audio, MAX_PIXELS, MAX_SECONDS)
+    if not chunks:
+        raise InvalidInputError(
+            f"The {'audio' if attachment.audio else 'image'} cannot be used: {native.reason()}."
+        )
+    chunks = ffi.gc(chunks, lib.mtmd_input_chunks_free)
+    digest, tokens = hashlib.sha256(projector.fingerprint.encode() + data), []
+    for index in range(lib.mtmd_input_chunks_size(chunks)):
+        chunk = lib.mtmd_input_chunks_get(chunks, index)
+        length = lib.mtmd_input_chunk_get_n_tokens(chunk)
+        if lib.mtmd_input_chunk_get_type(chunk) == lib.MTMD_INPUT_CHUNK_TYPE_TEXT:
+            ids = lib.mtmd_input_chunk_get_tokens_text(chunk, ffi.new("size_t *"))
+            tokens += [ids[i] for i in range(length)]
+            continue
+        digest.update(b"next")
+        token = -2 - 2 * int.from_bytes(digest.digest()[:16], "little")
+        positions = min(length, lib.mtmd_input_chunk_get_n_pos(chunk))
+        blocks[token] = Block(length, raw, chunk, chunks)
+        tokens += [token] * positions + [token - 1] * (length - positions)
+    return tokens

@@ -1,0 +1,175 @@
+"""One native context, with no lock and no record of its tokens. Its owner provides both."""
+
+import logging
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamabind.backend.adapters import Blend
+from llamabind.backend.settings import MAX_N_CTX
+from llamabind.backend.weights import Weights
+from llamabind.capi import ffi, lib
+from llamabind.errors import InvalidInputError, NativeError
+from llamabind.runtime import host, native
+from llamabind.runtime.lifetime import Lifetime
+
+
+class PoolFull(Exception):
+    """The step did not fit in the KV cache, and added nothing."""
+
+
+class Stopped(Exception):
+    """The stop flag ended the step part of the way."""
+
+
+class NotFinite(NativeError):
+    """The step ran to its end, and gave NaN or infinities. They are gone from the cache."""
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of a sequence, of which the last `n_outputs` give logits."""
+
+    seq: int
+    pos: int
+    tokens: list[int]
+    n_outputs: int
+
+
+def packed(spans: Sequence[Span]) -> tuple[list[tuple[int, ...]], int, list[int]]:
+    """Spans as the shim takes them."""
+    shapes: list[tuple[int, ...]] = [(s.seq, s.pos, len(s.tokens), s.n_outputs) for s in spans]
+    return shapes, len(shapes), [token for span in spans for token in span.tokens]
+
+
+class Runner:
+    def __init__(
+        self, life: Lifetime, weights: Weights, params: Any, partner: "Runner | None" = None
+    ) -> None:
+        """Partners take turns on one thread pool, since an idle pool spins for a while."""
+        self.weights = weights
+        self._blend: Blend = ()
+        self.stop = stop = ffi.new("int32_t *")
+        life.on_close.append(lambda: stop.__setitem__(0, 1))
+        cpus = 0 if weights.placement.gpus else host.usable_cpus()
+        shared = partner.context if partner else ffi.NULL
+        with weights.creating:
+            context = lib.lb_context_new(weights.raw, params[0], stop, cpus, shared)
+        self.context: Any = context
+        if not context:
+            raise weights.context_error()
+        life.on_free.append(lambda: (lib.lb_context_free(context), stop))
+        native.sync_logs()
+
+        self.raw = lib.lb_context_raw(context)
+        self._memory = lib.llama_get_memory(self.raw)
+        if not params.embeddings and not (self._memory and lib.llama_get_causal_attn(self.raw)):
+            raise InvalidInputError("This model reads text both ways, so it cannot generate.")
+        self.n_ctx: int = lib.llama_n_ctx(self.raw)
+        self.n_batch: int = lib.llama_n_batch(self.raw)
+        self.n_seq: int = params.n_seq_max
+        self.n_outputs: int = params.n_outputs_max
+        # A table of learned positions has no row past the trained length.
+        learned = not weights.rotary and not weights.recurrent
+        self.max_length: int = min(self.n_ctx, (learned and weights.n_ctx_train) or MAX_N_CTX)
+        # Whether part of a sequence's past is overwritten, so that it cannot simply go back.
+        self.recurrent = weights.recurrent
+        self.forgets = weights.recurrent or weights.window > 0
+        # Even so, it can take back the end of a step in which the sequence had this few tokens.
+        self.undoable: int = lib.llama_n_rs_seq(self.raw) + 1 if weights.recurrent else self.n_batch
+
+    def step(
+        self, spans: Sequence[Span], draws: Any = (), logits: NDArray[np.float32] | None = None
+    ) -> None:
+        """Run one batch. After a failure other than `PoolFull`, see `spoilt_by`."""
+        out = ffi.NULL if logits is None else ffi.from_buffer("float[]", logits)
+        self.check(lib.lb_step(self.context, *packed(spans), draws, len(draws), out))
+
+    def adapt(self, blend: Blend) -> None:
+        if blend != self._blend:
+            adapters = [self.weights.adapters.raw[key] for key, _ in blend]
+            self.check(
+                lib.lb_set_adapters(
+                    self.context, adapters, [scale for _, scale in blend], len(blend)
+                )
+            )
+            self._blend = blend
+
+    def check(self, status: int) -> None:
+        if status in (lib.LB_FULL, lib.LB_ABORTED):
+            native.sync_logs(logging.DEBUG)  # llama.cpp warns of what is routine for us
+            raise PoolFull if status == lib.LB_FULL else Stopped
+        if status == lib.LB_NOT_FINITE:
+            raise NotFinite(
+                "The model gave no usable logits: its values are not finite. Lower the scale of "
+                "any adapter; otherwise its weights may be damaged."
+            )
+        if status != lib.LB_OK:
+            raise NativeError(f"The model failed to run: {native.reason()}")
+        native.sync_logs()
+
+    def length(self, seq: int) -> int:
+        return int(lib.llama_memory_seq_pos_max(self._memory, seq) + 1)
+
+    def truncate(self, seq: int, length: int) -> int:
+        """Keep a sequence's first `length` positions if the model can, else none. Returns how many."""
+        if length and lib.llama_memory_seq_rm(self._memory, seq, length, -1):
+            window = 0 if self.weights.recurrent else self.weights.window
+            if not window:
+                return length
+            # Removal succeeds even when the window before `length` is gone.
+            if 0 <= lib.llama_memory_seq_pos_min(self._memory, seq) <= max(0, length - window + 1):
+                return length
+        lib.llama_memory_seq_rm(self._memory, seq, -1, -1)
+        return 0
+
+    def moves_idle_states(self, seqs: Collection[int]) -> bool:
+        """Whether a step over these sequences may move the recurrent states of others.
+
+        llama.cpp puts a step's states side by side. It notes the moves before the graph makes them.
+        """
+        return self.recurrent and len(seqs) > 1
+
+    def spoilt_by(self, error: BaseException, seqs: Collection[int]) -> Collection[int]:
+        """The sequences to mend after a step over `seqs` has failed.
+
+        Each must be truncated to what it held before. A recurrent state cannot be, and is lost.
+        """
+        if self.moves_idle_states(seqs) and not isinstance(error, NotFinite):
+            return range(self.n_seq)
+        return seqs
+
+    def share(self, source: int, target: int) -> None:
+        """Let `target` refer to all of `source`."""
+        lib.llama_memory_seq_rm(self._memory, target, -1, -1)
+        lib.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        if self.forgets:  # or the copy could land on top of a checkpoint that is restored next
+            self.check(lib.lb_finish_copies(self.context))
+
+    @property
+    def can_shift(self) -> bool:
+        return not self.forgets and self.weights.rotary and lib.llama_memory_can_shift(self._memory)
+
+    def cut(self, seq: int, start: int, end: int) -> None:
+        """Remove a range and move what follows into its place. Needs `can_shift`."""
+        lib.llama_memory_seq_rm(self._memory, seq, start, end)
+        lib.llama_memory_seq_add(self._memory, seq, end, -1, start - end)
+
+    def snapshot(self, seq: int, *, partial: bool = False) -> NDArray[np.uint8]:
+        """A sequence's cache; with `partial`, only the part that a model which `forgets` overwrites."""
+        flags = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
+        data = np.empty(lib.llama_state_seq_get_size_ext(self.raw, seq, flags), np.uint8)
+        pointer = ffi.from_buffer("uint8_t[]", data)
+        if not lib.llama_state_seq_get_data_ext(self.raw, pointer, len(data), seq, flags):
+            raise NativeError("llama.cpp could not read out the KV cache.")
+        return data
+
+    def restore(self, seq: int, data: NDArray[np.uint8], *, partial: bool = False) -> bool:
+        """Undo `snapshot`. On failure the sequence is left empty."""
+        flags = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
+        pointer = ffi.from_buffer("uint8_t[]", data)
+        if len(data) and lib.llama_state_seq_set_data_ext(self.raw, pointer, len(data), seq, flags):
+            return True
+        self.truncate(seq, 0)
+        return False

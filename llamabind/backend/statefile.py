@@ -1,0 +1,122 @@
+"""The file that `Context.save` writes. docs/formats.md describes it.
+
+Tokens are always stored. The KV cache is an extra, used only by the engine and settings that
+wrote it; any other reader evaluates the tokens again.
+"""
+
+import hashlib
+import json
+import struct
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamabind import checks
+from llamabind.backend.weights import Weights
+from llamabind.capi import _loader
+from llamabind.errors import InvalidInputError
+from llamabind.files.storage import replacing
+
+MAGIC = b"LBSTATE\0"
+VERSION = 1
+MAX_HEADER_BYTES = 256 << 20
+_PRELUDE = struct.Struct("<8sIQ")  # magic, version, header size
+_DIGEST = 32
+
+Blob = NDArray[np.uint8]
+
+
+class State(NamedTuple):
+    header: dict[str, Any]
+    sequences: list[list[int]]
+    blobs: list[Blob]  # views of the mapped file
+    current: bool  # whether this engine, with these settings, can use the blobs
+
+
+def _engine(settings: object) -> str:
+    return json.dumps([_loader.build_info()["pin"], settings])
+
+
+def write(
+    path: Path,
+    weights: Weights,
+    settings: object,
+    header: dict[str, Any],
+    blobs: Sequence[Callable[[], Blob]],
+) -> None:
+    """Blobs are asked for one at a time, to bound memory."""
+    text = json.dumps(
+        {"model": weights.fingerprint, "engine": _engine(settings), **header}
+    ).encode()
+    digest = hashlib.sha256()
+    try:
+        with replacing(path) as scratch, scratch.open("wb") as file:
+
+            def put(data: Any) -> None:
+                digest.update(data)
+                file.write(data)
+
+            put(_PRELUDE.pack(MAGIC, VERSION, len(text)) + text)
+            for make in blobs:
+                put(struct.pack("<Q", len(blob := make())))
+                put(blob)
+            file.write(digest.digest())
+    except OSError as error:
+        raise InvalidInputError(
+            f"Could not write {path}: {error}. Check the folder and the free disk space."
+        ) from error
+
+
+def read(path: Path, weights: Weights, settings: object, kind: str) -> State:
+    header, blobs = _parse(path)
+    if header.get("model") != weights.fingerprint:
+        raise InvalidInputError(f"{path} was saved from another model. Load it with that one.")
+    if header.get("kind") != kind:
+        raise InvalidInputError(f"{path} holds a saved {header.get('kind')}, not a saved {kind}.")
+    listed = checks.items(f"The sequences in {path}", header.get("sequences"), "token lists")
+    sequences = [checks.items("A saved sequence", tokens, "token ids") for tokens in listed]
+    for tokens in sequences:  # in a cache, negative numbers stand for images
+        checks.tokens(
+            [t for t in tokens if not (kind == "cache" and type(t) is int and t < 0)],
+            weights.vocab.size,
+        )
+    current = header.get("engine") == _engine(settings) and len(blobs) >= len(sequences)
+    return State(header, sequences, blobs, current)
+
+
+def _parse(path: Path) -> tuple[dict[str, Any], list[Blob]]:
+    damaged = InvalidInputError(f"{path} is cut short or damaged. Save it again.")
+    try:
+        if not path.is_file():
+            raise OSError("there is no such file")
+        if path.stat().st_size < _PRELUDE.size + _DIGEST:
+            raise damaged
+        data = np.memmap(path, np.uint8, "r")
+    except OSError as error:
+        raise InvalidInputError(f"Could not read {path}: {error}.") from error
+    magic, version, size = _PRELUDE.unpack_from(data.data)
+    if magic != MAGIC:
+        raise InvalidInputError(f"{path} is not state that llamabind saved.")
+    if version > VERSION:
+        raise InvalidInputError(
+            f"{path} has format version {version}. Upgrade llamabind to read it."
+        )
+    body = data[:-_DIGEST]
+    if size > MAX_HEADER_BYTES or hashlib.sha256(body.data).digest() != data[-_DIGEST:].tobytes():
+        raise damaged
+    try:
+        offset = _PRELUDE.size + size
+        header = dict(json.loads(body[_PRELUDE.size : offset].tobytes()))
+        blobs: list[Blob] = []
+        while offset < len(body) and len(blobs) < 1 << 16:
+            start = offset + 8
+            offset = start + struct.unpack_from("<Q", body.data, offset)[0]
+            blobs.append(body[start:offset])
+    except (ValueError, TypeError, RecursionError, struct.error):
+        raise damaged from None
+    if offset != len(body):
+        raise damaged
+    return header, blobs

@@ -1,0 +1,131 @@
+"""A compiled chat template, and the format of the reply that each rendering asks for."""
+
+import json
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from llamabind.backend.escaping import Escaper, Part
+from llamabind.backend.stopping import StopFlag
+from llamabind.backend.weights import Weights
+from llamabind.capi import ffi, lib
+from llamabind.engine.request.messages import Message
+from llamabind.errors import InvalidInputError, NativeError
+from llamabind.runtime import native
+
+_OURS = ("messages", "tools", "bos_token", "eos_token", "add_generation_prompt")
+
+
+class Parsed(NamedTuple):
+    content: str
+    reasoning: str
+    calls: list[tuple[str, ...]]  # id, name, arguments
+
+
+@dataclass
+class Format:
+    parser: Any
+    opening: str  # the end of the prompt, from where the assistant's turn begins
+    thinks: bool
+    think_start: str
+    think_ends: list[str]
+    stops: list[str]
+    preserved: list[int]  # control tokens that the parser must see
+    grammar: str
+    trigger_patterns: list[str]
+    trigger_tokens: list[int]
+    calls_grammar: str
+
+    def parse(self, text: bytes | bytearray, tokens: "array[int]", partial: bool) -> Parsed:
+        """`tokens` has, for each byte, the token that starts there or -1."""
+        out, starts = ffi.new("lb_fields *"), ffi.from_buffer("llama_token[]", tokens.tobytes())
+        if lib.lb_parse(self.parser, bytes(text), starts, len(text), partial, out) != lib.LB_OK:
+            raise NativeError(
+                f"{native.reason()}: {bytes(text[-200:]).decode(errors='replace')!r}. "
+                "Try again, or check that the chat template is this model's."
+            )
+        content, reasoning, *rest = (field.decode(errors="replace") for field in native.fields(out))
+        return Parsed(content, reasoning, [tuple(rest[i : i + 3]) for i in range(0, len(rest), 3)])
+
+
+class Template:
+    """Callers keep the model alive."""
+
+    def __init__(self, weights: Weights, source: str | None, stop: StopFlag | None = None) -> None:
+        stop = stop or StopFlag()
+        own = [v for k, v in weights.metadata.items() if k.startswith("tokenizer.chat_template")]
+        self._source = source or " ".join(map(str, own))
+        keys = ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
+        if not source and not any(map(weights.metadata.get, keys)):
+            raise InvalidInputError(
+                f"{weights.headers[0].path.name} has no chat template. Use generate(), or give the "
+                "engine Jinja source as chat_template=."
+            )
+        if not weights.vocab.has_text:
+            raise InvalidInputError("This model has no tokenizer. Give generate() token ids.")
+        raw = lib.lb_templates_new(weights.raw, (source or "").encode(), stop.raw)
+        if not raw:
+            reason = _input_fault("compile the chat template", stop)
+            reason = reason.split("error: ", 1)[-1].partition("; common_chat")[0]
+            raise InvalidInputError(
+                f"The chat template does not compile: {reason}. Correct chat_template=."
+            )
+        self._raw = ffi.gc(raw, lib.lb_templates_free)
+        self._vocab = weights.vocab
+        self.escaper = Escaper(weights.vocab)
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[dict[str, Any]] = (),
+        forced: bool = False,
+        parallel: bool = True,
+        schema: dict[str, Any] | None = None,
+        thinking: bool = True,
+        arguments: dict[str, Any] | None = None,
+        stop: StopFlag | None = None,
+    ) -> tuple[list[Part], Format]:
+        stop = stop or StopFlag()
+        for name in arguments or ():
+            if name in _OURS or name not in self._source:
+                raise InvalidInputError(
+                    f"The chat template takes no argument {name!r}. Remove it from template_args."
+                )
+        if continued := messages[-1]["role"] == "assistant":
+            for key in ("content", "reasoning_content"):  # upstream tokenizes these without limits
+                self._vocab.tokenize(messages[-1].get(key, ""), False, False)
+        request = self.escaper.hide(
+            {"messages": list(messages), "tools": list(tools), "arguments": arguments or {}}, stop
+        )
+        request |= {
+            "forced": forced,
+            "parallel": parallel,
+            "thinking": thinking,
+            "continue": continued,
+        }
+        request["schema"] = (
+            ""
+            if schema is None
+            else json.dumps(self.escaper.hide(schema, stop) or {"type": "object"})
+        )
+        out = ffi.new("lb_fields *")
+        parser = lib.lb_render(
+            self._raw, json.dumps(request, ensure_ascii=False).encode(), stop.raw, out
+        )
+        if not parser:
+            reason = self.escaper.reveal(_input_fault("render the chat template", stop))[-600:]
+            raise InvalidInputError(f"The chat template refused these messages or tools: {reason}")
+        description, *parts = native.fields(out)
+        reply_format = Format(ffi.gc(parser, lib.lb_parser_free), **json.loads(description))
+        return [(bool(part[0]), part[1:].decode(errors="replace")) for part in parts], reply_format
+
+
+def _input_fault(doing: str, stop: StopFlag) -> str:
+    """Why the last native call failed. Raises if its input was not at fault."""
+    status = lib.lb_error_status()
+    stop.check()
+    if status != lib.LB_INVALID:
+        native.check(status, doing)
+    return native.reason()

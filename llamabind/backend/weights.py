@@ -1,0 +1,174 @@
+"""A loaded llama_model, and what contexts need to know about it."""
+
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from llamabind.backend.adapters import Adapters
+from llamabind.backend.placement import Placement
+from llamabind.backend.projector import Projector
+from llamabind.backend.settings import (
+    CELL_BLOCK,
+    Settings,
+    c_paths,
+    default_n_ctx,
+    fault_of_file,
+    fit,
+    measure,
+)
+from llamabind.backend.vocab import Vocab
+from llamabind.capi import ffi, lib
+from llamabind.errors import BackendError, Error, InvalidInputError, ModelLoadError
+from llamabind.files.head_counts import refuse_headless
+from llamabind.files.header import Header, fingerprint
+from llamabind.files.zeros import refuse_unfinished
+from llamabind.runtime import devices, host, native
+from llamabind.runtime.lifetime import Lifetime
+
+_RANKING_HEAD = {"cls.weight", "cls.output.weight"}
+
+
+def kind_of(headers: list[Header]) -> str:
+    """What a model is for, as far as its header tells."""
+    pooling, encoder = headers[0].key("pooling_type"), headers[0].key("attention.causal") is False
+    has_head = any(tensor.name in _RANKING_HEAD for header in headers for tensor in header.tensors)
+    if pooling == lib.LLAMA_POOLING_TYPE_RANK or (encoder and has_head):
+        return "a reranker"
+    if encoder or pooling in range(lib.LLAMA_POOLING_TYPE_MEAN, lib.LLAMA_POOLING_TYPE_RANK):
+        return "an embedding model"
+    return "a text generator"
+
+
+class Weights:
+    def __init__(
+        self,
+        life: Lifetime,
+        headers: list[Header],
+        placement: Placement,
+        adapters: dict[str, Header],
+        find_projector: Callable[[], Path | None],
+    ) -> None:
+        self.headers, self.placement = headers, placement
+        self.metadata, self.key = headers[0].metadata, headers[0].key
+        self.tensors = {t.name: (header, t) for header in headers for t in header.tensors}
+        self.vocab_only: bool = placement.params.vocab_only
+        if not self.vocab_only:
+            refuse_headless(headers)
+            for header in headers:
+                refuse_unfinished(header)
+        self.fingerprint = fingerprint(headers)
+        fit(headers, placement)
+        self.raw = self._load(life)
+        if placement.params.load_mtp and not lib.lb_has_heads(self.raw):
+            raise InvalidInputError(
+                f"{headers[0].path.name} has no prediction heads that llama.cpp can run. Use a GGUF "
+                "that was converted with them, or speculate='ngram' in place of 'mtp'."
+            )
+        self.vocab = Vocab(self.raw)
+        self.adapters = Adapters(self.raw, adapters)
+        self.projector = Projector(life, self.raw, placement, find_projector)
+        self.creating = threading.RLock()  # a new context can write to the model
+
+        # From the header, since a vocabulary-only load leaves the native sizes at 0.
+        self.n_ctx_train: int = lib.llama_model_n_ctx_train(self.raw) or self.key(
+            "context_length", 0
+        )
+        self.recurrent: bool = any(
+            test(self.raw) for test in (lib.llama_model_is_recurrent, lib.llama_model_is_hybrid)
+        )
+        self.window: int = lib.llama_model_n_swa(self.raw)
+        self.rotary: bool = lib.llama_model_rope_type(self.raw) != lib.LLAMA_ROPE_TYPE_NONE
+
+    def _load(self, life: Lifetime) -> Any:
+        paths, stop = c_paths(self.headers), ffi.new("int32_t *")
+
+        def load() -> Any:
+            raw = lib.lb_model_load(paths, len(paths), self.placement.params[0], stop)
+            if raw:
+                life.on_free.append(lambda: lib.llama_model_free(raw))
+                native.sync_logs()
+                return raw
+            reason = native.reason()
+            architecture = self.metadata.get("general.architecture")
+            if "unknown model architecture" in reason:
+                reason = (
+                    f"it has an unknown architecture, {architecture!r}. "
+                    "It may need a newer llamabind."
+                )
+            elif "cannot use these values" in reason:
+                reason += ". The file may be damaged: download or convert it again."
+            raise ModelLoadError(f"Could not load {self.headers[0].path}: {reason}")
+
+        return native.interruptible(load, stop)
+
+    @property
+    def kind(self) -> str:
+        """What the model is for, in words for a message."""
+        if lib.llama_model_is_diffusion(self.raw):
+            return "a diffusion model"
+        if (kind := kind_of(self.headers)) != "a text generator":
+            return kind
+        if lib.llama_model_has_encoder(self.raw):
+            return "a model with an encoder, such as T5"
+        return "a text generator"
+
+    def require(self, kind: str) -> None:
+        name = self.headers[0].path.name
+        if self.vocab_only:
+            raise InvalidInputError(f"{name} has no weights loaded. Leave out vocab_only=True.")
+        if self.kind != kind:
+            raise InvalidInputError(f"{name} is {self.kind}, and this needs {kind}.")
+
+    def plan(self, settings: Settings) -> Any:
+        """Context parameters that fit in memory. Only a default `n_ctx` is lowered to fit."""
+        n_ctx = settings.n_ctx or default_n_ctx(self.headers[0])
+        while shortfall := self.shortfall(params := settings.params(n_ctx)):
+            if settings.n_ctx or n_ctx <= CELL_BLOCK:
+                raise BackendError(f"{shortfall}. Lower n_ctx, or use kv_type='q8_0'.")
+            n_ctx //= 2
+        return params
+
+    def shortfall(self, params: Any) -> str | None:
+        """Why a context does not fit. llama.cpp fills its cache at once, and would be killed."""
+        free = {d.name: d.memory_free for d in devices.devices() if d.name in self.placement.gpus}
+        if (ram := host.available_memory()) is not None:
+            free["cpu"] = ram
+        # Measuring reads the vocabulary again, so it is skipped where a generous bound fits.
+        width = max(lib.llama_model_n_embd(self.raw), 1)
+        per_cell = 16 * width * lib.llama_model_n_layer(self.raw) + 512 * params.n_ubatch
+        cells = params.n_ctx + 256 * params.n_seq_max * (1 + params.n_rs_seq) * self.recurrent
+        bound = cells * per_cell + 1024 * width * params.n_ubatch
+        if self._cache_width() <= 2 * width and bound < min(free.values(), default=1 << 62):
+            return None
+        for name, (_, cache, compute) in measure(self.headers, self.placement, params).items():
+            if cache + compute > free.get(name, 1 << 62):
+                return (
+                    f"A context of {params.n_ctx:,} tokens needs {cache + compute >> 20:,} MiB on {name}, "
+                    f"and {free[name] >> 20:,} MiB is available"
+                )
+        return None
+
+    def _cache_width(self) -> int:
+        """The most keys or values that a layer caches for a token. No tensor need bear this out."""
+
+        def largest(*names: str) -> int:
+            values = [self.key(f"attention.{name}") for name in names]
+            flat = [n for value in values for n in (value if isinstance(value, tuple) else [value])]
+            return max((n for n in flat if isinstance(n, int)), default=0)
+
+        heads = largest("head_count_kv") or largest("head_count")
+        size = largest("key_length", "value_length", "key_length_swa", "value_length_swa")
+        return heads * (size or lib.llama_model_n_embd(self.raw) // max(largest("head_count"), 1))
+
+    def context_error(self) -> Error:
+        """Why this thread's `lb_context_new` failed: the machine, the file or the options."""
+        status, reason = lib.lb_error_status(), native.reason()
+        if status == lib.LB_FAILED:
+            return BackendError(f"Could not create a context: {reason}")
+        if error := fault_of_file(self.headers, self.placement, reason):
+            return error
+        return InvalidInputError(f"Could not create a context with these options: {reason}")
+
+    def layer_devices(self) -> tuple[str, ...]:
+        return tuple(map(self.placement.our_name, native.fields(lib.lb_layer_devices(self.raw))))

@@ -1,0 +1,1 @@
+"""On the preparing threads: from a checked request to a task."""

@@ -1,0 +1,210 @@
+"""Limits on a schema that its size does not show, because references and counts multiply.
+
+The compilers recurse through references, and cannot be interrupted. So these are checked first.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from llamabind.engine.request import patterns
+from llamabind.engine.request.schemas import Schema, children
+from llamabind.errors import InvalidInputError
+
+MAX_DEPTH = 512  # subschemas; llguidance takes about 4 KiB of stack for each
+MAX_PROPERTIES = 2000  # of one object; compiling is quadratic in them
+MAX_OPTIONAL_PARTS = 5000  # of one pattern; likewise
+MAX_DEMANDED = 65_536  # bytes; llguidance works out all forced text at once, on the engine's thread
+# llama.cpp's compiler, which tools go through, is slower, and expands a reference at each use.
+MAX_OPTIONAL = 1000  # properties of one object
+MAX_BRANCHES = 100_000  # ways through anyOf, oneOf, allOf and $ref, for one value
+_DEFINITIONS = ("/$defs/", "/definitions/")  # these count only where they are referred to
+
+
+class _Extent(NamedTuple):
+    depth: int
+    demanded: int  # bytes that any value of the subschema has
+
+
+_UNKNOWN = _Extent(0, 0)  # of a subschema that is still being measured, in a recursive schema
+
+
+def check(name: str, schema: Schema) -> None:
+    references = _References(schema)
+    extents: dict[int, _Extent] = {}
+    for node, parts in _innermost_first(schema, references):
+        depth = 1 + max((extents.get(id(part), _UNKNOWN).depth for part in parts), default=0)
+        extents[id(node)] = _Extent(depth, _demanded(node, references, extents))
+        _check_node(name, node, extents[id(node)])
+
+
+def check_tool(name: str, schema: Schema) -> None:
+    check(name, schema)
+    references = _References(schema)
+    branches: dict[int, int] = {}
+    for node, _ in _innermost_first(schema, references):
+        parts = [part for key in ("anyOf", "oneOf", "allOf") for part in _typed(node, key, list)]
+        parts += references.targets(node)
+        branches[id(node)] = sum(branches.get(id(part), 1) for part in parts) or 1
+        if branches[id(node)] > MAX_BRANCHES:
+            raise InvalidInputError(
+                f"{name} has a value with over {MAX_BRANCHES:,} branches, counting through each "
+                "$ref, which is the limit. Simplify its anyOf, oneOf and allOf."
+            )
+        optional = len(_typed(node, "properties", dict)) - len(_typed(node, "required", list))
+        if optional > MAX_OPTIONAL:
+            raise InvalidInputError(
+                f"{name} has an object of {optional:,} optional properties, and a tool's limit is "
+                f"{MAX_OPTIONAL:,}. Split it, or use additionalProperties."
+            )
+
+
+def check_pattern(name: str, pattern: str) -> None:
+    if patterns.longer_than(MAX_DEMANDED, pattern, max):
+        raise InvalidInputError(
+            f"With its repetitions written out, {name} is over the limit of {MAX_DEMANDED:,} "
+            "characters in one alternative. Shorten it."
+        )
+    if patterns.count_optional(pattern) > MAX_OPTIONAL_PARTS:
+        raise InvalidInputError(
+            f"There are over {MAX_OPTIONAL_PARTS:,} optional parts in {name}, which is the limit. "
+            "Use a counted repetition."
+        )
+
+
+def reachable(schema: Schema) -> list[Schema]:
+    """Each subschema that can apply to a value, once."""
+    return [node for node, _ in _innermost_first(schema, _References(schema))]
+
+
+def _innermost_first(
+    schema: Schema, references: "_References"
+) -> Iterator[tuple[Schema, list[Schema]]]:
+    """Each subschema with its parts. Without recursion: a node comes up again after its parts."""
+    seen: set[int] = set()
+    todo: list[tuple[Schema, list[Schema] | None]] = [(schema, None)]
+    while todo:
+        node, parts = todo.pop()
+        if parts is not None:
+            yield node, parts
+        elif id(node) not in seen:
+            seen.add(id(node))
+            parts = [child for path, child in children(node) if not path.startswith(_DEFINITIONS)]
+            parts += [
+                part
+                for part in _typed(node, "dependencies", dict).values()
+                if isinstance(part, dict)
+            ]
+            parts += references.targets(node)
+            todo.append((node, parts))
+            todo += [(part, None) for part in reversed(parts)]
+
+
+def allow(schema: Schema) -> bool:
+    try:
+        check("The schema", schema)
+    except InvalidInputError:
+        return False
+    return True
+
+
+def _check_node(name: str, node: Schema, extent: _Extent) -> None:
+    if extent.depth > MAX_DEPTH:
+        raise InvalidInputError(
+            f"{name} is nested over {MAX_DEPTH} deep, counting through each $ref. Flatten it."
+        )
+    count = max(len(_typed(node, "properties", dict)), len(_typed(node, "required", list)))
+    if count > MAX_PROPERTIES:
+        raise InvalidInputError(
+            f"{name} has an object of {count:,} properties, and the limit is {MAX_PROPERTIES:,}. "
+            "Split it, or use additionalProperties."
+        )
+    check_pattern("a pattern of the schema", _typed(node, "pattern", str))
+    if extent.demanded > MAX_DEMANDED:
+        raise InvalidInputError(
+            f"{name} has a part whose shortest value is over the limit of {MAX_DEMANDED:,} bytes. "
+            "Shorten its constants, lower minItems or require less."
+        )
+
+
+def _demanded(node: Schema, references: "_References", extents: dict[int, _Extent]) -> int:
+    def size(part: object) -> int:
+        return extents.get(id(part), _UNKNOWN).demanded
+
+    properties = _typed(node, "properties", dict)
+    required = {name for name in _typed(node, "required", list) if isinstance(name, str)}
+    other = node.get("additionalProperties")
+    count = node.get("minItems")
+    count = int(count) if isinstance(count, int | float) else 0
+    first = (_typed(node, "prefixItems", list) or _typed(node, "items", list))[:count]
+    rest = max(size(node.get("items")), size(node.get("additionalItems")))
+    constants = [node["const"]] if "const" in node else _typed(node, "enum", list)
+    branches = _typed(node, "anyOf", list) + _typed(node, "oneOf", list)
+    return max(
+        sum(len(name) + 4 + size(properties.get(name, other)) for name in required),
+        count + sum(map(size, first)) + (count - len(first)) * rest,
+        # The longest, since the rest of it is forced once the model has begun it.
+        max((len(json.dumps(value, ensure_ascii=False)) for value in constants), default=0),
+        min(map(size, branches), default=0),
+        *map(size, _typed(node, "allOf", list) + references.targets(node)),
+    )
+
+
+def _typed(node: Schema, keyword: str, kind: type) -> Any:
+    """The keyword's value, or an empty one. The compilers report a value of the wrong type."""
+    value = node.get(keyword)
+    return value if isinstance(value, kind) else kind()
+
+
+class _References:
+    """What a `$ref` may mean. Names are matched by their last segment, which finds too many at worst."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._root = schema
+        self._named: dict[str, Schema] = {}
+        self._documents: dict[int, Schema] = {}  # for each reference, the nearest node with an $id
+        for node, document in _objects(schema, schema):
+            if "$ref" in node:
+                self._documents[id(node)] = document
+            for keyword in ("$id", "id", "$anchor", "$dynamicAnchor"):
+                if name := _typed(node, keyword, str):
+                    self._named[_last_segment(name)] = node
+
+    def targets(self, node: Schema) -> list[Schema]:
+        if not (reference := _typed(node, "$ref", str)):
+            return []
+        address, _, fragment = reference.partition("#")
+        found: list[object]
+        if fragment and not fragment.startswith("/"):
+            found = [self._named.get(fragment)]
+        elif address:
+            found = [_follow(self._named.get(_last_segment(address), self._root), fragment)]
+        else:
+            found = [_follow(start, fragment) for start in (self._documents[id(node)], self._root)]
+        return list({id(target): target for target in found if isinstance(target, dict)}.values())
+
+
+def _objects(value: Any, document: Schema) -> Iterator[tuple[Schema, Schema]]:
+    if isinstance(value, dict):
+        if any(_typed(value, keyword, str).partition("#")[0] for keyword in ("$id", "id")):
+            document = value
+        yield value, document
+        value = list(value.values())
+    for item in value:
+        if isinstance(item, dict | list):
+            yield from _objects(item, document)
+
+
+def _last_segment(name: str) -> str:
+    return name.rstrip("#").replace("#", "/").rpartition("/")[2]
+
+
+def _follow(value: Any, pointer: str) -> object:
+    for step in unquote(pointer).split("/")[1:]:
+        try:
+            key = step.replace("~1", "/").replace("~0", "~")
+            value = value[int(key) if isinstance(value, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return None
+    return value

@@ -1,0 +1,116 @@
+"""`jsonschema`, with a limit on its time.
+
+Alone, it can follow references an exponential number of times, and it matches patterns with `re`,
+which can backtrack for ever while it holds the GIL. Here the `regex` package matches them.
+"""
+
+import copy
+import json
+import operator
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import regex
+from jsonschema import Draft202012Validator, ValidationError, validators
+from referencing import Registry
+
+from llamabind.engine.request import patterns, schema_limits
+from llamabind.engine.request.schemas import Schema
+
+SECONDS = 0.5  # of CPU time
+SECONDS_PER_CHARACTER = 1e-5  # of the value, on top
+MAX_PATTERN = 50_000  # characters; `regex` writes out each repetition's minimum when it compiles
+
+
+class PatternError(ValueError):
+    """A pattern cannot be compiled or matched."""
+
+
+def first_error(value: Any, schema: Schema) -> tuple[ValidationError, list[str | int]] | None:
+    """The first rule that the value breaks, and the path to that keyword in the schema."""
+    return _Validation(value).first_error(schema)
+
+
+class _Validation:
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        self._seconds = SECONDS + SECONDS_PER_CHARACTER * len(json.dumps(value))
+        self._deadline = time.thread_time() + self._seconds
+        self._originals: dict[str | int, str] = {}  # of the patterns that `_spell_out` replaced
+
+    def first_error(self, schema: Schema) -> tuple[ValidationError, list[str | int]] | None:
+        base = validators.validator_for(schema, Draft202012Validator)
+        schema = copy.deepcopy(schema)
+        for node in schema_limits.reachable(schema):
+            node.pop("$schema", None)  # it would switch to a validator without our keywords
+            if isinstance(node.get("patternProperties"), dict):
+                node["patternProperties"] = self._spell_out(node["patternProperties"])
+        keywords = {**base.VALIDATORS, "pattern": self._pattern}
+        timed = {name: self._timed(check) for name, check in keywords.items()}
+        kind = validators.extend(base, timed)  # type: ignore[no-untyped-call]
+        # An empty registry never fetches a reference.
+        for error in kind(schema, registry=Registry()).iter_errors(self._value):
+            return error, [self._originals.get(step, step) for step in error.absolute_schema_path]
+        return None
+
+    def _time_left(self) -> float:
+        left = self._deadline - time.thread_time()
+        if left <= 0:
+            raise TimeoutError(f"it takes over the limit of {self._seconds:.1f} s")
+        return left
+
+    def _timed(self, check: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
+            self._time_left()
+            return check(*arguments)
+
+        return timed
+
+    def _pattern(
+        self, _: object, pattern: str, value: object, schema: Schema
+    ) -> Iterator[ValidationError]:
+        if isinstance(value, str) and not self._matches(pattern, value):
+            yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+    def _matches(self, pattern: str, text: str) -> bool:
+        if patterns.longer_than(MAX_PATTERN, pattern, operator.add):
+            raise PatternError(f"written out, it is over the limit of {MAX_PATTERN:,} characters")
+        try:
+            compiled = regex.compile(pattern)
+            return bool(compiled.search(text, timeout=self._time_left(), concurrent=True))
+        except TimeoutError:
+            raise PatternError(f"it takes over the limit of {self._seconds:.1f} s") from None
+        except regex.error as error:
+            raise PatternError(error) from None
+
+    def _spell_out(self, by_pattern: Schema) -> Schema:
+        """Three keywords give these patterns to `re`. Each becomes a list of the keys it matches."""
+        keys = sorted(set(_keys(self._value)))
+        spelled = _Aliased(by_pattern)
+        for pattern, subschema in by_pattern.items():
+            names = [re.escape(key) for key in keys if self._matches(pattern, key)]
+            listed = rf"(?#{len(self._originals)})\A(?:{'|'.join(names or ['(?!)'])})\Z"
+            self._originals[listed] = pattern
+            spelled[listed] = subschema
+        return spelled
+
+
+class _Aliased(dict[str, Any]):
+    """A mapping in which a `$ref` still finds the keys that it had before."""
+
+    def __init__(self, before: Schema) -> None:
+        self._before = before
+
+    def __missing__(self, key: str) -> Any:
+        return self._before[key]
+
+
+def _keys(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from value
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _keys(item)

@@ -1,0 +1,159 @@
+"""The prefix cache: which tokens each sequence of the KV pool holds. It has no native handle.
+
+A model that `forgets` (sliding-window, recurrent or hybrid) cannot go back within a sequence. It
+resumes only at the sequence's end, or where a checkpoint of the overwritten part was taken.
+"""
+
+import itertools
+from collections.abc import Hashable, Sized
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from llamabind.tokens import common_length, position
+
+MAX_CHECKPOINT_BYTES = 1 << 30
+MAX_CHECKPOINTS = 8  # in a slot
+
+
+class Pool(Protocol):
+    n_seq: int
+    forgets: bool
+    recurrent: bool
+
+    def share(self, source: int, target: int) -> None: ...
+    def truncate(self, seq: int, length: int) -> int: ...
+    def snapshot(self, seq: int, *, partial: bool = False) -> Any: ...
+    def restore(self, seq: int, data: Any, *, partial: bool = False) -> bool: ...
+
+
+class Scope(NamedTuple):
+    """Only requests of equal scope share tokens."""
+
+    name: Hashable = ""
+    blend: tuple[tuple[str, float], ...] = ()  # its LoRA adapters
+
+    @property
+    def private(self) -> bool:
+        """Whether it belongs to one request, and goes when that ends."""
+        return not isinstance(self.name, str)
+
+
+@dataclass(eq=False)
+class Slot:
+    seq: int
+    tokens: list[int] = field(default_factory=list)
+    scope: Scope = field(default_factory=Scope)
+    checkpoints: dict[int, Sized] = field(default_factory=dict)
+    busy: bool = False
+    used: int = 0
+
+
+class Cache:
+    def __init__(self, pool: Pool, n_scratch: int = 0) -> None:
+        """The last `n_scratch` slots keep no prefix, so that scratch work always finds one empty."""
+        self.pool = pool
+        self.slots = [Slot(seq) for seq in range(pool.n_seq)]
+        self._keeping = self.slots[: pool.n_seq - n_scratch]
+        self._clock = itertools.count(1)
+
+    def match(self, tokens: list[int], limit: int, scope: Scope) -> tuple[Slot | None, int, int]:
+        """The best source, how many tokens it can give, and the most that any slot has in common."""
+        best, usable, common = None, 0, 0
+        for slot in self.slots:
+            if slot.scope == scope and (n := min(limit, common_length(slot.tokens, tokens))):
+                common = max(common, n)
+                if self.pool.forgets and n < len(slot.tokens):
+                    n = max((at for at in slot.checkpoints if at <= n), default=0)
+                if n > usable or (n and n == usable == len(slot.tokens) and not slot.busy):
+                    best, usable = slot, n
+        return best, usable, common
+
+    def take(
+        self, source: Slot | None, length: int, scope: Scope, scratch: bool = False
+    ) -> Slot | None:
+        """A slot that holds the first `length` tokens of `source`, or no tokens if that fails.
+
+        For `scratch` work it evicts nothing. Returns None while no slot can be had.
+        """
+        in_place = source and not (scratch or source.busy) and length == len(source.tokens)
+        if source:
+            source.used = next(self._clock)
+        slot = source if in_place else self._vacant(scratch)
+        if slot is None:
+            return None
+        if not source:
+            self.clear(slot)
+        elif not in_place:
+            self._rewind(source, slot, length, self._state_at(source, length))
+        slot.scope, slot.busy = scope, True
+        return slot
+
+    def _vacant(self, scratch: bool) -> Slot | None:
+        if scratch:
+            return next((s for s in reversed(self.slots) if not (s.busy or s.tokens)), None)
+        return min((s for s in self._keeping if not s.busy), key=lambda s: s.used, default=None)
+
+    def _state_at(self, slot: Slot, length: int) -> Sized | None:
+        """What a model that `forgets` has overwritten since it held `length` of the slot's tokens."""
+        if not self.pool.forgets:
+            return None
+        if length < len(slot.tokens):
+            return slot.checkpoints[length]
+        # Even at the end: shared cells would stay pinned in a sliding window's small pool.
+        state: Sized = self.pool.snapshot(slot.seq, partial=True)
+        return state
+
+    def _rewind(self, source: Slot, slot: Slot, length: int, state: Sized | None) -> None:
+        pool = self.pool
+        if slot is not source:
+            pool.share(source.seq, slot.seq)
+        slot.tokens = source.tokens[:length]
+        slot.checkpoints = {at: data for at, data in source.checkpoints.items() if at <= length}
+        restored = state is None or pool.restore(slot.seq, state, partial=True)
+        if not restored or not pool.truncate(slot.seq, position(slot.tokens, length)):
+            self.clear(slot)
+
+    def release(self, slot: Slot) -> None:
+        slot.busy, slot.used = False, next(self._clock) if slot.tokens else 0
+
+    def clear(self, slot: Slot) -> None:
+        self.pool.truncate(slot.seq, 0)
+        slot.tokens, slot.checkpoints, slot.used = [], {}, 0
+
+    def repair(self, slot: Slot) -> None:
+        """Take back what a broken step added. A recurrent state returns to its last checkpoint."""
+        if not self.pool.recurrent:
+            if not self.pool.truncate(slot.seq, position(slot.tokens, len(slot.tokens))):
+                self.clear(slot)
+        elif slot.checkpoints:
+            latest = max(slot.checkpoints)
+            self._rewind(slot, slot, latest, slot.checkpoints[latest])
+        else:
+            self.clear(slot)
+
+    def evict(self) -> bool:
+        """Free the least recently used idle slot, if there is one."""
+        idle = [slot for slot in self.slots if slot.tokens and not slot.busy]
+        if idle:
+            self.clear(min(idle, key=lambda slot: slot.used))
+        return bool(idle)
+
+    def forget(self, scope: Scope) -> None:
+        for slot in self.slots:
+            if slot.scope == scope and not slot.busy:
+                self.clear(slot)
+
+    def checkpoint(self, slot: Slot) -> None:
+        slot.checkpoints[len(slot.tokens)] = self.pool.snapshot(slot.seq, partial=True)
+        if len(slot.checkpoints) > MAX_CHECKPOINTS:
+            del slot.checkpoints[
+                sorted(slot.checkpoints)[1]
+            ]  # the first is often a system prompt's
+        for victim in sorted(self.slots, key=lambda s: (s is slot, s.busy, s.used)):
+            while victim.checkpoints and self._checkpoint_bytes() > MAX_CHECKPOINT_BYTES:
+                del victim.checkpoints[min(victim.checkpoints)]
+
+    def _checkpoint_bytes(self) -> int:
+        return sum(
+            {id(data): len(data) for s in self.slots for data in s.checkpoints.values()}.values()
+        )

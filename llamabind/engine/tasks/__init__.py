@@ -1,0 +1,1 @@
+"""On the worker's thread: what each request does with its logits."""

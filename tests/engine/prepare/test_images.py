@@ -1,0 +1,104 @@
+import base64
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import llamabind as lb
+from llamabind.tokens import position
+from tests.support import rewrite_gguf, skip_unless_served
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+QUESTION = "What colour is the square?"
+
+
+def square(rgb, claimed=64):
+    """A BMP of a square on white."""
+    pixels = np.full((64, 64, 3), 255, np.uint8)
+    pixels[12:52, 12:52] = rgb[::-1]
+    return (
+        struct.pack("<2sI4xIIiiHH24x", b"BM", 54 + pixels.size, 54, 40, claimed, claimed, 1, 24)
+        + pixels.tobytes()
+    )
+
+
+def asking(part, text=QUESTION):
+    return [{"role": "user", "content": [part, {"type": "text", "text": text}]}]
+
+
+def image(data):
+    return {"type": "image", "image": data}
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    """With one tile for an image in place of sixteen, to be quick."""
+    skip_unless_served(SMOLVLM)
+    folder = tmp_path_factory.mktemp("vlm")
+    path = lb.convert(SMOLVLM, folder / "m.gguf")
+    (folder / "mmproj-m.gguf").rename(folder / "full.gguf")
+    rewrite_gguf(
+        folder / "full.gguf", folder / "mmproj-m.gguf", {"clip.vision.preproc_image_size": 512}
+    )
+    with lb.Engine(path, n_ctx=2048) as llm:
+        yield llm
+
+
+def test_naming_colours_and_encoding_each_image_once(seeing, tmp_path):
+    def ask(part, text=QUESTION):
+        return seeing.chat(asking(part, text), temperature=0, max_tokens=12).result()
+
+    red, path = square((255, 0, 0)), tmp_path / "blue.bmp"
+    path.write_bytes(square((0, 0, 255)))
+    assert "red" in ask(image(red)).text.lower()
+    blue = ask(image(path))
+    assert "blue" in blue.text.lower()
+    assert blue.usage.cached_tokens < 10
+
+    seeing.save_cache(tmp_path / "cache")
+    url = "data:image/bmp;base64," + base64.b64encode(red).decode()
+    with lb.Engine(seeing.model, n_ctx=2048) as later:
+        later.load_cache(tmp_path / "cache")
+        for llm in (seeing, later):
+            messages = asking({"type": "image_url", "image_url": {"url": url}}, "Name the colour.")
+            again = llm.chat(messages, choices=[" Red", " Blue"], temperature=0).result()
+            assert again.text == " Red"
+            assert again.usage.prompt_tokens - again.usage.cached_tokens < 12
+
+
+def test_the_projector_is_found_by_name_and_loads_on_first_use():
+    skip_unless_served(SMOLVLM)
+    with lb.Engine(SMOLVLM, n_ctx=2048) as llm:
+        assert llm.chat("Hi", max_tokens=1).result().tokens
+        assert not llm.model._weights.projector.fingerprint
+        assert (
+            sum(token < 0 for token in llm.chat_tokens(asking(image(square((0, 0, 0)))))) == 17 * 64
+        )
+
+
+def test_bad_images(seeing):
+    for part, problem in [
+        (image(b"plain text"), "not PNG"),
+        (image(square((0, 0, 0), claimed=10_000)), "10000 by 10000 pixels"),
+        ({"type": "audio", "audio": b"RIFF"}, "takes no audio"),
+    ]:
+        with pytest.raises(lb.InvalidInputError, match=problem):
+            seeing.chat(asking(part)).result()
+
+
+def test_nothing_is_fetched_opened_or_dropped(llm):
+    for part, problem in [
+        ({"type": "image_url", "image_url": {"url": "http://127.0.0.1/a.png"}}, "never fetches"),
+        ({"type": "image_url", "image_url": {"url": Path(__file__).as_uri()}}, "never fetches"),
+        ({"type": "image_url", "image_url": "data:image/png;base64,@@@@"}, "base64"),
+        (image(__file__), "pathlib.Path"),
+        (image(bytes(33 << 20)), "32 MiB"),
+        (image(square((0, 0, 0))), "no projector"),
+    ]:
+        with pytest.raises(lb.InvalidInputError, match=problem):
+            llm.chat(asking(part)).result()
+
+
+def test_cells_that_take_no_position():
+    assert [position([5, -2, -2, -3, -3, 6], i) for i in (1, 5, 6)] == [1, 3, 4]

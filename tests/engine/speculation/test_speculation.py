@@ -1,0 +1,107 @@
+from collections import Counter
+
+import pytest
+
+import llamabind as lb
+from llamabind.engine.speculation.planner import Planner
+from tests.engine.schedule.test_cache import P, checked, start
+from tests.support import MEMORY_KINDS, tiny_path
+
+TEXT = "The keeper trimmed the lamp every evening and wrote the weather in a book. "
+CPU_COSTS = {1: 15, 2: 35, 4: 47, 8: 55, 16: 88, 32: 150}
+
+
+@pytest.fixture
+def always(monkeypatch):
+    """Draft whatever it costs."""
+    monkeypatch.setattr(Planner, "length", lambda self, kind, limit, *_: (min(limit, 5), 1.0))
+
+
+def test_the_planner_drafts_long_or_not_at_all():
+    planner = Planner()
+    for size, milliseconds in CPU_COSTS.items():
+        planner.costs.record(size, milliseconds / 1000)
+    for _ in range(10):
+        planner.record("good", 15, 14)
+        planner.record("poor", 7, 1)
+    assert planner.length("good", 99, 1, 1, 0)[0] >= 7
+    assert planner.length("good", 1, 1, 1, 0)[0] == 0
+    assert planner.length("poor", 99, 1, 1, 0)[0] == 0
+    assert planner.length("good", 99, 1, 1, per_token=0.012)[0] == 0
+
+
+@pytest.mark.parametrize("kind", MEMORY_KINDS)
+@pytest.mark.parametrize("drafter", ["ngram", "itself", "another"])
+def test_rejected_drafts_are_rolled_back(always, monkeypatch, kind, drafter):
+    drafts = []  # how many tokens each had, and how many of them were right
+    monkeypatch.setattr(Planner, "record", lambda self, kind, *counts: drafts.append(counts))
+    speculate = {"itself": tiny_path(kind), "another": tiny_path("gpt2")}.get(drafter, drafter)
+    # Two tokens only, so that n-grams recur; and more than the pool holds.
+    options = {"temperature": 1, "logit_bias": {5: 50, 6: 50}} if drafter == "ngram" else {}
+    with (
+        lb.Model(tiny_path(kind)) as model,
+        lb.Engine(model, n_ctx=256, speculate=speculate) as llm,
+    ):
+        prompts = [P[i : i + 30] for i in range(4)]
+        for prompt, generation in zip(
+            prompts, [start(llm, p, seed=p[0], **options) for p in prompts], strict=True
+        ):
+            assert len(checked(model, prompt, generation).tokens) == 40
+    offered, accepted = map(sum, zip(*drafts, strict=True))
+    least, most = {"ngram": (0.05, 0.8), "itself": (0.9, 1), "another": (0, 0.2)}[drafter]
+    assert offered > 50
+    assert least <= accepted / offered <= most
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"stop": "weather"},
+        {"regex": r"[a-z ]{30}; fixed text; [a-zT .]{60}"},
+        {"temperature": 0.9, "seed": 5},
+    ],
+    ids=["greedy", "stop", "constraint", "seeded"],
+)
+def test_the_output_is_the_plain_run_s(always, smol, options):
+    results = []
+    for speculate in (None, "ngram"):
+        with lb.Engine(smol, n_ctx=256, speculate=speculate) as llm:
+            results.append(
+                llm.generate(
+                    TEXT * 4 + "The keeper trimmed the",
+                    **{"temperature": 0, "max_tokens": 24, "seed": 0} | options,
+                ).result()
+            )
+    assert results[0] == results[1]
+    assert llm._worker.speculator.accepted > 3
+
+
+def test_sampling_keeps_its_distribution(always, tiny):
+    options = {
+        "logit_bias": {5: 50, 6: 50},
+        "temperature": 2,
+        "top_p": 1,
+        "min_p": 0,
+        "max_tokens": 4,
+    }
+    counts = []
+    for base, speculate in ((0, None), (10_000, "ngram")):
+        with lb.Engine(tiny, speculate=speculate, max_parallel=8) as llm:
+            running = [
+                llm.generate(
+                    [5, 5, 5, 5, 6, 5, 5, 5, 5, 5, 6, 6, 5, 5, 5, 5], seed=base + i, **options
+                )
+                for i in range(1200)
+            ]
+            counts.append(Counter(generation.result().tokens for generation in running))
+    assert llm._worker.speculator.accepted > 200
+    plain, guessed = counts
+    assert (
+        sum((plain[k] - guessed[k]) ** 2 / (plain[k] + guessed[k]) for k in plain | guessed) < 37.7
+    )  # p = 0.001
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(quick):
+    with pytest.raises(lb.InvalidInputError, match="another vocabulary"):
+        lb.Engine(quick, n_ctx=256, speculate=tiny_path("llama"))

@@ -1,0 +1,71 @@
+import shutil
+import subprocess
+
+import pytest
+
+from tests.platforms.installed import GREEDY, SMOKE, Installed, wheel_of
+from tests.support import tiny_path
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+HAS_GPU = (
+    shutil.which("nvidia-smi") and not subprocess.run("nvidia-smi", capture_output=True).returncode
+)
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    return Installed(tmp_path_factory.mktemp("cuda"), wheel_of("cuda"))
+
+
+@pytest.fixture(scope="module")
+def with_runtime(installed):
+    installed.install("nvidia-cuda-runtime==13.0.*", "nvidia-cublas==13.0.*")
+    return installed
+
+
+@pytest.mark.skipif(bool(HAS_GPU), reason="needs a machine with no driver")
+def test_with_no_driver_the_cpu_runs_and_cuda_explains_itself(installed):
+    assert installed.call(installed.python, SMOKE).startswith("ran")
+    code = """
+        try:
+            lb.Model(sys.argv[1], device="cuda")
+        except lb.BackendError as error:
+            print(error)
+    """
+    assert "no NVIDIA driver" in installed.run(code, tiny_path("llama"))
+
+
+def test_libraries_from_pip_are_found(with_runtime):
+    code = """
+        from llamabind.capi import _loader
+        lb.devices()
+        print([attempt.problem for attempt in _loader.attempts if attempt.backend == "cuda"])
+    """
+    assert with_runtime.run(code, LD_LIBRARY_PATH="") == "[None]"
+
+
+@needs_gpu
+def test_the_same_tokens_as_the_cpu(with_runtime, quick):
+    code = (
+        GREEDY
+        + """
+    assert greedy("cuda:0") == (("cuda:0",) * 30, greedy("cpu")[1])
+    print("same")
+    """
+    )
+    assert with_runtime.run(code, quick.path) == "same"
+
+
+@needs_gpu
+def test_two_models_at_once_and_memory_comes_back(with_runtime, quick):
+    code = """
+        def cycle():
+            with lb.Engine(sys.argv[1], device="cuda:0") as a, lb.Engine(sys.argv[1], device="cuda:0") as b:
+                running = [llm.generate("The capital of France is", temperature=0, max_tokens=1) for llm in (a, b)]
+                assert [generation.result().text for generation in running] == [" Paris"] * 2
+            return next(device.memory_free for device in lb.devices() if device.name == "cuda:0")
+
+        print(cycle() - min(cycle() for _ in range(3)))
+    """
+    assert int(with_runtime.run(code, quick.path)) < 32 << 20
