@@ -1,6 +1,7 @@
 """Programs keep working, and stored files keep opening."""
 
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -58,3 +59,24 @@ def test_batch_output_resumes(model, tmp_path):
     out = shutil.copy(FIXTURES / "batch-output.jsonl", tmp_path / "out")
     assert run("batch", model.path, tmp_path / "in", "-o", out, "-n", 1).exit_code == 0
     assert [json.loads(line)["id"] for line in out.read_text().splitlines()] == ["a", "b"]
+
+
+def test_pickled_values_load(tiny, tmp_path):
+    *values, batch, error = pickle.loads(unpacked("pickled-values", tmp_path).read_bytes())
+    logprob = lb.Logprob(5, b"a", -0.5, (lb.Logprob(6, b"b", -1.0),))
+    call, usage = lb.ToolCall("id", "f", {"x": 1}), lb.Usage(3, 2, 1, 0)
+    assert values == [
+        lb.Result(
+            "Hi", "Hm", (call,), (5,), (logprob,), "stop", usage, 7, None, {"a": 1}, {"Hi": 1}
+        ),
+        lb.Chunk("Hi", tool_calls=(lb.ToolCallDelta(0, "id", "f", "{"),)),
+        lb.Stats(1, 2, 3, 4, 5, 6, 7, 8.0),
+        lb.RopeScaling("yarn", 4, 64),
+        lb.Estimate(1, 2, 3),
+        lb.Device("cpu", "cpu", 2, 1, "A CPU"),
+        lb.samplers.TopK(5),
+    ]
+    assert (type(error), error.partial) == (lb.CancelledError, values[0])
+    with tiny.context(n_seq=2) as ctx:
+        ctx.decode(batch)
+        assert ctx.memory.tokens(1) == [1, 2]
