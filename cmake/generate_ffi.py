@@ -15,6 +15,8 @@ NOT_SYMBOLS = r"static const size_t GGML_TENSOR_SIZE[^;]*;|[^;]*ggml_threadpool_
 
 
 class Preprocessor(pcpp.Preprocessor):  # type: ignore[misc]
+    """pcpp, which leaves out the headers that it cannot find."""
+
     def on_include_not_found(self, *_: object) -> None:
         # Only system headers are absent, and cffi knows their types.
         raise pcpp.OutputDirective(pcpp.Action.IgnoreAndRemove)

@@ -102,6 +102,8 @@ class TopK(Step):
 
 @dataclass(frozen=True)
 class _Cutoff(Step):
+    """A step that drops tokens by a probability, but keeps at least `min_keep`."""
+
     p: float
     min_keep: int = 1
 

@@ -10,6 +10,8 @@ from llamabind.cli import batch, chat, complete, convert, doctor, inspect, rpc_w
 
 
 class _Commands(click.Group):
+    """The group of commands, which shows our errors as messages."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

@@ -17,6 +17,8 @@ from llamabind.errors import InvalidInputError
 
 
 class Line(NamedTuple):
+    """One line of the input, not yet parsed."""
+
     number: int
     text: str
 

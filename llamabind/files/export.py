@@ -22,6 +22,7 @@ def convert(
 ) -> Path:
     """Write `source` to `path` as a GGUF file: at F16, or at a type such as "Q4_K_M".
 
+    `quantize` names that type, and `revision` and `progress` are as for `Model`.
     The source is safetensors, or a GGUF of 16 or 32 bits to quantize. Returns the path.
     A vision model's projector is written beside it, with "mmproj-" before the name.
     """

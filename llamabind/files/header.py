@@ -35,6 +35,8 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Header:
+    """One GGUF file's metadata and table of tensors."""
+
     path: Path
     metadata: dict[str, Any]
     tensors: list[Tensor]

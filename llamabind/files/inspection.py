@@ -29,7 +29,10 @@ class ModelInfo:
 def inspect(
     source: Source, *, revision: str | None = None, progress: bool | None = None
 ) -> ModelInfo:
-    """Describe a model from its header alone. One that is not yet local is fetched first."""
+    """Describe a model from its header alone. One that is not yet local is fetched first.
+
+    `source`, `revision` and `progress` are as for `Model`.
+    """
     headers = read_model(locate(source, revision, check_progress(progress)).path(progress))
     metadata, tensors = headers[0].metadata, tuple(t for header in headers for t in header.tensors)
     largest = max(tensors, key=lambda tensor: tensor.size).type if tensors else "none"

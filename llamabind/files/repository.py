@@ -16,6 +16,8 @@ from llamabind.files.storage import cache_path, replacing
 
 
 class Folder:
+    """The files of a local folder, and of the folders directly within it."""
+
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self.path = path
@@ -36,6 +38,8 @@ class Folder:
 
 
 class HubRepository(Folder):
+    """The files of a repository on the hub, each downloaded when it is asked for."""
+
     def __init__(self, name: str, revision: str | None, progress: bool | None) -> None:
         self.name, self._revision, self._progress = name, revision, progress
         settings = [os.environ.get(key) for key in ("HF_ENDPOINT", "HF_HOME", "HF_HUB_CACHE")]

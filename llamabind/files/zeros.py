@@ -43,6 +43,8 @@ def refuse_unfinished(header: Header) -> None:
 
 
 class _Search:
+    """A look through one file for zeros where weights should be."""
+
     def __init__(self, file: io.FileIO, tensors: list[Tensor]) -> None:
         self._file = file
         self._tensors = sorted((t for t in tensors if t.size), key=lambda tensor: tensor.offset)

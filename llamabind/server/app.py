@@ -45,9 +45,16 @@ def create_app(
 ) -> FastAPI:
     """An app to run or to mount, which serves each model under its name.
 
-    A model is an engine, an `Embedder` or a `Reranker`, which stays yours to close. Or it is a
-    source, or a dict of "source", "preload", "isolated" and `Engine`'s keywords, which the app loads
-    on first use and unloads to keep within `memory_budget` bytes or after `idle_timeout` seconds.
+    Args:
+        models: A dict of name to model. An engine, an `Embedder` or a `Reranker` stays yours to
+            close. A source, or a dict of "source", "preload", "isolated" and `Engine`'s keywords,
+            is loaded on first use.
+        api_keys: The keys that callers must give. By default anyone may call.
+        memory_budget: Bytes that the models which it loads may take together. They take turns.
+        idle_timeout: Seconds after which an unused model is unloaded.
+        max_requests: Requests for one model at a time; past it, 429.
+        max_body_bytes: The largest body; past it, 413.
+        stall_timeout: Seconds after which a client that neither sends nor reads loses its request.
     """
     budget = (
         None if memory_budget is None else checks.integer("memory_budget", memory_budget, 1, 2**62)

@@ -20,6 +20,8 @@ LONGEST_DELAY_FOR_A_REQUEST = 2.0
 
 @dataclass(eq=False)
 class Entry:
+    """A model's name and configuration, and the object that serves it while it is loaded."""
+
     name: str
     spec: dict[str, Any] | None  # None for an object that the caller owns
     model: Any = None

@@ -21,6 +21,8 @@ _LONGEST_RUN = 0.005  # seconds that one stream keeps the event loop
 
 
 class Endpoint:
+    """A route as an ASGI app."""
+
     def __init__(self, service: Service, route: str, handler: Handler) -> None:
         self.service, self.route, self.handler = service, route, handler
 
@@ -30,6 +32,8 @@ class Endpoint:
 
 
 class Exchange:
+    """One HTTP request and its response."""
+
     def __init__(self, endpoint: Endpoint, headers: Headers, receive: Receive, send: Send) -> None:
         self._endpoint, self._service = endpoint, endpoint.service
         self._headers, self._receive, self._send = headers, receive, send

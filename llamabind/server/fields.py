@@ -10,6 +10,8 @@ REQUIRED: Any = object()
 
 
 class Fields:
+    """A JSON object whose keys are taken one by one, so that `done` sees what is left."""
+
     def __init__(self, value: Any, where: str = "") -> None:
         if not isinstance(value, dict):
             raise Problem(400, f"{where or 'The body'} must be a JSON object.", param=where or None)

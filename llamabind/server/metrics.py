@@ -9,6 +9,8 @@ from llamabind.server.registry import Registry
 
 
 class Metrics:
+    """One app's counters and gauges."""
+
     def __init__(self) -> None:
         self._registry = ours = CollectorRegistry()
         self.requests = Counter(

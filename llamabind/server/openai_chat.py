@@ -140,7 +140,9 @@ async def _complete(
     fields.done(*openai_options.HARMLESS)
     generations = await call.start(method, prompts, options, n)
 
-    kind = "chat.completion" + ".chunk" * bool(stream) if method == "chat" else "text_completion"
+    kind = "text_completion"
+    if method == "chat":
+        kind = "chat.completion.chunk" if stream else "chat.completion"
     prefix = "chatcmpl" if method == "chat" else "cmpl"
     head = {
         "id": f"{prefix}-{call.id}",

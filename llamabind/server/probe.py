@@ -10,6 +10,8 @@ _CHILD_FAILURES = (lb.WorkerCrashedError, lb.ModelLoadError, lb.BackendError)
 
 
 class Probe:
+    """The latest news of an isolated engine's child."""
+
     def __init__(self, engine: lb.IsolatedEngine) -> None:
         self._engine = engine
         self._failed = False

@@ -15,6 +15,8 @@ _ANTHROPIC_TYPES = {
 
 
 class Problem(Exception):
+    """A refusal or a failure, as the client is to see it."""
+
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
     ) -> None:

@@ -26,6 +26,8 @@ _TICK = 0.25  # seconds between the keeper's looks at delays and idle times
 
 
 class Registry:
+    """Lends the models to requests, and has a thread load and unload them."""
+
     def __init__(
         self, models: Mapping[str, Any], budget: int | None, idle: float | None, max_requests: int
     ) -> None:

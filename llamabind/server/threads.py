@@ -17,6 +17,8 @@ _SIZES = (_SMALL, 256 << 10, 4 << 20)  # the largest of each class but the last
 
 
 class Threads:
+    """Small pools, kept apart so that slow work of one kind or size holds up no other."""
+
     def __init__(self) -> None:
         self._pools: dict[tuple[str, int], ThreadPoolExecutor] = {}
         self._lock = threading.Lock()

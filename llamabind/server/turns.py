@@ -17,6 +17,8 @@ from llamabind.server.entry import Entry
 
 
 class State(Enum):
+    """Where a request stands with its model."""
+
     OUTSIDE = auto()
     WAITING = auto()
     USING = auto()
@@ -37,6 +39,8 @@ class Ticket:
 
 
 class Turns:
+    """The queue of requests whose models are not loaded, in order of arrival."""
+
     def __init__(self, entries: Iterable[Entry], budget: int | None) -> None:
         self._entries, self._budget = [entry for entry in entries if entry.spec], budget
         self.waiting: list[Ticket] = []

@@ -19,6 +19,8 @@ _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Where a tensor lies in a safetensors file."""
+
     path: Path
     offset: int
     dtype: str
@@ -34,6 +36,8 @@ class StoredTensor:
 
 
 class Checkpoint:
+    """A model as transformers saves it."""
+
     def __init__(self, repository: Folder, weights: list[str]) -> None:
         self.repository, self._weights = repository, weights
         self.config: dict[str, Any] = self.json("config.json")

@@ -20,6 +20,8 @@ _NUMPY = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 
 @dataclass
 class _Pending:
+    """A tensor that is still to be read and written."""
+
     name: str
     shape: tuple[int, ...]
     read: Callable[[int, int], NDArray[np.float32]]
@@ -44,6 +46,8 @@ class _Pending:
 
 
 class Output:
+    """Collects metadata and tensors, and writes them as one GGUF."""
+
     def __init__(self, checkpoint: Checkpoint, architecture: gguf.MODEL_ARCH, layers: int) -> None:
         if not 0 < layers <= 512:
             raise checkpoint.unsupported(f"it has {layers} layers")
