@@ -86,10 +86,23 @@ def page():
         about = inspect.getdoc(thing) or ""
         if dataclasses.is_dataclass(thing) and about.startswith(f"{thing.__name__}("):
             about = ""
+        about, _, described = about.partition("Args:\n")
+        entries = [
+            " ".join(entry.split()) for entry in re.split(r"\n(?=    \w)", described) if entry
+        ]
+        if name.startswith("lb.IsolatedEngine") or name.endswith(".chat_tokens"):
+            entries = []  # as for `Engine`, and for `chat`
+        entries = [re.sub(r"^(\w+):", r"- `\1`:", entry) for entry in entries]
         if member:
-            text += f"\n- `{call.removeprefix(name.rpartition('.')[0])}`{': ' * bool(about)}{' '.join(about.split())}"
+            text += f"\n- `{call.removeprefix(name.rpartition('.')[0])}`: {' '.join(about.split())}"
+            text += "".join(f"\n  {entry}" for entry in entries)
         else:
-            text += f"\n\n## {name}\n\n" + f"`{call}`\n\n" * bool(listed) + f"{about}\n"
+            text += f"\n\n## {name}\n\n"
+            if listed:
+                text += f"`{call}`\n\n"
+            text += f"{about.strip()}\n\n" + "".join(f"{entry}\n" for entry in entries)
+            if entries and isinstance(thing, type):
+                text += "\nIts members:\n"
     return re.sub(r"\n{3,}", "\n\n", text).rstrip() + "\n"
 
 

@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 
 import llamabind as lb
+from llamabind.engine.frontend import dispatcher_of
 from llamabind.engine.reply import Status
 from llamabind.samplers import Greedy
 
@@ -169,6 +170,10 @@ def until(condition, patience=60, pause=0.02):
     while not condition():
         assert time.monotonic() < deadline, "it did not happen"
         time.sleep(pause)
+
+
+def worker_of(llm):
+    return dispatcher_of(llm).worker
 
 
 def prepared(generations):

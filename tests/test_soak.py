@@ -16,7 +16,7 @@ import pytest
 import llamabind as lb
 from llamabind.server import create_app
 from tests import checkpoints
-from tests.support import fresh_logprobs, serving, until
+from tests.support import fresh_logprobs, serving, until, worker_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 TEMPLATE = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
@@ -96,7 +96,7 @@ def test_soak(tmp_path, caplog):
                 outcomes.update(pool.map(lambda n: request(n, http), numbers))
             for llm in (here, child):
                 until(lambda: llm.stats().active + llm.stats().queued == 0)  # noqa: B023
-            until(lambda: not any(slot.busy for slot in here._worker.cache.slots))
+            until(lambda: not any(slot.busy for slot in worker_of(here).cache.slots))
             return usage()
 
         warm, end = run(range(2000)), run(range(2000, 10_000))

@@ -50,7 +50,7 @@ def check_choice(choice: AdapterChoice, names: Collection[str]) -> dict[str, flo
 
 
 class Adapters:
-    """The model frees its adapters itself."""
+    """A model's loaded adapters, which it frees itself."""
 
     def __init__(self, model: Any, headers: Mapping[str, Header]) -> None:
         self.ids: dict[str, str] = {}

@@ -76,7 +76,7 @@ def _c_strings(texts: Iterable[str]) -> list[Any]:
 
 
 class Chain:
-    """Freed when dropped, which is safe after the model is. Callers keep the model alive to use it."""
+    """Sampler steps with their state. It is freed when dropped, which is safe after the model is."""
 
     def __init__(
         self, weights: Weights, steps: Iterable[s.Step], stop: StopFlag | None = None
@@ -104,18 +104,21 @@ class Chain:
 
     def draw(self, logits: NDArray[np.float32]) -> int:
         draw = ffi.new("lb_draw *", {"sampler": self.raw, "grammar": True, "n_top": -1})
-        self._raised.clear()  # a Ctrl-C may have kept the last draw from `check`
+        self._raised.clear()  # a Ctrl-C may have kept the last draw from `error`
         lib.lb_draw_from(draw, ffi.from_buffer("float[]", logits), len(logits))
-        self.check(draw.status)
+        if draw.status != lib.LB_OK:
+            raise self.error(draw.status)
         return int(draw.token)
 
-    def check(self, status: int) -> None:
-        """Raise what a draw with this chain failed with."""
+    def error(self, status: int) -> BaseException:
+        """What a draw with this chain failed with."""
         if self._raised:
-            raise self._raised.pop()
-        if status != lib.LB_OK:
-            kind = InvalidInputError if status == lib.LB_INVALID else NativeError
-            raise kind(f"Could not sample: {native.text(lib.lb_sampler_error(self.raw)).strip()}")
+            return self._raised.pop()
+        kind = InvalidInputError if status == lib.LB_INVALID else NativeError
+        return kind(f"Could not sample: {native.text(lib.lb_sampler_error(self.raw)).strip()}")
+
+    def free(self) -> None:
+        ffi.release(self.raw)
 
     def _add(self, step: s.Step) -> Any:
         if isinstance(step, s.Custom):

@@ -24,6 +24,8 @@ _WINDOW = 65_536  # characters in one search, during which `re` holds the GIL
 
 
 class Escaper:
+    """Hides control tokens' text from a template, and tokenizes what the template made of it."""
+
     def __init__(self, vocab: Vocab) -> None:
         self._vocab = vocab
         control = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN

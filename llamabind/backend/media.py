@@ -1,7 +1,7 @@
 """Images and audio as parts of a prompt.
 
-Each chunk of embeddings stands in the token list as copies of a negative number made from its
-content's hash, so the prefix cache needs to know nothing about it. With M-RoPE a chunk takes fewer
+Each block of embeddings stands in the token list as copies of a negative number made from its
+content's hash, so the prefix cache needs to know nothing about it. With M-RoPE a block takes fewer
 positions than cells; the cells that take none are the odd numbers.
 """
 
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from llamabind.backend.projector import Projector
 from llamabind.capi import ffi, lib
-from llamabind.engine.request.attachments import Attachment
 from llamabind.errors import InvalidInputError
 from llamabind.runtime import native
 
@@ -19,21 +18,21 @@ MAX_SECONDS = 1800
 
 
 class Block(NamedTuple):
-    """A chunk that is evaluated whole."""
+    """Embeddings that are evaluated whole."""
 
     length: int
     projector: Any
-    chunk: Any
-    owner: Any  # keeps `chunk` alive
+    raw: Any
+    owner: Any  # keeps `raw` alive
 
 
-def expand(projector: Projector, attachment: Attachment, blocks: dict[int, Block]) -> list[int]:
-    """The attachment's tokens. Its blocks go into `blocks`, under their first token."""
-    raw, data = projector.open(), attachment.data
-    chunks = lib.lb_media_chunks(raw, data, len(data), attachment.audio, MAX_PIXELS, MAX_SECONDS)
+def expand(projector: Projector, data: bytes, audio: bool, blocks: dict[int, Block]) -> list[int]:
+    """The tokens of an image or a sound. Its blocks go into `blocks`, under their first token."""
+    raw = projector.open()
+    chunks = lib.lb_media_chunks(raw, data, len(data), audio, MAX_PIXELS, MAX_SECONDS)
     if not chunks:
         raise InvalidInputError(
-            f"The {'audio' if attachment.audio else 'image'} cannot be used: {native.reason()}."
+            f"The {'audio' if audio else 'image'} cannot be used: {native.reason()}."
         )
     chunks = ffi.gc(chunks, lib.mtmd_input_chunks_free)
     digest, tokens = hashlib.sha256(projector.fingerprint.encode() + data), []

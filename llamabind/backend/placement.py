@@ -25,6 +25,8 @@ class Placement:
         tensor_split: Sequence[float] | None = None,
         cpu_experts: bool | int = False,
         rpc: Sequence[str] = (),
+        vocab_only: bool = False,
+        mtp: bool = False,
     ) -> None:
         checks.choice("split_mode", split_mode, ("layer", "row", "tensor"))
         if not isinstance(cpu_experts, bool):
@@ -33,6 +35,8 @@ class Placement:
         self.params = params = ffi.new(
             "struct llama_model_params *", lib.llama_model_default_params()
         )
+        params.vocab_only = checks.flag("vocab_only", vocab_only)
+        params.load_mtp = checks.flag("mtp", mtp)
         self._arrays: list[Any] = []
         # Whether we may choose what goes to the GPUs.
         self.flexible = (

@@ -16,6 +16,8 @@ from llamabind.runtime.lifetime import Lifetime
 
 
 class Projector:
+    """Finds and loads the projector on first use. The model's `life` frees it."""
+
     def __init__(
         self, life: Lifetime, model: Any, placement: Placement, find: Callable[[], Path | None]
     ) -> None:

@@ -8,8 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamabind.backend.adapters import Blend
-from llamabind.backend.settings import MAX_N_CTX
-from llamabind.backend.weights import Weights
+from llamabind.backend.chain import Chain
+from llamabind.backend.media import Block
+from llamabind.backend.settings import Settings
+from llamabind.backend.stopping import StopFlag
+from llamabind.backend.weights import Kind, Weights
 from llamabind.capi import ffi, lib
 from llamabind.errors import InvalidInputError, NativeError
 from llamabind.runtime import host, native
@@ -28,13 +31,46 @@ class NotFinite(NativeError):
     """The step ran to its end, and gave NaN or infinities. They are gone from the cache."""
 
 
+class Draw(NamedTuple):
+    """One use of a row of logits. `n_top` asks for a log-probability, and that many alternatives."""
+
+    token: int | None = None
+    chain: Chain | None = None
+    mask: bytes | None = None  # a bit for each token that the chain may pick
+    grammar: bool = False  # whether the chain's grammars apply
+    n_top: int | None = None
+
+    @classmethod
+    def likeliest(cls) -> "Draw":
+        return cls()
+
+    @classmethod
+    def given(cls, token: int, n_top: int | None) -> "Draw":
+        return cls(token, n_top=n_top)
+
+    @classmethod
+    def sampled(cls, chain: Chain, mask: bytes | None, grammar: bool, n_top: int | None) -> "Draw":
+        return cls(None, chain, mask, grammar, n_top)
+
+
+class Drawn(NamedTuple):
+    """What came of a `Draw`. With an `error`, the token means nothing."""
+
+    row: int  # among the step's logits, for `Runner.draw`
+    token: int
+    logprob: float | None = None
+    top: Sequence[tuple[int, float]] = ()
+    error: BaseException | None = None
+
+
 class Span(NamedTuple):
-    """Consecutive tokens of a sequence, of which the last `n_outputs` give logits."""
+    """Consecutive tokens of a sequence. The last `n_outputs` give logits, and `draws` read those in order."""
 
     seq: int
     pos: int
     tokens: list[int]
     n_outputs: int
+    draws: Sequence[Draw] = ()
 
 
 def packed(spans: Sequence[Span]) -> tuple[list[tuple[int, ...]], int, list[int]]:
@@ -43,23 +79,60 @@ def packed(spans: Sequence[Span]) -> tuple[list[tuple[int, ...]], int, list[int]
     return shapes, len(shapes), [token for span in spans for token in span.tokens]
 
 
+class _NativeDraws:
+    """Draws as the shim's array, with the buffers that it points to."""
+
+    def __init__(self, wanted: Sequence[tuple[int, Draw]]) -> None:
+        self._wanted = wanted
+        self._fields = [self._describe(row, draw) for row, draw in wanted]
+        self.raw = ffi.new("lb_draw[]", self._fields)
+
+    @staticmethod
+    def _describe(row: int, draw: Draw) -> dict[str, Any]:
+        return {
+            "output": row,
+            "sampler": draw.chain.raw if draw.chain else ffi.NULL,
+            "mask": ffi.NULL if draw.mask is None else ffi.from_buffer("uint32_t[]", draw.mask),
+            "grammar": draw.grammar,
+            "token": -1 if draw.token is None else draw.token,
+            "n_top": -1 if draw.n_top is None else draw.n_top,
+            "top": ffi.new("lb_logprob[]", draw.n_top) if draw.n_top else ffi.NULL,
+        }
+
+    def results(self) -> list[Drawn]:
+        return [self._result(*pair, raw) for pair, raw in zip(self._wanted, self.raw, strict=True)]
+
+    @staticmethod
+    def _result(row: int, draw: Draw, raw: Any) -> Drawn:
+        if raw.status != lib.LB_OK:
+            unusable = NativeError("The model gave no usable logits; its weights may be damaged.")
+            return Drawn(row, 0, error=draw.chain.error(raw.status) if draw.chain else unusable)
+        if draw.n_top is None:
+            return Drawn(row, raw.token)
+        best = [raw.top[i] for i in range(draw.n_top)]
+        top = [(entry.token, entry.logprob) for entry in best if entry.token >= 0]
+        return Drawn(row, raw.token, raw.logprob, top)
+
+
 class Runner:
+    """A KV pool with its sequences, and the steps that fill it."""
+
     def __init__(
         self, life: Lifetime, weights: Weights, params: Any, partner: "Runner | None" = None
     ) -> None:
         """Partners take turns on one thread pool, since an idle pool spins for a while."""
         self.weights = weights
         self._blend: Blend = ()
-        self.stop = stop = ffi.new("int32_t *")
-        life.on_close.append(lambda: stop.__setitem__(0, 1))
+        self.stop = stop = StopFlag()  # breaks off the present step
+        life.on_close.append(stop.set)
         cpus = 0 if weights.placement.gpus else host.usable_cpus()
         shared = partner.context if partner else ffi.NULL
         with weights.creating:
-            context = lib.lb_context_new(weights.raw, params[0], stop, cpus, shared)
+            context = lib.lb_context_new(weights.raw, params[0], stop.raw, cpus, shared)
         self.context: Any = context
         if not context:
             raise weights.context_error()
-        life.on_free.append(lambda: (lib.lb_context_free(context), stop))
+        life.on_free.append(lambda: (lib.lb_context_free(context), stop))  # it reads the flag
         native.sync_logs()
 
         self.raw = lib.lb_context_raw(context)
@@ -71,20 +144,55 @@ class Runner:
         self.n_seq: int = params.n_seq_max
         self.n_outputs: int = params.n_outputs_max
         # A table of learned positions has no row past the trained length.
-        learned = not weights.rotary and not weights.recurrent
-        self.max_length: int = min(self.n_ctx, (learned and weights.n_ctx_train) or MAX_N_CTX)
-        # Whether part of a sequence's past is overwritten, so that it cannot simply go back.
+        self.max_length = self.n_ctx
+        if not (weights.rotary or weights.recurrent) and weights.n_ctx_train:
+            self.max_length = min(self.n_ctx, weights.n_ctx_train)
         self.recurrent = weights.recurrent
+        # Whether part of a sequence's past is overwritten, so that it cannot simply go back.
         self.forgets = weights.recurrent or weights.window > 0
         # Even so, it can take back the end of a step in which the sequence had this few tokens.
         self.undoable: int = lib.llama_n_rs_seq(self.raw) + 1 if weights.recurrent else self.n_batch
 
+    @classmethod
+    def for_text(
+        cls, life: Lifetime, weights: Weights, settings: Settings, partner: "Runner | None" = None
+    ) -> "Runner":
+        """A context that generates."""
+        weights.require(Kind.GENERATOR)
+        runner = cls(life, weights, weights.plan(settings), partner)
+        runner.adapt(settings.blend)
+        return runner
+
     def step(
-        self, spans: Sequence[Span], draws: Any = (), logits: NDArray[np.float32] | None = None
-    ) -> None:
-        """Run one batch. After a failure other than `PoolFull`, see `spoilt_by`."""
+        self, spans: Sequence[Span], logits: NDArray[np.float32] | None = None
+    ) -> list[list[Drawn]]:
+        """Run one batch, and make each span's draws. With `logits`, every row is copied there.
+
+        After a failure other than `PoolFull`, see `spoilt_by`.
+        """
+        wanted: list[tuple[int, Draw]] = []
+        row = 0
+        for span in spans:
+            wanted += enumerate(span.draws, row)
+            row += span.n_outputs
+        draws = _NativeDraws(wanted)
         out = ffi.NULL if logits is None else ffi.from_buffer("float[]", logits)
-        self.check(lib.lb_step(self.context, *packed(spans), draws, len(draws), out))
+        self.check(lib.lb_step(self.context, *packed(spans), draws.raw, len(wanted), out))
+        drawn = iter(draws.results())
+        return [[next(drawn) for _ in span.draws] for span in spans]
+
+    def draw(self, row: int, draw: Draw) -> Drawn:
+        """Another draw from a row of the last step. Raises its error."""
+        draws = _NativeDraws([(row, draw)])
+        lib.lb_draw_from(draws.raw, lib.lb_logits(self.context, row), self.weights.vocab.size)
+        [drawn] = draws.results()
+        if drawn.error:
+            raise drawn.error
+        return drawn
+
+    def step_block(self, seq: int, pos: int, block: Block) -> None:
+        """Encode part of an image or a sound, and append it to a sequence."""
+        self.check(lib.lb_media_step(self.context, block.projector, block.raw, seq, pos))
 
     def adapt(self, blend: Blend) -> None:
         if blend != self._blend:

@@ -1,27 +1,21 @@
-"""Context options, and what a context with them would cost."""
+"""The options of a context."""
 
 import dataclasses
-import logging
-import os
-import struct
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from llamabind import checks
 from llamabind.backend.adapters import Blend
-from llamabind.backend.placement import Placement
 from llamabind.capi import ffi, lib
-from llamabind.errors import InvalidInputError, ModelLoadError, NativeError
-from llamabind.files.header import Header
-from llamabind.runtime import host, native
+from llamabind.errors import InvalidInputError
+from llamabind.runtime import host
 
 KVType = Literal["f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
 DEFAULT_N_CTX = 8192
 MAX_N_CTX = 1 << 24
 MAX_SEQUENCES = 256
 CELL_BLOCK = 256  # llama.cpp rounds the pool up to this
-_IMPOSSIBLE_GRAPH = "its header is wrong"  # how native/graph_check.cpp begins a refusal
 
 
 @dataclass(frozen=True)
@@ -43,6 +37,8 @@ class RopeScaling:
 
 @dataclass(frozen=True)
 class Settings:
+    """A context's options, checked."""
+
     n_ctx: int | None = None
     n_seq: int = 1
     threads: int | None = None
@@ -76,7 +72,7 @@ class Settings:
 
     def params(self, n_ctx: int) -> Any:
         params = ffi.new("struct llama_context_params *", lib.llama_context_default_params())
-        params.n_ctx = -(-n_ctx // CELL_BLOCK) * CELL_BLOCK
+        params.n_ctx = math.ceil(n_ctx / CELL_BLOCK) * CELL_BLOCK
         params.n_batch = min(self.n_batch or max(2048, self.n_ubatch or 0), params.n_ctx)
         params.n_ubatch = min(self.n_ubatch or 512, params.n_batch)
         params.n_seq_max = self.n_seq
@@ -84,7 +80,8 @@ class Settings:
         params.n_outputs_max = min(max(self.n_seq, 64), params.n_batch)
         params.n_threads = params.n_threads_batch = self.threads or host.default_threads()
         params.type_k = params.type_v = getattr(lib, f"GGML_TYPE_{self.kv_type.upper()}")
-        params.ctx_type = lib.LLAMA_CONTEXT_TYPE_MTP if self.heads else params.ctx_type
+        if self.heads:
+            params.ctx_type = lib.LLAMA_CONTEXT_TYPE_MTP
         params.n_rs_seq = self.earlier_states
         params.kv_unified = True
         params.swa_full = False
@@ -103,67 +100,3 @@ class Settings:
         """The options that change what a KV cache holds for the same tokens."""
         scaling = self.rope_scaling and dataclasses.astuple(self.rope_scaling)
         return [self.kv_type, self.flash_attention, scaling, self.rope_freq_base, *self.blend]
-
-
-def c_paths(headers: Sequence[Header]) -> list[Any]:
-    return [ffi.new("char[]", os.fsencode(header.path)) for header in headers]
-
-
-def default_n_ctx(header: Header) -> int:
-    trained = header.key("context_length")
-    return (
-        min(trained, DEFAULT_N_CTX) if isinstance(trained, int) and trained > 0 else DEFAULT_N_CTX
-    )
-
-
-def fit(headers: Sequence[Header], placement: Placement) -> None:
-    """Keep on the GPUs only as much of the model as leaves room for the default context."""
-    if not (placement.gpus and placement.flexible) or placement.params.vocab_only:
-        return
-    paths, context = c_paths(headers), Settings().params(default_n_ctx(headers[0]))
-    split = placement.keep("float[]", lib.llama_max_devices())
-    overrides = placement.keep(
-        "struct llama_model_tensor_buft_override[]", lib.llama_max_tensor_buft_overrides()
-    )
-    if lib.lb_fit(paths, len(paths), placement.params, context[0], split, overrides) != lib.LB_OK:
-        # Loading is tried anyway, and gives the better error if the file is at fault.
-        logging.getLogger("llamabind").warning(
-            "Could not fit the model to the GPUs: %s", native.reason()
-        )
-
-
-def measure(
-    headers: Sequence[Header], placement: Placement, params: Any
-) -> dict[str, tuple[int, ...]]:
-    """Bytes of weights, cache and compute buffers on each device, without allocating them."""
-    paths, packed = c_paths(headers), ffi.new("lb_fields *")
-    status = lib.lb_measure(paths, len(paths), placement.params, params, packed)
-    if status != lib.LB_OK:
-        reason = native.reason()
-        if status != lib.LB_INVALID:
-            raise NativeError(f"Could not plan a context: {reason}")
-        raise fault_of_file(headers, placement, reason) or InvalidInputError(
-            f"Could not plan a context with these options: {reason}"
-        )
-    places: dict[str, tuple[int, ...]] = {}
-    rows = native.fields(packed)
-    for device, sizes in zip(rows[::2], rows[1::2], strict=True):
-        name = placement.our_name(device)
-        pairs = zip(places.get(name, (0, 0, 0)), struct.unpack("3q", sizes), strict=True)
-        places[name] = tuple(a + b for a, b in pairs)
-    return places
-
-
-def fault_of_file(
-    headers: Sequence[Header], placement: Placement, reason: str
-) -> ModelLoadError | None:
-    """The error for a context that failed for `reason`, unless plainer options would have worked."""
-    if _IMPOSSIBLE_GRAPH not in reason:
-        paths, params = c_paths(headers), Settings().params(CELL_BLOCK)
-        packed = ffi.new("lb_fields *")
-        if lib.lb_measure(paths, len(paths), placement.params, params, packed) != lib.LB_INVALID:
-            return None
-    return ModelLoadError(
-        f"{headers[0].path} cannot be run: {reason}. "
-        "The file may be damaged: download or convert it again."
-    )

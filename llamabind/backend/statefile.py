@@ -30,6 +30,8 @@ Blob = NDArray[np.uint8]
 
 
 class State(NamedTuple):
+    """A saved file that has passed its checks."""
+
     header: dict[str, Any]
     sequences: list[list[int]]
     blobs: list[Blob]  # views of the mapped file

@@ -13,6 +13,9 @@ class StopFlag:
     def set(self) -> None:
         self.raw[0] = 1
 
+    def clear(self) -> None:
+        self.raw[0] = 0
+
     def check(self) -> None:
         if self.raw[0]:
             raise CancelledError("The request has ended.")

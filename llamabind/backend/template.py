@@ -10,7 +10,6 @@ from llamabind.backend.escaping import Escaper, Part
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.weights import Weights
 from llamabind.capi import ffi, lib
-from llamabind.engine.request.messages import Message
 from llamabind.errors import InvalidInputError, NativeError
 from llamabind.runtime import native
 
@@ -18,13 +17,17 @@ _OURS = ("messages", "tools", "bos_token", "eos_token", "add_generation_prompt")
 
 
 class Parsed(NamedTuple):
+    """An answer so far, taken apart."""
+
     content: str
     reasoning: str
     calls: list[tuple[str, ...]]  # id, name, arguments
 
 
-@dataclass
+@dataclass(frozen=True)
 class Format:
+    """How a template wants one answer to be written, and upstream's parser for that."""
+
     parser: Any
     opening: str  # the end of the prompt, from where the assistant's turn begins
     thinks: bool
@@ -50,7 +53,7 @@ class Format:
 
 
 class Template:
-    """Callers keep the model alive."""
+    """Compiled Jinja, which renders messages so that their text stays text."""
 
     def __init__(self, weights: Weights, source: str | None, stop: StopFlag | None = None) -> None:
         stop = stop or StopFlag()
@@ -77,7 +80,7 @@ class Template:
 
     def render(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[dict[str, Any]],
         *,
         tools: Sequence[dict[str, Any]] = (),
         forced: bool = False,

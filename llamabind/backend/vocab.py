@@ -15,6 +15,8 @@ MAX_SPECIAL_TOKENS = 40_000  # in one text; llama.cpp takes quadratic time over 
 
 
 class Vocab:
+    """A model's tokenizer, and what it knows of each token."""
+
     def __init__(self, model: Any) -> None:
         self._model = model
         self.raw = lib.llama_model_get_vocab(model)
@@ -79,16 +81,29 @@ class Vocab:
             self._endings[token] = lib.llama_vocab_is_eog(self.raw, token)
         return self._endings[token]
 
-    def table(self) -> tuple[Any, NDArray[np.int32]]:
+    def _table(self) -> tuple[Any, NDArray[np.int32]]:
         """Every token's bytes, as `lb_fields`, and every token's attributes."""
         pieces, attributes = ffi.new("lb_fields *"), np.zeros(self.size, np.int32)
         status = lib.lb_pieces(self._model, pieces, ffi.from_buffer("int32_t[]", attributes))
         native.check(status, "read the vocabulary")
         return pieces, attributes
 
+    def pieces(self) -> list[bytes]:
+        """Every token's bytes, with control tokens written out."""
+        return native.fields(self._table()[0])
+
+    def not_text(self) -> list[int]:
+        """The control tokens, and those that end a generation."""
+        kinds = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN | lib.LB_ATTR_EOG
+        return list(np.flatnonzero(self.attributes & kinds).tolist())
+
+    def tokenizer_addresses(self) -> tuple[int, int]:
+        """For a native library: a function shaped like `llama_tokenize`, and its first argument."""
+        return int(ffi.cast("uintptr_t", lib.lb_tokenize)), int(ffi.cast("uintptr_t", self._model))
+
     @functools.cached_property
     def attributes(self) -> NDArray[np.int32]:
-        return self.table()[1] if self.has_text else np.zeros(self.size, np.int32)
+        return self._table()[1] if self.has_text else np.zeros(self.size, np.int32)
 
     @functools.cached_property
     def endings(self) -> list[int]:
@@ -104,6 +119,17 @@ class Vocab:
     def begin(self, tokens: list[int]) -> list[int]:
         """The tokens behind exactly one BOS, if the model wants one."""
         return tokens if tokens[:1] == self.start else self.start + tokens
+
+    @functools.cached_property
+    def closing(self) -> list[int]:
+        """What the tokenizer adds behind a text, such as an encoder's separator."""
+        return self.tokenize("", True, False)[len(self.start) :]
+
+    @property
+    def second_separator(self) -> list[int]:
+        """What RoBERTa's family puts between two texts, after the first one's `closing`."""
+        twice = lib.llama_vocab_get_add_eos(self.raw) and lib.llama_vocab_get_add_sep(self.raw)
+        return [lib.llama_vocab_sep(self.raw)] if twice else []
 
     @functools.cached_property
     def start(self) -> list[int]:

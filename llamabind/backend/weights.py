@@ -1,5 +1,6 @@
 """A loaded llama_model, and what contexts need to know about it."""
 
+import enum
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -7,18 +8,12 @@ from typing import Any
 
 from llamabind.backend.adapters import Adapters
 from llamabind.backend.placement import Placement
+from llamabind.backend.planning import c_paths, default_n_ctx, fault_of_file, fit, measure
 from llamabind.backend.projector import Projector
-from llamabind.backend.settings import (
-    CELL_BLOCK,
-    Settings,
-    c_paths,
-    default_n_ctx,
-    fault_of_file,
-    fit,
-    measure,
-)
+from llamabind.backend.settings import CELL_BLOCK, Settings
+from llamabind.backend.stopping import StopFlag
 from llamabind.backend.vocab import Vocab
-from llamabind.capi import ffi, lib
+from llamabind.capi import lib
 from llamabind.errors import BackendError, Error, InvalidInputError, ModelLoadError
 from llamabind.files.head_counts import refuse_headless
 from llamabind.files.header import Header, fingerprint
@@ -29,18 +24,30 @@ from llamabind.runtime.lifetime import Lifetime
 _RANKING_HEAD = {"cls.weight", "cls.output.weight"}
 
 
-def kind_of(headers: list[Header]) -> str:
+class Kind(enum.Enum):
+    """What a model is for. The values are for messages."""
+
+    GENERATOR = "a text generator"
+    EMBEDDER = "an embedding model"
+    RERANKER = "a reranker"
+    DIFFUSION = "a diffusion model"
+    ENCODER_DECODER = "a model with an encoder, such as T5"
+
+
+def kind_of(headers: list[Header]) -> Kind:
     """What a model is for, as far as its header tells."""
     pooling, encoder = headers[0].key("pooling_type"), headers[0].key("attention.causal") is False
     has_head = any(tensor.name in _RANKING_HEAD for header in headers for tensor in header.tensors)
     if pooling == lib.LLAMA_POOLING_TYPE_RANK or (encoder and has_head):
-        return "a reranker"
+        return Kind.RERANKER
     if encoder or pooling in range(lib.LLAMA_POOLING_TYPE_MEAN, lib.LLAMA_POOLING_TYPE_RANK):
-        return "an embedding model"
-    return "a text generator"
+        return Kind.EMBEDDER
+    return Kind.GENERATOR
 
 
 class Weights:
+    """A model in memory, with its vocabulary, adapters and projector. `life` frees it."""
+
     def __init__(
         self,
         life: Lifetime,
@@ -60,7 +67,8 @@ class Weights:
         self.fingerprint = fingerprint(headers)
         fit(headers, placement)
         self.raw = self._load(life)
-        if placement.params.load_mtp and not lib.lb_has_heads(self.raw):
+        self.has_heads: bool = placement.params.load_mtp
+        if self.has_heads and not lib.lb_has_heads(self.raw):
             raise InvalidInputError(
                 f"{headers[0].path.name} has no prediction heads that llama.cpp can run. Use a GGUF "
                 "that was converted with them, or speculate='ngram' in place of 'mtp'."
@@ -81,10 +89,10 @@ class Weights:
         self.rotary: bool = lib.llama_model_rope_type(self.raw) != lib.LLAMA_ROPE_TYPE_NONE
 
     def _load(self, life: Lifetime) -> Any:
-        paths, stop = c_paths(self.headers), ffi.new("int32_t *")
+        paths, stop = c_paths(self.headers), StopFlag()
 
         def load() -> Any:
-            raw = lib.lb_model_load(paths, len(paths), self.placement.params[0], stop)
+            raw = lib.lb_model_load(paths, len(paths), self.placement.params[0], stop.raw)
             if raw:
                 life.on_free.append(lambda: lib.llama_model_free(raw))
                 native.sync_logs()
@@ -100,25 +108,23 @@ class Weights:
                 reason += ". The file may be damaged: download or convert it again."
             raise ModelLoadError(f"Could not load {self.headers[0].path}: {reason}")
 
-        return native.interruptible(load, stop)
+        return native.interruptible(load, stop.set)
 
     @property
-    def kind(self) -> str:
-        """What the model is for, in words for a message."""
+    def kind(self) -> Kind:
         if lib.llama_model_is_diffusion(self.raw):
-            return "a diffusion model"
-        if (kind := kind_of(self.headers)) != "a text generator":
-            return kind
-        if lib.llama_model_has_encoder(self.raw):
-            return "a model with an encoder, such as T5"
-        return "a text generator"
+            return Kind.DIFFUSION
+        kind = kind_of(self.headers)
+        if kind is Kind.GENERATOR and lib.llama_model_has_encoder(self.raw):
+            return Kind.ENCODER_DECODER
+        return kind
 
-    def require(self, kind: str) -> None:
+    def require(self, kind: Kind) -> None:
         name = self.headers[0].path.name
         if self.vocab_only:
             raise InvalidInputError(f"{name} has no weights loaded. Leave out vocab_only=True.")
-        if self.kind != kind:
-            raise InvalidInputError(f"{name} is {self.kind}, and this needs {kind}.")
+        if self.kind is not kind:
+            raise InvalidInputError(f"{name} is {self.kind.value}, and this needs {kind.value}.")
 
     def plan(self, settings: Settings) -> Any:
         """Context parameters that fit in memory. Only a default `n_ctx` is lowered to fit."""
@@ -137,14 +143,17 @@ class Weights:
         # Measuring reads the vocabulary again, so it is skipped where a generous bound fits.
         width = max(lib.llama_model_n_embd(self.raw), 1)
         per_cell = 16 * width * lib.llama_model_n_layer(self.raw) + 512 * params.n_ubatch
-        cells = params.n_ctx + 256 * params.n_seq_max * (1 + params.n_rs_seq) * self.recurrent
+        cells = params.n_ctx
+        if self.recurrent:
+            cells += 256 * params.n_seq_max * (1 + params.n_rs_seq)
         bound = cells * per_cell + 1024 * width * params.n_ubatch
         if self._cache_width() <= 2 * width and bound < min(free.values(), default=1 << 62):
             return None
-        for name, (_, cache, compute) in measure(self.headers, self.placement, params).items():
-            if cache + compute > free.get(name, 1 << 62):
+        for name, use in measure(self.headers, self.placement, params).items():
+            needed = use.kv_cache + use.compute
+            if name in free and needed > free[name]:
                 return (
-                    f"A context of {params.n_ctx:,} tokens needs {cache + compute >> 20:,} MiB on {name}, "
+                    f"A context of {params.n_ctx:,} tokens needs {needed >> 20:,} MiB on {name}, "
                     f"and {free[name] >> 20:,} MiB is available"
                 )
         return None

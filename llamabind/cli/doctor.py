@@ -14,16 +14,14 @@ def command() -> None:
     write(f"llamabind  {lb.__version__}\n")
     write(f"Python     {platform.python_version()} on {platform.platform()}\n")
 
-    from llamabind.capi import _loader, lib
-    from llamabind.runtime import devices, host, native
+    from llamabind.backend import system
+    from llamabind.runtime import devices, host
 
-    write(f"llama.cpp  {_loader.build_info().get('pin')}\n")
-    write(f"libraries  {_loader.folder()}\n")
+    build = system.build()
+    write(f"llama.cpp  {build.pin}\n")
+    write(f"libraries  {build.folder}\n")
     found = lb.devices()
-    variant = next(a.path.stem for a in _loader.attempts if a.backend == "cpu" and not a.problem)
-    features = native.text(lib.llama_print_system_info()).partition("CPU : ")[2]
-    write(f"CPU        variant {variant.partition('ggml-cpu-')[2] or 'native'}: ")
-    write(features.replace(" = 1 |", "").strip() + "\n")
+    write(f"CPU        {system.describe_cpu()}\n")
     write(f"threads    {host.default_threads()}\n\n")
     for backend in ("cpu", *devices.GPU_BACKENDS):
         mine = [device for device in found if device.backend == backend]

@@ -17,27 +17,16 @@ def command(host: str, port: int, device: str, threads: int | None) -> None:
 
     The protocol has no authentication or encryption: whoever can connect can control this process.
     """
-    from llamabind.capi import ffi
-    from llamabind.runtime import devices
-    from llamabind.runtime import host as machine
+    from llamabind.backend.system import serve_rpc
+    from llamabind.runtime.host import default_threads
 
-    offered = list(devices.select(device).values()) or [devices.handles()["cpu"]]
-    serve = devices.rpc_function(
-        "start_server", "void (*)(const char *, const char *, size_t, size_t, ggml_backend_dev_t *)"
-    )
     if not is_loopback(host):
         click.echo(
             f"Warning: anyone who can reach {host}:{port} can control this process.", err=True
         )
     address = "127.0.0.1" if host == "localhost" else host
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the call below never returns to Python
-    serve(
-        f"{address}:{port}".encode(),
-        ffi.NULL,
-        threads or machine.default_threads(),
-        len(offered),
-        offered,
-    )
+    serve_rpc(f"{address}:{port}", device, threads or default_threads())
     raise click.ClickException(
         f"Could not listen on {host}:{port}. Check the address, and that the port is free."
     )

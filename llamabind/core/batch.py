@@ -21,7 +21,11 @@ class Batch:
         seq: int = 0,
         logits: Literal["last", "all", "none"] = "last",
     ) -> list[int]:
-        """Append tokens to sequence `seq`. Returns the indices for `ctx.logits` and `ctx.sample`."""
+        """Append `tokens` to sequence `seq`. Returns the indices for `ctx.logits` and `ctx.sample`.
+
+        Args:
+            logits: Which of the tokens give logits: "last", "all" or "none".
+        """
         ids, seq = checks.tokens(tokens), checks.integer("seq", seq)
         outputs = {"last": 1, "all": len(ids), "none": 0}
         n_outputs = outputs[checks.choice("logits", logits, outputs)]
@@ -32,6 +36,7 @@ class Batch:
         return list(range(self._n_outputs - n_outputs, self._n_outputs))
 
     def clear(self) -> None:
+        """Empty it, to fill it again."""
         self._parts, self._n_outputs = [], 0
 
     def __len__(self) -> int:

@@ -50,14 +50,12 @@ class Context(Handle):
         self._model, self._weights, self._settings = model, weights, settings
         self._stream: tuple[object, int] | None = None  # the open stream, and its thread
         self._life = Lifetime("Context", model._life)
-        self._runner = self._life.build(self._new_runner)
+        self._runner = self._life.build(lambda: Runner.for_text(self._life, weights, settings))
         self._held = Sequences(self._runner)
 
-    def _new_runner(self) -> Runner:
-        self._weights.require("a text generator")
-        runner = Runner(self._life, self._weights, self._weights.plan(self._settings))
-        runner.adapt(self._settings.blend)
-        return runner
+    def _describe(self) -> str:
+        held = sum(map(len, self._held.tokens))
+        return f"n_ctx={self.n_ctx}, n_seq={self.n_seq}, holding {held} tokens"
 
     @property
     def n_ctx(self) -> int:
@@ -67,34 +65,40 @@ class Context(Handle):
 
     @property
     def n_seq(self) -> int:
+        """The number of sequences. Their ids count from 0."""
         self._life.check()
         return self._runner.n_seq
 
     @property
     def memory(self) -> Memory:
+        """The sequences, to read, shorten or copy."""
         self._life.check()
         return Memory(self._use, self._held)
 
     @_exclusive
     def decode(self, tokens_or_batch: Iterable[int] | Batch) -> None:
-        """Evaluate a batch, or append tokens to sequence 0. After an error nothing was added."""
-        held = self._held
-        if not isinstance(batch := tokens_or_batch, Batch):
-            tokens, batch = batch, Batch()
-            batch.add(tokens)
+        """Evaluate `tokens_or_batch`: a `Batch`, or tokens for sequence 0. An error adds nothing."""
+        if isinstance(tokens_or_batch, Batch):
+            batch = tokens_or_batch
+        else:
+            batch = Batch()
+            batch.add(tokens_or_batch)
         if not batch._parts:
             raise InvalidInputError("The batch is empty. Add tokens to it first.")
-        size = self._weights.vocab.size
-        self._append([(check_seq(held, s), checks.tokens(t, size), n) for s, t, n in batch._parts])
+        parts = [
+            (check_seq(self._held, seq), checks.tokens(tokens, self._weights.vocab.size), n_outputs)
+            for seq, tokens, n_outputs in batch._parts
+        ]
+        self._append(parts)
 
     @_exclusive
     def logits(self, index: int = -1) -> NDArray[np.float32]:
-        """A copy of one output of the last decode: a score for each token of the vocabulary."""
+        """A copy of output number `index` of the last decode: a score for each token there is."""
         return self._row(index).copy()
 
     @_exclusive
     def sample(self, sampler: Sampler, index: int = -1) -> int:
-        """Pick a token from one output of the last decode. The sampler records it."""
+        """Pick a token from output number `index` of the last decode. `sampler` records it."""
         return self._sample(self._check_sampler(sampler), index)
 
     @_exclusive
@@ -106,9 +110,13 @@ class Context(Handle):
         max_tokens: int | None = None,
         parse_special: bool = False,
     ) -> Generator[str, None, None]:
-        """Append `prompt` to sequence 0 and yield what follows, greedily unless given a sampler.
+        """Append `prompt` to sequence 0 and yield the text that follows, until it ends or is full.
 
-        It ends at an end-of-generation token, at `max_tokens` or when the context is full.
+        Args:
+            prompt: Text or token ids. An empty one continues what the context holds.
+            sampler: By default it picks the likeliest token.
+            max_tokens: The most tokens to write.
+            parse_special: Whether the text of a control token becomes that token.
         """
         held = self._held
         vocab = self._weights.vocab
@@ -128,7 +136,7 @@ class Context(Handle):
 
     @_exclusive
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write every sequence to a file, atomically."""
+        """Write every sequence to the file `path`, atomically."""
         held = self._held
         used = max((seq + 1 for seq, tokens in enumerate(held.tokens) if tokens), default=0)
         follows = held.continues_first or held.logits_due
@@ -146,7 +154,7 @@ class Context(Handle):
 
     @_exclusive
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Replace every sequence with those in a saved file. After an error nothing has changed."""
+        """Replace every sequence with those saved at `path`. After an error nothing has changed."""
         held = self._held
         settings = self._settings.cache_format()
         state = statefile.read(checks.path("path", path), self._weights, settings, "context")
@@ -177,13 +185,13 @@ class Context(Handle):
     def _append(self, parts: list[tuple[int, list[int], int]]) -> None:
         held = self._held
         work = sum(len(t) + len(held.tokens[seq]) - held.cached[seq] for seq, t, _ in parts)
-        self._runner.stop[0] = 0
+        self._runner.stop.clear()
         self._life.check()  # after the line above, which may have undone close()'s signal
         try:
             if work <= _QUICK:
                 held.append(parts)
             else:
-                native.interruptible(lambda: held.append(parts), self._runner.stop)
+                native.interruptible(lambda: held.append(parts), self._runner.stop.set)
         except Stopped:
             self._life.check()
             raise
@@ -192,7 +200,8 @@ class Context(Handle):
         held = self._held
         if held.logits_due:  # loaded state whose logits this engine cannot use
             self._append([(0, [], 1)])
-        if not (rows := len(held.logits)):
+        rows = len(held.logits)
+        if not rows:
             raise InvalidInputError("There are no logits. Decode a token that asks for them first.")
         row: NDArray[np.float32] = held.logits[checks.integer("index", index, -rows, rows - 1)]
         return row

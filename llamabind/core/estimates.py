@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from llamabind.backend import planning
 from llamabind.backend.placement import Placement
-from llamabind.backend.settings import KVType, Settings, default_n_ctx, fit, measure
+from llamabind.backend.settings import KVType, Settings
 from llamabind.files.head_counts import refuse_headless
 from llamabind.files.header import read_model
 from llamabind.files.progress import check as check_progress
@@ -21,6 +22,7 @@ class Estimate:
 
     @property
     def total(self) -> int:
+        """The three parts together."""
         return self.weights + self.kv_cache + self.compute
 
 
@@ -36,15 +38,18 @@ def estimate(
     revision: str | None = None,
     progress: bool | None = None,
 ) -> Estimate:
-    """What `Model` and one context with these options would allocate. Reads no weights."""
+    """What a `Model` and one context would allocate. It reads no weights.
+
+    `source`, `device`, `gpu_layers`, `revision` and `progress` are as for `Model`. `n_ctx`, `n_seq`,
+    `kv_type` and `flash_attention` are as for `Model.context`.
+    """
     settings = Settings(n_ctx, n_seq, kv_type=kv_type, flash_attention=flash_attention)
     placement = Placement(device, gpu_layers)
     headers = read_model(locate(source, revision, check_progress(progress)).path(progress))
     refuse_headless(headers)
-    fit(headers, placement)
-    places = measure(
-        headers, placement, settings.params(settings.n_ctx or default_n_ctx(headers[0]))
-    )
+    places = planning.estimate(headers, placement, settings)
+    devices = {
+        name: Estimate(use.weights, use.kv_cache, use.compute) for name, use in places.items()
+    }
     weights, kv_cache, compute = map(sum, zip(*places.values(), strict=True))
-    devices = {name: Estimate(sizes[0], sizes[1], sizes[2]) for name, sizes in places.items()}
     return Estimate(weights, kv_cache, compute, devices)

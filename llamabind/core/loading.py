@@ -1,11 +1,13 @@
 """For classes that take either a `Model` or the source of one."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 from llamabind.backend.placement import SplitMode
+from llamabind.backend.weights import Weights
 from llamabind.core.model import Model
 from llamabind.files.source import Source
+from llamabind.runtime.lifetime import Lifetime
 
 
 class LoadOptions(TypedDict, total=False):
@@ -28,12 +30,24 @@ class LoadOptions(TypedDict, total=False):
     mtp: bool
 
 
-def model_for(given: Model | Source, load: LoadOptions) -> tuple[Model, bool]:
-    """The model, and whether the caller now owns it."""
+class Loaded(NamedTuple):
+    """A model, for an object that is built on it."""
+
+    model: Model
+    weights: Weights
+    model_life: Lifetime
+    life: Lifetime  # the object's. Closing it closes the model too, unless that was given
+
+
+def load_for(what: str, given: Model | Source, load: LoadOptions) -> Loaded:
+    """`what` names the object's class."""
     if not isinstance(given, Model):
-        return Model(given, **load), True
-    if load:
+        model = Model(given, **load)
+    elif load:
         raise TypeError(
             f"Unexpected keyword argument {next(iter(load))!r}: the Model is already loaded."
         )
-    return given, False
+    else:
+        model = given
+    life = Lifetime(what, model._life, owns_parent=model is not given)
+    return Loaded(model, model._weights, model._life, life)

@@ -23,13 +23,13 @@ class Memory:
         self._use, self._held = use, held
 
     def tokens(self, seq: int = 0) -> list[int]:
-        """The tokens that a sequence holds."""
+        """The tokens that sequence `seq` holds."""
         return self._use(lambda: list(self._tokens(seq)))
 
     def remove(
         self, seq: int = 0, start: int = 0, end: int | None = None, *, shift: bool = False
     ) -> None:
-        """Remove the tokens from `start` up to `end`, which defaults to the last.
+        """Remove the tokens of sequence `seq` from `start` up to `end`, which defaults to the last.
 
         Tokens after `end` move up, and are evaluated again by the next decode. `shift=True` moves
         their cache instead, which is quick but keeps a trace of what was removed.
@@ -54,7 +54,7 @@ class Memory:
         self._use(copy)
 
     def keep(self, seq: int) -> None:
-        """Empty every sequence but this one."""
+        """Empty every sequence but `seq`."""
         self._use(lambda: self._held.clear(but=check_seq(self._held, seq)))
 
     def clear(self) -> None:

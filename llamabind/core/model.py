@@ -25,8 +25,23 @@ from llamabind.runtime.lifetime import Handle, Lifetime, keeps_open
 class Model(Handle):
     """A model's weights and vocabulary: read-only, and shared by any number of contexts.
 
-    `source` is a GGUF file, a folder of safetensors, or a hub name `owner/repo[:Q4_K_M]`.
-    docs/core.md explains the options.
+    Args:
+        source: A GGUF file, a folder of safetensors, or a hub name `owner/repo[:Q4_K_M]`.
+        device: "auto", "cpu", "cuda", "vulkan" or "metal", with an optional ":index".
+        gpu_layers: How many layers go to the GPU; -1 is all. By default, as many as fit.
+        revision: A branch, tag or commit, for a hub name.
+        sha256: The digest that the file must have, or one for each shard.
+        vocab_only: Load only the tokenizer.
+        projector: The source of the encoder for images and audio. "auto" finds the model's own.
+        adapters: A dict of name to the source of a LoRA adapter.
+        rpc: "host:port" addresses of workers to spread the layers over.
+        progress: Whether downloads and conversions show a bar. By default, on a terminal.
+        mmap: Map the file instead of reading it.
+        mlock: Keep the weights out of swap.
+        split_mode: How to divide the model among GPUs: by "layer" or by "tensor".
+        tensor_split: Each GPU's share.
+        cpu_experts: Keep mixture-of-experts weights in RAM: True, or those of this many layers.
+        mtp: Load the prediction heads too, for an engine with `speculate="mtp"`.
     """
 
     def __init__(
@@ -50,10 +65,17 @@ class Model(Handle):
         mtp: bool = False,
     ) -> None:
         placement = Placement(
-            device, gpu_layers, mmap, mlock, split_mode, tensor_split, cpu_experts, rpc
+            device,
+            gpu_layers,
+            mmap,
+            mlock,
+            split_mode,
+            tensor_split,
+            cpu_experts,
+            rpc,
+            vocab_only,
+            mtp,
         )
-        placement.params.vocab_only = checks.flag("vocab_only", vocab_only)
-        placement.params.load_mtp = checks.flag("mtp", mtp)
         if projector is not None:
             checks.path("projector", projector)
         digests = None if sha256 is None else check_digests(sha256)
@@ -74,6 +96,9 @@ class Model(Handle):
             lambda: Weights(self._life, headers, placement, adapter_headers, find_projector)
         )
 
+    def _describe(self) -> str:
+        return f"{self.path.name} on {self.device}"
+
     @property
     def _open(self) -> Weights:
         self._life.check()
@@ -91,10 +116,12 @@ class Model(Handle):
 
     @property
     def n_vocab(self) -> int:
+        """The number of tokens. Their ids count from 0."""
         return self._open.vocab.size
 
     @property
     def n_ctx_train(self) -> int:
+        """The length that the model was trained on."""
         return self._open.n_ctx_train
 
     @property
@@ -112,7 +139,12 @@ class Model(Handle):
     def tokenize(
         self, text: str, *, add_special: bool = True, parse_special: bool = False
     ) -> list[int]:
-        """`add_special` adds BOS or EOS as the model wants; `parse_special` reads control tokens."""
+        """The token ids of `text`.
+
+        Args:
+            add_special: Add BOS or EOS, as the model wants.
+            parse_special: Whether the text of a control token becomes that token.
+        """
         flags = (
             checks.flag("add_special", add_special),
             checks.flag("parse_special", parse_special),
@@ -121,13 +153,13 @@ class Model(Handle):
 
     @keeps_open
     def detokenize(self, tokens: Iterable[int], *, special: bool = False) -> str:
-        """`special` writes control tokens out."""
+        """The text of `tokens`. With `special`, control tokens are written out."""
         ids = checks.tokens(tokens, self.n_vocab)
         return self._weights.vocab.detokenize(ids, checks.flag("special", special))
 
     @keeps_open
     def is_eog(self, token: int) -> bool:
-        """Whether the token ends a generation."""
+        """Whether `token` ends a generation."""
         return self._weights.vocab.is_eog(checks.integer("token", token, 0, self.n_vocab - 1))
 
     def context(
@@ -144,7 +176,21 @@ class Model(Handle):
         rope_freq_base: float | None = None,
         adapter: AdapterChoice = None,
     ) -> Context:
-        """A new context, whose `n_seq` sequences share a pool of `n_ctx` tokens."""
+        """A new context: a KV cache, and the threads that fill it.
+
+        Args:
+            n_ctx: The pool of tokens that all sequences share, rounded up to 256. The default is
+                the trained length up to 8,192, less if memory requires.
+            n_seq: The number of sequences, up to 256.
+            threads: CPU threads. The default is the physical cores that the process may use.
+            kv_type: The cache's type: "f16", or a smaller one such as "q8_0".
+            n_batch: Tokens in one native call. Longer inputs are split for you.
+            n_ubatch: Tokens in one pass over the weights.
+            flash_attention: True, False, or None for llama.cpp's choice.
+            rope_scaling: A `RopeScaling`, to run past the trained length.
+            rope_freq_base: The base of the rotary positions, in place of the model's.
+            adapter: The name of one of the model's LoRA adapters, or a dict of name to scale.
+        """
         settings = Settings(
             n_ctx,
             n_seq,
@@ -160,7 +206,7 @@ class Model(Handle):
         return Context(self, self._open, settings)
 
     def sampler(self, *steps: StepLike) -> Sampler:
-        """A new chain of steps from `llamabind.samplers`."""
+        """A new chain of `steps` from `llamabind.samplers`."""
         return Sampler(self, self._open, steps)
 
 

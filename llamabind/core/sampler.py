@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from llamabind import checks
 from llamabind.backend.chain import Chain, StepLike, check_steps
 from llamabind.backend.weights import Weights
-from llamabind.capi import ffi
 from llamabind.runtime.lifetime import Handle, Lifetime
 
 
@@ -14,16 +13,18 @@ class Sampler(Handle):
 
     def __init__(self, model: Handle, weights: Weights, steps: Iterable[StepLike]) -> None:
         self._model, self._weights = model, weights
+        checked = check_steps(steps, weights.vocab.size)
+        self._names = ", ".join(type(step).__name__ for step in checked)
         self._life = Lifetime("Sampler", model._life)
         self._life.survives_fork = True
-        self._chain = self._life.build(
-            lambda: Chain(weights, check_steps(steps, weights.vocab.size))
-        )
-        raw = self._chain.raw
-        self._life.on_free.append(lambda: ffi.release(raw))
+        self._chain = self._life.build(lambda: Chain(weights, checked))
+        self._life.on_free.append(self._chain.free)
+
+    def _describe(self) -> str:
+        return self._names
 
     def accept(self, tokens: Iterable[int]) -> None:
-        """Record tokens that were chosen elsewhere. `Context.sample` records its own."""
+        """Record `tokens` that were chosen elsewhere. `Context.sample` records its own."""
         size = self._weights.vocab.size
         self._life.run(lambda: self._chain.accept(checks.tokens(tokens, size)), alone=True)
 

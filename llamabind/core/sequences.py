@@ -22,6 +22,8 @@ _NO_LOGITS = np.empty((0, 0), np.float32)
 
 
 class Sequences:
+    """A context's tokens, how many of them are cached, and the last logits."""
+
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.tokens: list[list[int]] = [[] for _ in range(runner.n_seq)]
@@ -65,9 +67,9 @@ class Sequences:
         self._unsettled = everything if self.runner.moves_idle_states(ends) else ends
         logits, row = np.empty((n_outputs, n_vocab), np.float32), 0
         try:
-            for piece in self._pieces(self._spans(parts)):
-                self.runner.step(piece, logits=logits[row:])
-                row += sum(span.n_outputs for span in piece)
+            for batch in self._batches(self._spans(parts)):
+                self.runner.step(batch, logits=logits[row:])
+                row += sum(span.n_outputs for span in batch)
         except (PoolFull, Stopped, NativeError) as error:
             for seq in ends if isinstance(error, PoolFull) else self.runner.spoilt_by(error, ends):
                 kept = 0 if self.runner.recurrent else self.cached[seq]
@@ -111,23 +113,23 @@ class Sequences:
                 self.runner.share(other, seq)
                 self.cached[seq] = self.runner.truncate(seq, length)
 
-    def _pieces(self, spans: list[Span]) -> Iterator[list[Span]]:
+    def _batches(self, spans: list[Span]) -> Iterator[list[Span]]:
         """Batches within the context's limits on tokens and outputs."""
-        piece: list[Span] = []
+        batch: list[Span] = []
         room, rows = self.runner.n_batch, self.runner.n_outputs
-        for seq, pos, tokens, n_outputs in spans:
+        for seq, pos, tokens, n_outputs, _ in spans:
             start, silent = 0, len(tokens) - n_outputs
             while start < len(tokens):
                 if not room or not rows:
-                    yield piece
-                    piece, room, rows = [], self.runner.n_batch, self.runner.n_outputs
+                    yield batch
+                    batch, room, rows = [], self.runner.n_batch, self.runner.n_outputs
                 first_output = max(start, silent)
                 end = min(len(tokens), start + room, first_output + rows)
-                piece.append(Span(seq, pos + start, tokens[start:end], max(0, end - first_output)))
+                batch.append(Span(seq, pos + start, tokens[start:end], max(0, end - first_output)))
                 room -= end - start
-                rows -= max(1, piece[-1].n_outputs)  # the shim checks a row of every span
+                rows -= max(1, batch[-1].n_outputs)  # the shim checks a row of every span
                 start = end
-        yield piece
+        yield batch
 
     def _overflow(self, parts: list[tuple[int, list[int], int]]) -> ContextOverflowError:
         return ContextOverflowError(
@@ -171,8 +173,8 @@ class Sequences:
 
     def copy(self, source: int, target: int, end: int) -> None:
         self.edits += 1
-        self.continues_first &= target != 0
-        self.logits_due &= target != 0
+        if target == 0:
+            self.continues_first = self.logits_due = False
         self._unsettled = [target]
         self.runner.share(source, target)
         self.tokens[target], self.cached[target] = self.tokens[source][:end], self.cached[source]

@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 from llamabind import checks
-from llamabind.capi import lib
+from llamabind.backend.pooling import Pooling, cpu_multiplies_bf16, own_pooling
+from llamabind.backend.weights import Kind
 from llamabind.core.loading import LoadOptions
 from llamabind.core.model import Model
+from llamabind.docstrings import also_takes
 from llamabind.embed.encoder import Encoder
 from llamabind.errors import InvalidInputError
 from llamabind.files.source import Source, locate
@@ -19,10 +21,15 @@ from llamabind.runtime import devices
 from llamabind.runtime.lifetime import keeps_open
 
 
+@also_takes(Model)
 class Embedder(Encoder):
     """Turns texts into vectors. It is safe from any thread.
 
-    `pooling` overrides the model's own, and lets a text generator embed.
+    Args:
+        model_or_source: A `Model`, or the source of one, which it then loads and closes. With a
+            source it takes `Model`'s keywords too.
+        threads: CPU threads. The default is the physical cores that the process may use.
+        pooling: "mean", "cls" or "last", in place of the model's own. It lets a text generator embed.
     """
 
     def __init__(
@@ -40,26 +47,19 @@ class Embedder(Encoder):
 
     def _choose_pooling(self, pooling: str | None) -> None:
         weights = self._weights
-        weights.require(
-            weights.kind if pooling and weights.kind == "a text generator" else "an embedding model"
-        )
-        own = weights.key("pooling_type")
-        usable = own in (lib.LLAMA_POOLING_TYPE_CLS, lib.LLAMA_POOLING_TYPE_LAST)
-        self._pooling = (
-            own
-            if usable and not pooling
-            else getattr(lib, f"LLAMA_POOLING_TYPE_{(pooling or 'mean').upper()}")
-        )
-        self._width = lib.llama_model_n_embd_out(weights.raw)
+        generator_embeds = pooling and weights.kind is Kind.GENERATOR
+        weights.require(Kind.GENERATOR if generator_embeds else Kind.EMBEDDER)
+        self._use_pooling(Pooling(pooling) if pooling else own_pooling(weights))
 
     @property
     def dim(self) -> int:
+        """The length of a vector."""
         self._life.check()
         return self._width
 
     @keeps_open
     def count_tokens(self, text: str) -> int:
-        """A text's length as `max_tokens` counts it."""
+        """The length of `text`, as `max_tokens` counts it."""
         return len(self._weights.vocab.tokenize(text, True, False))
 
     @keeps_open
@@ -71,7 +71,13 @@ class Embedder(Encoder):
         truncate: bool = False,
         progress: bool | None = False,
     ) -> NDArray[np.float32]:
-        """A row for each text, in order. One string gives one row."""
+        """A row for each of `texts`, in order. One string gives one row.
+
+        Args:
+            normalize: Scale each row to a length of 1.
+            truncate: Cut a text that is over `max_tokens`, where it would raise.
+            progress: Show a bar; None shows one on a terminal.
+        """
         checks.flag("normalize", normalize)
         checks.flag("truncate", truncate)
         sequences = [
@@ -93,8 +99,7 @@ class Embedder(Encoder):
             return tokens
         if not truncate:
             raise self._too_long(f"The text at index {index}", len(tokens))
-        closing = vocab.tokenize("", True, False)[len(vocab.start) :]
-        return tokens[: self._max_tokens - len(closing)] + closing
+        return tokens[: self._max_tokens - len(vocab.closing)] + vocab.closing
 
 
 def _fastest(model: Model | Source, load: LoadOptions) -> Model | Source:
@@ -102,7 +107,7 @@ def _fastest(model: Model | Source, load: LoadOptions) -> Model | Source:
     if (
         isinstance(model, Model)
         or devices.select(load.get("device", "auto"))
-        or not lib.ggml_cpu_has_avx512_bf16()
+        or not cpu_multiplies_bf16()
     ):
         return model
     found = locate(model, load.get("revision"), load.get("progress"))

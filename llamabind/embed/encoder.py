@@ -1,19 +1,19 @@
 """What `Embedder` and `Reranker` share: running many short sequences in packs."""
 
+import functools
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llamabind import checks
-from llamabind.backend.runner import Runner, Stopped
+from llamabind.backend.pooling import Pooler, Pooling, width_of
+from llamabind.backend.runner import Stopped
 from llamabind.backend.settings import Settings
-from llamabind.capi import ffi, lib
-from llamabind.core.loading import LoadOptions, model_for
+from llamabind.core.loading import LoadOptions, load_for
 from llamabind.core.model import Model
-from llamabind.errors import BackendError, ContextOverflowError, NativeError
+from llamabind.errors import ContextOverflowError, NativeError
 from llamabind.files.progress import bar_class
 from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Source
@@ -25,25 +25,33 @@ CPU_PACK = 256
 GPU_PACK = 2048
 MAX_TOKENS = 1 << 16
 _SEQUENCES = 128  # in a pack
+_QUICK = 512  # tokens that are not worth a thread to keep Ctrl-C prompt
 
 
 class Encoder(Handle):
-    _pooling: int
+    """A model with a context that pools, and that grows with the longest text."""
+
+    _pooling: Pooling
     _width: int
 
     def _open(self, given: Model | Source, threads: int | None, load: LoadOptions) -> Lifetime:
         self._settings = Settings(n_seq=_SEQUENCES, threads=threads)
-        self._model, owned = model_for(given, load)
-        self._weights = self._model._weights
+        self._model, self._weights, _, self._life = load_for(type(self).__name__, given, load)
         self._max_tokens = min(self._weights.n_ctx_train or 512, MAX_TOKENS)
         self._pack = GPU_PACK if self._weights.placement.gpus else CPU_PACK
         self._lock = threading.Lock()
-        self._context: tuple[Lifetime, Runner] | None = None
-        self._life = Lifetime(type(self).__name__, self._model._life, owns_parent=owned)
+        self._pooler: Pooler | None = None
         return self._life
+
+    def _use_pooling(self, pooling: Pooling) -> None:
+        self._pooling, self._width = pooling, width_of(self._weights, pooling)
+
+    def _describe(self) -> str:
+        return f"{self._model.path.name}, max_tokens={self._max_tokens}"
 
     @property
     def model(self) -> Model:
+        """The model that it runs."""
         self._life.check()
         return self._model
 
@@ -60,7 +68,7 @@ class Encoder(Handle):
         return texts
 
     def _too_long(self, what: str, length: int, can_truncate: bool = True) -> ContextOverflowError:
-        fix = ", or pass truncate=True" * can_truncate
+        fix = ", or pass truncate=True" if can_truncate else ""
         return ContextOverflowError(
             f"{what} has {length} tokens, and the model takes {self._max_tokens}. Shorten it{fix}."
         )
@@ -69,7 +77,7 @@ class Encoder(Handle):
         self,
         sequences: list[list[int]],
         progress: bool | None,
-        segment: Any = ffi.NULL,
+        segment: NDArray[np.float32] | None = None,
         first: int = 0,
     ) -> NDArray[np.float32]:
         """A pooled row for each sequence. `segment` is added to their tokens from index `first` on."""
@@ -81,11 +89,7 @@ class Encoder(Handle):
         )
         try:
             for pack in self._packs(sequences):
-                spans = [
-                    (seq, 0, len(sequences[i]), len(sequences[i]) - first)
-                    for seq, i in enumerate(pack)
-                ]
-                rows[pack] = self._run_pack(spans, [t for i in pack for t in sequences[i]], segment)
+                rows[pack] = self._run_pack([sequences[i] for i in pack], segment, first)
                 if bar:
                     bar.update(len(pack))
         finally:
@@ -107,47 +111,35 @@ class Encoder(Handle):
         if pack:
             yield pack
 
-    def _run_pack(self, spans: list[Any], tokens: list[int], segment: Any) -> NDArray[np.float32]:
-        rows = np.empty((len(spans), self._width), np.float32)
-        out = ffi.from_buffer("float[]", rows)
+    def _run_pack(
+        self, sequences: list[list[int]], segment: NDArray[np.float32] | None, first: int
+    ) -> NDArray[np.float32]:
+        size = sum(map(len, sequences))
         with self._lock:  # for one pack only, so that a short call need not wait for a long one
-            life, runner = self._runner(len(tokens))
-
-            def run() -> None:
-                runner.check(
-                    lib.lb_embed(
-                        runner.context, spans, len(spans), tokens, segment, out, self._width
-                    )
-                )
-
-            runner.stop[0] = 0
-            self._life.check()
+            pooler = self._pooler_for(size)
+            work = functools.partial(pooler.pool, sequences, segment, first)
+            if size > _QUICK:
+                work = functools.partial(native.interruptible, work, pooler.stop.set)
+            pooler.stop.clear()
+            self._life.check()  # after the line above, which may have undone close()'s signal
             try:
-                life.run(
-                    run if len(tokens) <= 512 else lambda: native.interruptible(run, runner.stop)
-                )
+                return pooler.life.run(work)
             except Stopped:
                 self._life.check()
                 raise
-        return rows
 
-    def _runner(self, size: int) -> tuple[Lifetime, Runner]:
+    def _pooler_for(self, size: int) -> Pooler:
         """A context for `size` tokens. It grows on demand, since one for the longest text is large."""
-        if self._context and self._context[1].n_batch >= size:
-            return self._context
-        if self._context:
-            outgrown, self._context = self._context[0], None
-            outgrown.close(wait=False)
-        params = self._settings.params(max(self._pack, 1 << (size - 1).bit_length()))
-        params.embeddings, params.pooling_type, params.n_outputs_max = True, self._pooling, 0
-        params.n_batch = params.n_ubatch = params.n_ctx
-        # Any other pooling keeps only the last pass over a sequence.
-        if self._pooling == lib.LLAMA_POOLING_TYPE_LAST and self._weights.key(
-            "attention.causal", True
-        ):
-            params.n_ubatch = min(params.n_ctx, max(self._pack, 512))
-        if shortfall := self._weights.shortfall(params):
-            raise BackendError(f"{shortfall}. Use shorter texts.")
+        if self._pooler and self._pooler.capacity >= size:
+            return self._pooler
+        outgrown, self._pooler = self._pooler, None
+        if outgrown:
+            outgrown.life.close(wait=False)
+        capacity = max(self._pack, 1 << (size - 1).bit_length())
         life = Lifetime(self._life.what, self._life)
-        self._context = life, life.build(lambda: Runner(life, self._weights, params))
-        return self._context
+        self._pooler = life.build(
+            lambda: Pooler(
+                life, self._weights, self._settings, self._pooling, capacity, max(self._pack, 512)
+            )
+        )
+        return self._pooler

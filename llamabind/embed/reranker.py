@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,17 +9,26 @@ from typing_extensions import Unpack
 
 from llamabind import checks
 from llamabind.backend.escaping import Escaper
-from llamabind.capi import ffi, lib
+from llamabind.backend.pooling import Pooling
+from llamabind.backend.weights import Kind
 from llamabind.core.loading import LoadOptions
 from llamabind.core.model import Model
+from llamabind.docstrings import also_takes
 from llamabind.embed.encoder import Encoder
 from llamabind.errors import ModelLoadError
 from llamabind.files.source import Source
 from llamabind.runtime.lifetime import keeps_open
 
 
+@also_takes(Model)
 class Reranker(Encoder):
-    """Scores how well documents answer a query. It is safe from any thread."""
+    """Scores how well documents answer a query. It is safe from any thread.
+
+    Args:
+        model_or_source: A `Model`, or the source of one, which it then loads and closes. With a
+            source it takes `Model`'s keywords too.
+        threads: CPU threads. The default is the physical cores that the process may use.
+    """
 
     def __init__(
         self,
@@ -35,10 +43,7 @@ class Reranker(Encoder):
         weights = self._weights
         self._template = weights.metadata.get("tokenizer.chat_template.rerank")
         self._check_head()
-        self._pooling, self._width = (
-            lib.LLAMA_POOLING_TYPE_RANK,
-            lib.llama_model_n_cls_out(weights.raw),
-        )
+        self._use_pooling(Pooling.RANK)
         if self._width > 2:
             raise ModelLoadError(
                 f"{self._model.path.name} classifies into {self._width} labels, so it is no reranker."
@@ -50,7 +55,7 @@ class Reranker(Encoder):
         weights = self._weights
         encoder = weights.key("attention.causal") is False
         if not (encoder and weights.key("classifier.output_labels")) or weights.vocab_only:
-            weights.require("a reranker")
+            weights.require(Kind.RERANKER)
         needed = "cls.weight" if encoder else "cls.output.weight"
         if needed not in weights.tensors:
             raise ModelLoadError(
@@ -58,11 +63,11 @@ class Reranker(Encoder):
                 "wrong. Load the original safetensors by name, or convert them with `llamabind convert`."
             )
 
-    def _second_segment(self) -> Any:
+    def _second_segment(self) -> NDArray[np.float32] | None:
         """llama.cpp gives every token the first segment's type, so the document gets the difference."""
         header, tensor = self._weights.tensors.get("token_types.weight", (None, None))
         if not header or not tensor or len(tensor.shape) < 2:
-            return ffi.NULL
+            return None
         if tensor.type != "F32":
             raise ModelLoadError(
                 f"{header.path.name} has token types in {tensor.type}. Convert it again."
@@ -70,7 +75,7 @@ class Reranker(Encoder):
         first, second = np.fromfile(
             header.path, np.float32, 2 * tensor.shape[0], offset=tensor.offset
         ).reshape(2, -1)
-        return ffi.from_buffer("float[]", second - first)
+        return np.asarray(second - first)
 
     @keeps_open
     def score(
@@ -81,7 +86,12 @@ class Reranker(Encoder):
         truncate: bool = False,
         progress: bool | None = False,
     ) -> NDArray[np.float32]:
-        """A logit for each document, in order; higher is more relevant. `truncate` cuts documents."""
+        """A logit for each of `documents`, in order. Higher is more relevant to `query`.
+
+        Args:
+            truncate: Cut a document that is too long, where it would raise.
+            progress: Show a bar; None shows one on a terminal.
+        """
         checks.utf8("query", query)
         checks.flag("truncate", truncate)
         opening, closing = self._frame(query)
@@ -102,9 +112,8 @@ class Reranker(Encoder):
         if self._width == 1:
             return rows[:, 0]
         if self._weights.key("classifier.output_labels", ("",))[:1] == ("yes",):
-            rows = np.log(
-                np.maximum(rows[:, ::-1], 1e-38)
-            )  # llama.cpp has made probabilities of these
+            # llama.cpp has made probabilities of these.
+            rows = np.log(np.maximum(rows[:, ::-1], 1e-38))
         return np.asarray(rows[:, 1] - rows[:, 0])
 
     def _frame(self, query: str) -> tuple[list[int], list[int]]:
@@ -113,12 +122,7 @@ class Reranker(Encoder):
             before, _, after = self._template.partition("{document}")
             return self._fill(before, query, ""), self._fill(after, query, "")
         vocab = self._weights.vocab
-        closing = vocab.tokenize("", True, False)[len(vocab.start) :]
-        # RoBERTa's family puts a second separator between the texts.
-        twice = lib.llama_vocab_get_add_eos(vocab.raw) and lib.llama_vocab_get_add_sep(vocab.raw)
-        return vocab.tokenize(query, True, False) + [
-            lib.llama_vocab_sep(vocab.raw)
-        ] * twice, closing
+        return vocab.tokenize(query, True, False) + vocab.second_separator, vocab.closing
 
     def _pair(self, query: str, document: str, opening: list[int], closing: list[int]) -> list[int]:
         if self._template:

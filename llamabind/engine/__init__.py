@@ -1,1 +1,1 @@
-"""`Engine`: scheduling, the prefix cache, chat and constraints."""
+"""`Engine`. Each folder's code runs on one kind of thread; docs/architecture.md has the table."""

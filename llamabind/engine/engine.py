@@ -1,26 +1,31 @@
-"""`Engine`."""
+"""`Engine`: it puts a model, the preparing threads and the worker together."""
 
 import dataclasses
 import functools
-import os
+from pathlib import Path
+from typing import NamedTuple
 
 from typing_extensions import Unpack
 
 from llamabind import checks
 from llamabind.backend.runner import Runner
 from llamabind.backend.settings import MAX_SEQUENCES, KVType, RopeScaling, Settings
-from llamabind.core.loading import LoadOptions, model_for
+from llamabind.backend.weights import Kind, Weights
+from llamabind.core.loading import Loaded, LoadOptions, load_for
 from llamabind.core.model import Model
-from llamabind.engine import persistence
-from llamabind.engine.frontend import Frontend, OpenReplies
+from llamabind.docstrings import also_takes
+from llamabind.engine.dispatcher import Dispatcher, Facts
+from llamabind.engine.frontend import Frontend
 from llamabind.engine.generation import Generation
 from llamabind.engine.prepare.preparer import Preparer
-from llamabind.engine.prepare.threads import Preparers
+from llamabind.engine.prepare.threads import PreparingThreads
 from llamabind.engine.reply import Reply, Status
 from llamabind.engine.request.request import Request
 from llamabind.engine.results import Stats
+from llamabind.engine.schedule.cache import Slot
 from llamabind.engine.speculation import setup as speculation
-from llamabind.engine.tasks.task import Scoring
+from llamabind.engine.tasks import persistence
+from llamabind.engine.tasks.score import ScoreTask
 from llamabind.engine.worker import Worker
 from llamabind.errors import InvalidInputError
 from llamabind.files.source import Source
@@ -29,10 +34,23 @@ from llamabind.runtime.lifetime import Lifetime
 MAX_TEMPLATE_BYTES = 1 << 20
 
 
+@also_takes(Model)
 class Engine(Frontend):
     """Chat and generation, batched across callers. Make one, and call it from any thread or loop.
 
-    Given a source, it loads the model and closes it too. docs/engine.md explains the options.
+    Args:
+        model_or_source: A `Model`, or the source of one, which the engine then loads and closes.
+            With a source it takes `Model`'s keywords too.
+        n_ctx: The pool of tokens that all requests and the prefix cache share. The default is the
+            trained length up to 8,192, less if memory requires.
+        max_parallel: Requests that run at once: 32, or 4 on sliding-window and recurrent models.
+        max_queue: Requests that may wait beyond those; past it, `OverloadedError`. No limit by default.
+        threads: CPU threads. The default is the physical cores that the process may use.
+        kv_type: The cache's type: "f16", or a smaller one such as "q8_0".
+        chat_template: Jinja source, in place of the model's.
+        speculate: "ngram", "mtp", or the source of a smaller model, to guess several tokens a step.
+        flash_attention: True, False, or None for llama.cpp's choice.
+        rope_scaling: A `RopeScaling`, to run past the trained length.
     """
 
     def __init__(
@@ -61,56 +79,106 @@ class Engine(Frontend):
             checks.path("speculate", speculate)
         if chat_template is not None:
             _check_template(chat_template)
-
         if speculate == "mtp" and not isinstance(model_or_source, Model):
             load.setdefault("mtp", True)
-        self._model, owned = model_for(model_or_source, load)
-        self._life = Lifetime("Engine", self._model._life, owns_parent=owned)
+        setup = _Setup(
+            settings, max_parallel, max_queue, chat_template, speculate, load.get("progress")
+        )
 
-        def build() -> None:
-            weights = self._model._weights
-            weights.require("a text generator")
-            # A sequence costs nothing by itself, unless it has a recurrent state or a window.
-            costly = weights.recurrent or weights.window > 0
-            parallel = max_parallel or (4 if costly else 32)
-            # The rest keep finished prompts. Each takes a row of logits in RAM.
-            n_seq = parallel + (4 if costly else max(8, 32 - parallel))
-            n_scratch = 1 if costly else max(1, min(8, MAX_SEQUENCES - n_seq))
-            n_seq = min(MAX_SEQUENCES, n_seq + n_scratch)
-            earlier = speculation.earlier_states(speculate, weights)
-            self._settings = dataclasses.replace(settings, n_seq=n_seq, earlier_states=earlier)
-            runner = Runner(self._life, weights, weights.plan(self._settings))
-            self._n_vocab, self._n_ctx = weights.vocab.size, runner.n_ctx
-            self._parallel = parallel
-            self._adapters = list(weights.adapters.ids)
-            self._open = OpenReplies(
-                self._life, None if max_queue is None else parallel + max_queue
-            )
-            self._preparer = Preparer(weights, chat_template, runner.max_length)
-            drafter = None
-            if speculate is not None:
-                drafter = speculation.drafter(
-                    speculate, self._life, self._model, runner, self._settings, load.get("progress")
-                )
-            self._worker = Worker(self._life, runner, parallel, n_scratch, drafter)
-            # A preparation needs only the model, and `close` does not wait for a slow one.
-            preparing = Lifetime("Engine", self._model._life)
-            preparing.may_straggle = True
-            self._life.on_close.append(lambda: preparing.close(wait=False))
-            # Apart, so that no number of schemas or images holds up a plain request.
-            self._plain = Preparers(preparing, "prompts")
-            self._heavy = Preparers(preparing, "constraints")
-
-        self._life.build(build)
+        loaded = load_for("Engine", model_or_source, load)
+        self._model, self._life = loaded.model, loaded.life
+        self._dispatcher = self._life.build(lambda: LocalDispatcher(loaded, setup))
 
     @property
     def model(self) -> Model:
+        """The model that it runs."""
         self._life.check()
         return self._model
 
+
+class _Setup(NamedTuple):
+    """An engine's checked options."""
+
+    settings: Settings
+    max_parallel: int | None
+    max_queue: int | None
+    chat_template: str | None
+    speculate: Source | None
+    progress: bool | None
+
+
+class _Sequences(NamedTuple):
+    """How an engine divides the pool's sequences. Those in neither group hold the prefix cache."""
+
+    total: int
+    parallel: int
+    scratch: int  # for scoring the labels of `choices`
+
+
+def _divide_sequences(weights: Weights, max_parallel: int | None) -> _Sequences:
+    if weights.recurrent or weights.window > 0:  # each sequence has a state or a window of its own
+        parallel = max_parallel or 4
+        cached, scratch = 4, 1
+    else:  # each costs only a row of logits
+        parallel = max_parallel or 32
+        cached = max(8, 32 - parallel)
+        scratch = max(1, min(8, MAX_SEQUENCES - parallel - cached))
+    return _Sequences(min(MAX_SEQUENCES, parallel + cached + scratch), parallel, scratch)
+
+
+class LocalDispatcher(Dispatcher):
+    """Sends requests through the preparing threads to the worker. It does not refer to its `Engine`,
+    so those threads do not keep that alive."""
+
+    def __init__(self, loaded: Loaded, setup: _Setup) -> None:
+        life, weights = loaded.life, loaded.weights
+        weights.require(Kind.GENERATOR)
+        sequences = _divide_sequences(weights, setup.max_parallel)
+        earlier = speculation.earlier_states(setup.speculate, weights)
+        settings = dataclasses.replace(
+            setup.settings, n_seq=sequences.total, earlier_states=earlier
+        )
+        runner = Runner.for_text(life, weights, settings)
+        drafter = None
+        if setup.speculate is not None:
+            drafter = speculation.drafter(
+                setup.speculate, life, loaded.model, runner, settings, setup.progress
+            )
+        name, adapters = weights.headers[0].path.name, list(weights.adapters.ids)
+        facts = Facts(name, weights.vocab.size, runner.n_ctx, adapters, sequences.parallel)
+        super().__init__(life, facts, setup.max_queue)
+
+        self._settings, self._vocab = settings, weights.vocab
+        self.preparer = Preparer(weights, setup.chat_template, runner.max_length)
+        self.worker = Worker(life, runner, sequences.parallel, sequences.scratch, drafter)
+        self.worker.start()
+        # A preparation needs only the model, and `close` does not wait for a slow one.
+        preparing = Lifetime("Engine", loaded.model_life)
+        preparing.may_straggle = True
+        life.on_close.append(lambda: preparing.close(wait=False))
+        # Apart, so that no number of schemas or images holds up a plain request.
+        self._plain = PreparingThreads(preparing, "prompts")
+        self._heavy = PreparingThreads(preparing, "constraints")
+
+    def _dispatch(self, request: Request, reply: Reply) -> None:
+        if request.kind != "tokens":
+            reply.worker = self.worker.thread
+        heavy = request.options.constraint or request.options.tools or request.has_media
+        threads = self._heavy if heavy else self._plain
+        threads.put(functools.partial(self._prepare, request, reply), reply, request.origin)
+
+    def _prepare(self, request: Request, reply: Reply) -> None:
+        try:
+            if not reply.done and (task := self.preparer.prepare(request, reply)):
+                self.worker.submit(task)
+        except BaseException as error:  # a panic in llguidance is no Exception
+            reply.fail(error)
+
+    def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
+        return self.life.run(lambda: self._vocab.tokenize(text, add_special, parse_special))
+
     def stats(self) -> Stats:
-        self._life.check()
-        replies, worker = self._open.list(), self._worker
+        replies, worker = self._open.list(), self.worker
         active = sum(reply.status is Status.RUNNING for reply in replies)
         names = ("requests", "cache_hits", "prompt_tokens", "cached_tokens", "completion_tokens")
         totals = {name: worker.totals[name] for name in names}
@@ -118,53 +186,29 @@ class Engine(Frontend):
             len(replies) - active, active, **totals, tokens_per_second=worker.tokens_per_second
         )
 
-    def save_cache(self, path: str | os.PathLike[str]) -> None:
-        """Write the prefix cache to a file, atomically. Requests pause meanwhile."""
-        self._life.check()
-        self._worker.call(
-            functools.partial(
-                persistence.save, self._worker, self._settings, checks.path("path", path)
-            )
-        )
+    def save_cache(self, path: Path) -> None:
+        worker = self.worker
+        worker.call(lambda: persistence.save(worker.cache, worker.runner, self._settings, path))
 
-    def load_cache(self, path: str | os.PathLike[str]) -> None:
-        """Add a saved cache to this one. If it does not all fit, the most recently used part stays."""
-        self._life.check()
-        worker = self._worker
-        state, slots = persistence.read(worker, self._settings, checks.path("path", path))
+    def load_cache(self, path: Path) -> None:
+        worker = self.worker
+        state, slots = persistence.read(worker.runner, self._settings, path)
+        restore = functools.partial(persistence.restore, worker.cache, worker.runner, state)
         for slot in slots:
-            if slot.tokens and not worker.call(
-                functools.partial(persistence.restore, worker, state, slot)
-            ):
-                tokens, reply = persistence.computable(worker, slot), Reply()
-                if not tokens:
-                    continue
-                vocab = worker.runner.weights.vocab
-                task = Scoring([*tokens, 0], len(tokens), slot.scope, reply, vocab)
-                task.counted = True
-                with Generation(self, reply) as generation:
-                    self._open.add(reply, limited=False)
-                    worker.submit(task)
-                    generation.result()
+            if slot.tokens and not worker.call(functools.partial(restore, slot)):
+                self._evaluate_again(slot)
 
-    def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
-        return self._model.tokenize(text, add_special=add_special, parse_special=parse_special)
-
-    def _submit(self, request: Request, reply: Reply) -> None:
-        if request.kind != "tokens":
-            reply.worker = self._worker.thread
-        heavy = request.options.constraint or request.options.tools or request.has_media
-        work = functools.partial(_prepare, self._preparer, self._worker, request, reply)
-        (self._heavy if heavy else self._plain).put(work, reply, request.origin)
-
-
-def _prepare(preparer: Preparer, worker: Worker, request: Request, reply: Reply) -> None:
-    # Not a method: the engine's threads must not keep the engine alive.
-    try:
-        if not reply.done and (task := preparer.prepare(request, reply)):
-            worker.submit(task)
-    except BaseException as error:  # a panic in llguidance is no Exception
-        reply.fail(error)
+    def _evaluate_again(self, saved: Slot) -> None:
+        tokens, reply = persistence.computable(self.worker.runner, saved), Reply()
+        if not tokens:
+            return
+        # Scoring a token that might follow leaves all of them in the cache.
+        task = ScoreTask([*tokens, 0], len(tokens), saved.scope, reply, self._vocab)
+        task.counted = True
+        with Generation(self, self.life, reply) as generation:
+            self._open.add(reply, limited=False)
+            self.worker.submit(task)
+            generation.result()
 
 
 def _check_template(source: str) -> None:

@@ -1,77 +1,44 @@
-"""The calls that start a request, and the count of those that have not ended."""
+"""The public methods that `Engine` and `IsolatedEngine` share. They run on the caller's thread."""
 
+import dataclasses
 import functools
-import threading
-import time
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from typing_extensions import Unpack
 
 from llamabind import checks
 from llamabind.backend.adapters import AdapterChoice
+from llamabind.docstrings import also_takes
+from llamabind.engine.dispatcher import Dispatcher
 from llamabind.engine.generation import Generation
 from llamabind.engine.reply import Reply
-from llamabind.engine.request import messages as message_checks
-from llamabind.engine.request import schemas
-from llamabind.engine.request.options import ChatOptions, GenerateOptions, Options
-from llamabind.engine.request.options import check as check_options
+from llamabind.engine.request.options import ChatOptions, GenerateOptions
 from llamabind.engine.request.request import Request
 from llamabind.engine.request.verification import conclude
-from llamabind.errors import ClosedError, InvalidInputError, OverloadedError
-from llamabind.runtime.lifetime import Handle, Lifetime
+from llamabind.engine.results import Stats
+from llamabind.runtime.lifetime import Handle
 
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 
-class OpenReplies:
-    """The requests that are not done, for counting them and for failing them at `close`."""
-
-    def __init__(self, life: Lifetime, capacity: int | None) -> None:
-        self._life, self._capacity = life, capacity
-        self._replies: set[Reply] = set()
-        self._lock = threading.RLock()
-        life.on_close.append(self._close)
-
-    def list(self) -> list[Reply]:
-        return [reply for reply in self._replies.copy() if not reply.done]
-
-    def add(self, reply: Reply, *, limited: bool = True) -> None:
-        with self._lock:
-            self._life.check()
-            if limited and self._capacity is not None and len(self._replies) >= self._capacity:
-                for other in self.list():
-                    other.expire(time.monotonic())
-                if (count := len(self.list())) >= self._capacity:
-                    raise OverloadedError(
-                        f"The engine has {count} requests, which fills its queue. "
-                        "Try again later, or raise max_queue."
-                    )
-            self._replies.add(reply)
-        reply.watch(functools.partial(self._replies.discard, reply))
-
-    def _close(self) -> None:
-        with self._lock:
-            replies = self.list()
-        for reply in replies:
-            reply.fail(ClosedError("The engine was closed before this generation ended."))
-
-
 class Frontend(Handle):
-    _n_vocab: int
-    _n_ctx: int
-    _adapters: list[str]
-    _open: OpenReplies
+    """An engine, as its users see it."""
 
-    def _submit(self, request: Request, reply: Reply) -> None:
-        raise NotImplementedError
+    _dispatcher: Dispatcher
+
+    def _describe(self) -> str:
+        facts = self._dispatcher.facts
+        return f"{facts.name}, n_ctx={facts.n_ctx}, max_parallel={facts.parallel}"
 
     @property
     def n_ctx(self) -> int:
         """How many tokens all requests together, and so any one, can hold."""
         self._life.check()
-        return self._n_ctx
+        return self._dispatcher.facts.n_ctx
 
+    @also_takes(GenerateOptions)
     def generate(
         self,
         text_or_tokens: str | Iterable[int],
@@ -79,70 +46,83 @@ class Frontend(Handle):
         parse_special: bool = False,
         **options: Unpack[GenerateOptions],
     ) -> Generation:
-        """Continue a text, or token ids, with no chat template."""
-        return self._start(self._generate_request(text_or_tokens, parse_special, **options))
+        """Continue a text with no chat template. Returns a `Generation` that has already started.
 
+        Args:
+            text_or_tokens: The prompt, as text or as token ids.
+            parse_special: Whether the text of a control token becomes that token.
+        """
+        request = self._dispatcher.generate_request(text_or_tokens, options, parse_special)
+        return start(self, request).generation
+
+    @also_takes(GenerateOptions, ChatOptions)
     def chat(self, text_or_messages: Messages, **options: Unpack[ChatOptions]) -> Generation:
-        """Answer a user's text, or a list of messages. A last assistant message is continued."""
-        return self._start(self._chat_request(text_or_messages, **options))
+        """Answer a conversation. Returns a `Generation` that has already started.
 
+        Args:
+            text_or_messages: A user's text, or a list of OpenAI's message dictionaries. A last
+                assistant message is continued.
+        """
+        return start(self, self._dispatcher.chat_request(text_or_messages, options)).generation
+
+    @also_takes(GenerateOptions, ChatOptions)
     def chat_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
-        """The prompt that `chat` would evaluate for the same arguments."""
-        checked = self._check(options, ChatOptions)
-        return list(
-            self._start(Request("tokens", message_checks.check(messages), checked)).result().tokens
+        """The prompt that `chat` would evaluate for the same arguments.
+
+        Args:
+            messages: As for `chat`.
+        """
+        request = dataclasses.replace(
+            self._dispatcher.chat_request(messages, options), kind="tokens"
         )
+        return list(start(self, request).generation.result().tokens)
 
     def score(
         self, text_or_tokens: str | Iterable[int], *, adapter: AdapterChoice = None
     ) -> list[float]:
-        """The log-probability of each token after the first. Text gets BOS if the model wants one."""
-        checked = self._check({"adapter": adapter}, GenerateOptions)
-        result = self._start(Request("score", self._prompt(text_or_tokens), checked)).result()
+        """The log-probability of each token after the first.
+
+        Args:
+            text_or_tokens: Text, which gets BOS if the model wants one, or token ids.
+            adapter: The name of one of the model's LoRA adapters, or a dict of name to scale.
+        """
+        request = self._dispatcher.generate_request(text_or_tokens, {"adapter": adapter})
+        result = start(self, dataclasses.replace(request, kind="score")).generation.result()
         return [logprob.logprob for logprob in result.logprobs]
 
-    def _generate_request(
-        self,
-        text_or_tokens: str | Iterable[int],
-        parse_special: bool = False,
-        **options: Unpack[GenerateOptions],
-    ) -> Request:
-        checked = self._check(options, GenerateOptions)
-        return Request(
-            "generate",
-            self._prompt(text_or_tokens),
-            checked,
-            checks.flag("parse_special", parse_special),
-            parse=schemas.parser(options.get("schema")),
-        )
-
-    def _chat_request(self, messages: Messages, **options: Unpack[ChatOptions]) -> Request:
-        checked = self._check(options, ChatOptions)
-        parse = schemas.parser(options.get("schema"))
-        return Request("chat", message_checks.check(messages), checked, parse=parse)
-
-    def _check(self, options: Mapping[str, Any], allowed: Any) -> Options:
+    def stats(self) -> Stats:
+        """The load now, and the totals so far. An `IsolatedEngine`'s are those of its present child."""
         self._life.check()
-        return check_options(options, allowed, self._n_vocab, self._adapters)
+        return self._dispatcher.stats()
 
-    def _prompt(self, prompt: str | Iterable[int]) -> str | list[int]:
-        checked: str | list[int]
-        if isinstance(prompt, str):
-            checked = checks.utf8("The prompt", prompt).decode()
-        else:
-            checked = checks.tokens(prompt, self._n_vocab)
-        if not checked:
-            raise InvalidInputError("The prompt is empty. Give some text or tokens.")
-        return checked
+    def save_cache(self, path: str | os.PathLike[str]) -> None:
+        """Write the prefix cache to the file `path`, atomically. Requests pause meanwhile."""
+        self._life.check()
+        self._dispatcher.save_cache(checks.path("path", path))
 
-    def _start(self, request: Request) -> Generation:
-        reply = Reply(request.options.seed, request.options.timeout)
-        last_check = functools.partial(conclude, request.options, request.parse)
-        generation = Generation(self, reply, last_check)
-        try:
-            self._open.add(reply, limited=request.kind != "tokens")
-            self._submit(request, reply)
-        except BaseException:
-            reply.cancel()
-            raise
-        return generation
+    def load_cache(self, path: str | os.PathLike[str]) -> None:
+        """Add the cache saved at `path`. If it does not all fit, the most recently used part stays."""
+        self._life.check()
+        self._dispatcher.load_cache(checks.path("path", path))
+
+
+class Started(NamedTuple):
+    """A request that is under way: what its caller gets, and what lies behind that."""
+
+    generation: Generation
+    reply: Reply
+
+
+def dispatcher_of(engine: Frontend) -> Dispatcher:
+    """The way in for the server and the isolated child, which needs no public name."""
+    return engine._dispatcher
+
+
+def start(engine: Frontend, request: Request) -> Started:
+    """Start a request that the engine's dispatcher has checked."""
+    dispatcher = dispatcher_of(engine)
+    reply = Reply(request.options.seed, request.options.timeout)
+    last_check = functools.partial(conclude, request.options, request.parse)
+    generation = Generation(engine, dispatcher.life, reply, last_check)
+    dispatcher.submit(request, reply)
+    return Started(generation, reply)

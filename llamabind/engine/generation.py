@@ -13,24 +13,9 @@ from typing_extensions import Self
 
 from llamabind.engine.reply import Reply, Status
 from llamabind.engine.results import Chunk, Result
-from llamabind.errors import BusyError, Error
-from llamabind.runtime.lifetime import Handle
-
-# The worker thread that each waiting thread needs. A sampler function can make a worker wait too.
-_waits_for: dict[int, int | None] = {}
-
-
-def refuse_deadlock(worker: int | None) -> None:
-    """Raise if that worker is this thread, or is itself waiting for this thread."""
-    for _ in range(len(_waits_for) + 1):
-        if worker is None:
-            return
-        if worker == threading.get_ident():
-            raise BusyError(
-                "A sampler function runs within its engine's step, so it cannot wait for that "
-                "engine. Use a Context or another Engine there."
-            )
-        worker = _waits_for.get(worker)
+from llamabind.errors import Error
+from llamabind.runtime.lifetime import Lifetime
+from llamabind.runtime.threads import refuse_deadlock, waits_for
 
 
 class Generation:
@@ -42,13 +27,23 @@ class Generation:
 
     def __init__(
         self,
-        engine: Handle,
+        engine: object,
+        life: Lifetime,
         reply: Reply,
         conclude: Callable[[Result, bool], Result] = lambda result, _: result,
     ) -> None:
-        self._engine, self._reply, self._conclude = engine, reply, conclude
+        self._engine = engine  # dropping it would close it
+        self._life, self._reply, self._conclude = life, reply, conclude
         self._seen = 0
         self._result: Result | None = None
+
+    def __repr__(self) -> str:
+        reply = self._reply
+        state = reply.status.name.lower()
+        if reply.done:
+            state = type(reply.error).__name__ if reply.error else reply.ending["finish_reason"]
+        tokens = sum(len(chunk.tokens) for chunk in reply.chunks)
+        return f"<Generation {state}, {tokens} tokens>"
 
     @property
     def done(self) -> bool:
@@ -58,7 +53,7 @@ class Generation:
 
     def cancel(self) -> None:
         """Stop it, unless it has ended."""
-        if not self._engine._life.inherited:
+        if not self._life.inherited:
             self._reply.cancel()
 
     def result(self) -> Result:
@@ -110,7 +105,7 @@ class Generation:
     def _outcome(self) -> Result:
         reply = self._reply
         if self._result is None:
-            self._result = self._conclude(reply.result(), reply.loose)
+            self._result = self._conclude(reply.result(), reply.needs_validation)
         if isinstance(reply.error, Error):
             reply.error.partial = self._result
         if reply.error:
@@ -119,8 +114,8 @@ class Generation:
 
     def _ready(self, seen: int | None) -> bool:
         reply = self._reply
-        if self._engine._life.inherited:
-            self._engine._life.check()
+        if self._life.inherited:
+            self._life.check()
         if seen is not None and not reply.streaming:
             reply.stream()
         reply.expire(time.monotonic())
@@ -140,7 +135,7 @@ class Generation:
         me = threading.get_ident()
         try:
             while not self._ready(seen):
-                _waits_for[me] = self._reply.worker
+                waits_for[me] = self._reply.worker
                 # Not an Event: a Ctrl-C can leave its lock held, and the worker would then hang.
                 woken: queue.SimpleQueue[None] = queue.SimpleQueue()
                 self._watch(functools.partial(woken.put, None), seen)
@@ -151,7 +146,7 @@ class Generation:
             self.cancel()
             raise
         finally:
-            _waits_for.pop(me, None)
+            waits_for.pop(me, None)
 
     def _sleep(self, woken: "queue.SimpleQueue[None]") -> bool:
         """Whether it was woken. Windows cannot interrupt a wait, so it is never long."""

@@ -50,7 +50,9 @@ class Reply:
         self.ending: dict[str, Any] = {}
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
         self.streaming = False  # whether anyone reads the chunks
-        self.loose = False  # whether a grammar that may drop keywords enforces the schema
+        self.needs_validation = (
+            False  # whether its schema is left to a grammar that may drop keywords
+        )
         self.worker: int | None = None  # the thread that must run for it to end
         self.on_stream: Callable[[], object] = lambda: None
         # Asks the producer to add what it holds back. If that takes time it returns False, and

@@ -1,4 +1,4 @@
-"""The one thread that runs the model: schedule, run, record."""
+"""The one thread that runs the model. Each `step` schedules, runs and records."""
 
 import dataclasses
 import functools
@@ -7,26 +7,30 @@ import queue
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from llamabind.backend.runner import PoolFull, Runner, Span, Stopped
-from llamabind.capi import ffi, lib
-from llamabind.engine.generation import refuse_deadlock
+from llamabind.backend.runner import Draw, Drawn, PoolFull, Runner, Span, Stopped
 from llamabind.engine.reply import Reply, Status
 from llamabind.engine.schedule.cache import Cache
-from llamabind.engine.schedule.scheduler import CHUNK, FLOWING_CHUNK, Piece, Scheduler
+from llamabind.engine.schedule.scheduler import (
+    PROMPT_TOKENS,
+    PROMPT_TOKENS_BESIDE_STREAMS,
+    Scheduler,
+    Slice,
+)
 from llamabind.engine.speculation.drafters import Drafter
 from llamabind.engine.speculation.speculator import Draft, Speculator
-from llamabind.engine.tasks.task import Draw, Outcome, Task
+from llamabind.engine.tasks.task import Outcome, Task
 from llamabind.errors import ClosedError, ContextOverflowError, NativeError
 from llamabind.runtime.lifetime import Lifetime
-from llamabind.runtime.threads import start_thread
+from llamabind.runtime.threads import Future, refuse_deadlock, start_thread
 
 T = TypeVar("T")
+Plan = dict[Task, Slice]
 
 
 class Worker:
-    """Other threads use only `submit`, `call` and the statistics."""
+    """Owns the runner, the cache and the tasks. Other threads use `submit`, `call` and the statistics."""
 
     def __init__(
         self,
@@ -38,17 +42,22 @@ class Worker:
     ) -> None:
         self.runner = runner
         self.cache = Cache(drafter.pool(runner) if drafter else runner, n_scratch)
-        self.speculator = drafter and Speculator(drafter, self.cache, runner)
-        self.totals: Counter[str] = Counter()
-        self._life = life
-        self._scheduler: Scheduler[Task] = Scheduler(
+        self.scheduler: Scheduler[Task] = Scheduler(
             self.cache, runner.n_ctx, max_parallel, runner.n_batch, runner.n_outputs
         )
-        self._inbox: queue.SimpleQueue[Task | Callable[[], None] | None] = queue.SimpleQueue()
+        self.speculator = Speculator(drafter, self.cache, runner) if drafter else None
+        self.totals: Counter[str] = Counter()
+        self.thread: int | None = None
+        self._life = life
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._recent: deque[tuple[int, float]] = deque(maxlen=32)  # tokens and seconds of steps
         self._running: list[Task] = []  # those of the present step, if it may be broken off
         self._some_stopped = False  # whether a request has failed since the queue was last swept
-        life.on_close.append(lambda: self._inbox.put(None))
+
+    # For any thread.
+
+    def start(self) -> None:
+        self._life.on_close.append(lambda: self._inbox.put(lambda: None))  # wakes an idle worker
         self.thread = start_thread("engine", self._run).ident
 
     def submit(self, task: Task) -> None:
@@ -56,31 +65,26 @@ class Worker:
         with reply.lock:
             if reply.move(Status.WAITING):
                 reply.watch(functools.partial(self._notice, reply))
-                self._inbox.put(task)
+                self._inbox.put(functools.partial(self._enqueue, task))
 
     def call(self, function: Callable[[], T]) -> T:
         """Run a function between two steps, and wait for it."""
         refuse_deadlock(self.thread)
-        results: list[T] = []
-        errors: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        future: Future[T] = Future()
 
         def run() -> None:
             try:
-                results.append(function())
-                errors.put(None)
+                future.set_result(function())
             except BaseException as error:
-                errors.put(error)
+                future.fail(error)
 
         self._inbox.put(run)
-        while True:
-            try:
-                error = errors.get(timeout=0.1)
-            except queue.Empty:
-                self._life.check()
-                continue
-            if error:
-                raise error
-            return results[0]
+        return future.result(self._life.check)
+
+    @property
+    def tokens_per_second(self) -> float:
+        recent = list(self._recent)
+        return sum(n for n, _ in recent) / sum(t for _, t in recent) if recent else 0.0
 
     def _notice(self, reply: Reply) -> None:
         if reply.error:
@@ -91,12 +95,9 @@ class Worker:
         """Break off the step if nobody is left who wants it. A wanted one would be run again."""
         running = self._running
         if running and all(task.reply.done for task in running) and running is self._running:
-            self.runner.stop[0] = 1
+            self.runner.stop.set()
 
-    @property
-    def tokens_per_second(self) -> float:
-        recent = list(self._recent)
-        return sum(n for n, _ in recent) / sum(t for _, t in recent) if recent else 0.0
+    # The worker's own thread.
 
     def _run(self) -> None:
         try:
@@ -110,88 +111,57 @@ class Worker:
 
     def _loop(self) -> None:
         while not self._life.closed:
-            self._receive()
-            self.step()
-
-    def _receive(self) -> None:
-        scheduler = self._scheduler
-        while not (self._inbox.empty() and (scheduler.active or scheduler.waiting)):
-            item = self._inbox.get()
-            if item is None:
-                return
-            if not isinstance(item, Task):
-                item()
-            elif not item.reply.done:
-                scheduler.waiting.append(item)
-            del item  # or it would live until the next one came
+            if self.scheduler.active or self.scheduler.waiting:
+                self.step()
+            else:
+                self._inbox.get()()
 
     def step(self) -> None:
-        start = time.monotonic()
-        self._admit(start)
-        streams = any(task.flowing and task.reply.streaming for task in self._scheduler.active)
-        plan = self._scheduler.plan(FLOWING_CHUNK if streams else CHUNK)
-        wanted: dict[Task, list[Draw]] = {}
-        for task, piece in list(plan.items()):
-            self._count(task)
-            try:
-                wanted[task] = task.draws(piece) if piece.n_outputs else []
-            except Exception as error:
-                task.reply.fail(error)
-                del plan[task]
+        began = time.monotonic()
+        plan, draws = self._schedule(began)
         if not plan:
             return
         drafts = self.speculator.drafts(plan) if self.speculator else {}
-        # `flat` keeps alive what the native draws point to.
-        flat: list[Draw] = []
-        firsts, row = {}, 0
-        for task, mine in wanted.items():
-            firsts[task] = len(flat), row
-            flat += [{**draw, "output": row + i} for i, draw in enumerate(mine)]
-            row += len(mine) + (len(drafts[task].tokens) if task in drafts else 0)
-        draws = ffi.new("lb_draw[]", flat)
-        if not self._evaluate(plan, drafts, draws):
+        drawn = self._evaluate(plan, draws, drafts)
+        if drawn is None:
             return
-
-        for task, piece in plan.items():
-            first, row = firsts[task]
-            self._record(
-                task,
-                piece,
-                [draws[first + i] for i in range(piece.n_outputs)],
-                row,
-                drafts.get(task),
-            )
-        self._recent.append((sum(map(self._collect, plan)), max(time.monotonic() - start, 1e-6)))
+        for (task, part), its_draws in zip(plan.items(), drawn, strict=True):
+            self._record(task, part, its_draws, drafts.get(task))
+        generated = sum(map(self._collect, plan))
+        self._recent.append((generated, max(time.monotonic() - began, 1e-6)))
         self._sweep()
 
-    def _record(
-        self, task: Task, piece: Piece, draws: list[Any], row: int, draft: Draft | None
-    ) -> None:
-        try:
-            self._scheduler.record(task, piece)
-            if draws and not task.over:
-                task.record(draws, functools.partial(self._redraw, row))
-            # While the task writes what the draft guessed, the logits for its next token are at hand.
-            while (
-                draft
-                and not task.over
-                and (new := task.tokens[piece.end :]) == draft.tokens[: len(new)]
-            ):
-                redraw = functools.partial(self._redraw, row + len(new))
-                task.record([redraw(draw) for draw in task.draws(piece)], redraw)
-        except BaseException as error:  # whatever a sampler function raised
-            task.reply.fail(error)
-        if draft and self.speculator:
-            self.speculator.settle(task, piece, draft)
+    # Schedule.
+
+    def _enqueue(self, task: Task) -> None:
+        if not task.reply.done:
+            self.scheduler.waiting.append(task)
+
+    def _schedule(self, now: float) -> tuple[Plan, dict[Task, list[Draw]]]:
+        """The slices of the next step, and what each task will draw from its logits."""
+        while not self._inbox.empty():
+            self._inbox.get()()
+        self._admit(now)
+        streams = any(task.decoding and task.reply.streaming for task in self.scheduler.active)
+        plan = self.scheduler.plan(PROMPT_TOKENS_BESIDE_STREAMS if streams else PROMPT_TOKENS)
+        draws = {}
+        for task, part in list(plan.items()):
+            self._count(task)
+            try:
+                draws[task] = task.draws(part.n_outputs) if part.n_outputs else []
+            except Exception as error:
+                task.reply.fail(error)
+                del plan[task]
+        return plan, draws
 
     def _admit(self, now: float) -> None:
-        for running in self._scheduler.active:
-            running.reply.expire(now)
+        for active in self.scheduler.active:
+            active.reply.expire(now)
         self._sweep()
-        while task := self._scheduler.admit():
+        while task := self.scheduler.admit():
             task.reply.expire(now)
+            task.reply.move(Status.RUNNING)
             try:
-                task.reply.move(Status.RUNNING)
                 if not task.over:
                     task.begin()
             except Exception as error:
@@ -199,112 +169,155 @@ class Worker:
             if task.over:
                 self._sweep()
 
-    def _evaluate(self, plan: dict[Task, Piece], drafts: dict[Task, Draft], draws: Any) -> bool:
-        seqs = [task.slot.seq for task in plan if task.slot]
-        self.runner.stop[0] = 0
-        if self._life.closed:
-            return False
+    # Run.
+
+    def _evaluate(
+        self, plan: Plan, draws: dict[Task, list[Draw]], drafts: dict[Task, Draft]
+    ) -> list[list[Drawn]] | None:
+        """What each task drew. After a step that did not work: None, and all is ready for another."""
+        seqs = [task.seq for task in plan]
+        self.runner.stop.clear()
+        if self._life.closed:  # the line above may have undone close()'s signal
+            return None
         if not self.runner.moves_idle_states(seqs):  # breaking off would cost others their states
             self._running = list(plan)
             self._stop_if_unwanted()
         try:
-            while True:
-                try:
-                    self._run_plan(plan, drafts, draws)
-                    return True
-                except PoolFull:
-                    if not self.cache.evict():
-                        raise
+            return self._run_evicting(plan, draws, drafts)
         except PoolFull:
-            if drafts and self.speculator:
-                self.speculator.rest()
-            elif newest := self._scheduler.set_aside():
-                newest.reply.move(Status.WAITING)
-            else:
-                self._scheduler.active[0].reply.fail(
-                    ContextOverflowError("The KV cache is full. Raise n_ctx.")
-                )
+            self._make_room(bool(drafts))
         except (Stopped, NativeError) as error:
             for seq in self.runner.spoilt_by(error, seqs):
                 self.cache.repair(self.cache.slots[seq])
             if isinstance(error, NativeError):
-                for task in plan:
-                    task.suspect = True  # each runs alone next, to find whose fault it is
-                    if len(plan) == 1:
-                        task.reply.fail(error)
+                self._blame(list(plan), error)
         finally:
             self._running = []
-        return False
-
-    def _run_plan(self, plan: dict[Task, Piece], drafts: dict[Task, Draft], draws: Any) -> None:
-        runner, spans = self.runner, []
-        runner.adapt(next(iter(plan)).scope.blend)
-        for task, (start, end, n_outputs) in plan.items():
-            assert task.slot
-            seq, pos = task.slot.seq, task.position(start)
-            if start in task.blocks:
-                block = task.media[task.tokens[start]]
-                status = lib.lb_media_step(runner.context, block.projector, block.chunk, seq, pos)
-                if status == lib.LB_FULL and block.length > runner.n_batch:
-                    self.cache.repair(task.slot)  # its first batches went in
-                    raise Stopped if self.cache.evict() else PoolFull
-                return runner.check(status)
-            guess = drafts[task].tokens if task in drafts else []
-            spans.append(Span(seq, pos, task.tokens[start:end] + guess, n_outputs + len(guess)))
-        began = time.perf_counter()
-        runner.step(spans, draws)
-        if self.speculator:
-            flowing = all(task.flowing for task in plan)
-            self.speculator.follow(spans, time.perf_counter() - began, flowing)
         return None
 
-    def _redraw(self, output: int, fields: Draw) -> Any:
-        """Another draw from a row of the last step."""
-        draw = ffi.new("lb_draw *", fields)
-        self._kept = fields  # until the caller has read the result
-        lib.lb_draw_from(
-            draw, lib.lb_logits(self.runner.context, output), self.runner.weights.vocab.size
-        )
-        return draw
+    def _run_evicting(
+        self, plan: Plan, draws: dict[Task, list[Draw]], drafts: dict[Task, Draft]
+    ) -> list[list[Drawn]]:
+        first, part = next(iter(plan.items()))
+        self.runner.adapt(first.scope.blend)
+        while True:
+            try:
+                if part.start in first.blocks:
+                    self._run_block(first, part)
+                    return [[]]
+                return self._run_tokens(plan, draws, drafts)
+            except PoolFull:
+                if not self.cache.evict():
+                    raise
 
-    def _count(self, task: Task) -> None:
-        reply = task.reply
-        if not task.counted:
-            task.counted = True
-            cached = min(task.reused, reply.usage.prompt_tokens)
-            reply.usage = dataclasses.replace(reply.usage, cached_tokens=cached)
-            self.totals.update(
-                requests=1,
-                cache_hits=int(cached > 0),
-                prompt_tokens=reply.usage.prompt_tokens,
-                cached_tokens=cached,
-            )
+    def _run_tokens(
+        self, plan: Plan, draws: dict[Task, list[Draw]], drafts: dict[Task, Draft]
+    ) -> list[list[Drawn]]:
+        spans = []
+        for task, (start, end, n_outputs) in plan.items():
+            guess = drafts[task].tokens if task in drafts else []
+            tokens, rows = task.tokens[start:end] + guess, n_outputs + len(guess)
+            spans.append(Span(task.seq, task.position(start), tokens, rows, draws[task]))
+        began = time.perf_counter()
+        drawn = self.runner.step(spans)
+        if self.speculator:
+            decoding = all(task.decoding for task in plan)
+            self.speculator.follow(spans, time.perf_counter() - began, decoding)
+        return drawn
 
-    def _collect(self, task: Task) -> int:
-        generated, task.generated = task.generated, 0
-        self.totals["completion_tokens"] += generated
-        return generated
+    def _run_block(self, task: Task, part: Slice) -> None:
+        assert task.slot
+        block = task.media[task.tokens[part.start]]
+        try:
+            self.runner.step_block(task.seq, task.position(part.start), block)
+        except PoolFull:
+            if block.length <= self.runner.n_batch:
+                raise
+            # Its first batches went in, so the step must be taken back and planned again.
+            self.cache.repair(task.slot)
+            if self.cache.evict():
+                raise Stopped from None
+            raise
+
+    def _make_room(self, had_drafts: bool) -> None:
+        """The step does not fit, even with every idle sequence evicted."""
+        if had_drafts and self.speculator:
+            self.speculator.rest()
+        elif newest := self.scheduler.set_aside():
+            newest.reply.move(Status.WAITING)
+        else:
+            [only] = self.scheduler.active
+            only.reply.fail(ContextOverflowError("The KV cache is full. Raise n_ctx."))
+
+    def _blame(self, tasks: list[Task], error: NativeError) -> None:
+        if len(tasks) == 1:
+            tasks[0].reply.fail(error)
+        for task in tasks:
+            task.suspect = True  # each runs alone next, to find whose fault it is
+
+    # Record.
+
+    def _record(self, task: Task, part: Slice, drawn: list[Drawn], draft: Draft | None) -> None:
+        try:
+            self.scheduler.record(task, part)
+            for each in drawn:
+                if each.error:
+                    raise each.error
+            if drawn and not task.over:
+                task.record(drawn, self.runner.draw)
+            if draft:
+                self._follow_draft(task, part, drawn[-1].row, draft)
+        except BaseException as error:  # whatever a sampler function raised
+            task.reply.fail(error)
+        if draft and self.speculator:
+            self.speculator.settle(task, part, draft)
+
+    def _follow_draft(self, task: Task, part: Slice, row: int, draft: Draft) -> None:
+        """While the task writes what the draft guessed, the logits for its next token are at hand."""
+        while not task.over:
+            written = task.tokens[part.end :]
+            if written != draft.tokens[: len(written)]:
+                return
+            [draw] = task.draws(1)
+            task.record([self.runner.draw(row + len(written), draw)], self.runner.draw)
 
     def _sweep(self) -> None:
         """Take out the tasks that are over. A reply finishes only once its slot is free."""
-        scheduler, gone = self._scheduler, []
+        gone = []
         if self._some_stopped:
             self._some_stopped = False
-            gone = scheduler.withdraw(lambda task: task.over)
-        for task in [task for task in scheduler.active if task.over]:
-            scheduler.remove(task)
+            gone = self.scheduler.withdraw(lambda task: task.over)
+        for task in [task for task in self.scheduler.active if task.over]:
+            self.scheduler.remove(task)
             gone.append(task)
             if task.outcome and not task.reply.done:
-                self._follow(task, task.outcome)
+                self._carry_out(task, task.outcome)
             task.outcome = None  # it would keep the followers alive
         for task in gone:
             if task.reply.done and task.scope.private:
                 self.cache.forget(task.scope)
 
-    def _follow(self, task: Task, outcome: Outcome) -> None:
-        self._scheduler.waiting.extendleft(reversed(outcome.followers))
+    def _carry_out(self, task: Task, outcome: Outcome) -> None:
+        self.scheduler.waiting.extendleft(reversed(outcome.followers))
         if outcome.ending:
             task.generated += outcome.generated
             self._count(task)
             self._collect(task)
             task.reply.finish(**outcome.ending)
+
+    def _count(self, task: Task) -> None:
+        """Add a request to the statistics, once it is known how much of its prompt was cached."""
+        if task.counted:
+            return
+        task.counted = True
+        usage = task.reply.usage
+        cached = min(task.reused, usage.prompt_tokens)
+        task.reply.usage = dataclasses.replace(usage, cached_tokens=cached)
+        self.totals.update(requests=1, prompt_tokens=usage.prompt_tokens, cached_tokens=cached)
+        if cached:
+            self.totals["cache_hits"] += 1
+
+    def _collect(self, task: Task) -> int:
+        generated, task.generated = task.generated, 0
+        self.totals["completion_tokens"] += generated
+        return generated

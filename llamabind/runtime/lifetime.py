@@ -172,8 +172,19 @@ class Handle:
 
     _life: Lifetime
 
+    def __repr__(self) -> str:
+        life = self.__dict__.get("_life")
+        if life is None or life.closed or life.inherited:
+            return f"<{type(self).__name__}, closed>"
+        return f"<{type(self).__name__} {self._describe()}>"
+
+    def _describe(self) -> str:
+        """For `repr`, while it is open. It must not wait for anything."""
+        raise NotImplementedError
+
     @property
     def closed(self) -> bool:
+        """Whether it, or what it was built on, has been closed."""
         return self._life.closed
 
     def close(self) -> None:

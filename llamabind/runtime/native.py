@@ -68,8 +68,8 @@ def check(status: int, doing: str) -> None:
         raise kind(f"Could not {doing}: {reason()}")
 
 
-def interruptible(work: Callable[[], T], stop: Any) -> T:
-    """Run long native work so that Ctrl-C sets `stop[0]`, which the work must obey.
+def interruptible(work: Callable[[], T], stop: Callable[[], None]) -> T:
+    """Run long native work so that Ctrl-C calls `stop`, which the work must obey.
 
     Python runs signal handlers only on the main thread, and not during a native call.
     """
@@ -99,9 +99,9 @@ def interruptible(work: Callable[[], T], stop: Any) -> T:
                 finished.get(timeout=0.5)  # Windows cannot interrupt an endless wait
                 break
     except BaseException:
-        stop[0] = 1
         while True:  # the caller may free what the work uses, so a second Ctrl-C must wait too
             try:
+                stop()
                 with working:
                     pending.clear()
                 break

@@ -1,9 +1,14 @@
-"""Starting the library's own threads."""
+"""Starting the library's own threads, and waiting for them."""
 
+import contextlib
+import queue
 import threading
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
-from llamabind.errors import BackendError
+from llamabind.errors import BackendError, BusyError
+
+T = TypeVar("T")
 
 
 def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
@@ -15,3 +20,55 @@ def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
             f"Could not start a thread: {error}. Free some memory, or raise the limit on threads."
         ) from None
     return thread
+
+
+class Future(Generic[T]):
+    """A result that one thread sets and one waits for.
+
+    The standard library's waits on a `Condition`, whose lock a Ctrl-C can leave held.
+    """
+
+    def __init__(self) -> None:
+        self._results: list[T] = []
+        self.error: BaseException | None = None
+        self._ready: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    @property
+    def done(self) -> bool:
+        return bool(self._results) or self.error is not None
+
+    def set_result(self, result: T) -> None:
+        self._results.append(result)
+        self._ready.put(None)
+
+    def fail(self, error: BaseException) -> None:
+        if not self.done:
+            self.error = error
+            self._ready.put(None)
+
+    def result(self, check: Callable[[], None]) -> T:
+        """Wait for it. `check` is called now and then, and raises if the wait is in vain."""
+        while not self.done:
+            check()
+            with contextlib.suppress(queue.Empty):
+                self._ready.get(timeout=0.1)
+        if self.error:
+            raise self.error
+        return self._results[0]
+
+
+# The thread that each waiting thread needs. A sampler function can make a worker wait too.
+waits_for: dict[int, int | None] = {}
+
+
+def refuse_deadlock(worker: int | None) -> None:
+    """Raise if that worker is this thread, or is itself waiting for this thread."""
+    for _ in range(len(waits_for) + 1):
+        if worker is None:
+            return
+        if worker == threading.get_ident():
+            raise BusyError(
+                "A sampler function runs within its engine's step, so it cannot wait for that "
+                "engine. Use a Context or another Engine there."
+            )
+        worker = waits_for.get(worker)

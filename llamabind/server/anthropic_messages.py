@@ -6,9 +6,9 @@ from typing import Any
 import llamabind as lb
 from llamabind.server import openai_options
 from llamabind.server.bodies import event
-from llamabind.server.call import GENERATORS, Answer, Call, usage_so_far
+from llamabind.server.call import GENERATORS, Answer, Call
 from llamabind.server.fields import REQUIRED, Fields
-from llamabind.server.streams import pieces
+from llamabind.server.streams import additions
 
 Json = dict[str, Any]
 _DELTAS = {
@@ -31,15 +31,15 @@ async def messages(call: Call) -> Answer:
     generation = await call.chat(conversation, options | {"max_tokens": limit})
     head = {"id": f"msg_{call.id}", "type": "message", "role": "assistant", "model": call.name}
     if stream:
-        return _events(head, generation)
+        return _events(call, head, generation)
     result = await generation
-    blocks = [_block(("reasoning",), result.reasoning)] * bool(result.reasoning)
-    blocks += [_block(("text",), result.text)] * bool(result.text)
+    texts = {"reasoning": result.reasoning, "text": result.text}
+    blocks = [_block((kind,), text) for kind, text in texts.items() if text]
     blocks += [_block(("call", c.id, c.name), c.arguments) for c in result.tool_calls]
     return head | {"content": blocks, **_ending(result), "usage": _usage(result.usage)}
 
 
-async def _events(head: Json, generation: lb.Generation) -> AsyncIterator[str]:
+async def _events(call: Call, head: Json, generation: lb.Generation) -> AsyncIterator[str]:
     def named(kind: str, **body: Any) -> str:
         return event({"type": kind, **body}, kind)
 
@@ -48,19 +48,21 @@ async def _events(head: Json, generation: lb.Generation) -> AsyncIterator[str]:
         "content": [],
         "stop_reason": None,
         "stop_sequence": None,
-        "usage": _usage(usage_so_far(generation)),
+        "usage": _usage(call.usage_so_far()),
     }
     yield named("message_start", message=head | empty)
     index, block = -1, tuple[str, ...]()
     while chunk:
-        for piece in pieces(chunk):
-            if piece.block != block:
+        for addition in additions(chunk):
+            if addition.block != block:
                 if block:
                     yield named("content_block_stop", index=index)
-                index, block = index + 1, piece.block
+                index, block = index + 1, addition.block
                 yield named("content_block_start", index=index, content_block=_block(block, None))
             kind, key = _DELTAS[block[0]]
-            yield named("content_block_delta", index=index, delta={"type": kind, key: piece.text})
+            yield named(
+                "content_block_delta", index=index, delta={"type": kind, key: addition.text}
+            )
         chunk = await anext(generation, None)
     result = await generation
     if block:
@@ -167,4 +169,6 @@ def _turn(holder: Fields, key: str, role: str) -> list[Json]:
                 )
             results.append(result | {"tool_call_id": block.take("tool_use_id", str, REQUIRED)})
         block.done("cache_control", "signature", "citations", "caller", "parsed_output")
-    return results + [{"role": role, "content": "", **message}] * bool(message)
+    if message:
+        results.append({"role": role, "content": "", **message})
+    return results

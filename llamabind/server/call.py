@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 import llamabind as lb
-from llamabind.engine.frontend import Frontend
+from llamabind.engine.dispatcher import Dispatcher
+from llamabind.engine.frontend import Started, dispatcher_of, start
 from llamabind.engine.request.request import Request
 from llamabind.server.bodies import dumps
 from llamabind.server.fields import REQUIRED, Fields
@@ -32,6 +33,8 @@ Handler = Callable[["Call"], Awaitable[Answer]]
 
 @dataclass
 class Service:
+    """What all of one app's requests share."""
+
     models: Registry
     metrics: Metrics
     threads: Threads
@@ -52,6 +55,8 @@ class Service:
 
 
 class Call:
+    """What a route's handler works with. All that it holds is released when the request ends."""
+
     def __init__(
         self, service: Service, scope: str | bool, fields: Fields, size: int, cleanup: ExitStack
     ) -> None:
@@ -61,7 +66,7 @@ class Call:
         self._service, self._scope, self._cleanup = service, scope, cleanup
         self._entry = service.models.find(self.name)
         self._began = time.monotonic()
-        self._generations: list[lb.Generation] = []
+        self._started: list[Started] = []
         self._lock, self._ended = threading.Lock(), False
 
     async def model(self, *kinds: type) -> Any:
@@ -95,7 +100,8 @@ class Call:
     async def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         served = await self.model(*GENERATORS, lb.Embedder, lb.Reranker)
         if isinstance(served, GENERATORS):
-            return await self.compute(lambda: served._tokenize(text, add_special, parse_special))
+            tokenize = dispatcher_of(served).tokenize
+            return await self.compute(lambda: tokenize(text, add_special, parse_special))
         model: lb.Model = served.model
         return await self.compute(
             lambda: model.tokenize(text, add_special=add_special, parse_special=parse_special)
@@ -122,28 +128,34 @@ class Call:
         seeds = [None if seed is None else (seed + i) % 2**64 for i in range(n)]
 
         def check_and_start() -> None:
-            for request in _check(engine, method, prompts, options | {"cache": self._scope}):
+            for request in _check(
+                dispatcher_of(engine), method, prompts, options | {"cache": self._scope}
+            ):
                 for own_seed in seeds:
                     if self._ended:
                         return
-                    self._adopt(engine._start(request.with_seed(own_seed)))
+                    self._adopt(start(engine, request.with_seed(own_seed)))
 
         self._cleanup.callback(self._end)
         # Checking these can be slow however few bytes they take.
         constrained = any(options.get(key) for key in ("schema", "tools", "grammar", "regex"))
         kind = "constrained" if constrained else "plain"
         await self._service.threads.run(kind, self._size, check_and_start)
-        return self._generations
+        return [started.generation for started in self._started]
 
-    def _adopt(self, generation: lb.Generation) -> None:
+    def usage_so_far(self) -> lb.Usage:
+        """Of the call's first generation."""
+        return self._started[0].reply.usage
+
+    def _adopt(self, started: Started) -> None:
         """Runs on the thread that started the generation, which the call's end does not wait for."""
         with self._lock:
             if self._ended:
-                generation.cancel()
+                started.generation.cancel()
                 return
-            self._generations.append(generation)
+            self._started.append(started)
         waited = self._service.metrics.first_token.labels(self.name)
-        reply, began = generation._reply, self._began
+        reply, began = started.reply, self._began
 
         def observe() -> None:
             if reply.chunks:
@@ -154,23 +166,19 @@ class Call:
     def _end(self) -> None:
         with self._lock:
             self._ended = True
-        for generation in self._generations:
-            generation.cancel()
-        for generation in self._generations:
-            self._service.metrics.count(self.name, generation._reply.result().usage)
+        for started in self._started:
+            started.generation.cancel()
+        for started in self._started:
+            self._service.metrics.count(self.name, started.reply.result().usage)
 
 
 def _check(
-    engine: Frontend, method: Method, prompts: list[Any], options: dict[str, Any]
+    dispatcher: Dispatcher, method: Method, prompts: list[Any], options: dict[str, Any]
 ) -> list[Request]:
     """A request for each prompt. The options, which can be slow to check, are checked once."""
     if method == "chat":
         [messages] = prompts
-        return [engine._chat_request(messages, **options)]
-    first = engine._generate_request(prompts[0], **options)
-    others = [engine._generate_request(prompt).prompt for prompt in prompts[1:]]
-    return [first, *(replace(first, prompt=prompt) for prompt in others)]
-
-
-def usage_so_far(generation: lb.Generation) -> lb.Usage:
-    return generation._reply.usage
+        return [dispatcher.chat_request(messages, options)]
+    parse_special = options.pop("parse_special", False)
+    first = dispatcher.generate_request(prompts[0], options, parse_special)
+    return [first, *(replace(first, prompt=dispatcher.check_prompt(p)) for p in prompts[1:])]

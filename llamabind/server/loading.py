@@ -3,7 +3,7 @@
 from typing import Any
 
 import llamabind as lb
-from llamabind.backend.weights import kind_of
+from llamabind.backend.weights import Kind, kind_of
 from llamabind.core.loading import LoadOptions
 from llamabind.files import source
 from llamabind.files.header import read_model
@@ -20,14 +20,14 @@ def verify(spec: Spec) -> None:
     source.verify(found.weights(), source.check_digests(spec["sha256"]))
 
 
-def _kind(spec: Spec) -> str:
+def _kind(spec: Spec) -> Kind:
     if spec.get("sha256"):
         verify(spec)  # before anything parses the file
     return kind_of(read_model(source.locate(spec["source"], spec.get("revision")).path(None)))
 
 
 def size(spec: Spec) -> int:
-    if _kind(spec) != "a text generator":
+    if _kind(spec) is not Kind.GENERATOR:
         return lb.inspect(spec["source"], **_only(spec, "revision")).size * 3 // 2
     options = _only(spec, "n_ctx", "kv_type", "flash_attention", "device", "gpu_layers", "revision")
     return lb.estimate(spec["source"], **options).total
@@ -35,7 +35,7 @@ def size(spec: Spec) -> int:
 
 def load(spec: Spec) -> Any:
     """Options about generating apply only to models that generate."""
-    encoder = {"an embedding model": lb.Embedder, "a reranker": lb.Reranker}.get(_kind(spec))
+    encoder = {Kind.EMBEDDER: lb.Embedder, Kind.RERANKER: lb.Reranker}.get(_kind(spec))
     options = {
         k: v for k, v in spec.items() if k not in ("source", "preload", "isolated", "sha256")
     }

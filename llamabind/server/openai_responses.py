@@ -10,7 +10,7 @@ from llamabind.server import openai_options
 from llamabind.server.bodies import event
 from llamabind.server.call import Answer, Call
 from llamabind.server.fields import REQUIRED, Fields
-from llamabind.server.streams import Piece, pieces
+from llamabind.server.streams import Addition, additions
 
 Json = dict[str, Any]
 
@@ -32,9 +32,9 @@ def _request(fields: Fields) -> tuple[list[Json], Json, Json]:
     ]
     options["tool_choice"] = {"function": choice} if isinstance(choice, dict) else choice
     instructions = fields.take("instructions", str)
-    messages = [{"role": "system", "content": instructions}] * bool(instructions) + _messages(
-        fields
-    )
+    messages = _messages(fields)
+    if instructions:
+        messages.insert(0, {"role": "system", "content": instructions})
     fields.one_of("include", [], ["reasoning.encrypted_content"])
     fields.one_of("background", False)
     text.one_of("verbosity", "medium")
@@ -84,7 +84,9 @@ async def responses(call: Call) -> Answer:
         for kind in ("created", "in_progress"):
             yield numbered(kind, {"response": head | {"status": "in_progress", "output": []}})
         while chunk:
-            yield "".join(numbered(*pair) for piece in pieces(chunk) for pair in output.add(piece))
+            yield "".join(
+                numbered(*pair) for addition in additions(chunk) for pair in output.add(addition)
+            )
             chunk = await anext(generation, None)
         result = await generation
         yield "".join(numbered(*pair) for pair in output.close(result))
@@ -94,13 +96,13 @@ async def responses(call: Call) -> Answer:
     if stream:
         return events()
     result = await generation
-    whole = [Piece(("reasoning",), result.reasoning), Piece(("text",), result.text)]
+    whole = [Addition(("reasoning",), result.reasoning), Addition(("text",), result.text)]
     whole += [
-        Piece(("call", c.id, c.name), json.dumps(c.arguments, ensure_ascii=False))
+        Addition(("call", c.id, c.name), json.dumps(c.arguments, ensure_ascii=False))
         for c in result.tool_calls
     ]
     for _ in itertools.chain(
-        *(output.add(piece) for piece in whole if piece.text), output.close(result)
+        *(output.add(addition) for addition in whole if addition.text), output.close(result)
     ):
         pass
     return head | output.summary(result)
@@ -184,10 +186,10 @@ class _Output:
     def _part(self, text: str) -> Json:
         return {"type": self._stem, "text": text, "annotations": []}
 
-    def add(self, piece: Piece) -> Iterator[tuple[str, Json]]:
-        if piece.block != self._block:
+    def add(self, addition: Addition) -> Iterator[tuple[str, Json]]:
+        if addition.block != self._block:
             yield from self.close(None)
-            self._block, self._texts, (kind, *call) = piece.block, [], piece.block
+            self._block, self._texts, (kind, *call) = addition.block, [], addition.block
             item: Json = {"id": f"item_{self._call_id}_{len(self._items)}", "status": "in_progress"}
             if call:
                 item |= {
@@ -207,8 +209,8 @@ class _Output:
             yield "output_item.added", {"output_index": len(self._items) - 1, "item": item}
             if not call:
                 yield "content_part.added", self._place | {"part": self._part("")}
-        self._texts.append(piece.text)
-        yield f"{self._stem}.delta", self._place | {"delta": piece.text}
+        self._texts.append(addition.text)
+        yield f"{self._stem}.delta", self._place | {"delta": addition.text}
 
     def close(self, result: lb.Result | None) -> Iterator[tuple[str, Json]]:
         if not self._block:

@@ -30,17 +30,17 @@ async def merged(
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
 
-class Piece(NamedTuple):
+class Addition(NamedTuple):
     """More of a block: "reasoning", "text", or a "call" with its id and name."""
 
     block: tuple[str, ...]
     text: str
 
 
-def pieces(chunk: lb.Chunk) -> list[Piece]:
+def additions(chunk: lb.Chunk) -> list[Addition]:
     found = [
-        Piece((kind,), text) for kind in ("reasoning", "text") if (text := getattr(chunk, kind))
+        Addition((kind,), text) for kind in ("reasoning", "text") if (text := getattr(chunk, kind))
     ]
     return found + [
-        Piece(("call", call.id, call.name), call.arguments) for call in chunk.tool_calls
+        Addition(("call", call.id, call.name), call.arguments) for call in chunk.tool_calls
     ]

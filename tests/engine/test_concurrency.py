@@ -9,7 +9,7 @@ import pytest
 import llamabind as lb
 from llamabind.samplers import Greedy
 from tests.core.test_lifetime import assert_refuses_everything
-from tests.support import run_python, tiny_path
+from tests.support import run_python, tiny_path, worker_of
 
 LONG = [500] * 8000
 ENDLESS = {"ignore_eos": True}
@@ -158,15 +158,15 @@ def test_one_bad_request_harms_no_other(make, engine_class):
 
 def test_a_step_that_fails_is_blamed_on_its_cause(tiny, monkeypatch):
     with lb.Engine(tiny) as llm:
-        step = llm._worker.runner.step
+        step = worker_of(llm).runner.step
 
-        def failing(spans, draws):
+        def failing(spans):
             if any(span.tokens[:2] == [66, 66] for span in spans):
                 raise lb.NativeError("poison")
-            step(spans, draws)
+            return step(spans)
 
         expected = llm.generate([1], temperature=0, max_tokens=200).result()
-        monkeypatch.setattr(llm._worker.runner, "step", failing)
+        monkeypatch.setattr(worker_of(llm).runner, "step", failing)
         good, bad = llm.generate([1], temperature=0, max_tokens=200), llm.generate([66, 66])
         with pytest.raises(lb.NativeError, match="poison"):
             bad.result()

@@ -8,17 +8,26 @@ import pytest
 
 import llamabind as lb
 from llamabind.capi import ffi, lib
+from llamabind.engine import frontend
 from llamabind.engine.prepare.preparer import Preparer
 from llamabind.samplers import Greedy
 from tests.engine.schedule.test_cache import P, cached, checked, start
-from tests.support import MEMORY_KINDS, prepared, random_adapter, template, tiny_path, until
+from tests.support import (
+    MEMORY_KINDS,
+    prepared,
+    random_adapter,
+    template,
+    tiny_path,
+    until,
+    worker_of,
+)
 
 
 class Interposer:
     """Runs a function in the middle of a step, from the callback that asks whether to stop."""
 
     def __init__(self, runner):
-        self._stop, self._nodes_left, self._action = runner.stop, 0, None
+        self._stop, self._nodes_left, self._action = runner.stop.raw, 0, None
         self._callback = ffi.callback("bool(void *)", self._after_node)
         lib.llama_set_abort_callback(runner.raw, self._callback, ffi.NULL)
 
@@ -35,7 +44,7 @@ class Interposer:
 @pytest.mark.parametrize("kind", ["mamba", "lfm2", "qwen35"])
 def test_a_cancel_within_a_step_spares_an_idle_recurrent_state(kind):
     with lb.Model(tiny_path(kind)) as model, lb.Engine(model, n_ctx=2048, threads=1) as llm:
-        chats, interposer = {}, Interposer(llm._worker.runner)
+        chats, interposer = {}, Interposer(worker_of(llm).runner)
 
         def extend(name, more):
             prompt = chats.get(name, []) + more
@@ -50,10 +59,10 @@ def test_a_cancel_within_a_step_spares_an_idle_recurrent_state(kind):
 
         # Sequences 0 and 1 get the states on either side of sequence 2's.
         for name, first in zip("acb", (0, 10, 20), strict=True):
-            llm._worker.cache.slots[1].used = -1 if name == "b" else 99
+            worker_of(llm).cache.slots[1].used = -1 if name == "b" else 99
             extend(name, P[first : first + 20])
 
-        for generation in llm._worker.call(arrive):
+        for generation in worker_of(llm).call(arrive):
             with pytest.raises(lb.CancelledError):
                 generation.result()
         held = len(chats["c"]) - 1
@@ -113,7 +122,7 @@ def paused(llm, resume):
 def test_a_cancelled_request_leaves_the_queue_and_frees_its_memory(tiny):
     resume = threading.Semaphore(20)
     with lb.Engine(tiny, n_ctx=1024) as llm, paused(llm, resume) as stream:
-        scheduler = llm._worker._scheduler
+        scheduler = worker_of(llm).scheduler
         large = llm.generate([5] * 1000)
         until(lambda: resume.release() or scheduler.waiting)
         task = weakref.ref(scheduler.waiting[0])
@@ -167,9 +176,9 @@ def test_slow_preparations_hold_up_neither_others_nor_close(monkeypatch):
 
     monkeypatch.setattr(Preparer, "prepare", slow)
     llm = lb.Engine(tiny_path("llama"))
-    life, request = llm.model._life, llm._generate_request([9])
+    life, request = llm.model._life, frontend.dispatcher_of(llm).generate_request([9], {})
     late = llm.generate([9], timeout=0.2)
-    copies = [llm._start(request.with_seed(seed)) for seed in range(64)]
+    copies = [frontend.start(llm, request.with_seed(seed)).generation for seed in range(64)]
     assert llm.generate([1], max_tokens=1).result().tokens
     with pytest.raises(lb.DeadlineError):
         late.result()

@@ -32,6 +32,7 @@ from tests.support import (
     random_adapter,
     tiny_path,
     until,
+    worker_of,
 )
 
 LONGEST_PROMPT = 200
@@ -49,8 +50,9 @@ class Gate:
     def step(self, *arguments):
         while not (self.open or self.permits):
             time.sleep(0.0002)
-        self._step(*arguments)
+        drawn = self._step(*arguments)
         self.permits = max(0, self.permits - 1)
+        return drawn
 
     @contextlib.contextmanager
     def opened(self):
@@ -85,12 +87,12 @@ class Requests(RuleBasedStateMachine):
         self.llm = lb.Engine(
             self.model, n_ctx=n_ctx, max_parallel=parallel, speculate=speculate, threads=1
         )
-        self.gate = Gate(self.llm._worker.runner)
-        self.interposer = Interposer(self.llm._worker.runner)
+        self.gate = Gate(worker_of(self.llm).runner)
+        self.interposer = Interposer(worker_of(self.llm).runner)
         shared = self.tokens(20)
         self.chats = [shared + self.tokens(10) for _ in range(4)]
         # As in an engine that has run for a while, slots are not taken in the order of their ids.
-        for slot in self.llm._worker.cache.slots[:4]:
+        for slot in worker_of(self.llm).cache.slots[:4]:
             slot.used = -int(self.random.integers(1, 99))
         for chat in range(4):
             self.ask(chat, 2)
@@ -207,7 +209,7 @@ class Requests(RuleBasedStateMachine):
 
     def cached(self):
         """The tokens and scope of the latest sequences, by their ids."""
-        slots = sorted(self.llm._worker.cache.slots, key=lambda slot: -slot.used)[:8]
+        slots = sorted(worker_of(self.llm).cache.slots, key=lambda slot: -slot.used)[:8]
         return {
             slot.seq: (list(slot.tokens), slot.scope.name)
             for slot in slots
@@ -224,7 +226,7 @@ class Requests(RuleBasedStateMachine):
         return generation
 
     def rest(self):
-        worker = self.llm._worker
+        worker = worker_of(self.llm)
         with self.gate.opened():
             while self.asked:
                 self.check(self.asked.pop(0))
@@ -233,8 +235,8 @@ class Requests(RuleBasedStateMachine):
             until(lambda: worker.call(self.nothing_is_left), patience=5, pause=0.001)
 
     def nothing_is_left(self):
-        worker = self.llm._worker
-        if worker._scheduler.active or worker._scheduler.waiting:
+        worker = worker_of(self.llm)
+        if worker.scheduler.active or worker.scheduler.waiting:
             return False
         for slot in worker.cache.slots:
             assert not slot.busy

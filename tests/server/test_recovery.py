@@ -9,7 +9,7 @@ import pytest
 import llamabind as lb
 from llamabind.server import create_app, loading
 from tests.server.test_operation import ask, loaded
-from tests.support import serving, tiny_path, until
+from tests.support import serving, tiny_path, until, worker_of
 
 TINY = tiny_path("llama")
 
@@ -22,7 +22,7 @@ def kill_worker(url, llm):
     def fail():
         raise MemoryError
 
-    llm._worker.step = fail
+    worker_of(llm).step = fail
     assert ask(url, "a").status_code == 503
     assert llm.closed
 

@@ -22,7 +22,7 @@ from llamabind.server import (
 )
 from llamabind.server.problems import Problem
 from tests.embed.test_embedder import MINILM
-from tests.support import TOLERANCE, serving, tiny_path, until
+from tests.support import TOLERANCE, serving, tiny_path, until, worker_of
 
 PLAIN = {"model": "a", "prompt": [1], "max_tokens": 1}
 SCHEMA = {"response_format": {"type": "json_object"}}
@@ -105,18 +105,16 @@ def test_each_prompt_and_seed_gets_its_own_answer(http, llm):
 
 
 def test_a_generation_started_after_its_client_left_is_cancelled(http, llm, monkeypatch):
-    started, start = [], llm._start
-    monkeypatch.setattr(
-        llm, "_start", lambda request: started.append(start(request)) or started[-1]
-    )
-    with holding(llm._worker.runner, "step"):
-        with holding(llm, "_start") as entered:
+    started, start = [], call.start
+    monkeypatch.setattr(call, "start", lambda *args: started.append(start(*args)) or started[-1])
+    with holding(worker_of(llm).runner, "step"):
+        with holding(call, "start") as entered:
             with suppress(httpx.ReadTimeout):
                 http.post("/v1/completions", json=PLAIN | {"n": 3}, timeout=0.2)
             until(lambda: entered and 'status="408"' in http.get("/metrics").text, 10)
-        until(lambda: started and started[0].done, 10)
+        until(lambda: started and started[0].generation.done, 10)
     with pytest.raises(lb.CancelledError):
-        started[0].result()
+        started[0].generation.result()
     assert len(started) == 1
 
 

@@ -12,7 +12,7 @@ import llamabind as lb
 from llamabind.server import app, create_app
 from llamabind.server.registry import Registry
 from tests.server.test_operation import ask, loaded
-from tests.support import serving, tiny_path, until
+from tests.support import serving, tiny_path, until, worker_of
 
 PATHS = {"a": tiny_path("llama"), "b": tiny_path("gemma2"), "c": tiny_path("lfm2")}
 
@@ -53,7 +53,7 @@ class Server:
     def busy(self, name):
         """Keep a request running on a model."""
         assert ask(self.url, name).status_code == 200
-        runner = self.registry.entries[name].model._worker.runner
+        runner = worker_of(self.registry.entries[name].model).runner
         step, entered, go_on = runner.step, threading.Event(), threading.Event()
 
         def held(*args):

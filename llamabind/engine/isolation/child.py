@@ -8,15 +8,17 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import IO, Any
 
+from llamabind.engine.dispatcher import Dispatcher
 from llamabind.engine.engine import Engine
+from llamabind.engine.frontend import dispatcher_of
 from llamabind.engine.isolation import wire
 from llamabind.engine.reply import Reply
 from llamabind.engine.request.request import Request
 from llamabind.engine.results import Chunk
+from llamabind.runtime.threads import start_thread
 
-CALLS = ("stats", "save_cache", "load_cache", "_tokenize")
 _INTERVAL = 0.2  # seconds between messages to a caller who is not streaming
 Send = Callable[..., None]
 
@@ -47,10 +49,12 @@ class Relay(Reply):
 
     def _send_end(self) -> None:
         self._flush()
-        self._send("end", self.error, self.ending, self.usage, self.loose)
+        self._send("end", self.error, self.ending, self.usage, self.needs_validation)
 
 
 class _LogRelay(logging.Handler):
+    """Passes log records to the parent."""
+
     send: Send
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -64,11 +68,31 @@ def _exit_with(parent: int) -> None:
     os._exit(0)
 
 
-def _call(send: Send, function: Callable[..., Any], arguments: list[Any]) -> None:
+def _answer_call(send: Send, dispatcher: Dispatcher, method: str, arguments: tuple[Any]) -> None:
     try:
-        send("end", None, {"finish_reason": "stop", "parsed": function(*arguments)}, None, False)
+        send("result", getattr(dispatcher, method)(*arguments))
     except Exception as error:
-        send("end", error, {}, None, False)
+        send("error", error)
+
+
+def _serve(incoming: IO[bytes], send: Send, dispatcher: Dispatcher) -> None:
+    replies: dict[int, Relay] = {}
+    while message := wire.read(incoming):
+        number, verb, *rest = message
+        answer = functools.partial(send, number)
+        if verb == "start":
+            answer("taken")
+            reply = replies[number] = Relay(answer, rest[0])
+            reply.watch(functools.partial(replies.pop, number, None))
+            dispatcher.submit(rest[0], reply)
+        elif verb == "call":
+            answer("taken")
+            start_thread("call", functools.partial(_answer_call, answer, dispatcher, *rest))
+        elif running := replies.get(number):
+            if verb == "cancel":
+                running.cancel()
+            else:
+                running.stream()
 
 
 def main() -> None:
@@ -89,7 +113,7 @@ def main() -> None:
                 os._exit(0)
 
     parent, level, source, options = wire.read(incoming) or os._exit(0)
-    threading.Thread(target=_exit_with, args=[parent], daemon=True).start()
+    start_thread("watch", functools.partial(_exit_with, parent))
     handler, logger = _LogRelay(), logging.getLogger("llamabind")
     handler.send = send
     logger.addHandler(handler)
@@ -97,24 +121,9 @@ def main() -> None:
     try:
         engine = Engine(source, **options)
     except Exception as error:
-        return send(0, "failed", error)
-    send(0, "ready", engine._n_vocab, engine._n_ctx, engine._adapters, engine._parallel)
-
-    replies: dict[int, Relay] = {}
-    while message := wire.read(incoming):
-        number, verb, *rest = message
-        answer = functools.partial(send, number)
-        if verb == "start" or verb in CALLS:
-            answer("taken")
-        if verb == "start":
-            reply = replies[number] = Relay(answer, rest[0])
-            reply.watch(functools.partial(replies.pop, number, None))
-            engine._open.add(reply)
-            engine._submit(rest[0], reply)
-        elif verb in CALLS:
-            threading.Thread(
-                target=_call, args=[answer, getattr(engine, verb), rest], daemon=True
-            ).start()
-        elif running := replies.get(number):
-            running.cancel() if verb == "cancel" else running.stream()
+        send(0, "error", error)
+        return
+    dispatcher = dispatcher_of(engine)
+    send(0, "result", dispatcher.facts)
+    _serve(incoming, send, dispatcher)
     os._exit(0)

@@ -10,6 +10,8 @@ from llamabind.runtime.threads import start_thread
 
 
 class Lane:
+    """A queue of functions, and its thread."""
+
     def __init__(self, life: Lifetime, name: str) -> None:
         self._life = life
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()

@@ -11,12 +11,13 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 from llamabind.engine.isolation import wire
 from llamabind.engine.reply import Reply
+from llamabind.engine.results import Usage
 from llamabind.errors import BackendError, WorkerCrashedError
-from llamabind.runtime.threads import start_thread
+from llamabind.runtime.threads import Future, start_thread
 
 _logger = logging.getLogger("llamabind.native")
 # The child imports what we import, and nothing from its working directory.
@@ -25,12 +26,17 @@ _BOOT = (
 )
 
 
+Pending: TypeAlias = Reply | Future[Any]  # what waits for an answer from the child
+
+
 class Child:
+    """The process, with threads that read its answers and its last words."""
+
     def __init__(self, setup: bytes, cwd: str, show_progress: bool) -> None:
-        self.hello = Reply()  # ends when the child is ready, or has failed to start
-        self.answered = False
+        self.ready: Future[Any] = Future()  # the engine's facts, or why it did not start
+        self.answered = False  # whether it has finished any request
         self.death: WorkerCrashedError | None = None
-        self._replies: dict[int, Reply] = {0: self.hello}
+        self._pending: dict[int, Pending] = {0: self.ready}
         self._untaken: dict[int, Callable[[], None]] = {}
         self._lock = threading.Lock()
         self._lines: deque[str] = deque(maxlen=20)
@@ -56,10 +62,10 @@ class Child:
             raise
         self.write(setup)
 
-    def expect(self, number: int, reply: Reply, resend: Callable[[], None] | None) -> None:
+    def expect(self, number: int, pending: Pending, resend: Callable[[], None] | None) -> None:
         """`resend` is called, in place of a failure, if the child dies before taking the request."""
         with self._lock:
-            self._replies[number] = reply
+            self._pending[number] = pending
             if resend:
                 self._untaken[number] = resend
             if not self.death:
@@ -68,12 +74,12 @@ class Child:
 
     def _abandon(self) -> None:
         with self._lock:
-            replies, self._replies = self._replies, {}
-        for number, reply in replies.items():
+            abandoned, self._pending = self._pending, {}
+        for number, pending in abandoned.items():
             if resend := self._untaken.pop(number, None):
                 resend()
             else:
-                reply.fail(WorkerCrashedError(str(self.death)))
+                pending.fail(WorkerCrashedError(str(self.death)))
 
     def write(self, data: bytes) -> None:
         assert self._process.stdin
@@ -101,7 +107,7 @@ class Child:
         with self._process.stderr as pipe:
             while data := os.read(pipe.fileno(), 4096):
                 text = decoder.decode(data)
-                if self._show_progress and not self.hello.done:
+                if self._show_progress and not self.ready.done:
                     print(text, end="", file=sys.stderr, flush=True)
                 # A line can arrive in pieces, as a fault handler's do.
                 *lines, rest = re.split(r"[\r\n]", rest[-4096:] + text)
@@ -141,20 +147,34 @@ class Child:
             _logger.log(rest[0], "%s", rest[1])
         elif verb == "taken":
             self._untaken.pop(number, None)
-        elif verb == "ready":
-            self.hello.finish("stop", parsed=rest)
-        elif verb == "failed":
-            self.hello.fail(rest[0])
+        elif verb in ("result", "error"):
+            future = self._pending.pop(number)
+            assert isinstance(future, Future)
+            if verb == "result":
+                future.set_result(rest[0])
+            else:
+                future.fail(rest[0])
         elif verb == "chunks":
-            reply = self._replies[number]
+            reply = self._pending[number]
+            assert isinstance(reply, Reply)
             chunks, reply.usage = rest
             for chunk in chunks:
                 reply.add(chunk)
         else:
-            reply = self._replies.pop(number)
-            error, ending, usage, reply.loose = rest
-            reply.usage, self.answered = (
-                usage or reply.usage,
-                self.answered or bool(usage and not error),
-            )
-            reply.fail(error) if error else reply.finish(**ending)
+            self._end(self._pending.pop(number), *rest)
+
+    def _end(
+        self,
+        reply: Pending,
+        error: BaseException | None,
+        ending: dict[str, Any],
+        usage: Usage,
+        needs_validation: bool,
+    ) -> None:
+        assert isinstance(reply, Reply)
+        reply.usage, reply.needs_validation = usage, needs_validation
+        if error:
+            reply.fail(error)
+        else:
+            self.answered = True
+            reply.finish(**ending)

@@ -9,14 +9,15 @@ from typing import Any
 
 from llamabind.engine.isolation import wire
 from llamabind.engine.isolation.lane import Lane
-from llamabind.engine.isolation.process import Child
+from llamabind.engine.isolation.process import Child, Pending
 from llamabind.engine.reply import Reply
+from llamabind.engine.request.request import Request
 from llamabind.runtime.lifetime import Lifetime
+from llamabind.runtime.threads import Future
 
-FIRST_DELAY, LONGEST_DELAY = (
-    0.25,
-    15.0,
-)  # seconds before a restart, after a child that answered nothing
+# Seconds before a restart, after a child that answered nothing.
+FIRST_DELAY = 0.25
+LONGEST_DELAY = 15.0
 
 
 def _working_directory() -> str:
@@ -27,42 +28,65 @@ def _working_directory() -> str:
 
 
 class Supervisor:
+    """Numbers the messages to the child, and starts a new child for the first after a crash."""
+
     def __init__(self, life: Lifetime, setup: bytes, show_progress: bool) -> None:
         self._setup, self._cwd = setup, _working_directory()
         self._numbers = itertools.count(1)
         self._delay = 0.0
         self._life = life
-        self._messages: dict[int, bytes] = {}  # each request's, until it is done
+        self._messages: dict[int, bytes] = {}  # those still to be sent, whose callers want them
         self.child = Child(setup, self._cwd, show_progress)
         life.on_close.append(lambda: self.child.kill())
         life.on_free.append(lambda: self.child.reap())
         self._lane = Lane(life, "requests")
 
-    def start(self, reply: Reply, verb: str, *arguments: Any) -> int:
-        """Raises here, in the caller, if something cannot cross."""
-        number = next(self._numbers)
-        self._messages[number] = wire.frame(number, verb, *arguments)
+    def start(self, reply: Reply, request: Request) -> int:
+        """Returns the request's number. Raises here, in the caller, if something cannot cross."""
+        number = self._queue(reply, "start", request)
         reply.watch(functools.partial(self._messages.pop, number, None))
-        self._lane.put(functools.partial(self._start, number, reply))
         return number
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        """Call a method of the child's dispatcher."""
+        future: Future[Any] = Future()
+        self._queue(future, "call", method, arguments)
+        return future
 
     def tell(self, number: int, verb: str) -> None:
         self._lane.put(lambda: self.child.write(wire.frame(number, verb)))
 
-    def _start(self, number: int, reply: Reply, first: bool = True) -> None:
+    def _queue(self, pending: Pending, *message: Any) -> int:
+        number = next(self._numbers)
+        self._messages[number] = wire.frame(number, *message)
+        self._lane.put(functools.partial(self._send, number, pending))
+        return number
+
+    def _send(self, number: int, pending: Pending) -> None:
+        """A message that a dying child has not taken goes to the next one, once."""
+        data = self._messages.pop(number, None)
+        if data is None:
+            assert pending.error
+            pending.fail(pending.error)  # it was stopped, and no child has any output of it
+            return
+        again = functools.partial(self._write, number, pending, data, None)
+        self._write(number, pending, data, lambda: self._lane.put(again))
+
+    def _write(
+        self, number: int, pending: Pending, data: bytes, resend: Callable[[], None] | None
+    ) -> None:
         try:
-            if not reply.done and not self.child.alive:
+            if not pending.done and not self.child.alive:
                 self._restart()
-            if error := self.child.hello.error:
+            if error := pending.error or self.child.ready.error:
                 raise type(error)(*error.args)  # a copy, since each gets its own `partial`
         except Exception as error:
-            return reply.fail(error)
-        if (data := self._messages.get(number)) is None:
-            return reply.finish("stop")  # it was stopped, and no child has any output of it
-        again = functools.partial(self._start, number, reply, False)
-        self.child.expect(number, reply, (lambda: self._lane.put(again)) if first else None)
-        self.child.write(data + wire.frame(number, "stream") * reply.streaming)
-        return None
+            pending.fail(error)
+            return
+        self.child.expect(number, pending, resend)
+        if isinstance(pending, Reply) and pending.streaming:
+            data += wire.frame(number, "stream")
+        self.child.write(data)
 
     def _restart(self) -> None:
         self.child.reap()
@@ -73,8 +97,8 @@ class Supervisor:
         self._wait_until(lambda: time.monotonic() >= restart_at)
         self._life.check()
         self.child = Child(self._setup, self._cwd, False)
-        self._wait_until(lambda: self.child.hello.done)
-        if self.child.hello.error:
+        self._wait_until(lambda: self.child.ready.done)
+        if self.child.ready.error:
             self.child.reap()
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:

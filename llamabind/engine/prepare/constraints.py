@@ -10,11 +10,9 @@ from typing import Any
 import llguidance as llg
 
 from llamabind.backend.weights import Weights
-from llamabind.capi import ffi, lib
 from llamabind.engine.request import schema_limits
 from llamabind.engine.request.schemas import Schema, walk
 from llamabind.errors import InvalidInputError
-from llamabind.runtime import native
 
 CACHED = 64
 _SEARCH_SECONDS = 0.3  # of CPU time, to find which keyword a schema fails at
@@ -29,10 +27,10 @@ class Matcher:
     def __init__(self, raw: llg.LLMatcher) -> None:
         self._raw = raw
 
-    def mask(self) -> Any:
+    def mask(self) -> bytes:
         mask = self._raw.compute_bitmask()
         self._check()
-        return ffi.from_buffer("uint32_t[]", mask)
+        return mask
 
     def accept(self, token: int) -> None:
         self._raw.consume_token(token)
@@ -54,7 +52,7 @@ class Matcher:
 
 
 class Compiler:
-    """Its matchers call the model's tokenizer, so callers keep the model alive."""
+    """Compiles constraints, and keeps the latest. Its matchers call the model, which must stay alive."""
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
@@ -86,19 +84,18 @@ class Compiler:
     @functools.cached_property
     def _tokenizer(self) -> Any:
         vocab = self._weights.vocab
-        packed, attributes = vocab.table()
-        pieces = native.fields(packed)
-        special = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN | lib.LB_ATTR_EOG
-        for token in (attributes & special).nonzero()[0]:
+        pieces = vocab.pieces()
+        for token in vocab.not_text():
             pieces[token] = b"\xff" + pieces[token]  # llguidance's mark of what is not text
+        function, argument = vocab.tokenizer_addresses()
         if not vocab.endings:
             raise InvalidInputError(
                 "This model has no token that ends a text, so it takes no constraint."
             )
         return llg.LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
             tokens=pieces,
-            vocab_ptr=int(ffi.cast("uintptr_t", self._weights.raw)),
-            tokenize_fptr=int(ffi.cast("uintptr_t", lib.lb_tokenize)),
+            vocab_ptr=argument,
+            tokenize_fptr=function,
             eos_token=vocab.endings,
         )
 

@@ -3,14 +3,13 @@
 import functools
 from typing import TYPE_CHECKING, Any
 
-from llamabind import samplers
-from llamabind.backend.chain import Chain, FormatGrammar
+from llamabind.backend.chain import Chain
 from llamabind.backend.fitting import Meter, OverfullError
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.template import Format
-from llamabind.backend.vocab import Vocab
 from llamabind.backend.weights import Weights
 from llamabind.engine.prepare import sampling
+from llamabind.engine.prepare.answer import plan_answer, plan_text
 from llamabind.engine.prepare.prompt import Chat, Prompt
 from llamabind.engine.reply import Reply
 from llamabind.engine.request.options import Options
@@ -18,11 +17,11 @@ from llamabind.engine.request.request import Request
 from llamabind.engine.results import Chunk, Usage
 from llamabind.engine.schedule.cache import Scope
 from llamabind.engine.tasks.choices import Chooser
-from llamabind.engine.tasks.generate import Writing
-from llamabind.engine.tasks.parsers import FormatReader, PlainReader, Reader
-from llamabind.engine.tasks.phases import Phase, Steering
-from llamabind.engine.tasks.task import Scoring, Task
-from llamabind.errors import ContextOverflowError, InvalidInputError, NativeError
+from llamabind.engine.tasks.generate import GenerateTask
+from llamabind.engine.tasks.plan import AnswerPlan
+from llamabind.engine.tasks.score import ScoreTask
+from llamabind.engine.tasks.task import Task
+from llamabind.errors import ContextOverflowError, InvalidInputError
 
 if TYPE_CHECKING:
     from llamabind.engine.prepare.constraints import Compiler
@@ -32,7 +31,7 @@ _CHARACTERS_PER_CELL = 1000
 
 
 class Preparer:
-    """Callers keep the model alive."""
+    """Makes a task of each request, on several threads at once. They keep the model alive."""
 
     def __init__(self, weights: Weights, chat_template: str | None, max_length: int) -> None:
         self._weights, self._vocab, self._max_length = weights, weights.vocab, max_length
@@ -61,22 +60,18 @@ class Preparer:
             return None
         if not tokens:
             raise InvalidInputError("The prompt is empty. Give some text or tokens.")
-        if len(tokens) + (request.kind != "score") > self._max_length:
+        # The last token of a text to score is not followed by another.
+        needed = len(tokens) if request.kind == "score" else len(tokens) + 1
+        if needed > self._max_length:
             raise self._overflow(f"{len(tokens)} tokens", request)
-        scope = Scope(
-            "" if options.cache is True else options.cache or object(),
-            self._weights.adapters.blend(options.adapter),
-        )
         if request.kind == "score":
-            return Scoring(tokens, 1, scope, reply, self._vocab)
-        task = self._writing(request, prompt, scope, reply, stop)
-        task.attach(dict(prompt.media))
-        return task
+            return ScoreTask(tokens, 1, self._scope(options), reply, self._vocab)
+        return self._generate_task(request, prompt, reply, stop)
 
     def _overflow(self, size: str, request: Request) -> ContextOverflowError:
-        fix = ", or pass overflow='drop_oldest'" * (
-            request.kind == "chat" and request.options.overflow == "error"
-        )
+        fix = ""
+        if request.kind == "chat" and request.options.overflow == "error":
+            fix = ", or pass overflow='drop_oldest'"
         return ContextOverflowError(
             f"The prompt has {size}, and the context holds {self._max_length}, the answer included. "
             f"Shorten it or raise n_ctx{fix}."
@@ -97,141 +92,60 @@ class Preparer:
         tokens = Meter(self._vocab, self._max_length, stop).tokenize(given, request.parse_special)
         return Prompt(self._vocab.begin(tokens) if tokens else tokens)
 
-    def _writing(
-        self, request: Request, prompt: Prompt, scope: Scope, reply: Reply, stop: StopFlag
-    ) -> Writing:
-        options, vocab = request.options, self._vocab
-        steering = Steering(vocab)
-        picking = sampling.picking(options, self._defaults)
-        own_grammar = any(isinstance(step, samplers.Grammar) for step in picking)
-        steering.bound = bool(options.constraint or own_grammar)
-        grammar: list[samplers.Step] = (
-            [samplers.Grammar(options.grammar)] if options.grammar else []
-        )
-        reader: Reader = PlainReader(vocab, special=steering.bound)
-        if prompt.format:
-            reader = self._follow_format(request, prompt.format, steering, grammar, stop)
-        stop.check()
-        if steering.bound and (options.schema is not None or options.regex):
-            steering.matcher = self._compiler.matcher(options.schema, options.regex)
-        reply.loose = options.schema is not None and not steering.matcher
-        chooser = None
-        if options.choices:
-            labels = Chain(self._weights, picking)
-            chooser = Chooser(
-                vocab, options.choices, labels, options.logprobs or 0, self._max_length
-            )
+    def _scope(self, options: Options) -> Scope:
+        blend = self._weights.adapters.blend(options.adapter)
+        if options.cache is False:
+            return Scope(object(), blend)
+        return Scope("" if options.cache is True else options.cache, blend)
 
-        steps = grammar + sampling.adjusting(options, vocab, self._defaults) + picking
-        chain = functools.cache(functools.partial(Chain, self._weights, steps, stop))
-        if grammar or options.sampler:
-            chain()  # slow, or able to fail
-        room = self._max_length - len(prompt.tokens)
-        limit = room if options.max_tokens is None else min(room, options.max_tokens)
-        parts: dict[str, Any] = {
-            "chain": chain,
-            "steering": steering,
-            "reader": reader,
-            "chooser": chooser,
-        }
-        return Writing(prompt.tokens, scope, reply, vocab, options, limit=limit, **parts)
-
-    def _follow_format(
-        self,
-        request: Request,
-        form: Format,
-        steering: Steering,
-        grammar: list[samplers.Step],
-        stop: StopFlag,
-    ) -> Reader:
-        """Set up the reasoning and the tool grammar of a chat reply, and return its reader."""
-        options, vocab = request.options, self._vocab
+    def _plan(self, request: Request, form: Format | None, stop: StopFlag) -> AnswerPlan:
+        options = request.options
+        if form is None:
+            return plan_text(options)
         messages: Any = request.prompt
-        if (
-            messages[-1]["role"] == "assistant"
-            and messages[-1]["content"]
-            and (options.constraint == "schema" or options.forced_tools)
-        ):
+        continues = messages[-1]["role"] == "assistant" and messages[-1]["content"]
+        if continues and (options.constraint == "schema" or options.forced_tools):
             raise InvalidInputError(
                 "A schema or a forced call starts an answer, so it cannot continue one."
             )
-        thinking = _thinking_state(form)
-        found = "answer"
-        if (steering.bound or options.thinking) and (form.thinks or form.preserved):
-            found = _probe(form, thinking, vocab)
-        if thinking == "optional" and found.startswith(form.think_start):
-            form.thinks, thinking, found = False, "unknown", "answer"  # its parser ignores the tags
-        if steering.bound and found != "answer":
-            if options.schema is None:
-                raise InvalidInputError(
-                    f"This model's format hides where the answer starts, so {options.constraint or 'a grammar'} "
-                    "cannot bind it. Use schema=."
-                )
+
+        def with_schema() -> Format:
             self._compiler.matcher(options.schema, None)  # refuses what is no valid schema
-            form = self._chat.render(messages, options, stop, schema=options.schema)[1]
-            if not form.grammar:
-                raise InvalidInputError(
-                    "This model's format cannot enforce a schema. Leave it out."
-                )
-            steering.bound = False
-        plain = steering.bound or not (options.tools or form.thinks or form.preserved)
+            return self._chat.render(messages, options, stop, schema=options.schema)[1]
 
-        if options.forced_tools and form.calls_grammar:
-            grammar.append(FormatGrammar(form.calls_grammar))
-            steering.bound = steering.grammar_of_calls = True
-            steering.opening = steering.tag(form.opening)
-        elif form.trigger_patterns or form.trigger_tokens:
-            grammar.append(FormatGrammar(form.grammar, form.trigger_patterns, form.trigger_tokens))
-            steering.grammar_of_calls = True
-        elif form.grammar and not plain:
-            grammar.append(FormatGrammar(form.grammar))
-            steering.grammar_throughout, steering.opening = True, steering.tag(form.opening)
-        _steer_reasoning(steering, form, thinking, options)
-        if not plain:
-            return FormatReader(vocab, form, one_call=not options.parallel_tool_calls)
-        stops = () if steering.bound else form.stops
-        return PlainReader(vocab, special=steering.bound, stops=stops, think_ends=form.think_ends)
+        return plan_answer(form, options, self._vocab, with_schema)
 
+    def _generate_task(
+        self, request: Request, prompt: Prompt, reply: Reply, stop: StopFlag
+    ) -> GenerateTask:
+        options, vocab = request.options, self._vocab
+        plan = self._plan(request, prompt.format, stop)
+        reply.needs_validation = plan.needs_validation
+        stop.check()
+        matcher = chooser = None
+        if plan.constrained and (options.schema is not None or options.regex):
+            matcher = self._compiler.matcher(options.schema, options.regex)
+        picking = sampling.picking(options, self._defaults)
+        if options.choices:
+            chain, n_top = Chain(self._weights, picking), options.logprobs or 0
+            chooser = Chooser(vocab, options.choices, chain, n_top, self._max_length)
 
-def _thinking_state(form: Format) -> str:
-    """Whether the prompt leaves reasoning "open", "closed", "optional" or "unknown" to us."""
-    if not form.think_ends:
-        return "unknown"
-    end = max(form.opening.rfind(tag) for tag in form.think_ends)
-    if form.opening.rfind(form.think_start) > end and (form.think_start or end < 0):
-        return "open"
-    return "closed" if end >= 0 else "optional"
-
-
-def _probe(form: Format, thinking: str, vocab: Vocab) -> str:
-    """The text that the parser finds in a reply which reasons if it can, and then says "answer"."""
-    before = {"open": "r", "optional": form.think_start + "r"}.get(thinking, "")
-    reply = (before + form.think_ends[0] if before else "") + "answer"
-    try:
-        reader = FormatReader(vocab, form)
-        for token in vocab.tokenize(reply, False, True):
-            reader.feed(token, Phase.ANSWER, eager=False)
-        return reader.finish(True).text.strip()
-    except NativeError:
-        return ""
-
-
-def _steer_reasoning(steering: Steering, form: Format, state: str, options: Options) -> None:
-    wish = options.thinking
-    if wish is None and options.forced_tools:
-        wish = False
-    if wish and (state == "closed" or (state == "unknown" and not (form.thinks and wish is True))):
-        raise InvalidInputError(
-            f"This chat template cannot honour thinking={wish}: it has no reasoning that can be "
-            "switched on here. Leave thinking out, or see the template's own template_args."
+        steps = [*plan.grammars, *sampling.adjusting(options, vocab, self._defaults), *picking]
+        make_chain = functools.cache(functools.partial(Chain, self._weights, steps, stop))
+        if plan.grammars or options.sampler:
+            make_chain()  # here, since it is slow or can fail
+        room = self._max_length - len(prompt.tokens)
+        task = GenerateTask(
+            prompt.tokens,
+            self._scope(options),
+            reply,
+            vocab,
+            options,
+            limit=room if options.max_tokens is None else min(room, options.max_tokens),
+            plan=plan,
+            make_chain=make_chain,
+            matcher=matcher,
+            chooser=chooser,
         )
-    if state == "open" or (state == "optional" and not (steering.bound and wish is False)):
-        budget = None if wish is None or wish is True else int(wish)
-        steering.reason(
-            form.think_start,
-            form.think_ends,
-            is_open=state == "open",
-            insist=bool(wish),
-            budget=budget,
-            gap=not options.forced_tools,
-        )
+        task.attach(dict(prompt.media))
+        return task

@@ -1,6 +1,7 @@
 """A chat request as prompt tokens and a reply format, or the reason that it cannot be one."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from llamabind.errors import InvalidInputError
 
 
 class Prompt(NamedTuple):
+    """The tokens to evaluate and, for a chat, the format that the answer will have."""
+
     tokens: list[int]
     format: Format | None = None
     dropped_messages: int = 0
@@ -29,6 +32,8 @@ _KEPT_WIDTH = 8  # characters for each token of the limit, at each end of a shor
 
 
 class Chat:
+    """Makes prompts with a model's chat template, or with the one given in its place."""
+
     def __init__(self, weights: Weights, source: str | None) -> None:
         self._weights, self._source = weights, source
         self._compiled: list[Template] = []  # empty until it is first needed
@@ -169,7 +174,9 @@ class Chat:
         attached = []
         for attachment in attachments:
             stop.check()
-            attached.append(expand(self._weights.projector, attachment, blocks))
+            attached.append(
+                expand(self._weights.projector, attachment.data, attachment.audio, blocks)
+            )
         if any(escaper.placeholder(i) not in text for i in range(len(attached))):
             raise InvalidInputError(
                 "The chat template leaves out a message with an image or audio. Move it to a user's turn."
@@ -194,8 +201,7 @@ class Chat:
         form = self.render(messages, options, stop, tools=tools)[1]
         if not form.calls_grammar:
             return self.render(messages, options, stop, tools=tools, forced=True)[1]
-        form.calls_grammar = _only_declared_calls(form.calls_grammar)
-        return form
+        return dataclasses.replace(form, calls_grammar=_only_declared_calls(form.calls_grammar))
 
 
 def _shortened(value: Any, keep: int) -> Any:

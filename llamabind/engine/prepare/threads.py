@@ -29,7 +29,7 @@ class _Job:
         self.work = None
 
 
-class Preparers:
+class PreparingThreads:
     """A queue of preparations, with threads that come as slow ones need them."""
 
     def __init__(self, life: Lifetime, name: str) -> None:

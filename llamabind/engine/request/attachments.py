@@ -15,6 +15,8 @@ TYPES = ("image", "image_url", "audio", "input_audio")
 
 
 class Attachment(NamedTuple):
+    """An image or a sound in a message, still encoded."""
+
     offset: int  # in its message's text
     audio: bool
     data: bytes

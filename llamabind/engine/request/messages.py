@@ -74,7 +74,8 @@ def _content(where: str, content: object) -> tuple[str, list[attachments.Attachm
             f"{name} has a type that", part.get("type"), ["text", *attachments.TYPES]
         )
         if kind == "text":
-            texts.append("\n" * (previous == "text") + checks.utf8(name, part.get("text")).decode())
+            text = checks.utf8(name, part.get("text")).decode()
+            texts.append("\n" + text if previous == "text" else text)
             size = checks.integer(
                 "The length of the messages' text", size + len(texts[-1]), 0, checks.MAX_TEXT_BYTES
             )

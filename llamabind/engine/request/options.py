@@ -31,7 +31,33 @@ SAMPLING = {
 
 
 class GenerateOptions(TypedDict, total=False):
-    """None means the same as leaving a keyword out. docs/engine.md explains each."""
+    """The keywords of `generate`. None means the same as leaving one out.
+
+    Args:
+        max_tokens: The most tokens to write. By default it runs to its end, or fills the context.
+        temperature: 0 always picks the likeliest token. The default is the model's own, or 0.8.
+        top_k: Keep this many of the likeliest tokens; 0 keeps all. The model's own, or 40.
+        top_p: Keep the likeliest tokens up to this total probability. The model's own, or 0.95.
+        min_p: Keep tokens at least this share as likely as the likeliest. The model's own, or 0.05.
+        repeat_penalty: Above 1, it discourages the last 64 tokens. The model's own, or 1.
+        frequency_penalty: Subtracted from a token's logit for each time it is among the last 64.
+        presence_penalty: Subtracted from a token's logit if it is among the last 64.
+        logit_bias: A dict of token id to what is added to its logit; `-math.inf` bans it.
+        seed: Fresh by default, and reported in `Result.seed`.
+        sampler: A list of steps from `llamabind.samplers`, in place of the sampling keywords.
+        stop: A string, or several, that ends the answer and is left out of it.
+        logprobs: Report each token's log-probability, and this many alternatives'.
+        ignore_eos: Never end by the model's own choice.
+        timeout: Seconds from the call, after which it raises `DeadlineError`.
+        cache: False neither reads nor leaves a cached prefix. A string shares prefixes only with
+            requests that give the same one.
+        adapter: The name of one of the model's LoRA adapters, or a dict of name to scale.
+        schema: A JSON Schema, a Pydantic model or a dataclass that the answer must follow. The
+            value is in `Result.parsed`.
+        regex: A pattern that the whole answer must match.
+        choices: Labels, of which the answer is one. Their chances are in `Result.choice_probs`.
+        grammar: GBNF that the answer must follow.
+    """
 
     max_tokens: int | None
     temperature: float | None
@@ -57,6 +83,18 @@ class GenerateOptions(TypedDict, total=False):
 
 
 class ChatOptions(GenerateOptions, total=False):
+    """The keywords that only `chat` has.
+
+    Args:
+        tools: Typed functions, or OpenAI's tool dictionaries. Calls are in `Result.tool_calls`.
+        tool_choice: "auto", "none", "required" or a tool's name.
+        parallel_tool_calls: False allows one call at most.
+        thinking: True starts reasoning, False prevents it, and a number is its budget of tokens.
+            By default the template and the model decide.
+        template_args: Variables for the chat template.
+        overflow: "error", or "drop_oldest" to leave out old turns of a chat that does not fit.
+    """
+
     tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
@@ -67,6 +105,8 @@ class ChatOptions(GenerateOptions, total=False):
 
 @dataclass
 class Options:
+    """The checked keywords, with the defaults of those that do not depend on the model."""
+
     seed: int
     max_tokens: int | None = None
     sampling: dict[str, float] = field(default_factory=dict)
@@ -199,10 +239,9 @@ def _take_tool_choice(options: Options, choice: Any) -> None:
     names = [tool["function"]["name"] for tool in options.tools]
     if isinstance(choice, Mapping) and isinstance(function := choice.get("function"), Mapping):
         options.forced_tools = [checks.choice("tool_choice", function.get("name"), names)]
-    elif (
-        checks.choice("tool_choice", choice, ["auto", "none", *(names and ["required"]), *names])
-        == "none"
-    ):
+        return
+    allowed = ["auto", "none", "required", *names] if names else ["auto", "none"]
+    if checks.choice("tool_choice", choice, allowed) == "none":
         options.tools = []
     elif choice != "auto":
         options.forced_tools = names if choice == "required" else [choice]
@@ -212,10 +251,11 @@ def _check_together(options: Options, given: dict[str, Any]) -> None:
     def refuse(first: str, second: str) -> InvalidInputError:
         return InvalidInputError(f"{first} cannot be combined with {second}. Leave one out.")
 
-    binding = [name for name in CONSTRAINTS if name in given] + ["tools"] * bool(options.tools)
-    binding += ["a Grammar step"] * any(
-        isinstance(s, samplers.Grammar) for s in options.sampler or ()
-    )
+    binding = [name for name in CONSTRAINTS if name in given]
+    if options.tools:
+        binding.append("tools")
+    if any(isinstance(step, samplers.Grammar) for step in options.sampler or ()):
+        binding.append("a Grammar step")
     if len(binding) > 1:
         raise refuse(*binding[:2])
     if binding and options.ignore_eos:

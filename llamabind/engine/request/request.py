@@ -10,6 +10,8 @@ from llamabind.engine.request.options import Options
 
 @dataclass
 class Request:
+    """What a caller has asked for. It can cross to another process, but for `parse`."""
+
     kind: Literal["generate", "chat", "score", "tokens"]
     prompt: str | list[int] | list[dict[str, Any]]
     options: Options

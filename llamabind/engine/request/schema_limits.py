@@ -23,6 +23,8 @@ _DEFINITIONS = ("/$defs/", "/definitions/")  # these count only where they are r
 
 
 class _Extent(NamedTuple):
+    """How far a schema reaches once its references are followed."""
+
     depth: int
     demanded: int  # bytes that any value of the subschema has
 

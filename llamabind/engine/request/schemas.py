@@ -20,27 +20,10 @@ Schema = dict[str, Any]
 _SIMPLE = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _UNIONS = (typing.Union, types.UnionType)
 _MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
-_NESTED = (
-    *(
-        "items",
-        "prefixItems",
-        "additionalItems",
-        "additionalProperties",
-        "contains",
-        "propertyNames",
-    ),
-    *(
-        "allOf",
-        "anyOf",
-        "oneOf",
-        "not",
-        "if",
-        "then",
-        "else",
-        "unevaluatedItems",
-        "unevaluatedProperties",
-    ),
-)
+_ABOUT_ITEMS = ("items", "prefixItems", "additionalItems", "contains", "unevaluatedItems")
+_ABOUT_PROPERTIES = ("additionalProperties", "propertyNames", "unevaluatedProperties")
+_COMBINING = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
+_NESTED = (*_ABOUT_ITEMS, *_ABOUT_PROPERTIES, *_COMBINING)
 
 
 def _is_pydantic(kind: Any) -> bool:

@@ -34,6 +34,8 @@ def first_error(value: Any, schema: Schema) -> tuple[ValidationError, list[str |
 
 
 class _Validation:
+    """One value's validation, with the time that it has left."""
+
     def __init__(self, value: Any) -> None:
         self._value = value
         self._seconds = SECONDS + SECONDS_PER_CHARACTER * len(json.dumps(value))

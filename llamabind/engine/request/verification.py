@@ -15,9 +15,9 @@ from llamabind.errors import InvalidInputError, NativeError
 
 
 def conclude(
-    options: Options, parse: Callable[[str], Any] | None, result: Result, loose: bool
+    options: Options, parse: Callable[[str], Any] | None, result: Result, needs_validation: bool
 ) -> Result:
-    """`loose` says that upstream's grammar wrote the text."""
+    """`needs_validation` says that upstream's grammar wrote the text."""
     functions = {tool["function"]["name"]: tool["function"] for tool in options.tools}
     for call in result.tool_calls if result.finish_reason else ():
         if call.name not in (options.forced_tools or functions):
@@ -31,7 +31,7 @@ def conclude(
     if not parse or result.finish_reason != "stop":
         return result
     try:
-        if loose and options.schema:
+        if needs_validation and options.schema:
             _validate(
                 json.loads(result.text), options.schema, "The answer", "Try again, or remove it."
             )

@@ -16,6 +16,8 @@ MAX_CHECKPOINTS = 8  # in a slot
 
 
 class Pool(Protocol):
+    """The KV pool, as `Runner` offers it."""
+
     n_seq: int
     forgets: bool
     recurrent: bool
@@ -40,15 +42,27 @@ class Scope(NamedTuple):
 
 @dataclass(eq=False)
 class Slot:
+    """A sequence of the pool, and the tokens that it holds."""
+
     seq: int
     tokens: list[int] = field(default_factory=list)
     scope: Scope = field(default_factory=Scope)
     checkpoints: dict[int, Sized] = field(default_factory=dict)
     busy: bool = False
-    used: int = 0
+    used: int = 0  # when, by the cache's clock; 0 while it is empty
+
+
+class Match(NamedTuple):
+    """What the cache has of some tokens."""
+
+    slot: Slot | None
+    usable: int  # how many that slot can give
+    common: int  # the most that any slot has in common with them, usable or not
 
 
 class Cache:
+    """The slots. Idle ones keep their tokens until the least recently used must give way."""
+
     def __init__(self, pool: Pool, n_scratch: int = 0) -> None:
         """The last `n_scratch` slots keep no prefix, so that scratch work always finds one empty."""
         self.pool = pool
@@ -56,17 +70,23 @@ class Cache:
         self._keeping = self.slots[: pool.n_seq - n_scratch]
         self._clock = itertools.count(1)
 
-    def match(self, tokens: list[int], limit: int, scope: Scope) -> tuple[Slot | None, int, int]:
-        """The best source, how many tokens it can give, and the most that any slot has in common."""
+    def match(self, tokens: list[int], limit: int, scope: Scope) -> Match:
+        """The best source for up to `limit` of these tokens."""
         best, usable, common = None, 0, 0
         for slot in self.slots:
-            if slot.scope == scope and (n := min(limit, common_length(slot.tokens, tokens))):
-                common = max(common, n)
-                if self.pool.forgets and n < len(slot.tokens):
-                    n = max((at for at in slot.checkpoints if at <= n), default=0)
-                if n > usable or (n and n == usable == len(slot.tokens) and not slot.busy):
-                    best, usable = slot, n
-        return best, usable, common
+            if slot.scope != scope:
+                continue
+            length = min(limit, common_length(slot.tokens, tokens))
+            if not length:
+                continue
+            common = max(common, length)
+            if self.pool.forgets and length < len(slot.tokens):
+                length = max((at for at in slot.checkpoints if at <= length), default=0)
+            # Among equals, one that can be continued in place needs no copy.
+            in_place = length == len(slot.tokens) and not slot.busy
+            if length > usable or (length == usable and in_place):
+                best, usable = slot, length
+        return Match(best, usable, common)
 
     def take(
         self, source: Slot | None, length: int, scope: Scope, scratch: bool = False
@@ -114,7 +134,8 @@ class Cache:
             self.clear(slot)
 
     def release(self, slot: Slot) -> None:
-        slot.busy, slot.used = False, next(self._clock) if slot.tokens else 0
+        slot.busy = False
+        slot.used = next(self._clock) if slot.tokens else 0
 
     def clear(self, slot: Slot) -> None:
         self.pool.truncate(slot.seq, 0)
@@ -146,14 +167,13 @@ class Cache:
     def checkpoint(self, slot: Slot) -> None:
         slot.checkpoints[len(slot.tokens)] = self.pool.snapshot(slot.seq, partial=True)
         if len(slot.checkpoints) > MAX_CHECKPOINTS:
-            del slot.checkpoints[
-                sorted(slot.checkpoints)[1]
-            ]  # the first is often a system prompt's
+            second = sorted(slot.checkpoints)[1]  # the first is often a system prompt's
+            del slot.checkpoints[second]
         for victim in sorted(self.slots, key=lambda s: (s is slot, s.busy, s.used)):
             while victim.checkpoints and self._checkpoint_bytes() > MAX_CHECKPOINT_BYTES:
                 del victim.checkpoints[min(victim.checkpoints)]
 
     def _checkpoint_bytes(self) -> int:
-        return sum(
-            {id(data): len(data) for s in self.slots for data in s.checkpoints.values()}.values()
-        )
+        # Slots that share a prefix share its checkpoints.
+        sizes = {id(data): len(data) for slot in self.slots for data in slot.checkpoints.values()}
+        return sum(sizes.values())

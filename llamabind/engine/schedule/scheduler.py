@@ -1,6 +1,7 @@
 """Which tokens go into the next step. It never touches the model.
 
-Jobs start in the order of their arrival. The oldest is never set aside, so every job ends.
+A job is waiting or active, and only the scheduler moves it between the two. Jobs start in the order
+of their arrival. The oldest is never set aside, so every job ends.
 """
 
 from collections import deque
@@ -10,44 +11,66 @@ from typing import Generic, NamedTuple, TypeVar
 from llamabind.engine.schedule.cache import Cache, Scope, Slot
 from llamabind.tokens import common_length, distinct_cells
 
-CHUNK = 512  # prompt tokens in a step
-FLOWING_CHUNK = 128  # the same, while someone is reading a stream
+PROMPT_TOKENS = 512  # in one step, of all prompts together
+PROMPT_TOKENS_BESIDE_STREAMS = 128  # the same, while someone is reading a stream
 WORTH_WAITING = 8  # shared tokens for which a job waits until another has evaluated them
 HEADROOM = 16  # cells that a job is expected to need soon
 TURN = 8  # steps for one blend of adapters; a change costs llama.cpp a new graph
 TAIL = 16  # a prompt's next version most often differs within this many tokens of its end
 
 
-class Job:
-    """Tokens to evaluate. Logits are wanted for those from index `need` on."""
+class Lead(NamedTuple):
+    """Another job that is evaluating the first `length` tokens of this one."""
 
-    def __init__(self, tokens: list[int], need: int, scope: Scope) -> None:
-        self.tokens, self.need, self.scope = tokens, need, scope
+    job: "Job"
+    length: int
+
+
+class Job:
+    """Tokens to evaluate. Logits are wanted for those from index `first_logit` on."""
+
+    def __init__(self, tokens: list[int], first_logit: int, scope: Scope) -> None:
+        self.tokens, self.first_logit, self.scope = tokens, first_logit, scope
         self.request: Hashable = object()  # the jobs of one request count as one
         self.slot: Slot | None = None
-        self.reused = 0
-        self.flowing = False  # whether it is past its prompt
+        self.reused = 0  # tokens that came from the cache
+        self.decoding = False  # whether it is past its prompt
         self.scratch = False  # whether its tokens are not worth a place in the cache
-        self.suspect = False  # whether it was in a step that failed
-        self.leader: tuple[Job, int] | None = None
+        self.suspect = False  # whether it was in a step that failed, and must run alone
+        self.lead: Lead | None = None
         self.blocks: dict[int, int] = {}  # the start and end of each range that must stay whole
-        self.marks: set[int] = set()  # lengths at which to take a checkpoint
+        self.checkpoints_due: set[int] = set()  # lengths at which to take one
 
     @property
     def evaluated(self) -> int:
         return len(self.slot.tokens) if self.slot else 0
 
+    @property
+    def seq(self) -> int:
+        """The sequence of a job that has a slot."""
+        assert self.slot
+        return self.slot.seq
+
+    @property
+    def reads_prompt(self) -> bool:
+        """A job that is decoding is far behind its logits only when it is being recomputed."""
+        return not self.decoding or self.first_logit - self.evaluated > TAIL
+
 
 J = TypeVar("J", bound=Job)
 
 
-class Piece(NamedTuple):
+class Slice(NamedTuple):
+    """The range of a job's tokens that one step evaluates. The last `n_outputs` give logits."""
+
     start: int
     end: int
     n_outputs: int
 
 
 class Scheduler(Generic[J]):
+    """The queue of jobs, and those that share the steps."""
+
     def __init__(
         self, cache: Cache, n_ctx: int, max_parallel: int, n_batch: int, n_outputs: int
     ) -> None:
@@ -57,8 +80,9 @@ class Scheduler(Generic[J]):
         self._n_ctx, self._max_parallel = n_ctx, max_parallel
         self._n_batch, self._n_outputs = n_batch, n_outputs
         self._too_large: J | None = None  # a waiting job that cannot fit until an active one ends
-        self._turns: list[Hashable] = []
-        self._steps, self._block_ran = 0, False
+        self._turns: list[Hashable] = []  # blends of adapters; the first has the turn
+        self._steps = 0
+        self._block_ran = False  # in the last step
 
     def admit(self) -> J | None:
         """Make the next waiting job active, if there is room for it."""
@@ -67,17 +91,19 @@ class Scheduler(Generic[J]):
         jobs = [*self.active, self.waiting[0]]
         if len({job.request for job in jobs}) > self._max_parallel:
             return None
-        room = self._n_ctx - HEADROOM * len(jobs)
-        if self.active and sum(len(job.tokens) for job in jobs) > room:
-            scopes = {job.scope for job in jobs}
-            shared = sum(
-                distinct_cells(j.tokens for j in jobs if j.scope == scope) for scope in scopes
-            )
-            if shared > room:
-                self._too_large = self.waiting[0]
-                return None
+        if self.active and not self._fit_together(jobs):
+            self._too_large = self.waiting[0]
+            return None
         self.active.append(self.waiting.popleft())
         return self.active[-1]
+
+    def _fit_together(self, jobs: list[J]) -> bool:
+        room = self._n_ctx - HEADROOM * len(jobs)
+        if sum(len(job.tokens) for job in jobs) <= room:
+            return True
+        scopes = {job.scope for job in jobs}
+        cells = sum(distinct_cells(j.tokens for j in jobs if j.scope == scope) for scope in scopes)
+        return cells <= room
 
     def remove(self, job: J) -> None:
         """End an active job. Its tokens stay cached."""
@@ -87,13 +113,16 @@ class Scheduler(Generic[J]):
             if job.scratch:
                 self.cache.clear(job.slot)
             self.cache.release(job.slot)
-        job.slot = job.leader = None
+        job.slot = job.lead = None
 
     def withdraw(self, unwanted: Callable[[J], bool]) -> list[J]:
         """Take some waiting jobs out of the queue, and return them."""
         kept, gone = deque[J](), list[J]()
         for job in self.waiting:
-            (gone if unwanted(job) else kept).append(job)
+            if unwanted(job):
+                gone.append(job)
+            else:
+                kept.append(job)
         self.waiting = kept
         if self._too_large in gone:
             self._too_large = None
@@ -111,34 +140,27 @@ class Scheduler(Generic[J]):
         self._too_large = job
         return job
 
-    def plan(self, chunk: int = CHUNK) -> dict[J, Piece]:
+    def plan(self, prompt_tokens: int = PROMPT_TOKENS) -> dict[J, Slice]:
+        """The next step: a token for each job that is decoding, then as much of the prompts as fits."""
         jobs = [job for job in self.active if job.slot or self._start(job)]
-        jobs = [job for job in jobs if job.suspect][:1] or self._in_turn(jobs)
-        if block := self._next_block(jobs):
-            return block
-        plan: dict[J, Piece] = {}
+        suspect = next((job for job in jobs if job.suspect), None)
+        jobs = [suspect] if suspect else self._in_turn(jobs)
+        if job := self._next_block(jobs):
+            return {job: Slice(job.evaluated, job.blocks[job.evaluated], 0)}
+
+        plan: dict[J, Slice] = {}
         room, rows = self._n_batch, self._n_outputs
-        for job in sorted(jobs, key=lambda job: not job.flowing):
-            start = job.evaluated
-            first_output = max(start, job.need)
-            # A flowing job is behind its outputs only when it is being recomputed.
-            reading = not job.flowing or job.need - start > TAIL
-            marks = [at for at in job.marks if at > start] + [
-                at for at in job.blocks if at >= start
-            ]
-            end = min(
-                len(job.tokens),
-                start + (min(room, chunk) if reading else room),
-                first_output + rows,
-                *marks,
-            )
-            if end > start and rows:
-                plan[job] = Piece(start, end, max(0, end - first_output))
-                room -= end - start
-                rows -= max(1, plan[job].n_outputs)  # the shim checks a row of every piece
-                chunk -= (end - start) * reading
+        for job in sorted(jobs, key=lambda job: not job.decoding):
+            part = _slice(job, min(room, prompt_tokens) if job.reads_prompt else room, rows)
+            if part is None:
+                continue
+            plan[job] = part
+            room -= part.end - part.start
+            rows -= max(1, part.n_outputs)  # the shim checks a row of every slice
+            if job.reads_prompt:
+                prompt_tokens -= part.end - part.start
         # In any other order, llama.cpp swaps whole rows of logits afterwards.
-        return dict(sorted(plan.items(), key=lambda item: item[0].slot.seq if item[0].slot else 0))
+        return dict(sorted(plan.items(), key=lambda item: item[0].seq))
 
     def _in_turn(self, jobs: list[J]) -> list[J]:
         """The jobs of one blend of adapters. Blends take turns, since a step can have only one."""
@@ -152,43 +174,67 @@ class Scheduler(Generic[J]):
             self._turns.append(self._turns.pop(0))
         return [job for job in jobs if job.scope.blend == self._turns[0]]
 
-    def _next_block(self, jobs: list[J]) -> dict[J, Piece]:
+    def _next_block(self, jobs: list[J]) -> J | None:
         """An image's block has a step to itself. Every other step goes to the jobs that have none."""
-        blocked = [job for job in jobs if job.evaluated in job.blocks]
-        self._block_ran = bool(blocked) and not (self._block_ran and len(blocked) < len(jobs))
-        return {j: Piece(j.evaluated, j.blocks[j.evaluated], 0) for j in blocked[: self._block_ran]}
+        at_a_block = [job for job in jobs if job.evaluated in job.blocks]
+        others_are_due = self._block_ran and len(at_a_block) < len(jobs)
+        if not at_a_block or others_are_due:
+            self._block_ran = False
+            return None
+        self._block_ran = True
+        return at_a_block[0]
 
-    def record(self, job: J, piece: Piece) -> None:
+    def record(self, job: J, part: Slice) -> None:
+        """A step has evaluated this slice."""
         assert job.slot
-        job.slot.tokens += job.tokens[piece.start : piece.end]
+        job.slot.tokens += job.tokens[part.start : part.end]
         job.suspect = False
-        if piece.end in job.marks:
-            job.marks.remove(piece.end)
+        if part.end in job.checkpoints_due:
+            job.checkpoints_due.remove(part.end)
             self.cache.checkpoint(job.slot)
 
     def _start(self, job: J) -> bool:
         """Give the job a slot with its longest known prefix, unless a longer one is on its way."""
-        if job.leader and job.leader[0].slot and job.leader[0].evaluated < job.leader[1]:
+        if job.lead and job.lead.job.slot and job.lead.job.evaluated < job.lead.length:
             return False
-        source, length, common = self.cache.match(job.tokens, job.need, job.scope)
-        job.leader, longest = None, length + WORTH_WAITING - 1
-        for other in self.active:
-            if other.slot and other.scope == job.scope:
-                shared = min(job.need, common_length(other.tokens, job.tokens))
-                if shared > max(longest, other.evaluated):
-                    job.leader, longest = (other, shared), shared
-        if job.leader:
+        match = self.cache.match(job.tokens, job.first_logit, job.scope)
+        job.lead = self._find_lead(job, match.usable + WORTH_WAITING)
+        if job.lead:
             if self.cache.pool.forgets:
-                job.leader[0].marks.add(longest)
+                job.lead.job.checkpoints_due.add(job.lead.length)
             return False
-        job.slot = self.cache.take(source, length, job.scope, job.scratch)
+        job.slot = self.cache.take(match.slot, match.usable, job.scope, job.scratch)
         if not job.slot:
             return False
         job.reused = job.evaluated
         if self.cache.pool.forgets:
-            job.marks = {
-                at
-                for at in (job.need, job.need - TAIL, common * (common >= WORTH_WAITING))
-                if at > job.reused
-            }
+            places = [job.first_logit, job.first_logit - TAIL]
+            if match.common >= WORTH_WAITING:
+                places.append(match.common)  # where two prompts were seen to part
+            job.checkpoints_due = {place for place in places if place > job.reused}
         return True
+
+    def _find_lead(self, job: J, at_least: int) -> Lead | None:
+        lead = None
+        for other in self.active:
+            if other.slot and other.scope == job.scope:
+                shared = min(job.first_logit, common_length(other.tokens, job.tokens))
+                if shared >= at_least and shared > other.evaluated:
+                    lead, at_least = Lead(other, shared), shared + 1
+        return lead
+
+
+def _slice(job: Job, room: int, rows: int) -> Slice | None:
+    """As much of a job as fits in `room` tokens and `rows` of logits, up to any checkpoint or block."""
+    start = job.evaluated
+    first_output = max(start, job.first_logit)
+    end = min(
+        len(job.tokens),
+        start + room,
+        first_output + rows,
+        *(place for place in job.checkpoints_due if place > start),
+        *(place for place in job.blocks if place >= start),
+    )
+    if end <= start or not rows:
+        return None
+    return Slice(start, end, max(0, end - first_output))

@@ -5,10 +5,9 @@ import time
 from collections.abc import Hashable, Sequence
 from weakref import WeakKeyDictionary
 
-from llamabind.backend.runner import PoolFull, Runner, Span, Stopped
-from llamabind.capi import ffi
+from llamabind.backend.runner import Draw, PoolFull, Runner, Span, Stopped
 from llamabind.engine.schedule.cache import Pool
-from llamabind.engine.schedule.scheduler import CHUNK
+from llamabind.engine.schedule.scheduler import PROMPT_TOKENS
 from llamabind.engine.speculation.planner import LENGTHS
 from llamabind.engine.tasks.task import Task
 from llamabind.errors import NativeError
@@ -18,6 +17,8 @@ _GRAM = 4  # shorter matches are mostly chance
 
 
 class Drafter:
+    """A source of guesses at a task's next tokens."""
+
     seconds_per_token = 0.0
     longest = LENGTHS[-1]
 
@@ -87,23 +88,26 @@ class ModelDrafter(Drafter):
         assert task.slot
         seq, tokens = task.slot.seq, list(task.tokens)
         held = self._held[seq]
-        del held[self._runner.truncate(seq, common_length(held, tokens[:-1])) :]
+        kept = self._runner.truncate(seq, common_length(held, tokens[:-1]))
+        del held[kept:]
         try:
             while len(tokens) < len(task.tokens) + length:
-                began, new = (
-                    time.perf_counter(),
-                    tokens[len(held) : len(held) + min(CHUNK, self._runner.n_batch)],
-                )
-                last = len(held) + len(new) == len(tokens)
-                draws = ffi.new("lb_draw[]", [{"token": -1, "n_top": -1}] * last)
-                self._runner.step([Span(seq, len(held), new, int(last))], draws)
-                held += new
-                if len(new) == 1:
-                    self._spent(time.perf_counter() - began)
-                if last and draws[0].token < 0:
-                    break
-                tokens += [draws[0].token] if last else []
+                tokens += self._step(seq, tokens)
         except (PoolFull, Stopped, NativeError):  # a draft is never worth failing for
             for other, theirs in enumerate(self._held):
-                del theirs[self._runner.truncate(other, 0) :]
+                self._runner.truncate(other, 0)
+                theirs.clear()
         return tokens[len(task.tokens) :]
+
+    def _step(self, seq: int, tokens: list[int]) -> list[int]:
+        """Evaluate more of the tokens. Once none is left, the answer is a guess at the next."""
+        held, began = self._held[seq], time.perf_counter()
+        new = tokens[len(held) : len(held) + min(PROMPT_TOKENS, self._runner.n_batch)]
+        draws = [Draw.likeliest()] if len(held) + len(new) == len(tokens) else []
+        [drawn] = self._runner.step([Span(seq, len(held), new, len(draws), draws)])
+        held += new
+        if len(new) == 1:
+            self._spent(time.perf_counter() - began)
+        if drawn and drawn[0].error:
+            raise drawn[0].error
+        return [guess.token for guess in drawn]

@@ -4,30 +4,26 @@ The heads read the model's hidden state, so they follow every step, into a cache
 that cache lacks makes their guesses worse, and never the output.
 """
 
-import logging
 import time
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from llamabind.backend.runner import Runner, Span, packed
-from llamabind.capi import ffi, lib
+from llamabind.backend.heads import Heads
+from llamabind.backend.runner import Runner, Span
 from llamabind.engine.schedule.cache import Pool
 from llamabind.engine.speculation.drafters import Drafter
 from llamabind.engine.tasks.task import Task
-from llamabind.errors import NativeError
-from llamabind.runtime import native
 from llamabind.runtime.lifetime import Lifetime
 
 LONGEST = 3  # upstream's default; each token costs a recurrent model another copy of its state
 
 
 class HeadsDrafter(Drafter):
+    """Guesses with the model's own heads."""
+
     def __init__(self, life: Lifetime, target: Runner, own: Runner) -> None:
         self.longest, self._own = LONGEST, own
-        self._raw = raw = lib.lb_heads_new(target.context, own.context, LONGEST)
-        if not raw:
-            raise NativeError(f"Could not start the prediction heads: {native.reason()}")
-        life.on_free.append(lambda: lib.lb_heads_free(raw))
+        self._heads = Heads(life, target, own, LONGEST)
 
     def pool(self, target: Runner) -> Pool:
         return _Paired(target, self._own)
@@ -40,22 +36,19 @@ class HeadsDrafter(Drafter):
         assert task.slot
         began, seq, pos = time.perf_counter(), task.slot.seq, task.position(task.evaluated)
         self._align(seq, pos)
-        tokens = ffi.new("llama_token[]", length)
-        count = lib.lb_heads_draft(self._raw, seq, pos, task.tokens[-1], tokens, length)
-        native.sync_logs(logging.DEBUG)
+        tokens = self._heads.draft(seq, pos, task.tokens[-1], length)
         self._spent((time.perf_counter() - began) / length)
-        return list(ffi.unpack(tokens, count))
+        return tokens
 
     def follow(self, spans: Sequence[Span]) -> None:
         for span in spans:
             self._align(span.seq, span.pos)
-        if lib.lb_heads_follow(self._raw, *packed(spans)) != lib.LB_OK:
-            native.sync_logs(logging.DEBUG)
+        if not self._heads.follow(spans):
             for span in spans:
                 self._own.truncate(span.seq, 0)
 
     def accept(self, seq: int, count: int) -> None:
-        lib.lb_heads_accept(self._raw, seq, count)
+        self._heads.accept(seq, count)
 
     def _align(self, seq: int, pos: int) -> None:
         """A sequence may start anywhere, but it may have no gap, as an image would leave."""

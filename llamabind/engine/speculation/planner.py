@@ -36,6 +36,8 @@ class Costs:
 
 
 class Planner:
+    """Chooses the length of each draft."""
+
     def __init__(self) -> None:
         self.costs = Costs()
         self._counts: dict[Hashable, tuple[float, float]] = {}  # accepted and offered

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from llamabind.backend.runner import Runner, Span
 from llamabind.engine.schedule.cache import Cache
-from llamabind.engine.schedule.scheduler import Piece
+from llamabind.engine.schedule.scheduler import Slice
 from llamabind.engine.speculation.drafters import Drafter
 from llamabind.engine.speculation.planner import Planner
 from llamabind.engine.tasks.task import Task
@@ -18,12 +18,16 @@ from llamabind.tokens import common_length
 
 
 class Draft(NamedTuple):
+    """Tokens that a step evaluates behind a task's own, on the chance that they are right."""
+
     tokens: list[int]
     kind: Hashable
     state: Any  # from before the step, for a model that cannot take the step back
 
 
 class Speculator:
+    """The worker's side of speculation: whether to draft, and what to keep."""
+
     def __init__(self, drafter: Drafter, cache: Cache, runner: Runner) -> None:
         self.planner = Planner()
         self.accepted = 0
@@ -35,53 +39,54 @@ class Speculator:
         """Drafts did not fit, or were in a step that failed."""
         self._rest = 64
 
-    def follow(self, spans: Sequence[Span], seconds: float, flowing: bool) -> None:
+    def follow(self, spans: Sequence[Span], seconds: float, decoding: bool) -> None:
         """A step has run. One that reads a prompt says nothing of what a draft would cost."""
         began = time.perf_counter()
         self._drafter.follow(spans)
-        if flowing:
+        if decoding:
             size = sum(len(span.tokens) for span in spans)
             self.planner.costs.record(size, seconds + time.perf_counter() - began)
 
-    def drafts(self, plan: dict[Task, Piece]) -> dict[Task, Draft]:
+    def drafts(self, plan: dict[Task, Slice]) -> dict[Task, Draft]:
         self._rest = max(0, self._rest - 1)
         self.planner.age()
-        if self._rest or not all(task.flowing and piece.n_outputs for task, piece in plan.items()):
+        if self._rest or not all(task.decoding and part.n_outputs for task, part in plan.items()):
             return {}
         drafts, pool = {}, self._cache.pool
-        size, expected, rows = (
-            sum(p.end - p.start for p in plan.values()),
-            float(len(plan)),
-            self._n_outputs - len(plan),
-        )
-        for task, piece in plan.items():
-            if task.slot and not task.marks and (kind := self._drafter.kind(task)) is not None:
-                limit = min(rows, task.room - 1, self._drafter.longest)
-                per_token = self._drafter.seconds_per_token
-                length, gain = self.planner.length(kind, max(0, limit), size, expected, per_token)
-                if length and (tokens := self._drafter.draft(task, length)):
-                    lasting = (
-                        pool.forgets and piece.end - piece.start + len(tokens) > self._undoable
-                    )
-                    state = pool.snapshot(task.slot.seq, partial=True) if lasting else None
-                    drafts[task] = Draft(tokens, kind, state)
-                    size, expected, rows = size + len(tokens), expected + gain, rows - len(tokens)
+        size = sum(part.end - part.start for part in plan.values())
+        expected = float(len(plan))  # tokens that the step should yield
+        rows = self._n_outputs - len(plan)
+        for task, part in plan.items():
+            kind = None if task.checkpoints_due else self._drafter.kind(task)
+            if kind is None:
+                continue
+            limit = max(0, min(rows, task.room - 1, self._drafter.longest))
+            per_token = self._drafter.seconds_per_token
+            length, gain = self.planner.length(kind, limit, size, expected, per_token)
+            tokens = self._drafter.draft(task, length) if length else []
+            if not tokens:
+                continue
+            state = None
+            if pool.forgets and part.end - part.start + len(tokens) > self._undoable:
+                state = pool.snapshot(task.seq, partial=True)
+            drafts[task] = Draft(tokens, kind, state)
+            size, expected, rows = size + len(tokens), expected + gain, rows - len(tokens)
         return drafts
 
-    def settle(self, task: Task, piece: Piece, draft: Draft) -> None:
+    def settle(self, task: Task, part: Slice, draft: Draft) -> None:
         """Leave the slot with the confirmed part of the draft, once the task has drawn its tokens."""
         slot, pool = task.slot, self._cache.pool
         assert slot
-        confirmed = common_length(task.tokens[piece.end :], draft.tokens)
+        confirmed = common_length(task.tokens[part.end :], draft.tokens)
         self.planner.record(draft.kind, len(draft.tokens), confirmed)
         self.accepted += confirmed
-        kept = min(confirmed, max(0, task.need - piece.end))
+        kept = min(confirmed, max(0, task.first_logit - part.end))
         slot.tokens += draft.tokens[:kept]
         self._drafter.accept(slot.seq, kept)
         if kept == len(draft.tokens):
             return
         if draft.state is not None:
-            del slot.tokens[piece.start :]  # the next step evaluates the confirmed tokens again
+            del slot.tokens[part.start :]  # the next step evaluates the confirmed tokens again
         restored = draft.state is None or pool.restore(slot.seq, draft.state, partial=True)
         if not restored or not pool.truncate(slot.seq, task.position(len(slot.tokens))):
             self._cache.clear(slot)

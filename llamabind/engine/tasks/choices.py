@@ -7,15 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from llamabind.backend.chain import Chain
+from llamabind.backend.runner import Draw, Drawn
 from llamabind.backend.vocab import Vocab
 from llamabind.engine.results import Logprob
-from llamabind.engine.tasks.task import Outcome, Redraw, Scoring, Task, reporting
+from llamabind.engine.tasks.score import ScoreTask
+from llamabind.engine.tasks.task import Outcome, Task
 from llamabind.errors import ContextOverflowError, InvalidInputError
 
 AT_ONCE = 8  # labels of one request in the scheduler
 
 
 class Choice(NamedTuple):
+    """The label that was drawn, with its tokens' log-probabilities and every label's chance."""
+
     label: str
     logprobs: list[Logprob]
     probabilities: dict[str, float]
@@ -31,7 +35,7 @@ def probabilities(labels: list[list[int]], logprobs: list[float]) -> list[float]
     return list((weights / weights.sum()).tolist())
 
 
-class _Label(Scoring):
+class _Label(ScoreTask):
     """Scores a label's tokens after its first, in a slot that it does not keep."""
 
     def __init__(
@@ -53,6 +57,8 @@ class _Label(Scoring):
 
 
 class Chooser:
+    """Draws one of a request's labels. `chain` picks among them as it would among tokens."""
+
     def __init__(
         self, vocab: Vocab, labels: list[str], chain: Chain, n_top: int, max_length: int
     ) -> None:
@@ -68,14 +74,16 @@ class Chooser:
                 f"With the longest choice there are {needed} tokens, and n_ctx is {self._max_length}. Raise n_ctx."
             )
 
-    def weigh(self, after: Task, redraw: Redraw, take: Callable[[Choice], Outcome]) -> Outcome:
+    def weigh(
+        self, after: Task, draw: Callable[[Draw], Drawn], take: Callable[[Choice], Outcome]
+    ) -> Outcome:
         """Score the labels behind a task's tokens, and pass the choice to `take`.
 
-        `redraw` reads the logits of a label's first token. Each longer label needs a task.
+        `draw` reads the logits of a label's first token. Each longer label needs a task.
         """
         self.check_room(len(after.tokens))
         firsts = {
-            token: after.logprob(redraw({"token": token, **reporting(self._n_top)}))
+            token: after.logprob(draw(Draw.given(token, self._n_top)))
             for token in {tokens[0] for tokens in self._tokens}
         }
         scores = {i: [firsts[tokens[0]]] for i, tokens in enumerate(self._tokens)}

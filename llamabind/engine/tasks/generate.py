@@ -1,171 +1,169 @@
-"""The task that generates text."""
+"""The task that generates text: it draws a token, lets `Phases` place it and a parser read it."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from llamabind.backend.chain import Chain
+from llamabind.backend.runner import Draw, Drawn
 from llamabind.backend.vocab import Vocab
-from llamabind.capi import ffi
 from llamabind.engine.reply import Reply
 from llamabind.engine.request.options import Options
 from llamabind.engine.results import Chunk, FinishReason, Logprob
 from llamabind.engine.schedule.cache import Scope
-from llamabind.engine.schedule.scheduler import Piece
 from llamabind.engine.tasks.choices import Choice, Chooser
-from llamabind.engine.tasks.parsers import Delta, Reader
-from llamabind.engine.tasks.phases import Phase, Steering
-from llamabind.engine.tasks.task import Draw, Outcome, Redraw, Task, reporting
+from llamabind.engine.tasks.parsers import Delta, parser_for
+from llamabind.engine.tasks.phases import Matcher, Phase, Phases
+from llamabind.engine.tasks.plan import AnswerPlan
+from llamabind.engine.tasks.task import Outcome, Redraw, Task
 from llamabind.errors import NativeError
 from llamabind.text import StopFilter
 
 
-class Writing(Task):
-    """Generates text."""
+class GenerateTask(Task):
+    """Writes up to `limit` tokens behind a prompt, and adds them to its reply as chunks."""
+
+    _chain: Chain
+    _phases: Phases
 
     def __init__(
         self,
-        tokens: list[int],
+        prompt: list[int],
         scope: Scope,
         reply: Reply,
         vocab: Vocab,
         options: Options,
         *,
         limit: int,
-        chain: Callable[[], Chain],
-        steering: Steering,
-        reader: Reader,
+        plan: AnswerPlan,
+        make_chain: Callable[[], Chain],
+        matcher: Matcher | None,
         chooser: Chooser | None,
     ) -> None:
-        super().__init__(list(tokens), len(tokens) - 1, scope, reply, vocab)
-        self._options, self._limit, self._make_chain = options, limit, chain
-        self._steering, self._reader, self._chooser = steering, reader, chooser
-        self._chain: Chain | None = None
+        super().__init__(list(prompt), len(prompt) - 1, scope, reply, vocab)
+        self._options, self._limit, self._plan = options, limit, plan
+        self._make_chain, self._matcher, self._chooser = make_chain, matcher, chooser
+        self._parser = parser_for(plan, vocab, one_call=not options.parallel_tool_calls)
         self._stops = StopFilter(options.stop)
-        self._sent = len(tokens)
-        self._logprobs: list[Logprob] = []
-        self._calls: set[int] = set()
+        self._begun = False
+        self._prompt_length = self._n_sent = len(prompt)  # later tokens are in no chunk yet
+        self._logprobs: list[Logprob] = []  # of those tokens
+        self._calls: set[int] = set()  # the index of each tool call that has begun
 
     @property
     def room(self) -> int:
-        return self._limit - (len(self.tokens) - self.n_prompt)
+        return self._limit - (len(self.tokens) - self._prompt_length)
 
     def begin(self) -> None:
-        if self._chain is None:  # not before, so that queued requests stay small
-            self._chain = self._make_chain()
-            self._steering.begin(self._chain)
-            self._chain.accept([token for token in self.tokens if token >= 0], grammars=False)
-            with self.reply.lock:
-                if not self.reply.done:
-                    self.reply.hand_over = self._hand_over
-            if self._limit and self._chooser:
+        if self._begun:
+            return
+        self._begun = True
+        self._chain = self._make_chain()  # not before, so that queued requests stay small
+        self._phases = Phases(self._plan, self._vocab, self._chain, self._matcher)
+        self._chain.accept([token for token in self.tokens if token >= 0], grammars=False)
+        with self.reply.lock:
+            if not self.reply.done:
+                self.reply.hand_over = self._hand_over
+        if self._limit:
+            if self._chooser:
                 self._chooser.check_room(len(self.tokens))
-            if self._limit:
-                self._hurry()
+            self._append_forced()
 
-    def draws(self, piece: Piece) -> list[Draw]:
-        return [self._draw()] * piece.n_outputs
+    def draws(self, count: int) -> list[Draw]:
+        return [self._draw()]  # only its last token is ever without a successor
 
     def _draw(self) -> Draw:
-        steering, report = self._steering, reporting(self._options.logprobs)
-        assert self._chain
-        if steering.forced:
-            return {"token": steering.forced[0], **report}
-        if steering.undecided or self._choosing or not self._limit:
-            return {"token": -1, "n_top": -1}
-        mask = steering.mask()
-        return {
-            "sampler": self._chain.raw,
-            "mask": ffi.NULL if mask is None else mask,
-            "grammar": steering.grammar,
-            **report,
-        }
+        phases, n_top = self._phases, self._options.logprobs
+        if phases.forced:
+            return Draw.given(phases.forced[0], n_top)
+        if phases.undecided or self._choosing or not self._limit:
+            return Draw.likeliest()
+        return Draw.sampled(self._chain, phases.mask(), phases.grammar_applies, n_top)
 
-    def record(self, draws: Any, redraw: Redraw) -> None:
-        [draw], steering = draws, self._steering
-        assert self._chain
-        self.flowing = True
+    def record(self, drawn: list[Drawn], redraw: Redraw) -> None:
+        [latest] = drawn
+        self.decoding = True
         if not self._limit:
-            return self._finish("length")
-        if steering.undecided:
-            steering.decide(self.logprob(draw).token)
-            draw = redraw(self._draw())
+            self._finish("length")
+            return
+        if self._phases.undecided:
+            self._phases.decide(latest.token)
+            latest = redraw(latest.row, self._draw())
         if self._chooser and self._choosing:
-            self.outcome = self._chooser.weigh(self, redraw, self._take)
-            return None
-        if draw.sampler:
-            self._chain.check(draw.status)
-        logprob = self.logprob(draw) if draw.n_top >= 0 or not draw.sampler else None
-        if self._vocab.is_eog(draw.token):
-            return self._end_of_text()
-        if draw.n_top >= 0 and logprob:
-            self._logprobs.append(logprob)
-        if steering.forced:
-            self._force()
+            draw = functools.partial(redraw, latest.row)
+            self.outcome = self._chooser.weigh(self, draw, self._take_choice)
+        elif self._vocab.is_eog(latest.token):
+            self._end_of_text()
         else:
-            self._add(draw.token)
-        return self._hurry()
+            if latest.logprob is not None:
+                self._logprobs.append(self.logprob(latest))
+            self._append(self._next_forced() if self._phases.forced else latest.token)
+            self._append_forced()
 
-    def _hurry(self) -> None:
-        """Append forced tokens now, to evaluate in one step. Log-probabilities need a step each."""
-        while self._steering.forced and self._options.logprobs is None and not self.over:
-            self._force()
-        if not self.over and self._steering.complete:
-            self._finish("stop")
-
-    @property
-    def _choosing(self) -> bool:
-        """Whether what comes next is one of some labels."""
-        steering = self._steering
-        return bool(self._chooser) and steering.phase is Phase.ANSWER and not steering.forced
-
-    def _take(self, choice: Choice) -> Outcome:
-        room = self.room
-        tokens = [logprob.token for logprob in choice.logprobs[:room]]
-        whole = len(choice.logprobs) <= room
-        self.tokens += tokens
-        if self._options.logprobs is not None:
-            self._logprobs += choice.logprobs[:room]
-        self._send(Delta(choice.label if whole else self._vocab.detokenize(tokens, False)))
-        self._finish("stop" if whole else "length", choice_probs=choice.probabilities)
-        if self.outcome is None:  # the request has stopped meanwhile
-            return Outcome()
-        return self.outcome._replace(generated=len(tokens))
-
-    def _force(self) -> None:
-        assert self._chain
-        token = self._steering.forced.popleft()
-        self._chain.accept([token], grammars=self._steering.grammar)
-        self._add(token)
-
-    def _add(self, token: int) -> None:
+    def _append(self, token: int) -> None:
         eager = self.reply.streaming or bool(self._options.stop)
         with self.reply.lock:  # against `_hand_over`
             if self.reply.done:
                 return
-            self.need = len(self.tokens)
+            place = self._phases.advance(token)
+            self.first_logit = len(self.tokens)
             self.tokens.append(token)
             self.generated += 1
-            self._send(self._reader.feed(token, self._steering.phase, eager))
-        self._steering.advance(token)
-        if self._stops.found is not None or self._reader.ended or self._steering.complete:
+            self._send(self._parser.feed(token, place, eager))
+        self._phases.look_ahead()
+        if self._stops.found is not None or self._parser.ended or self._phases.complete:
             self._finish("stop")
         elif self.room <= 0:
             self._finish("length")
 
+    def _append_forced(self) -> None:
+        """Append forced tokens now, to evaluate in one step. Log-probabilities need a step each."""
+        while self._phases.forced and self._options.logprobs is None and not self.over:
+            self._append(self._next_forced())
+        if not self.over and self._phases.complete:
+            self._finish("stop")
+
+    def _next_forced(self) -> int:
+        token = self._phases.forced.popleft()
+        self._chain.accept([token], grammars=self._phases.grammar_applies)
+        return token
+
     def _send(self, delta: Delta, last: bool = False) -> None:
-        text = self._stops.feed(delta.text) + (self._stops.flush() if last else "")
+        """Add a chunk, if there is anything to show. The `last` takes all that is left."""
+        text = self._stops.feed(delta.text)
+        if last:
+            text += self._stops.flush()
         self._calls.update(call.index for call in delta.calls)
-        if text or delta.reasoning or delta.calls or (last and self._sent < len(self.tokens)):
-            tokens = tuple(self.tokens[self._sent :])
+        tokens = tuple(self.tokens[self._n_sent :])
+        if text or delta.reasoning or delta.calls or (last and tokens):
             self.reply.add(Chunk(text, delta.reasoning, delta.calls, tokens, tuple(self._logprobs)))
-            self._sent, self._logprobs = len(self.tokens), []
+            self._n_sent, self._logprobs = len(self.tokens), []
+
+    @property
+    def _choosing(self) -> bool:
+        """Whether what comes next is one of some labels."""
+        phases = self._phases
+        return bool(self._chooser) and phases.phase is Phase.ANSWER and not phases.forced
+
+    def _take_choice(self, choice: Choice) -> Outcome:
+        kept = choice.logprobs[: self.room]
+        tokens, whole = [logprob.token for logprob in kept], len(kept) == len(choice.logprobs)
+        with self.reply.lock:
+            if self.reply.done:
+                return Outcome()
+            self.tokens += tokens
+            if self._options.logprobs is not None:
+                self._logprobs += kept
+            self._send(Delta(choice.label if whole else self._vocab.detokenize(tokens, False)))
+            self._finish("stop" if whole else "length", choice_probs=choice.probabilities)
+        assert self.outcome
+        return self.outcome._replace(generated=len(tokens))
 
     def _end_of_text(self) -> None:
-        steering = self._steering
-        if steering.bound and steering.phase is Phase.REASONING:
-            steering.end_reasoning()  # an answer is still owed
-            self._hurry()
+        if self._phases.answer_is_owed:
+            self._phases.end_reasoning()
+            self._append_forced()
         else:
             self._finish("stop")
 
@@ -184,8 +182,10 @@ class Writing(Task):
         self.outcome = Outcome({"finish_reason": reason, "stop": self._stops.found, **extras})
 
     def _send_the_rest(self, whole: bool) -> None:
-        cut = self._stops.found is not None
-        self._send(Delta() if cut else self._reader.finish(whole), last=True)
+        rest = Delta()  # what follows a stop string is left out
+        if self._stops.found is None:
+            rest = self._parser.finish(whole, self._phases.held_reasoning())
+        self._send(rest, last=True)
 
     def _hand_over(self) -> bool:
         """The request has stopped early. This runs on whichever thread stopped it."""

@@ -1,4 +1,4 @@
-"""`save_cache` and `load_cache`. What touches the cache runs on the worker's thread."""
+"""`save_cache` and `load_cache`. What is given the `Cache` must run on the worker's thread."""
 
 import functools
 import itertools
@@ -10,16 +10,15 @@ import numpy as np
 
 from llamabind import checks
 from llamabind.backend import statefile
+from llamabind.backend.runner import Runner
 from llamabind.backend.settings import Settings
-from llamabind.engine.schedule.cache import Scope, Slot
-from llamabind.engine.worker import Worker
+from llamabind.engine.schedule.cache import Cache, Scope, Slot
 from llamabind.errors import InvalidInputError
 from llamabind.tokens import common_length, position
 
 
-def save(worker: Worker, settings: Settings, path: Path) -> None:
-    runner = worker.runner
-    slots = [slot for slot in worker.cache.slots if slot.tokens and not slot.scope.private]
+def save(cache: Cache, runner: Runner, settings: Settings, path: Path) -> None:
+    slots = [slot for slot in cache.slots if slot.tokens and not slot.scope.private]
     for slot in sorted(slots, key=lambda slot: slot.used):
         if not runner.forgets and any(
             other is not slot and _covers(other, slot) for other in slots
@@ -43,14 +42,13 @@ def save(worker: Worker, settings: Settings, path: Path) -> None:
 
 
 def _covers(longer: Slot, slot: Slot) -> bool:
-    return longer.scope == slot.scope and common_length(longer.tokens, slot.tokens) == len(
-        slot.tokens
-    )
+    shared = common_length(longer.tokens, slot.tokens)
+    return longer.scope == slot.scope and shared == len(slot.tokens)
 
 
-def read(worker: Worker, settings: Settings, path: Path) -> tuple[statefile.State, list[Slot]]:
+def read(runner: Runner, settings: Settings, path: Path) -> tuple[statefile.State, list[Slot]]:
     """The saved slots, oldest first. Their `seq` is the index of their blob."""
-    state = statefile.read(path, worker.runner.weights, settings.cache_format(), "cache")
+    state = statefile.read(path, runner.weights, settings.cache_format(), "cache")
     extra, slots = iter(state.blobs[len(state.sequences) :]), []
     try:
         for i, (tokens, entry) in enumerate(
@@ -68,9 +66,8 @@ def read(worker: Worker, settings: Settings, path: Path) -> tuple[statefile.Stat
     return state, slots
 
 
-def restore(worker: Worker, state: statefile.State, saved: Slot) -> bool:
+def restore(cache: Cache, runner: Runner, state: statefile.State, saved: Slot) -> bool:
     """Put a saved slot back. If that cannot be done, the caller evaluates its tokens instead."""
-    cache, runner = worker.cache, worker.runner
     if not state.current or not 0 < len(saved.tokens) <= runner.max_length:
         return False
     if not (slot := cache.take(None, 0, saved.scope)):
@@ -89,9 +86,8 @@ def restore(worker: Worker, state: statefile.State, saved: Slot) -> bool:
         cache.release(slot)
 
 
-def computable(worker: Worker, saved: Slot) -> list[int]:
+def computable(runner: Runner, saved: Slot) -> list[int]:
     """What can be evaluated again: the text before any image, if its adapters are loaded."""
-    runner = worker.runner
     if any(key not in runner.weights.adapters.raw for key, _ in saved.scope.blend):
         return []
     return list(itertools.takewhile(lambda token: token >= 0, saved.tokens[: runner.max_length]))

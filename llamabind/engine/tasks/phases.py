@@ -1,132 +1,196 @@
-"""Which tokens a request may produce next: free in its reasoning, bound in its answer."""
+"""Where a reply's reasoning begins and ends, and so which tokens may come next.
+
+Nothing else of ours looks for the reasoning's tags. A reply goes through its phases in order, and
+may start in any of them. It is free in its reasoning, and constrained in its answer.
+"""
 
 import enum
 from collections import deque
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple, Protocol
 
 from llamabind.backend.chain import Chain
+from llamabind.backend.template import Format
 from llamabind.backend.vocab import Vocab
+from llamabind.engine.tasks.plan import AnswerPlan, GrammarScope
 from llamabind.errors import InvalidInputError
 from llamabind.text import StopFilter, utf8_decoder
 
-if TYPE_CHECKING:
-    from llamabind.engine.prepare.constraints import Matcher
-
-_MAX_GAP = 2  # tokens of white space between the reasoning and a bound answer
+_MAX_GAP = 2  # tokens of white space between the reasoning and a constrained answer
+_MAX_OVERLAP = 16  # tokens before the answer that a grammar of calls may begin within
+_MAX_CHARACTER = 3  # tokens past a budget, to finish a character
 
 
 class Phase(enum.Enum):
+    """The part of a reply that the next token belongs to."""
+
     OPENING = enum.auto()  # reasoning may yet begin
     REASONING = enum.auto()
     GAP = enum.auto()
     ANSWER = enum.auto()
 
 
-class Steering:
-    def __init__(self, vocab: Vocab) -> None:
+class Place(NamedTuple):
+    """The phase that a token fell in, and the text that it adds to the reasoning."""
+
+    phase: Phase
+    reasoning: str = ""
+
+
+class Reasoning(enum.Enum):
+    """How a prompt leaves the reasoning."""
+
+    OPEN = enum.auto()
+    CLOSED = enum.auto()
+    OPTIONAL = enum.auto()
+    UNKNOWN = enum.auto()  # the format names no tags for it
+
+
+def reasoning_after_prompt(form: Format) -> Reasoning:
+    if not form.think_ends:
+        return Reasoning.UNKNOWN
+    end = max(form.opening.rfind(tag) for tag in form.think_ends)
+    if form.think_start and form.opening.rfind(form.think_start) > end:
+        return Reasoning.OPEN
+    if not form.think_start and end < 0:  # with no start tag, a reply begins in its reasoning
+        return Reasoning.OPEN
+    return Reasoning.CLOSED if end >= 0 else Reasoning.OPTIONAL
+
+
+def example_reply(form: Format, answer: str) -> str:
+    """A reply that reasons if its prompt lets it, and then gives this answer."""
+    state = reasoning_after_prompt(form)
+    if state is Reasoning.OPEN:
+        return "r" + form.think_ends[0] + answer
+    if state is Reasoning.OPTIONAL:
+        return form.think_start + "r" + form.think_ends[0] + answer
+    return answer
+
+
+class Matcher(Protocol):
+    """A request's place in a schema or a regular expression."""
+
+    @property
+    def complete(self) -> bool: ...
+    def mask(self) -> bytes: ...
+    def accept(self, token: int) -> None: ...
+    def forced(self) -> list[int]: ...
+
+
+class Phases:
+    """One reply's way through its phases. Tokens in `forced` must be the next ones."""
+
+    def __init__(
+        self, plan: AnswerPlan, vocab: Vocab, chain: Chain, matcher: Matcher | None
+    ) -> None:
+        self._plan, self._vocab, self._chain, self._matcher = plan, vocab, chain, matcher
         self.phase = Phase.ANSWER
         self.forced: deque[int] = deque()
-        self.matcher: Matcher | None = None
-        self.bound = False  # whether the answer's first token is already constrained
-        self.grammar_throughout = False  # whether the sampler's grammar covers the reasoning too
-        self.grammar_of_calls = False  # whether it is one of tool calls, which a tag can begin
-        self.opening: list[int] = []  # the end of the prompt, which a grammar may start within
-        self._vocab = vocab
-        self._budget: int | None = None
+        self._decoder = utf8_decoder()
+        self._opening_text = ""  # what the reply began with, while that may be the start tag
+        self._has_reasoned = False  # whether the reasoning has had more than white space
         self._start, self._ends = "", StopFilter(())
         self._start_tokens: list[int] = []
         self._end_tokens: list[int] = []
-        self._decoder = utf8_decoder()
-        self._seen = ""
-        self._gap = 0
+        self._budget: int | None = None
+        self._gap = 0  # tokens that it may still take
 
-    def reason(
-        self,
-        start: str,
-        ends: Sequence[str],
-        *,
-        is_open: bool,
-        insist: bool,
-        budget: int | None,
-        gap: bool,
-    ) -> None:
-        """Allow reasoning between these tags before the answer or, with `insist`, begin it."""
-        self.phase = Phase.REASONING if is_open else Phase.OPENING
-        self._start, self._ends, self._budget = start, StopFilter(ends), budget
-        self._start_tokens, self._end_tokens = self.tag(start), self.tag(ends[0])
-        self._gap = _MAX_GAP if gap and self.bound else 0
-        if insist and not is_open:
-            self.forced += self._start_tokens
-
-    def tag(self, text: str) -> list[int]:
-        tokens = self._vocab.tokenize(text, False, True)
-        # SentencePiece puts a space in front.
-        return tokens[1:] if tokens[1:] and self._vocab.piece(tokens[0], True).isspace() else tokens
-
-    def begin(self, chain: Chain) -> None:
-        self._chain = chain
-        if self.grammar_throughout:
-            chain.accept(self.opening, others=False)
+        if reasoning := plan.reasoning:
+            self.phase = Phase.REASONING if reasoning.is_open else Phase.OPENING
+            self._start, self._ends = reasoning.start, StopFilter(reasoning.ends)
+            self._start_tokens = self._tokens_of(reasoning.start)
+            self._end_tokens = self._tokens_of(reasoning.ends[0])
+            self._budget = reasoning.budget
+            if reasoning.allows_gap and plan.constrained:
+                self._gap = _MAX_GAP
+            if reasoning.required and not reasoning.is_open:
+                self.forced += self._start_tokens
+        if plan.grammar_scope is GrammarScope.WHOLE_REPLY:
+            chain.accept(self._tokens_of(plan.opening), others=False)
         elif self.phase is Phase.ANSWER:
-            self._enter_answer(self.opening)
-        self._refill()
+            self._enter_answer(plan.opening)
+        self.look_ahead()
 
     @property
-    def grammar(self) -> bool:
-        """Whether the sampler's grammar applies to the next token."""
-        return (
-            self.grammar_throughout
-            or self.phase is Phase.ANSWER
-            or not (self.bound or self.phase is Phase.REASONING)
-        )
+    def grammar_applies(self) -> bool:
+        """Whether the sampler's grammars apply to the next token."""
+        if self._plan.grammar_scope is GrammarScope.WHOLE_REPLY or self.phase is Phase.ANSWER:
+            return True
+        # An answer that is not constrained may turn out to have begun already.
+        return not self._plan.constrained and self.phase is not Phase.REASONING
 
     @property
     def undecided(self) -> bool:
         """Whether the model's likeliest token must be shown to `decide` before sampling."""
-        return self.bound and not self.forced and self.phase in (Phase.OPENING, Phase.GAP)
+        in_between = self.phase in (Phase.OPENING, Phase.GAP)
+        return self._plan.constrained and in_between and not self.forced
 
     @property
     def complete(self) -> bool:
-        return self.matcher is not None and self.matcher.complete
+        return self._matcher is not None and self._matcher.complete
 
-    def mask(self) -> Any:
-        return self.matcher.mask() if self.matcher and self.phase is Phase.ANSWER else None
+    @property
+    def answer_is_owed(self) -> bool:
+        """Whether the reply may not end here."""
+        return self._plan.constrained and self.phase is Phase.REASONING
+
+    def mask(self) -> bytes | None:
+        return self._matcher.mask() if self._matcher and self.phase is Phase.ANSWER else None
 
     def decide(self, likeliest: int) -> None:
+        """Let the model reason or pause if it wants to. Otherwise the answer begins."""
         if self.phase is Phase.OPENING and [likeliest] == self._start_tokens[:1]:
             self.forced += self._start_tokens
         elif self.phase is Phase.GAP and self._vocab.piece(likeliest).isspace():
             self.forced.append(likeliest)
         else:
-            self._enter_answer(self.opening if self.phase is Phase.OPENING else [])
-            self._refill()
+            self._enter_answer(self._plan.opening if self.phase is Phase.OPENING else "")
+            self.look_ahead()
 
     def end_reasoning(self) -> None:
         self.forced += self._end_tokens
 
-    def advance(self, token: int) -> None:
-        """Note a token that is not an end of generation."""
-        if self.phase is Phase.ANSWER:
-            if self.matcher:
-                self.matcher.accept(token)
-        elif self.phase is Phase.GAP:
+    def advance(self, token: int) -> Place:
+        """Take a token that is not an end of generation. Call `look_ahead` next."""
+        phase = self.phase
+        if phase is Phase.REASONING:
+            return Place(phase, self._reason(self._text_of(token)))
+        if phase is Phase.OPENING:
+            self._open(self._text_of(token))
+        elif phase is Phase.GAP:
             self._gap -= 1
             if not self._gap:
                 self.phase = Phase.ANSWER
-        else:
-            self._read(self._decoder.decode(self._vocab.piece(token, True)))
-        self._refill()
+        elif self._matcher:
+            self._matcher.accept(token)
+        return Place(phase)
 
-    def _read(self, text: str) -> None:
-        if self.phase is Phase.OPENING:
-            self._seen = (self._seen + text).lstrip()
-            if self._seen.startswith(self._start):
-                self.phase = Phase.REASONING
-            elif not self._start.startswith(self._seen) and not self.forced:
-                self.phase = Phase.ANSWER
+    def look_ahead(self) -> None:
+        """Find the tokens that must come next."""
+        if self.forced:
             return
-        self._ends.feed(text)
+        if self.phase is Phase.ANSWER and self._matcher:
+            self.forced += self._matcher.forced()
+        elif self.phase is Phase.REASONING and self._budget is not None:
+            within_a_character = bool(self._decoder.getstate()[0])
+            if self._budget <= (-_MAX_CHARACTER if within_a_character else 0):
+                self.end_reasoning()
+
+    def held_reasoning(self) -> str:
+        """At the reply's end: what was held back for an end tag that never came."""
+        return self._ends.flush()
+
+    def _open(self, text: str) -> None:
+        self._opening_text = (self._opening_text + text).lstrip()
+        if self._opening_text.startswith(self._start):
+            self.phase = Phase.REASONING
+        elif not self._start.startswith(self._opening_text) and not self.forced:
+            self.phase = Phase.ANSWER
+
+    def _reason(self, text: str) -> str:
+        reasoning = self._ends.feed(text)
+        if not self._has_reasoned:
+            reasoning = reasoning.lstrip()
+            self._has_reasoned = bool(reasoning)
         if self._budget is not None:
             self._budget -= 1
         if (tag := self._ends.found) is not None:
@@ -134,26 +198,27 @@ class Steering:
             if self._gap:
                 self.phase = Phase.GAP
             else:
-                self._enter_answer(self.tag(tag))  # the tag can be the start of a tool call
+                self._enter_answer(tag)
+        return reasoning
 
-    def _enter_answer(self, before: list[int]) -> None:
-        """Start the grammar with the longest end of `before` that it takes."""
+    def _enter_answer(self, before: str) -> None:
+        """A grammar of calls starts with the longest end of `before` that it takes."""
         self.phase = Phase.ANSWER
-        if self.grammar_throughout or not self.grammar_of_calls:
+        if self._plan.grammar_scope is not GrammarScope.CALLS or not before:
             return
-        for start in range(max(0, len(before) - 16), len(before)):
+        tokens = self._tokens_of(before)[-_MAX_OVERLAP:]
+        for start in range(len(tokens)):
             try:
-                self._chain.accept(before[start:], others=False)
+                self._chain.accept(tokens[start:], others=False)
                 return
             except InvalidInputError:
                 self._chain.reset()
 
-    def _refill(self) -> None:
-        if self.forced:
-            return
-        if self.phase is Phase.ANSWER and self.matcher:
-            self.forced += self.matcher.forced()
-        elif self.phase is Phase.REASONING and self._budget is not None:
-            grace = 3 if self._decoder.getstate()[0] else 0  # to finish a split character
-            if self._budget + grace <= 0:
-                self.end_reasoning()
+    def _text_of(self, token: int) -> str:
+        return self._decoder.decode(self._vocab.piece(token, True))
+
+    def _tokens_of(self, text: str) -> list[int]:
+        tokens = self._vocab.tokenize(text, False, True)
+        if len(tokens) > 1 and self._vocab.piece(tokens[0], True).isspace():
+            return tokens[1:]  # SentencePiece puts a space in front
+        return tokens

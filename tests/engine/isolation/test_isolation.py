@@ -75,7 +75,7 @@ def test_restarts_back_off(tmp_path, monkeypatch):
         for delay in (0.01, 0.02):
             with pytest.raises(lb.ModelLoadError, match="does not exist"):
                 llm.generate([1]).result()
-            assert llm._supervisor._delay == delay
+            assert llm._dispatcher.supervisor._delay == delay
         path.symlink_to(tiny_path("llama"))
         assert llm.generate([1], max_tokens=1).result().tokens
 

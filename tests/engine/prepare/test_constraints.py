@@ -12,8 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import llamabind as lb
+from llamabind.engine.frontend import dispatcher_of
 from llamabind.engine.prepare import constraints
 from llamabind.engine.tasks.choices import probabilities
+from tests.support import worker_of
 
 # Closing marks are favoured and digits are not, so that most hot samples end.
 ENDING = {18: 6, 77: 4, 109: 4} | dict.fromkeys(range(32, 42), -20)
@@ -200,8 +202,10 @@ def test_regex_masks_before_top_k_and_shares_a_batch(llm):
 
 def test_forced_tokens_take_one_step(make, monkeypatch):
     llm, steps = make(), []
-    step = llm._worker.runner.step
-    monkeypatch.setattr(llm._worker.runner, "step", lambda *args: steps.append(step(*args)))
+    step = worker_of(llm).runner.step
+    monkeypatch.setattr(
+        worker_of(llm).runner, "step", lambda spans: steps.append(spans) or step(spans)
+    )
     result = llm.generate(
         "Hi", regex="[ab], which is a rather long and entirely fixed piece of text: [cd]"
     ).result()
@@ -213,7 +217,7 @@ def test_compiled_constraints_are_cached_within_a_bound(make):
     llm = make()
     for n in [0, *range(constraints.CACHED + 5)]:
         llm.generate("Hi", regex=f"a{n}[bc]", max_tokens=0).result()
-    info = llm._preparer._compiler._compile.cache_info()
+    info = dispatcher_of(llm).preparer._compiler._compile.cache_info()
     assert (info.hits, info.currsize) == (1, constraints.CACHED)
 
 
@@ -231,7 +235,7 @@ def test_choice_probabilities_are_those_of_whole_labels(smol):
         ).result()
         assert not any(
             slot.scope.private and slot.tokens
-            for slot in llm._worker.call(lambda: llm._worker.cache.slots)
+            for slot in worker_of(llm).call(lambda: worker_of(llm).cache.slots)
         )
     whole[0] -= whole[1]
     assert result.choice_probs == pytest.approx(

@@ -2,7 +2,7 @@ import pytest
 
 import llamabind as lb
 from llamabind.capi import _loader
-from tests.support import MEMORY_KINDS, TOLERANCE, fresh_logprobs, prepared, tiny_path
+from tests.support import MEMORY_KINDS, TOLERANCE, fresh_logprobs, prepared, tiny_path, worker_of
 
 P = [(i * i + 5) % 128 for i in range(120)]
 
@@ -74,7 +74,7 @@ def test_requests_that_arrive_together_share_their_prefix(model):
         def arrive():
             return prepared([start(llm, prompt, max_tokens=4) for prompt in prompts])
 
-        generations = llm._worker.call(arrive)  # a tiny model would finish between two arrivals
+        generations = worker_of(llm).call(arrive)  # a tiny model would finish between two arrivals
         results = [checked(model, *pair) for pair in zip(prompts, generations, strict=True)]
     assert [result.usage.cached_tokens for result in results] == [0] + [len(P)] * 31
 
@@ -105,7 +105,7 @@ def test_a_saved_cache_resumes(model, tmp_path, monkeypatch, later_engine):
         llm.load_cache(tmp_path / "cache")
         assert cached(llm, model, turn, cache="ann") == len(turn) - 2
         # Another engine evaluates the tokens again, and has no checkpoint within them.
-        lost = later_engine and llm._worker.runner.forgets
+        lost = later_engine and worker_of(llm).runner.forgets
         assert cached(llm, model, P, cache="ann") == (0 if lost else len(P) - 1)
         assert cached(llm, model, turn) == cached(llm, model, P[::-1]) == 0
 

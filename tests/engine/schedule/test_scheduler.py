@@ -1,21 +1,56 @@
-"""The scheduler and the cache against a pretend pool, with no model."""
+"""The worker's own loop, with its scheduler and cache, over a pretend runner and no model."""
 
 import itertools
+from types import SimpleNamespace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llamabind.backend.runner import Draw, Drawn, PoolFull, Span
+from llamabind.backend.stopping import StopFlag
 from llamabind.engine.prepare.history import cuts
-from llamabind.engine.schedule.cache import Cache, Scope
-from llamabind.engine.schedule.scheduler import Job, Scheduler
+from llamabind.engine.reply import Reply
+from llamabind.engine.schedule.cache import Scope
+from llamabind.engine.schedule.scheduler import PROMPT_TOKENS_BESIDE_STREAMS
+from llamabind.engine.tasks.task import Outcome, Task
+from llamabind.engine.worker import Worker
 
 
-class Pool:
+class PretendRunner:
     """Each sequence is a list of (cell, token), and a state that cannot go back if `forgets`."""
 
-    def __init__(self, n_seq, forgets):
-        self.n_seq, self.forgets, self.recurrent = n_seq, forgets, forgets
+    n_batch, n_outputs = 256, 64
+
+    def __init__(self, n_ctx, n_seq, forgets):
+        self.n_ctx, self.n_seq, self.forgets, self.recurrent = n_ctx, n_seq, forgets, forgets
         self.cells, self.state = [[] for _ in range(n_seq)], [()] * n_seq
+        self.stop, self.ids, self.blend = StopFlag(), itertools.count(), ()
+        self.steps = []  # the spans of each
+
+    def step(self, spans):
+        size = sum(len(span.tokens) for span in spans)
+        assert 0 < size <= self.n_batch
+        assert sum(max(1, span.n_outputs) for span in spans) <= self.n_outputs
+        if len({cell for cells in self.cells for cell in cells}) + size > self.n_ctx:
+            raise PoolFull
+        for seq, pos, tokens, _, _ in spans:
+            assert pos == len(self.cells[seq]) == len(self.state[seq])
+            self.cells[seq] += [(next(self.ids), token) for token in tokens]
+            self.state[seq] += tuple(tokens)
+        self.steps.append(spans)
+        return [[Drawn(0, 9) for _ in span.draws] for span in spans]
+
+    def step_block(self, seq, pos, block):
+        self.step([Span(seq, pos, block.tokens, 0)])
+
+    def draw(self, row, draw):
+        raise AssertionError("no task here draws twice")
+
+    def adapt(self, blend):
+        self.blend = blend
+
+    def moves_idle_states(self, seqs):
+        return False
 
     def share(self, source, target):
         self.cells[target], self.state[target] = list(self.cells[source]), self.state[source]
@@ -33,50 +68,52 @@ class Pool:
         return True
 
 
+class Counting(Task):
+    """Writes `left` tokens, and checks each time that the runner holds just what came before."""
+
+    def __init__(self, harness, tokens, left, scope):
+        super().__init__(list(tokens), len(tokens) - 1, scope, Reply(), None)
+        self.harness, self.left = harness, left
+
+    def begin(self):
+        self.harness.started.append(self)
+
+    def draws(self, count):
+        return [Draw.likeliest()] * count
+
+    def record(self, drawn, redraw):
+        runner = self.harness.runner
+        assert [token for _, token in runner.cells[self.seq]] == self.tokens
+        assert (list(runner.state[self.seq]), runner.blend) == (self.tokens, self.scope.blend)
+        self.first_logit, self.decoding, self.left = len(self.tokens), True, self.left - 1
+        self.tokens.append(drawn[0].token)
+        if not self.left:
+            self.outcome = Outcome({"finish_reason": "length"})
+
+
 class Harness:
     def __init__(self, n_ctx=4096, parallel=32, forgets=False):
-        self.pool, self.n_ctx = Pool(parallel + 2, forgets), n_ctx
-        self.scheduler = Scheduler(Cache(self.pool), n_ctx, parallel, 256, 64)
-        self.ids, self.evaluated, self.started = itertools.count(), 0, []
+        self.runner = PretendRunner(n_ctx, parallel + 2, forgets)
+        self.worker = Worker(SimpleNamespace(closed=False), self.runner, parallel, 0, None)
+        self.jobs, self.started = [], []
 
-    def add(self, tokens, new=1, scope=""):
-        job = Job(list(tokens), len(tokens) - 1, Scope(scope))
-        job.left = new
-        self.scheduler.waiting.append(job)
-        return job
+    def add(self, tokens, new=1, scope="", blend=()):
+        self.jobs.append(Counting(self, tokens, new, Scope(scope, blend)))
+        self.worker.submit(self.jobs[-1])
+        return self.jobs[-1]
 
-    def step(self, chunk=64):
-        scheduler, pool = self.scheduler, self.pool
-        while job := scheduler.admit():
-            self.started.append(job)
-        plan = scheduler.plan(chunk)
-        size = sum(piece.end - piece.start for piece in plan.values())
-        assert 0 < size <= 256
-        while len({cell for cells in pool.cells for cell in cells}) + size > self.n_ctx:
-            if not scheduler.cache.evict():
-                assert scheduler.set_aside()
-                return {}
-        self.evaluated += size
-        for job, piece in plan.items():
-            seq, tokens = job.slot.seq, job.tokens[piece.start : piece.end]
-            pool.cells[seq] += [(next(self.ids), token) for token in tokens]
-            pool.state[seq] += tuple(tokens)
-            assert (
-                [token for _, token in pool.cells[seq]]
-                == list(pool.state[seq])
-                == job.tokens[: piece.end]
-            )
-            scheduler.record(job, piece)
-            if piece.n_outputs:
-                job.tokens.append(9)
-                job.need, job.flowing, job.left = job.need + 1, True, job.left - 1
-                if not job.left:
-                    scheduler.remove(job)
-        return plan
+    def step(self):
+        """The range of tokens that the step evaluated, for each job that is still active."""
+        self.worker.step()
+        for job in self.jobs:
+            if job.reply.error:
+                raise job.reply.error
+        ranges = {s.seq: (s.pos, s.pos + len(s.tokens)) for s in self.runner.steps[-1]}
+        return {job: ranges[job.seq] for job in self.jobs if job.slot and job.seq in ranges}
 
     def run(self):
         for _ in range(5000):
-            if not (self.scheduler.active or self.scheduler.waiting):
+            if all(job.reply.done for job in self.jobs):
                 return
             self.step()
         raise AssertionError("the jobs did not end")
@@ -97,7 +134,7 @@ def test_every_job_ends_whole_and_starts_in_order(requests, parallel, forgets):
     harness.run()
     assert [job.left for job in jobs] == [0] * len(jobs)
     assert list(dict.fromkeys(harness.started)) == jobs
-    assert not any(slot.busy for slot in harness.scheduler.cache.slots)
+    assert not any(slot.busy for slot in harness.worker.cache.slots)
 
 
 @given(st.booleans())
@@ -106,7 +143,7 @@ def test_a_shared_prefix_is_evaluated_once(forgets):
     for i in range(32):
         harness.add([1] * 400 + [100 + i] * 5)
     harness.run()
-    assert harness.evaluated == 400 + 32 * 5
+    assert sum(len(span.tokens) for spans in harness.runner.steps for span in spans) == 400 + 32 * 5
 
 
 def test_streams_flow_while_a_long_prompt_is_read():
@@ -114,9 +151,10 @@ def test_streams_flow_while_a_long_prompt_is_read():
     stream = harness.add([1], new=99)
     harness.step()
     long = harness.add([2] * 1000)
-    for _ in range(10):
-        plan = harness.step(chunk=64)
-        assert (plan[stream].n_outputs, plan[long].end - plan[long].start) == (1, 64)
+    stream.reply.stream()
+    size = PROMPT_TOKENS_BESIDE_STREAMS
+    for n in range(7):
+        assert harness.step() == {stream: (n + 1, n + 2), long: (n * size, (n + 1) * size)}
 
 
 def test_the_least_recently_used_goes_first():
@@ -141,9 +179,7 @@ def test_a_growing_chat_keeps_its_cut_for_many_turns():
 
 def test_adapters_take_turns():
     harness = Harness()
-    jobs = [harness.add([i], new=100) for i in range(6)]
-    for i, job in enumerate(jobs):
-        job.scope = Scope("", ((str(i % 3), 1.0),))
+    jobs = [harness.add([i], new=100, blend=((str(i % 3), 1.0),)) for i in range(6)]
     for _ in range(30):
         assert len({job.scope for job in harness.step()}) == 1
     assert all(job.left <= 93 for job in jobs)
@@ -153,10 +189,10 @@ def test_a_block_stays_whole_and_lets_streams_flow():
     harness = Harness()
     stream = harness.add([1], new=99)
     harness.step()
-    job = harness.add([2] * 5 + [-2] * 100 + [-4] * 100 + [3])
-    job.blocks = {5: 105, 105: 205}
+    job = harness.add([2] * 5 + [-2] * 100 + [-4] * 100 + [3], new=9)
+    job.attach({token: SimpleNamespace(length=100, tokens=[token] * 100) for token in (-2, -4)})
     plans = [harness.step() for _ in range(5)]
-    assert [plan[job][:2] for plan in plans if job in plan] == [
+    assert [plan[job] for plan in plans if job in plan] == [
         (0, 5),
         (5, 105),
         (105, 205),

@@ -8,7 +8,7 @@ import llamabind as lb
 from llamabind.engine.speculation.planner import Planner
 from llamabind.tokens import common_length
 from tests.engine.schedule.test_cache import P, assert_history_shows, cached, checked, start
-from tests.support import rewrite_gguf, tiny_path
+from tests.support import rewrite_gguf, tiny_path, worker_of
 
 KINDS = {
     "plain": tiny_path("glm4moe", "moe"),
@@ -78,7 +78,9 @@ def test_right_guesses_are_all_taken(model, llm):
     for prompt, generation in [(p, start(llm, p, max_tokens=41)) for p in prompts]:
         result = checked(model, prompt, generation)
         assert list(result.tokens) == list(range(prompt[-1] + 1, prompt[-1] + 42))
-    assert llm._worker.speculator.accepted >= 3 * 28  # of 30; a step that reads a prompt has none
+    assert (
+        worker_of(llm).speculator.accepted >= 3 * 28
+    )  # of 30; a step that reads a prompt has none
 
 
 def test_wrong_guesses_are_taken_back(model, llm):
@@ -87,8 +89,8 @@ def test_wrong_guesses_are_taken_back(model, llm):
     results = [checked(model, *pair) for pair in zip(prompts, running, strict=True)]
     breaks = sum(np.count_nonzero(np.diff(result.tokens) != 1) for result in results)
     assert breaks > 20
-    assert llm._worker.speculator.accepted > 20
-    assert llm._worker.speculator._undoable  # no rollback had to start a sequence again
+    assert worker_of(llm).speculator.accepted > 20
+    assert worker_of(llm).speculator._undoable  # no rollback had to start a sequence again
 
 
 def test_after_a_wrong_guess_the_heads_read_the_last_right_row(model, llm):
@@ -99,8 +101,8 @@ def test_after_a_wrong_guess_the_heads_read_the_last_right_row(model, llm):
         right = common_length(guess, tokens[last + 1 :])
         expected, last = expected + right, last + right + 1
         # From a checkpoint, the next step only catches up.
-        last += right < len(guess) and llm._worker.runner.undoable == 1
-    assert llm._worker.speculator.accepted == expected > 30
+        last += right < len(guess) and worker_of(llm).runner.undoable == 1
+    assert worker_of(llm).speculator.accepted == expected > 30
 
 
 def test_a_cached_or_saved_prefix_still_drafts(model, llm, tmp_path):
@@ -112,7 +114,7 @@ def test_a_cached_or_saved_prefix_still_drafts(model, llm, tmp_path):
     with lb.Engine(model.path, n_ctx=256, speculate="mtp") as later:
         later.load_cache(tmp_path / "cache")
         assert cached(later, model, [*P[:59], 4]) == 59
-        assert later._worker.speculator.accepted >= 27
+        assert worker_of(later).speculator.accepted >= 27
 
 
 def test_missing_heads_say_what_to_do(tiny):

@@ -5,7 +5,7 @@ import pytest
 import llamabind as lb
 from llamabind.engine.speculation.planner import Planner
 from tests.engine.schedule.test_cache import P, checked, start
-from tests.support import MEMORY_KINDS, tiny_path
+from tests.support import MEMORY_KINDS, tiny_path, worker_of
 
 TEXT = "The keeper trimmed the lamp every evening and wrote the weather in a book. "
 CPU_COSTS = {1: 15, 2: 35, 4: 47, 8: 55, 16: 88, 32: 150}
@@ -74,7 +74,7 @@ def test_the_output_is_the_plain_run_s(always, smol, options):
                 ).result()
             )
     assert results[0] == results[1]
-    assert llm._worker.speculator.accepted > 3
+    assert worker_of(llm).speculator.accepted > 3
 
 
 def test_sampling_keeps_its_distribution(always, tiny):
@@ -95,7 +95,7 @@ def test_sampling_keeps_its_distribution(always, tiny):
                 for i in range(1200)
             ]
             counts.append(Counter(generation.result().tokens for generation in running))
-    assert llm._worker.speculator.accepted > 200
+    assert worker_of(llm).speculator.accepted > 200
     plain, guessed = counts
     assert (
         sum((plain[k] - guessed[k]) ** 2 / (plain[k] + guessed[k]) for k in plain | guessed) < 37.7

@@ -1,0 +1,95 @@
+"""What a model and a context would cost, before either is made."""
+
+import logging
+import os
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from llamabind.backend.placement import Placement
+from llamabind.backend.settings import CELL_BLOCK, DEFAULT_N_CTX, Settings
+from llamabind.capi import ffi, lib
+from llamabind.errors import InvalidInputError, ModelLoadError, NativeError
+from llamabind.files.header import Header
+from llamabind.runtime import native
+
+_IMPOSSIBLE_GRAPH = "its header is wrong"  # how native/graph_check.cpp begins a refusal
+
+
+class MemoryUse(NamedTuple):
+    """Bytes on one device."""
+
+    weights: int = 0
+    kv_cache: int = 0
+    compute: int = 0
+
+
+def c_paths(headers: Sequence[Header]) -> list[Any]:
+    return [ffi.new("char[]", os.fsencode(header.path)) for header in headers]
+
+
+def default_n_ctx(header: Header) -> int:
+    trained = header.key("context_length")
+    return (
+        min(trained, DEFAULT_N_CTX) if isinstance(trained, int) and trained > 0 else DEFAULT_N_CTX
+    )
+
+
+def fit(headers: Sequence[Header], placement: Placement) -> None:
+    """Keep on the GPUs only as much of the model as leaves room for the default context."""
+    if not (placement.gpus and placement.flexible) or placement.params.vocab_only:
+        return
+    paths, context = c_paths(headers), Settings().params(default_n_ctx(headers[0]))
+    split = placement.keep("float[]", lib.llama_max_devices())
+    overrides = placement.keep(
+        "struct llama_model_tensor_buft_override[]", lib.llama_max_tensor_buft_overrides()
+    )
+    if lib.lb_fit(paths, len(paths), placement.params, context[0], split, overrides) != lib.LB_OK:
+        # Loading is tried anyway, and gives the better error if the file is at fault.
+        logging.getLogger("llamabind").warning(
+            "Could not fit the model to the GPUs: %s", native.reason()
+        )
+
+
+def measure(headers: Sequence[Header], placement: Placement, params: Any) -> dict[str, MemoryUse]:
+    """Bytes of weights, cache and compute buffers on each device, without allocating them."""
+    paths, packed = c_paths(headers), ffi.new("lb_fields *")
+    status = lib.lb_measure(paths, len(paths), placement.params, params, packed)
+    if status != lib.LB_OK:
+        reason = native.reason()
+        if status != lib.LB_INVALID:
+            raise NativeError(f"Could not plan a context: {reason}")
+        raise fault_of_file(headers, placement, reason) or InvalidInputError(
+            f"Could not plan a context with these options: {reason}"
+        )
+    places: dict[str, MemoryUse] = {}
+    rows = native.fields(packed)
+    for device, sizes in zip(rows[::2], rows[1::2], strict=True):
+        name = placement.our_name(device)
+        pairs = zip(places.get(name, MemoryUse()), struct.unpack("3q", sizes), strict=True)
+        places[name] = MemoryUse(*(a + b for a, b in pairs))
+    return places
+
+
+def estimate(
+    headers: Sequence[Header], placement: Placement, settings: Settings
+) -> dict[str, MemoryUse]:
+    """What loading a model and making one context would allocate on each device."""
+    fit(headers, placement)
+    n_ctx = settings.n_ctx or default_n_ctx(headers[0])
+    return measure(headers, placement, settings.params(n_ctx))
+
+
+def fault_of_file(
+    headers: Sequence[Header], placement: Placement, reason: str
+) -> ModelLoadError | None:
+    """The error for a context that failed for `reason`, unless plainer options would have worked."""
+    if _IMPOSSIBLE_GRAPH not in reason:
+        paths, params = c_paths(headers), Settings().params(CELL_BLOCK)
+        packed = ffi.new("lb_fields *")
+        if lib.lb_measure(paths, len(paths), placement.params, params, packed) != lib.LB_INVALID:
+            return None
+    return ModelLoadError(
+        f"{headers[0].path} cannot be run: {reason}. "
+        "The file may be damaged: download or convert it again."
+    )

@@ -1,0 +1,35 @@
+"""What the command line needs of the libraries themselves."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from llamabind.capi import _loader, ffi, lib
+from llamabind.runtime import devices, native
+
+
+class Build(NamedTuple):
+    """The libraries that are loaded."""
+
+    pin: str
+    folder: Path
+
+
+def build() -> Build:
+    return Build(str(_loader.build_info().get("pin")), _loader.folder())
+
+
+def describe_cpu() -> str:
+    """The CPU backend's variant, and the instructions that it uses."""
+    features = native.text(lib.llama_print_system_info()).partition("CPU : ")[2]
+    module = next(a.path.stem for a in _loader.attempts if a.backend == "cpu" and not a.problem)
+    variant = module.partition("ggml-cpu-")[2] or "native"
+    return f"variant {variant}: {features.replace(' = 1 |', '').strip()}"
+
+
+def serve_rpc(address: str, device: str, threads: int) -> None:
+    """Offer a device to RPC clients. This returns only if it cannot listen."""
+    offered = list(devices.select(device).values()) or [devices.handles()["cpu"]]
+    serve = devices.rpc_function(
+        "start_server", "void (*)(const char *, const char *, size_t, size_t, ggml_backend_dev_t *)"
+    )
+    serve(address.encode(), ffi.NULL, threads, len(offered), offered)

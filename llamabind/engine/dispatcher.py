@@ -1,0 +1,130 @@
+"""What stands behind an engine's public methods, in this process or in front of a child.
+
+It is also all that the server and an isolated engine's child use of an engine.
+"""
+
+import abc
+import functools
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from llamabind import checks
+from llamabind.engine.reply import Reply
+from llamabind.engine.request import messages as message_checks
+from llamabind.engine.request import schemas
+from llamabind.engine.request.options import ChatOptions, GenerateOptions, Options
+from llamabind.engine.request.options import check as check_options
+from llamabind.engine.request.request import Request
+from llamabind.engine.results import Stats
+from llamabind.errors import ClosedError, InvalidInputError, OverloadedError
+from llamabind.runtime.lifetime import Lifetime
+
+
+class Facts(NamedTuple):
+    """What a caller's thread must know of an engine to check a request."""
+
+    name: str  # of the model's file
+    n_vocab: int
+    n_ctx: int
+    adapters: list[str]
+    parallel: int
+
+
+class Dispatcher(abc.ABC):
+    """Checks requests and takes them in. Any thread may call it."""
+
+    def __init__(self, life: Lifetime, facts: Facts, max_queue: int | None) -> None:
+        self.life, self.facts = life, facts
+        capacity = None if max_queue is None else facts.parallel + max_queue
+        self._open = OpenReplies(life, capacity)
+
+    def generate_request(
+        self, prompt: str | Iterable[int], options: Mapping[str, Any], parse_special: bool = False
+    ) -> Request:
+        checked = self._check(options, GenerateOptions)
+        return Request(
+            "generate",
+            self.check_prompt(prompt),
+            checked,
+            checks.flag("parse_special", parse_special),
+            parse=schemas.parser(options.get("schema")),
+        )
+
+    def chat_request(self, messages: object, options: Mapping[str, Any]) -> Request:
+        checked = self._check(options, ChatOptions)
+        parse = schemas.parser(options.get("schema"))
+        return Request("chat", message_checks.check(messages), checked, parse=parse)
+
+    def check_prompt(self, prompt: str | Iterable[int]) -> str | list[int]:
+        checked: str | list[int]
+        if isinstance(prompt, str):
+            checked = checks.utf8("The prompt", prompt).decode()
+        else:
+            checked = checks.tokens(prompt, self.facts.n_vocab)
+        if not checked:
+            raise InvalidInputError("The prompt is empty. Give some text or tokens.")
+        return checked
+
+    def _check(self, options: Mapping[str, Any], allowed: Any) -> Options:
+        self.life.check()
+        return check_options(options, allowed, self.facts.n_vocab, self.facts.adapters)
+
+    def submit(self, request: Request, reply: Reply) -> None:
+        """Start a request, whose status and output go to `reply`."""
+        try:
+            self._open.add(reply, limited=request.kind != "tokens")
+            self._dispatch(request, reply)
+        except BaseException:
+            reply.cancel()
+            raise
+
+    @abc.abstractmethod
+    def _dispatch(self, request: Request, reply: Reply) -> None: ...
+
+    @abc.abstractmethod
+    def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]: ...
+
+    @abc.abstractmethod
+    def stats(self) -> Stats: ...
+
+    @abc.abstractmethod
+    def save_cache(self, path: Path) -> None: ...
+
+    @abc.abstractmethod
+    def load_cache(self, path: Path) -> None: ...
+
+
+class OpenReplies:
+    """The requests that are not done, for counting them and for failing them at `close`."""
+
+    def __init__(self, life: Lifetime, capacity: int | None) -> None:
+        self._life, self._capacity = life, capacity
+        self._replies: set[Reply] = set()
+        self._lock = threading.RLock()
+        life.on_close.insert(0, self._close)  # before anything else can fail them another way
+
+    def list(self) -> list[Reply]:
+        return [reply for reply in self._replies.copy() if not reply.done]
+
+    def add(self, reply: Reply, *, limited: bool) -> None:
+        with self._lock:
+            self._life.check()
+            if limited and self._capacity is not None and len(self._replies) >= self._capacity:
+                for other in self.list():
+                    other.expire(time.monotonic())
+                if (count := len(self.list())) >= self._capacity:
+                    raise OverloadedError(
+                        f"The engine has {count} requests, which fills its queue. "
+                        "Try again later, or raise max_queue."
+                    )
+            self._replies.add(reply)
+        reply.watch(functools.partial(self._replies.discard, reply))
+
+    def _close(self) -> None:
+        with self._lock:
+            replies = self.list()
+        for reply in replies:
+            reply.fail(ClosedError("The engine was closed before this generation ended."))

@@ -1,0 +1,122 @@
+"""Deciding the form of a request's answer, from its options and its template's format."""
+
+import dataclasses
+from collections.abc import Callable
+
+from llamabind import samplers
+from llamabind.backend.chain import FormatGrammar
+from llamabind.backend.template import Format
+from llamabind.backend.vocab import Vocab
+from llamabind.engine.request.options import Options
+from llamabind.engine.tasks.parsers import MarkupParser
+from llamabind.engine.tasks.phases import (
+    Phase,
+    Place,
+    Reasoning,
+    example_reply,
+    reasoning_after_prompt,
+)
+from llamabind.engine.tasks.plan import AnswerPlan, GrammarScope, ReasoningPlan
+from llamabind.errors import InvalidInputError, NativeError
+
+_PROBE = "answer"
+
+
+def plan_text(options: Options) -> AnswerPlan:
+    """For a prompt with no template, where only the options constrain the answer."""
+    has_grammar_step = any(isinstance(step, samplers.Grammar) for step in options.sampler or ())
+    return AnswerPlan(
+        constrained=bool(options.constraint) or has_grammar_step,
+        grammars=(samplers.Grammar(options.grammar),) if options.grammar else (),
+    )
+
+
+def plan_answer(
+    form: Format, options: Options, vocab: Vocab, with_schema: Callable[[], Format]
+) -> AnswerPlan:
+    """For a chat. `with_schema` renders it again, with the schema in the format's own grammar."""
+    plan, state = plan_text(options), reasoning_after_prompt(form)
+    found = _PROBE
+    if (plan.constrained or options.thinking) and (form.thinks or form.preserved):
+        found = _answer_in_example(form, vocab)
+    if state is Reasoning.OPTIONAL and found.startswith(form.think_start):
+        # The format's parser ignores the tags, so they are only text.
+        form, state, found = dataclasses.replace(form, thinks=False), Reasoning.UNKNOWN, _PROBE
+    if plan.constrained and found != _PROBE:
+        form = _format_for_hidden_answer(options, with_schema)
+        plan = dataclasses.replace(plan, constrained=False, needs_validation=True)
+
+    if not plan.constrained and (options.tools or form.thinks or form.preserved):
+        plan = dataclasses.replace(plan, markup=form)
+    elif not plan.constrained:
+        plan = dataclasses.replace(plan, stops=tuple(form.stops))
+    plan = _with_format_grammar(plan, form, options)
+    return dataclasses.replace(plan, reasoning=_reasoning(form, state, options, plan.constrained))
+
+
+def _answer_in_example(form: Format, vocab: Vocab) -> str:
+    """What the format's parser takes for the answer, in a reply whose answer follows its reasoning."""
+    try:
+        parser = MarkupParser(vocab, form)
+        for token in vocab.tokenize(example_reply(form, _PROBE), False, True):
+            parser.feed(token, Place(Phase.ANSWER), eager=False)
+        return parser.finish(True).text.strip()
+    except NativeError:
+        return ""
+
+
+def _format_for_hidden_answer(options: Options, with_schema: Callable[[], Format]) -> Format:
+    """Markup comes between the reasoning and the answer, so only upstream's grammar can constrain it."""
+    if options.schema is None:
+        raise InvalidInputError(
+            "This model's format hides where the answer starts, so "
+            f"{options.constraint or 'a grammar'} cannot bind it. Use schema=."
+        )
+    form = with_schema()
+    if not form.grammar:
+        raise InvalidInputError("This model's format cannot enforce a schema. Leave it out.")
+    return form
+
+
+def _with_format_grammar(plan: AnswerPlan, form: Format, options: Options) -> AnswerPlan:
+    if options.forced_tools and form.calls_grammar:
+        grammar, scope = FormatGrammar(form.calls_grammar), GrammarScope.CALLS
+        plan = dataclasses.replace(plan, constrained=True, opening=form.opening)
+    elif form.trigger_patterns or form.trigger_tokens:
+        grammar = FormatGrammar(form.grammar, form.trigger_patterns, form.trigger_tokens)
+        scope = GrammarScope.CALLS
+    elif form.grammar and plan.markup:
+        grammar, scope = FormatGrammar(form.grammar), GrammarScope.WHOLE_REPLY
+        plan = dataclasses.replace(plan, opening=form.opening)
+    else:
+        return plan
+    return dataclasses.replace(plan, grammars=(*plan.grammars, grammar), grammar_scope=scope)
+
+
+def _reasoning(
+    form: Format, state: Reasoning, options: Options, constrained: bool
+) -> ReasoningPlan | None:
+    wish = options.thinking  # None, a switch, or a budget of tokens
+    if wish is None and options.forced_tools:
+        wish = False
+    # Without tags we can neither start reasoning nor end it, but the template's own switch may work.
+    template_obeys = state is Reasoning.UNKNOWN and form.thinks and wish is True
+    if wish and state in (Reasoning.CLOSED, Reasoning.UNKNOWN) and not template_obeys:
+        raise InvalidInputError(
+            f"This chat template cannot honour thinking={wish}: it has no reasoning that can be "
+            "switched on here. Leave thinking out, or see the template's own template_args."
+        )
+    may_begin = state is Reasoning.OPTIONAL and not (constrained and wish is False)
+    if state is not Reasoning.OPEN and not may_begin:
+        return None
+    budget = None
+    if wish is not None and wish is not True:
+        budget = 0 if wish is False else wish
+    return ReasoningPlan(
+        form.think_start,
+        tuple(form.think_ends),
+        is_open=state is Reasoning.OPEN,
+        required=bool(wish),
+        budget=budget,
+        allows_gap=not options.forced_tools,
+    )

@@ -1,0 +1,41 @@
+"""The form of a request's answer. It is decided once, in `prepare/answer.py`, and only read here."""
+
+import enum
+from dataclasses import dataclass
+
+from llamabind.backend.template import Format
+from llamabind.samplers import Step
+
+
+class GrammarScope(enum.Enum):
+    """The part of a reply that the sampler's grammars describe."""
+
+    ANSWER = enum.auto()
+    CALLS = enum.auto()  # tool calls, which can begin within the tag or the opening before them
+    WHOLE_REPLY = enum.auto()  # the reasoning too
+
+
+@dataclass(frozen=True)
+class ReasoningPlan:
+    """Reasoning between these tags may come before the answer."""
+
+    start: str
+    ends: tuple[str, ...]
+    is_open: bool  # whether the prompt has begun it
+    required: bool
+    budget: int | None  # in tokens
+    allows_gap: bool  # whether white space may come between it and a constrained answer
+
+
+@dataclass(frozen=True)
+class AnswerPlan:
+    """What constrains an answer, and how its text is taken apart."""
+
+    constrained: bool = False  # whether the answer's first token already is
+    grammars: tuple[Step, ...] = ()
+    grammar_scope: GrammarScope = GrammarScope.ANSWER
+    opening: str = ""  # the end of the prompt, which a grammar may start within
+    reasoning: ReasoningPlan | None = None
+    markup: Format | None = None  # for a reply that upstream's parser must read
+    stops: tuple[str, ...] = ()  # the format's own, for a reply with no markup
+    needs_validation: bool = False  # whether the schema is left to a grammar that may drop keywords
