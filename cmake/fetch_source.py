@@ -20,11 +20,14 @@ def git(folder: Path, *args: str) -> None:
     # A caller inside a git hook exports GIT_DIR, which would redirect these commands.
     env = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_WORK_TREE")}
     patience = ["-c", "http.lowSpeedLimit=1000", "-c", "http.lowSpeedTime=30"]
+    # Upstream has paths that pass Windows' 260 characters from inside a temporary folder.
+    settings = ["-c", "core.autocrlf=false", "-c", "core.longpaths=true"]
     done = subprocess.run(
-        ["git", *patience, "-c", "core.autocrlf=false", "-C", str(folder), *args],
+        ["git", *patience, *settings, "-C", str(folder), *args],
         env={**env, "GIT_TERMINAL_PROMPT": "0"},
         capture_output=True,
-        text=True,
+        encoding="utf-8",
+        errors="replace",
     )
     if done.returncode:
         raise RuntimeError(done.stderr.strip())

@@ -25,6 +25,7 @@ class Preprocessor(pcpp.Preprocessor):  # type: ignore[misc]
 def preprocess(include: Path, source: str) -> str:
     preprocessor = Preprocessor()
     preprocessor.line_directive = None
+    preprocessor.assume_encoding = "utf-8"  # and not the machine's code page
     preprocessor.add_path(str(include))
     preprocessor.define(f"UINTPTR_MAX {sys.maxsize * 2 + 1:#x}")
     preprocessor.parse(source)
