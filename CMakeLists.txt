@@ -1,9 +1,11 @@
 cmake_minimum_required(VERSION 3.22...3.31)
 project(llamabind NONE)
 
-set(LLAMABIND_BACKEND "" CACHE STRING "cpu, cuda, vulkan or metal; empty is metal on macOS, else cpu")
+set(LLAMABIND_BACKEND "" CACHE STRING "cpu, cuda, vulkan or metal; empty is metal on Apple silicon, else cpu")
 set(LLAMABIND_LIB_DIR "" CACHE PATH "A folder from build_lib.sh, to package instead of compiling")
 option(LLAMABIND_PORTABLE "Build every CPU variant and choose one at run time" OFF)
+set(LLAMABIND_CPU_VARIANTS ".*" CACHE STRING "A regular expression for the variants that a portable build holds")
+option(LLAMABIND_PEERS "Offer llama-bench and llama-server as targets, on these libraries" OFF)
 
 file(READ cmake/pin.json pin)
 string(JSON LLAMA_PIN GET "${pin}" commit)

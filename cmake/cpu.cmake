@@ -6,7 +6,10 @@
 include(CheckCSourceCompiles)
 
 set(GGML_NATIVE OFF)
-if(LLAMABIND_PORTABLE OR MSVC OR CMAKE_CROSSCOMPILING)
+if(WIN32 AND CMAKE_SYSTEM_PROCESSOR MATCHES "^(ARM64|arm64|aarch64)$")
+  # Upstream has no variants here. Every CPU that runs Windows 11 on Arm has these.
+  set(GGML_CPU_ARM_ARCH armv8.2-a+dotprod+fp16)
+elseif(LLAMABIND_PORTABLE OR MSVC OR CMAKE_CROSSCOMPILING)
   set(GGML_CPU_ALL_VARIANTS ON)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   set(CMAKE_REQUIRED_FLAGS -march=native)

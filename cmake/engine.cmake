@@ -15,6 +15,15 @@ else()
 endif()
 # Unique symbols would be shared with any other llama.cpp in the process.
 add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-gnu-unique>")
+if(WIN32)
+  set(CMAKE_SHARED_LIBRARY_PREFIX "")  # MinGW would add "lib"
+endif()
+if(MSVC)
+  # The default, /EHsc, takes it that a C function never throws, and drops the catches around it.
+  string(REPLACE "/EHsc" "/EHs" CMAKE_CXX_FLAGS "${CMAKE_CXX_FLAGS}")
+  # Or a mutex crashes where the process has loaded an older msvcp140.dll, as many wheels do.
+  add_compile_definitions(_DISABLE_CONSTEXPR_MUTEX_CONSTRUCTOR)
+endif()
 
 set(GGML_BACKEND_DL ON)
 set(GGML_OPENMP OFF)  # OpenMP hangs after fork; contexts attach ggml's own pool
@@ -34,8 +43,16 @@ foreach(backend cuda vulkan metal)
   string(COMPARE EQUAL ${backend} ${LLAMABIND_BACKEND} GGML_${name})
 endforeach()
 include("${CMAKE_CURRENT_LIST_DIR}/cpu.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/variants.cmake")
+if(LLAMABIND_PEERS)
+  foreach(part COMMON TOOLS SERVER)
+    set(LLAMA_BUILD_${part} ON)
+  endforeach()
+  set(LLAMA_USE_PREBUILT_UI OFF)
+endif()
 
 add_subdirectory("${LLAMA_DIR}" llama.cpp EXCLUDE_FROM_ALL)
+choose_cpu_variants()
 
 if(LLAMABIND_TUNE)
   target_compile_options(ggml-cpu PRIVATE ${LLAMABIND_TUNE})
@@ -50,6 +67,9 @@ function(force_include header)
     COMPILE_OPTIONS "$<IF:$<CXX_COMPILER_ID:MSVC>,/FI,-include>${path}")
 endfunction()
 force_include(grammar.h TARGET llama SOURCES "${LLAMA_DIR}/src/llama-grammar.cpp")
+if(WIN32)
+  force_include(utf8_paths.h TARGET llama SOURCES "${LLAMA_DIR}/src/llama-quant.cpp")
+endif()
 
 # The parts of common/ that we call. Upstream's own target would bring its HTTP client along.
 set(common "${LLAMA_DIR}/common")

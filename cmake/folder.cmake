@@ -15,6 +15,23 @@ endforeach()
 foreach(target ggml-base ggml llama mtmd)
   set_target_properties(${target} PROPERTIES OUTPUT_NAME llamabind-${target})
 endforeach()
+if(LLAMABIND_PEERS)  # they look for the backends beside themselves
+  set_target_properties(llama-bench llama-server PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY "$<1:${LLAMABIND_LIB_DIR}>"
+    BUILD_RPATH "$ORIGIN" INSTALL_RPATH "$ORIGIN;$ORIGIN/../bin")
+endif()
+if(MINGW)  # Windows has none of GCC's own libraries
+  foreach(name libstdc++-6.dll libgcc_s_seh-1.dll libwinpthread-1.dll)
+    execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -print-file-name=${name}
+      OUTPUT_VARIABLE path OUTPUT_STRIP_TRAILING_WHITESPACE)
+    get_filename_component(beside "${CMAKE_CXX_COMPILER}" DIRECTORY)
+    foreach(candidate "${path}" "${beside}/${name}")
+      if(IS_ABSOLUTE "${candidate}" AND EXISTS "${candidate}")
+        configure_file("${candidate}" "${LLAMABIND_LIB_DIR}/${name}" COPYONLY)
+      endif()
+    endforeach()
+  endforeach()
+endif()
 
 set(digests ${LLAMA_PIN})
 foreach(header
@@ -34,8 +51,13 @@ foreach(header
   string(APPEND digests ${digest})
 endforeach()
 string(SHA256 headers ${digests})
-file(CONFIGURE OUTPUT "${LLAMABIND_LIB_DIR}/build.json" CONTENT
-  "{\"pin\": \"${LLAMA_PIN}\", \"backend\": \"${LLAMABIND_BACKEND}\", \"headers\": \"${headers}\"}\n")
+set(cuda "")
+if(LLAMABIND_BACKEND STREQUAL "cuda")
+  set(cuda "${CUDAToolkit_VERSION_MAJOR}.${CUDAToolkit_VERSION_MINOR}")
+endif()
+file(CONFIGURE OUTPUT "${LLAMABIND_LIB_DIR}/build.json" @ONLY CONTENT
+  [[{"pin": "@LLAMA_PIN@", "backend": "@LLAMABIND_BACKEND@", "cuda": "@cuda@", "headers": "@headers@"}
+]])
 
 set(notices "${LLAMABIND_LIB_DIR}/licenses")
 configure_file("${LLAMA_DIR}/LICENSE" "${notices}/llama.cpp" COPYONLY)

@@ -3,7 +3,9 @@
 include(CheckLanguage)
 
 macro(require_language language advice)
-  check_language(${language})
+  if(NOT CMAKE_${language}_COMPILER)  # which a toolchain file sets
+    check_language(${language})
+  endif()
   if(NOT CMAKE_${language}_COMPILER)
     unset(CMAKE_${language}_COMPILER CACHE)  # look again next time
     message(FATAL_ERROR "${advice}")
@@ -11,7 +13,9 @@ macro(require_language language advice)
 endmacro()
 
 if(NOT LLAMABIND_BACKEND)
-  if(APPLE)
+  # An Intel Mac's GPU runs Metal more slowly than its CPU runs the model, or wrongly.
+  set(processor ${CMAKE_OSX_ARCHITECTURES} ${CMAKE_SYSTEM_PROCESSOR})
+  if(APPLE AND processor MATCHES "^arm64")
     set(LLAMABIND_BACKEND metal)
   else()
     set(LLAMABIND_BACKEND cpu)
@@ -28,6 +32,10 @@ string(CONCAT no_compiler "No working C and C++17 compiler was found. Install on
 require_language(C "${no_compiler}")
 require_language(CXX "${no_compiler}")
 enable_language(C CXX)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC" AND CMAKE_CXX_COMPILER_ARCHITECTURE_ID STREQUAL "ARM64")
+  message(FATAL_ERROR "On Arm, llama.cpp does not build with MSVC. Install Visual Studio's Clang "
+    "tools, and set CC=clang-cl, CXX=clang-cl and CMAKE_GENERATOR=Ninja.")
+endif()
 
 if(LLAMABIND_BACKEND STREQUAL "cuda")
   find_package(CUDAToolkit QUIET)
