@@ -6,6 +6,7 @@
 
 #include "assertions.h"
 #include "finite.h"
+#include "llama-ext.h"
 #include "llama-memory.h"
 #include "turns.h"
 
@@ -130,7 +131,7 @@ lb_context * lb_context_new(llama_model * model, llama_context_params params, in
         context->cpus        = cpus;
         context->max_outputs = params.n_outputs_max ? params.n_outputs_max : params.n_batch;
         context->n_vocab     = llama_vocab_n_tokens(llama_model_get_vocab(model));
-        if (cpus) { // a GPU's driver pins those rows
+        if (llama_model_n_devices(model) == 0) { // a GPU's driver pins those rows
             release_logits(*context);
         }
         return context.release();

@@ -53,7 +53,8 @@ LB_API lb_fields       lb_log_drain(void);
 
 // model.cpp
 
-LB_API ggml_backend_reg_t    lb_backend_load(const char * path);
+// Calls a loaded module's `ggml_backend_init`, which starts its driver. It registers nothing.
+LB_API ggml_backend_reg_t    lb_backend_start(ggml_backend_reg_t (*init)(void));
 LB_API struct gguf_context * lb_gguf_open(const char * path);
 // Two fields for each tensor: its name, and seven int64 (type, offset, size, four dimensions).
 LB_API lb_fields             lb_gguf_tensors(const struct gguf_context * gguf);
@@ -70,11 +71,13 @@ LB_API int32_t lb_quantize(const char * source, const char * target,
 LB_API int32_t lb_measure(const char ** paths, size_t n_paths, const struct llama_model_params * model,
                           const struct llama_context_params * context, lb_fields * places);
 
-// Lowers what `model` puts on the GPUs until it fits beside such a context. It points `model` at
-// the two arrays, which have llama.cpp's maximum lengths.
+// Lowers what `model` puts on the GPUs until it fits beside such a context, with `margins` bytes free
+// on each. It points `model` at the last two arrays. All three have llama.cpp's maximum lengths.
 LB_API int32_t lb_fit(const char ** paths, size_t n_paths, struct llama_model_params * model,
-                      struct llama_context_params context, float * tensor_split,
+                      struct llama_context_params context, size_t * margins, float * tensor_split,
                       struct llama_model_tensor_buft_override * overrides);
+// Whether a device can write keys and values of this type into a cache.
+LB_API bool lb_device_can_cache(ggml_backend_dev_t device, enum ggml_type type);
 // The name of the device that holds each layer, empty for RAM.
 LB_API lb_fields lb_layer_devices(const struct llama_model * model);
 
@@ -202,6 +205,13 @@ LB_API int32_t lb_embed(lb_context * context, const lb_span * spans, int32_t n_s
 
 // media.cpp
 
+typedef struct lb_projector_needs {
+    uint64_t gpu_bytes;
+    int32_t  tokens_at_once; // the most that an image needs in one pass; 0 if it can be split
+} lb_projector_needs;
+
+// Allocates nothing. For a file that cannot be loaded, both figures are 0.
+LB_API lb_projector_needs lb_projector_measure(const char * path, struct mtmd_context_params params);
 LB_API mtmd_context * lb_projector_new(const char * path, const struct llama_model * model,
                                        struct mtmd_context_params params);
 // Decodes an image or a sound, and lays it out as chunks of tokens and of embeddings to be.

@@ -1,4 +1,7 @@
 // Images and audio, through mtmd.
+#include <algorithm>
+#include <mutex>
+
 #include "assertions.h"
 #include "context.h"
 #include "finite.h"
@@ -29,6 +32,22 @@ void check_media(mtmd_context * projector, const unsigned char * data, size_t si
 
 } // namespace
 
+lb_projector_needs lb_projector_measure(const char * path, mtmd_context_params params) {
+    static std::mutex mutex; // upstream swaps mtmd's logger out and back
+    const std::lock_guard      lock(mutex);
+    const lb::assertions_throw scope;
+    lb_projector_needs         needs = {};
+    lb::guard([&] {
+        params.warmup    = true; // which is what sizes the compute buffers
+        const auto usage = mtmd_get_memory_usage(path, params);
+        for (const auto & [device, size] : usage.backend_mem_usage) {
+            needs.gpu_bytes += device && ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_CPU ? size : 0;
+        }
+        needs.tokens_at_once = usage.use_non_causal ? std::max(usage.image_max_tokens, 0) : 0;
+    });
+    return needs;
+}
+
 mtmd_context * lb_projector_new(const char * path, const llama_model * model, mtmd_context_params params) {
     const lb::assertions_throw scope;
     return lb::guard_new([&] { return mtmd_init_from_file(path, model, params); });
@@ -53,9 +72,9 @@ int32_t lb_media_step(lb_context * context, mtmd_context * projector, const mtmd
         llama_context * raw = context->raw.get();
         if (mtmd_decode_use_non_causal(projector, chunk) && mtmd_input_chunk_get_n_tokens(chunk) > llama_n_ubatch(raw)) {
             throw lb::failure(LB_FAILED, "this model reads an image in one pass, and this one is over " +
-                                             std::to_string(llama_n_ubatch(raw)) + " tokens. Scale it down");
+                                             std::to_string(llama_n_ubatch(raw)) + " tokens. Raise n_ubatch");
         }
-        const lb::turn turn(std::max(llama_n_threads(raw), context->cpus), context->cpus, context->stop);
+        const lb::turn turn(llama_n_threads(raw), context->cpus, context->stop);
         // A batch has its own output, so engines can share the projector.
         const std::unique_ptr<mtmd_batch, decltype(&mtmd_batch_free)> batch(mtmd_batch_init(projector), mtmd_batch_free);
         lb_context::check(*context->stop ? 2 : 0);

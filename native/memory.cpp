@@ -3,6 +3,7 @@
 
 #include "assertions.h"
 #include "fit.h"
+#include "ggml-cpp.h"
 #include "guard.h"
 #include "llama-model.h"
 
@@ -21,17 +22,26 @@ int32_t lb_measure(const char ** paths, size_t n_paths, const llama_model_params
 }
 
 int32_t lb_fit(const char ** paths, size_t n_paths, llama_model_params * model, llama_context_params context,
-               float * tensor_split, llama_model_tensor_buft_override * overrides) {
+               size_t * margins, float * tensor_split, llama_model_tensor_buft_override * overrides) {
     const lb::assertions_throw scope;
     return lb::guard([&] {
-        // CUDA aborts when it runs out of memory while computing. This is upstream's default margin.
-        std::vector<size_t> margins(llama_max_devices(), size_t(1) << 30);
         const auto status = common_fit_params({paths, paths + n_paths}, model, &context, tensor_split, overrides,
-                                              margins.data(), context.n_ctx, nullptr, GGML_LOG_LEVEL_ERROR);
+                                              margins, context.n_ctx, nullptr, GGML_LOG_LEVEL_ERROR);
         if (status != COMMON_PARAMS_FIT_STATUS_SUCCESS) {
             throw lb::failure(LB_FAILED, "");
         }
     });
+}
+
+bool lb_device_can_cache(ggml_backend_dev_t device, ggml_type type) {
+    constexpr int64_t      width = 256; // a whole number of blocks of every type
+    const ggml_context_ptr graph(ggml_init({4 * ggml_tensor_overhead(), nullptr, /* no_alloc */ true}));
+    ggml_tensor * cache  = ggml_new_tensor_2d(graph.get(), type, width, 2);
+    ggml_tensor * values = ggml_new_tensor_2d(graph.get(), GGML_TYPE_F32, width, 1);
+    ggml_tensor * cells  = ggml_new_tensor_1d(graph.get(), GGML_TYPE_I64, 1);
+    bool          can    = false;
+    lb::guard([&] { can = ggml_backend_dev_supports_op(device, ggml_set_rows(graph.get(), cache, values, cells)); });
+    return can;
 }
 
 lb_fields lb_layer_devices(const llama_model * model) {

@@ -25,8 +25,8 @@ void check_vocabulary(const gguf_context * gguf) {
 
 } // namespace
 
-ggml_backend_reg_t lb_backend_load(const char * path) {
-    return lb::guard_new([&] { return ggml_backend_load(path); });
+ggml_backend_reg_t lb_backend_start(ggml_backend_reg_t (*init)(void)) {
+    return lb::guard_new([&] { return init(); });
 }
 
 gguf_context * lb_gguf_open(const char * path) {

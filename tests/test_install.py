@@ -73,13 +73,15 @@ def test_a_missing_source_says_how_to_supply_it(tmp_path):
 
 
 def install_and_run(tmp_path, requirement, **env):
-    """Into an empty environment, and then from outside the checkout."""
+    """Into an empty environment, and then from outside the checkout and from within it."""
     run(sys.executable, "-m", "venv", tmp_path / "env")
     run(tmp_path / "env/bin/pip", "install", "--no-cache-dir", requirement, **env)
     code = "import sys, llamabind as lb; lb.Model(sys.argv[1]).context().decode([1]); print(lb.__file__)"
     assert str(tmp_path / "env") in run(
         tmp_path / "env/bin/python", "-c", code, tiny_path("llama"), cwd=tmp_path
     )
+    inside = run(tmp_path / "env/bin/python", "-c", code, tiny_path("llama"), cwd=ROOT)
+    assert str(ROOT / "llamabind") in inside
 
 
 def test_a_wheel_from_a_prebuilt_folder_needs_no_compiler(tmp_path):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 from llamabind import checks
-from llamabind.capi import lib
+from llamabind.capi._library import lib
 from llamabind.errors import InvalidInputError, ModelLoadError
 from llamabind.files.header import Header, fingerprint, read_header
 from llamabind.files.source import Source, locate

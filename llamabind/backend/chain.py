@@ -13,7 +13,7 @@ from llamabind import checks
 from llamabind import samplers as s
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.weights import Weights
-from llamabind.capi import ffi, lib
+from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError, NativeError
 from llamabind.runtime import native
 

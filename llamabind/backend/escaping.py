@@ -17,7 +17,7 @@ from typing import Any
 from llamabind.backend.fitting import Meter
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.vocab import Vocab
-from llamabind.capi import lib
+from llamabind.capi._library import lib
 
 Part = tuple[bool, str]  # whether it is input, and its text
 _WINDOW = 65_536  # characters in one search, during which `re` holds the GIL

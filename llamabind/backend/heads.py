@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from llamabind.backend.runner import Runner, Span, packed
-from llamabind.capi import ffi, lib
+from llamabind.capi._library import ffi, lib
 from llamabind.errors import NativeError
 from llamabind.runtime import native
 from llamabind.runtime.lifetime import Lifetime

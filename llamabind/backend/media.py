@@ -9,7 +9,7 @@ import hashlib
 from typing import Any, NamedTuple
 
 from llamabind.backend.projector import Projector
-from llamabind.capi import ffi, lib
+from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError
 from llamabind.runtime import native
 

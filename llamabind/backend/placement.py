@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from llamabind import checks
-from llamabind.capi import ffi, lib
+from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError
 from llamabind.runtime import devices
 
@@ -31,11 +31,18 @@ class Placement:
         checks.choice("split_mode", split_mode, ("layer", "row", "tensor"))
         if not isinstance(cpu_experts, bool):
             checks.integer("cpu_experts", cpu_experts, 0, 512)
+        if gpu_layers is not None:
+            gpu_layers = checks.integer("gpu_layers", gpu_layers, -1)
+        checks.flag("vocab_only", vocab_only)
+        devices.check_name(device)
+        wants_gpu = gpu_layers or tensor_split is not None or split_mode != "layer"
+        if device == "auto" and (gpu_layers == 0 or vocab_only) and not (wants_gpu or rpc):
+            device = "cpu"  # so that no driver starts
         self.gpus = devices.remote(rpc) | devices.select(device)
         self.params = params = ffi.new(
             "struct llama_model_params *", lib.llama_model_default_params()
         )
-        params.vocab_only = checks.flag("vocab_only", vocab_only)
+        params.vocab_only = vocab_only
         params.load_mtp = checks.flag("mtp", mtp)
         self._arrays: list[Any] = []
         # Whether we may choose what goes to the GPUs.
@@ -47,13 +54,15 @@ class Placement:
         )
 
         if gpu_layers is not None:
-            params.n_gpu_layers = checks.integer("gpu_layers", gpu_layers, -1)
-            if gpu_layers == 0 and device == "auto" and not rpc:
-                self.gpus = {}
-        if not self.gpus and (gpu_layers or tensor_split is not None or split_mode != "layer"):
+            params.n_gpu_layers = gpu_layers
+        if wants_gpu and not self.gpus:
             raise InvalidInputError(
                 f"gpu_layers, split_mode and tensor_split need a GPU, and device={device!r} is the "
                 "CPU here. Leave them out, or see `llamabind doctor`."
+            )
+        if split_mode == "row":
+            raise InvalidInputError(
+                "None of llamabind's backends splits by 'row'. Use split_mode='layer' or 'tensor'."
             )
         params.devices = self.keep("ggml_backend_dev_t[]", [*self.gpus.values(), ffi.NULL])
         params.split_mode = getattr(lib, f"LLAMA_SPLIT_MODE_{split_mode.upper()}")

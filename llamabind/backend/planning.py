@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from llamabind.backend.placement import Placement
 from llamabind.backend.settings import CELL_BLOCK, DEFAULT_N_CTX, Settings
-from llamabind.capi import ffi, lib
+from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError, ModelLoadError, NativeError
 from llamabind.files.header import Header
 from llamabind.runtime import native
@@ -44,7 +44,11 @@ def fit(headers: Sequence[Header], placement: Placement) -> None:
     overrides = placement.keep(
         "struct llama_model_tensor_buft_override[]", lib.llama_max_tensor_buft_overrides()
     )
-    if lib.lb_fit(paths, len(paths), placement.params, context[0], split, overrides) != lib.LB_OK:
+    margins = [1 << 30] * lib.llama_max_devices()
+    if (
+        lib.lb_fit(paths, len(paths), placement.params, context[0], margins, split, overrides)
+        != lib.LB_OK
+    ):
         # Loading is tried anyway, and gives the better error if the file is at fault.
         logging.getLogger("llamabind").warning(
             "Could not fit the model to the GPUs: %s", native.reason()

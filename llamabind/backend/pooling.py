@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from llamabind.backend.runner import Runner, Span, packed
 from llamabind.backend.settings import Settings
 from llamabind.backend.weights import Weights
-from llamabind.capi import ffi, lib
+from llamabind.capi._library import ffi, lib
 from llamabind.errors import BackendError
 from llamabind.runtime.lifetime import Lifetime
 

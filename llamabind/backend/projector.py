@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llamabind.backend.placement import Placement
-from llamabind.capi import ffi, lib
+from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError, ModelLoadError
 from llamabind.files.header import fingerprint, read_header
 from llamabind.files.zeros import refuse_unfinished

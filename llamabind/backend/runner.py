@@ -13,7 +13,7 @@ from llamabind.backend.media import Block
 from llamabind.backend.settings import Settings
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.weights import Kind, Weights
-from llamabind.capi import ffi, lib
+from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError, NativeError
 from llamabind.runtime import host, native
 from llamabind.runtime.lifetime import Lifetime

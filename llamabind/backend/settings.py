@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from llamabind import checks
 from llamabind.backend.adapters import Blend
-from llamabind.capi import ffi, lib
+from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError
 from llamabind.runtime import host
 

@@ -1,6 +1,6 @@
 """How slow work learns that nobody wants its result any more."""
 
-from llamabind.capi import ffi
+from llamabind.capi._library import ffi
 from llamabind.errors import CancelledError
 
 

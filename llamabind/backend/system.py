@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from llamabind.capi import _loader, ffi, lib
+from llamabind.capi import _loader
+from llamabind.capi._library import ffi, lib
 from llamabind.runtime import devices, native
 
 
@@ -28,7 +29,7 @@ def describe_cpu() -> str:
 
 def serve_rpc(address: str, device: str, threads: int) -> None:
     """Offer a device to RPC clients. This returns only if it cannot listen."""
-    offered = list(devices.select(device).values()) or [devices.handles()["cpu"]]
+    offered = list(devices.select(device).values()) or [devices.cpu()]
     serve = devices.rpc_function(
         "start_server", "void (*)(const char *, const char *, size_t, size_t, ggml_backend_dev_t *)"
     )

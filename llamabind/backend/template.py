@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from llamabind.backend.escaping import Escaper, Part
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.weights import Weights
-from llamabind.capi import ffi, lib
+from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError, NativeError
 from llamabind.runtime import native
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamabind import checks
-from llamabind.capi import ffi, lib
+from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError
 from llamabind.runtime import native
 

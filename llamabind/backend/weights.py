@@ -13,7 +13,7 @@ from llamabind.backend.projector import Projector
 from llamabind.backend.settings import CELL_BLOCK, Settings
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.vocab import Vocab
-from llamabind.capi import lib
+from llamabind.capi._library import lib
 from llamabind.errors import BackendError, Error, InvalidInputError, ModelLoadError
 from llamabind.files.head_counts import refuse_headless
 from llamabind.files.header import Header, fingerprint
@@ -137,7 +137,10 @@ class Weights:
 
     def shortfall(self, params: Any) -> str | None:
         """Why a context does not fit. llama.cpp fills its cache at once, and would be killed."""
-        free = {d.name: d.memory_free for d in devices.devices() if d.name in self.placement.gpus}
+        free = {
+            name: devices.describe(name, gpu).memory_free
+            for name, gpu in self.placement.gpus.items()
+        }
         if (ram := host.available_memory()) is not None:
             free["cpu"] = ram
         # Measuring reads the vocabulary again, so it is skipped where a generous bound fits.

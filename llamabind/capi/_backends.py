@@ -1,4 +1,4 @@
-"""Load each backend module of one folder, and remember why any did not load."""
+"""Start one backend from its modules, and remember why any of them did not start."""
 
 import ctypes
 import os
@@ -9,39 +9,49 @@ from typing import Any, NamedTuple
 
 
 class Attempt(NamedTuple):
+    """What came of one module: ggml's `registry` of its devices, or else a `problem`."""
+
     backend: str
     path: Path
     problem: str | None
+    registry: Any = None
 
 
-def load_backends(folder: Path, mode: int, ffi: Any, shim: Any) -> list[Attempt]:
+def find_modules(folder: Path) -> dict[str, list[Path]]:
+    """The variants of each backend."""
     modules: dict[str, list[Path]] = {}
     for path in sorted(folder.iterdir()):
         if name := re.fullmatch(r"(?:lib)?ggml-([a-z]+)(?:-[\w.]+)?\.(?:so|dll)", path.name):
             modules.setdefault(name[1], []).append(path)
+    return modules
 
-    attempts = []
-    for backend, paths in modules.items():
-        scores = {}
-        for path in paths:
-            try:
-                module = _open(path, mode)
-            except OSError as error:
-                attempts.append(Attempt(backend, path, str(error)))
-                continue
-            scores[path] = (
-                module.ggml_backend_score() if hasattr(module, "ggml_backend_score") else 1
-            )
-        best = max(scores, key=scores.__getitem__, default=None)
-        for path, score in scores.items():
-            problem = None
-            if score <= 0:
-                problem = "it needs instructions that this CPU lacks"
-            elif path != best:
-                problem = "a faster variant was chosen"
-            elif not shim.lb_backend_load(os.fsencode(path)):
+
+def start_best(backend: str, paths: list[Path], mode: int, ffi: Any, shim: Any) -> list[Attempt]:
+    """Python opens the files: ggml would read a path in Windows' code page, and not as UTF-8."""
+    attempts, modules, scores = [], {}, {}
+    for path in paths:
+        try:
+            module = modules[path] = _open(path, mode)
+        except OSError as error:
+            attempts.append(Attempt(backend, path, str(error)))
+            continue
+        scores[path] = module.ggml_backend_score() if hasattr(module, "ggml_backend_score") else 1
+    best = max(scores, key=scores.__getitem__, default=None)
+    for path, score in scores.items():
+        problem, registry = None, None
+        if score <= 0:
+            problem = "it needs instructions that this CPU lacks"
+        elif path != best:
+            problem = "a faster variant was chosen"
+        elif not hasattr(modules[path], "ggml_backend_init"):
+            problem = f"{path.name} is not a ggml backend"
+        else:
+            address = ctypes.cast(modules[path].ggml_backend_init, ctypes.c_void_p).value
+            init = ffi.cast("ggml_backend_reg_t (*)(void)", address)
+            if not (registry := shim.lb_backend_start(init) or None):
                 problem = ffi.string(shim.lb_error()).decode(errors="replace").strip()
-            attempts.append(Attempt(backend, path, problem))
+                problem = problem or "its driver did not start"
+        attempts.append(Attempt(backend, path, problem, registry))
     return attempts
 
 

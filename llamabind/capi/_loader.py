@@ -1,7 +1,7 @@
 """Find the library folder, check that it matches our declarations, and open it once."""
 
+import contextlib
 import ctypes
-import importlib
 import json
 import os
 import sys
@@ -9,30 +9,28 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from llamabind.capi._backends import Attempt, load_backends
-from llamabind.errors import BackendError
+from llamabind.capi import _declarations
+from llamabind.capi._backends import Attempt, find_modules, start_best
+from llamabind.errors import BackendError, ForkError
 
-try:
-    _generated = importlib.import_module("llamabind.capi._ffi")
-except ModuleNotFoundError as error:
-    if error.name != "llamabind.capi._ffi":
-        raise
-    raise BackendError(
-        f"The llamabind at {Path(__file__).parents[1]} is a source tree that has not been built. "
-        "Run `pip install .` there, and then run Python from another folder."
-    ) from None
+GPU_BACKENDS = ("cuda", "vulkan", "metal")
 
+_generated = _declarations.find()
 ffi: Any = _generated.ffi
 # These two refer to each other, and cffi aborts if a function's lookup is what first builds them.
 for _name in ("struct llama_sampler_i", "struct llama_sampler"):
     _ = ffi.typeof(_name).fields
 
 _DEPENDENCIES_FIRST = ("-ggml-base", "-ggml", "-llama", "-mtmd", "")
+_BASE, _GGML, _SHIM = 0, 1, 4  # places in that order
 _FILE = {"win32": "llamabind{}.dll", "darwin": "libllamabind{}.dylib"}.get(
     sys.platform, "libllamabind{}.so"
 )
 _lock = threading.RLock()
 _libraries: list[Any] = []
+_mode = 0  # for dlopen
+_gpu_starters: dict[str, int] = {}  # the process that started each GPU backend
+_gpus_are_registered = False
 attempts: list[Attempt] = []
 
 
@@ -66,7 +64,51 @@ def load() -> list[Any]:
     return _libraries
 
 
+def start_gpu(backend: str) -> Any:
+    """A GPU backend's own registry of devices, or None. The first call starts its driver.
+
+    It stays out of ggml's list of backends, which other threads read without a lock.
+    """
+    load()
+    with _lock:
+        if backend not in _gpu_starters:
+            paths = find_modules(folder()).get(backend, [])
+            attempts.extend(start_best(backend, paths, _mode, ffi, _libraries[_SHIM]))
+            _gpu_starters[backend] = os.getpid()
+        registry = next((a.registry for a in attempts if a.backend == backend and a.registry), None)
+    forked = _gpu_starters[backend] != os.getpid()
+    if forked and registry and _libraries[_BASE].ggml_backend_reg_dev_count(registry):
+        raise ForkError(
+            f"The {backend} driver was started before the process forked, and cannot be used in "
+            "the child. Fork first, use the 'spawn' start method, or pass device='cpu'."
+        )
+    return registry
+
+
+def load_with_gpus() -> list[Any]:
+    """The libraries as a C program has them, with every backend in ggml's list."""
+    global _gpus_are_registered
+    load()
+    with _lock:
+        if not _gpus_are_registered:
+            _gpus_are_registered = True
+            for backend in GPU_BACKENDS:
+                with contextlib.suppress(ForkError):  # the CPU still works
+                    start_gpu(backend)
+                    _libraries.extend(_register(backend, _libraries))
+    return _libraries
+
+
+def _register(backend: str, libraries: list[Any]) -> list[Any]:
+    """Add a started backend to ggml's list. Returns its module, for the functions that it exports."""
+    started = [a for a in attempts if a.backend == backend and a.registry]
+    for attempt in started:
+        libraries[_GGML].ggml_backend_register(attempt.registry)
+    return [_dlopen(attempt.path, _mode) for attempt in started]
+
+
 def _open() -> list[Any]:
+    global _mode
     if build_info().get("headers") != _generated.HEADERS:
         raise BackendError(
             f"{folder()} was built from other headers than this llamabind. "
@@ -86,10 +128,14 @@ def _open() -> list[Any]:
     finally:
         if ours:
             del os.environ["GGML_NO_BACKTRACE"]
-    shim = libraries[-1]
-    shim.lb_log_start()
-    attempts[:] = load_backends(folder(), mode, ffi, shim)
-    return libraries + [_dlopen(a.path, mode) for a in attempts if a.problem is None]
+    _mode = mode
+    libraries[_SHIM].lb_log_start()
+    attempts.clear()
+    for backend, paths in find_modules(folder()).items():
+        if backend not in GPU_BACKENDS:
+            attempts.extend(start_best(backend, paths, mode, ffi, libraries[_SHIM]))
+            libraries += _register(backend, libraries)
+    return libraries
 
 
 def _dlopen(path: Path, mode: int) -> Any:

@@ -14,20 +14,21 @@ from llamabind.cli.shared import write
 @click.argument("model")
 @click.option("--n-ctx", type=int, help="The context to estimate memory for.")
 @click.option("--kv-type", default="f16", help="The cache type to estimate memory for.")
+@click.option("--device", default="cpu", help="The device to estimate memory for.")
 @click.option(
     "--json",
     "as_json",
     is_flag=True,
     help="Everything, with metadata, tensors and the chat template.",
 )
-def command(model: str, n_ctx: int | None, kv_type: Any, as_json: bool) -> None:
+def command(model: str, n_ctx: int | None, kv_type: Any, device: str, as_json: bool) -> None:
     """Describe MODEL and the memory it needs, without reading its weights."""
     info = lb.inspect(model)
     memory = None
     try:
-        memory = lb.estimate(info.path, n_ctx=n_ctx, kv_type=kv_type)
+        memory = lb.estimate(info.path, n_ctx=n_ctx, kv_type=kv_type, device=device)
     except lb.Error as error:  # a projector, an adapter or an unknown architecture
-        if n_ctx is not None or kv_type != "f16":
+        if n_ctx is not None or kv_type != "f16" or device != "cpu":
             raise
         click.echo(f"No memory estimate: {error}", err=True)
     if as_json:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from llamabind import checks
-from llamabind.capi import ffi, lib
+from llamabind.capi._library import ffi, lib
 from llamabind.errors import ModelLoadError
 from llamabind.files.repository import Folder
 from llamabind.files.storage import cache_path, replacing, scratch_beside

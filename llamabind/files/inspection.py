@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llamabind.capi import ffi
+from llamabind.capi._library import ffi
 from llamabind.files.header import Tensor, read_model
 from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Source, locate

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from llamabind import checks
-from llamabind.capi import _loader, ffi, lib
+from llamabind.capi import _loader
 from llamabind.capi._backends import missing_library
+from llamabind.capi._library import ffi, lib
 from llamabind.errors import BackendError, InvalidInputError
 from llamabind.runtime import native
 
-GPU_BACKENDS = ("cuda", "vulkan", "metal")
+GPU_BACKENDS = _loader.GPU_BACKENDS
 
 
 @dataclass(frozen=True)
@@ -29,37 +30,43 @@ class Device:
     description: str
 
 
-def handles() -> dict[str, Any]:
-    """ggml's device for each of our names."""
+def cpu() -> Any:
     native.sync_logs()
+    return lib.ggml_backend_dev_by_type(lib.GGML_BACKEND_DEVICE_TYPE_CPU)
+
+
+def _gpus(backends: Sequence[str]) -> dict[str, Any]:
+    """ggml's device for each of our names. This starts those backends' drivers."""
     found = {}
-    for i in range(lib.ggml_backend_reg_count()):
-        registry = lib.ggml_backend_reg_get(i)
-        backend = native.text(lib.ggml_backend_reg_name(registry)).lower().replace("mtl", "metal")
-        if backend in ("cpu", *GPU_BACKENDS):
-            for index in range(lib.ggml_backend_reg_dev_count(registry)):
-                name = backend if backend == "cpu" else f"{backend}:{index}"
-                found[name] = lib.ggml_backend_reg_dev_get(registry, index)
+    for backend in backends:
+        registry = _loader.start_gpu(backend)
+        for index in range(lib.ggml_backend_reg_dev_count(registry) if registry else 0):
+            found[f"{backend}:{index}"] = lib.ggml_backend_reg_dev_get(registry, index)
+    native.sync_logs()
     return found
 
 
+def describe(name: str, handle: Any) -> Device:
+    """Asking a CUDA device for its free memory takes some of it, until the process ends."""
+    free, total = ffi.new("size_t *"), ffi.new("size_t *")
+    lib.ggml_backend_dev_memory(handle, free, total)
+    description = native.text(lib.ggml_backend_dev_description(handle)).strip()
+    return Device(name, name.partition(":")[0], total[0], free[0], description)
+
+
 def devices() -> list[Device]:
-    """Every device that this installation can use on this machine."""
-    result = []
-    for name, handle in handles().items():
-        free, total = ffi.new("size_t *"), ffi.new("size_t *")
-        lib.ggml_backend_dev_memory(handle, free, total)
-        description = native.text(lib.ggml_backend_dev_description(handle)).strip()
-        result.append(Device(name, name.partition(":")[0], total[0], free[0], description))
-    return result
+    """Every device that this installation can use on this machine. It starts the GPUs' drivers."""
+    handles = {"cpu": cpu(), **_gpus(GPU_BACKENDS)}
+    return [describe(name, handle) for name, handle in handles.items()]
 
 
 def why_missing(backend: str) -> str:
     """Why a GPU backend offers no device, and what to do about it."""
+    _loader.start_gpu(backend)
     attempt = next((a for a in _loader.attempts if a.backend == backend), None)
     if attempt is None:
         return (
-            "it is not built in. Reinstall from llamabind's source folder with "
+            f"it is not built in. Install llamabind's {backend} wheel, or in its source folder run "
             f"`LLAMABIND_BACKEND={backend} pip install --force-reinstall --no-cache-dir .`"
         )
     missing = missing_library(attempt.problem or "")
@@ -130,28 +137,33 @@ def rpc_function(name: str, ctype: str) -> Any:
     )
 
 
-def select(device: str) -> dict[str, Any]:
-    """The GPUs that `device` stands for; with none, the model runs on the CPU."""
+def check_name(device: str) -> str:
+    """The backend that `device` names, or "auto"."""
     if not isinstance(device, str):
         raise checks.wrong_type("device", device, "a str")
-    match = re.fullmatch(r"auto|(cpu|cuda|vulkan|metal)(?::([0-9]{1,4}))?", device)
-    if not match:
+    if not re.fullmatch(r"auto|(cpu|cuda|vulkan|metal)(:[0-9]{1,4})?", device):
         raise InvalidInputError(
             "device must be auto, cpu, cuda, vulkan or metal, with an optional :index; "
             f"not {checks.show(device)}."
         )
+    return device.partition(":")[0]
+
+
+def select(device: str) -> dict[str, Any]:
+    """The GPUs that `device` stands for; with none, the model runs on the CPU."""
+    backend = check_name(device)
     if device in ("cpu", "cpu:0"):
         return {}
-    known = handles()
-    gpus = {name: handle for name, handle in known.items() if name != "cpu"}
-    if device == "auto":
-        if not gpus:
+    if backend == "cpu":
+        raise BackendError(f"There is no device {device}. The CPU is device='cpu'.")
+    if backend == "auto":
+        if not (gpus := _gpus(GPU_BACKENDS)):
             _warn_of_unused_backends()
         # An integrated GPU would only slow a discrete one down.
         discrete = lib.GGML_BACKEND_DEVICE_TYPE_GPU
         return {n: h for n, h in gpus.items() if lib.ggml_backend_dev_type(h) == discrete} or gpus
-    if chosen := {n: h for n, h in gpus.items() if device in (n, n.partition(":")[0])}:
+    if not (gpus := _gpus([backend])):
+        raise BackendError(f"The {backend} backend cannot be used: {why_missing(backend)}")
+    if chosen := {name: handle for name, handle in gpus.items() if device in (name, backend)}:
         return chosen
-    if any(name.startswith(match[1]) for name in known):
-        raise BackendError(f"There is no device {device}. This machine has: {', '.join(known)}.")
-    raise BackendError(f"The {match[1]} backend cannot be used: {why_missing(match[1])}")
+    raise BackendError(f"There is no device {device}. This machine has: cpu, {', '.join(gpus)}.")

@@ -29,8 +29,9 @@ def _kind(spec: Spec) -> Kind:
 def size(spec: Spec) -> int:
     if _kind(spec) is not Kind.GENERATOR:
         return lb.inspect(spec["source"], **_only(spec, "revision")).size * 3 // 2
-    options = _only(spec, "n_ctx", "kv_type", "flash_attention", "device", "gpu_layers", "revision")
-    return lb.estimate(spec["source"], **options).total
+    options = _only(spec, "n_ctx", "kv_type", "flash_attention", "revision")
+    # The total is much the same anywhere, and an isolated model's parent should start no driver.
+    return lb.estimate(spec["source"], device="cpu", **options).total
 
 
 def load(spec: Spec) -> Any:

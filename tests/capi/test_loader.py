@@ -80,3 +80,30 @@ def test_an_older_cpu_gets_an_error_or_a_fallback():
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout == "ran\n" or "instructions that this CPU lacks" in done.stdout
+
+
+FAKE_GPU = """
+    #include <stdio.h>
+    void * ggml_backend_init(void) { puts("started"); fflush(stdout); return 0; }
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "starts"),
+    [
+        ("lb.Engine(path, device='cpu').generate([1], max_tokens=1).result()", 0),
+        ("lb.Model(path, gpu_layers=0).context(); lb.Model(path, vocab_only=True)", 0),
+        ("lb.inspect(path); lb.estimate(path, device='cpu')", 0),
+        ("from llamabind.cli import main; main(['inspect', path], standalone_mode=False)", 0),
+        ("lb.devices(); lb.devices()", 1),
+        ("import warnings; warnings.simplefilter('ignore'); lb.Model(path); lb.Model(path)", 1),
+        ("from llamabind.capi import lib; lib.llama_backend_init(); lb.devices()", 1),
+    ],
+)
+def test_a_gpu_module_starts_only_when_it_is_needed(folder, code, starts):
+    compiler = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "libggml-cuda.so"]
+    subprocess.run(compiler, input=FAKE_GPU, text=True, check=True)
+    printed = run_python(
+        f"path = sys.argv[1]; {code}", tiny_path("llama"), env={"LLAMABIND_LIB_DIR": folder}
+    )
+    assert printed.count("started") == starts

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import llamabind as lb
 from llamabind import samplers as s
-from llamabind.capi import lib
+from llamabind.capi._library import lib
 from tests.support import log_softmax
 
 EXAMPLES = {

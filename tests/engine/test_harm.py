@@ -7,7 +7,7 @@ import weakref
 import pytest
 
 import llamabind as lb
-from llamabind.capi import ffi, lib
+from llamabind.capi._library import ffi, lib
 from llamabind.engine import frontend
 from llamabind.engine.prepare.preparer import Preparer
 from llamabind.samplers import Greedy

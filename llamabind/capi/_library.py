@@ -1,0 +1,31 @@
+"""The C API as the rest of the package uses it: no GPU is started until one is asked for."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llamabind.capi import _loader
+
+
+class Library:
+    """One namespace over several libraries, since Windows does not search dependencies."""
+
+    def __init__(self, load: Callable[[], list[Any]]) -> None:
+        self._load = load
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_"):
+            for library in self._load():
+                try:
+                    value = getattr(library, name)
+                except (AttributeError, ffi.error):
+                    continue
+                setattr(self, name, value)
+                return value
+        raise AttributeError(f"llama.cpp has no function or constant {name!r}")
+
+    def __dir__(self) -> list[str]:
+        return dir(self._load()[0])
+
+
+ffi: Any = _loader.ffi
+lib: Any = Library(_loader.load)
