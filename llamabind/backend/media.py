@@ -8,7 +8,7 @@ positions than cells; the cells that take none are the odd numbers.
 import hashlib
 from typing import Any, NamedTuple
 
-from llamabind.backend.projector import Projector
+from llamabind.backend.projector import Encoder
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError
 from llamabind.runtime import native
@@ -26,16 +26,16 @@ class Block(NamedTuple):
     owner: Any  # keeps `raw` alive
 
 
-def expand(projector: Projector, data: bytes, audio: bool, blocks: dict[int, Block]) -> list[int]:
+def expand(encoder: Encoder, data: bytes, audio: bool, blocks: dict[int, Block]) -> list[int]:
     """The tokens of an image or a sound. Its blocks go into `blocks`, under their first token."""
-    raw = projector.open()
+    raw = encoder.raw
     chunks = lib.lb_media_chunks(raw, data, len(data), audio, MAX_PIXELS, MAX_SECONDS)
     if not chunks:
         raise InvalidInputError(
             f"The {'audio' if audio else 'image'} cannot be used: {native.reason()}."
         )
     chunks = ffi.gc(chunks, lib.mtmd_input_chunks_free)
-    digest, tokens = hashlib.sha256(projector.fingerprint.encode() + data), []
+    digest, tokens = hashlib.sha256(encoder.fingerprint.encode() + data), []
     for index in range(lib.mtmd_input_chunks_size(chunks)):
         chunk = lib.mtmd_input_chunks_get(chunks, index)
         length = lib.mtmd_input_chunk_get_n_tokens(chunk)

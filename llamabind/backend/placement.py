@@ -92,6 +92,28 @@ class Placement:
                 "struct llama_model_tensor_buft_override[]", rules
             )
 
+    def for_draft(self) -> "Placement":
+        """The same GPUs, less those of RPC workers, where each drafted token would be a round trip."""
+        draft = Placement("cpu")
+        draft.gpus = {name: gpu for name, gpu in self.gpus.items() if not name.startswith("rpc")}
+        draft.params.devices = draft.keep("ggml_backend_dev_t[]", [*draft.gpus.values(), ffi.NULL])
+        return draft
+
+    @property
+    def has_experts_in_ram(self) -> bool:
+        rules, index = self.params.tensor_buft_overrides, 0
+        while rules and rules[index].pattern:
+            if lib.ggml_backend_buft_is_host(rules[index].buft):
+                return True
+            index += 1
+        return False
+
+    def check_cache(self, kv_type: str) -> None:
+        raw_type = getattr(lib, f"GGML_TYPE_{kv_type.upper()}")
+        for name, gpu in self.gpus.items():
+            if not lib.lb_device_can_cache(gpu, raw_type):
+                raise InvalidInputError(f"{name} lacks kv_type={kv_type!r}. Use 'f16' or 'q8_0'.")
+
     def our_name(self, native_name: bytes) -> str:
         """Our name for one of ggml's devices. An empty name is RAM."""
         ours = {ffi.string(lib.ggml_backend_dev_name(h)): name for name, h in self.gpus.items()}

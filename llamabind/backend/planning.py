@@ -1,6 +1,5 @@
 """What a model and a context would cost, before either is made."""
 
-import logging
 import os
 import struct
 from collections.abc import Sequence
@@ -35,26 +34,6 @@ def default_n_ctx(header: Header) -> int:
     )
 
 
-def fit(headers: Sequence[Header], placement: Placement) -> None:
-    """Keep on the GPUs only as much of the model as leaves room for the default context."""
-    if not (placement.gpus and placement.flexible) or placement.params.vocab_only:
-        return
-    paths, context = c_paths(headers), Settings().params(default_n_ctx(headers[0]))
-    split = placement.keep("float[]", lib.llama_max_devices())
-    overrides = placement.keep(
-        "struct llama_model_tensor_buft_override[]", lib.llama_max_tensor_buft_overrides()
-    )
-    margins = [1 << 30] * lib.llama_max_devices()
-    if (
-        lib.lb_fit(paths, len(paths), placement.params, context[0], margins, split, overrides)
-        != lib.LB_OK
-    ):
-        # Loading is tried anyway, and gives the better error if the file is at fault.
-        logging.getLogger("llamabind").warning(
-            "Could not fit the model to the GPUs: %s", native.reason()
-        )
-
-
 def measure(headers: Sequence[Header], placement: Placement, params: Any) -> dict[str, MemoryUse]:
     """Bytes of weights, cache and compute buffers on each device, without allocating them."""
     paths, packed = c_paths(headers), ffi.new("lb_fields *")
@@ -73,15 +52,6 @@ def measure(headers: Sequence[Header], placement: Placement, params: Any) -> dic
         pairs = zip(places.get(name, MemoryUse()), struct.unpack("3q", sizes), strict=True)
         places[name] = MemoryUse(*(a + b for a, b in pairs))
     return places
-
-
-def estimate(
-    headers: Sequence[Header], placement: Placement, settings: Settings
-) -> dict[str, MemoryUse]:
-    """What loading a model and making one context would allocate on each device."""
-    fit(headers, placement)
-    n_ctx = settings.n_ctx or default_n_ctx(headers[0])
-    return measure(headers, placement, settings.params(n_ctx))
 
 
 def fault_of_file(

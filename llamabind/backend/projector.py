@@ -4,35 +4,65 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from llamabind.backend.placement import Placement
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError, ModelLoadError
-from llamabind.files.header import fingerprint, read_header
+from llamabind.files.header import Header, fingerprint, read_header
 from llamabind.files.zeros import refuse_unfinished
-from llamabind.runtime import host, native
+from llamabind.runtime import native
 from llamabind.runtime.lifetime import Lifetime
 
 
+class Encoder(NamedTuple):
+    """A loaded projector."""
+
+    raw: Any
+    fingerprint: str  # of all that decides what an image becomes
+
+
+def _params(placement: Placement) -> Any:
+    params = lib.mtmd_context_params_default()
+    params.use_gpu = bool(placement.gpus)
+    params.device = next(iter(placement.gpus.values()), ffi.NULL)
+    params.print_timings = params.warmup = False
+    return params
+
+
+def needs(path: Path, placement: Placement) -> Any:
+    """An `lb_projector_needs`."""
+    return lib.lb_projector_measure(os.fsencode(path), _params(placement))
+
+
 class Projector:
-    """Finds and loads the projector on first use. The model's `life` frees it."""
+    """Finds and loads the projector on first use. The model's `life` frees it.
+
+    mtmd fixes the threads and an image's size as it loads, so engines share it only if those agree.
+    """
 
     def __init__(
         self, life: Lifetime, model: Any, placement: Placement, find: Callable[[], Path | None]
     ) -> None:
         self._life, self._model, self._placement, self._find = life, model, placement, find
         self._lock = threading.Lock()
-        self._raw: Any = None
-        self.fingerprint = ""
+        self._header: Header | None = None
+        self._tokens_at_once = 0
+        self.loaded: dict[tuple[int, int | None], Encoder] = {}
 
-    def open(self) -> Any:
-        """The mtmd context. Callers keep the model alive."""
+    def open(self, threads: int, n_ubatch: int) -> Encoder:
+        """The encoder for a context of these sizes. Callers keep the model alive."""
         with self._lock:
-            self._raw = self._raw or self._load()
-            return self._raw
+            header = self._header = self._header or self._read()
+            if self._placement.gpus:  # where the threads do little, and a copy costs much
+                threads = next((first for first, _ in self.loaded), threads)
+            # A model that reads an image in one pass gets it scaled down to fit one.
+            limit = n_ubatch if self._tokens_at_once > n_ubatch else None
+            if (threads, limit) not in self.loaded:
+                self.loaded[threads, limit] = self._load(header, threads, limit)
+            return self.loaded[threads, limit]
 
-    def _load(self) -> Any:
+    def _read(self) -> Header:
         if (path := self._find()) is None:
             raise InvalidInputError(
                 "This model has no projector, so it takes no images or audio. "
@@ -40,13 +70,17 @@ class Projector:
             )
         header = read_header(path)
         refuse_unfinished(header)
-        self.fingerprint = fingerprint([header])
-        params = lib.mtmd_context_params_default()
-        params.use_gpu = bool(self._placement.gpus)
-        params.device = next(iter(self._placement.gpus.values()), ffi.NULL)
-        params.n_threads, params.print_timings, params.warmup = host.default_threads(), False, False
-        raw = lib.lb_projector_new(os.fsencode(path), self._model, params)
+        self._tokens_at_once = needs(path, self._placement).tokens_at_once
+        return header
+
+    def _load(self, header: Header, threads: int, limit: int | None) -> Encoder:
+        params, name = _params(self._placement), fingerprint([header])
+        params.n_threads = threads
+        if limit:
+            params.image_max_tokens = limit
+            name += f" in {limit} tokens"
+        raw = lib.lb_projector_new(os.fsencode(header.path), self._model, params)
         if not raw:
-            raise ModelLoadError(f"Could not load the projector {path}: {native.reason()}")
+            raise ModelLoadError(f"Could not load the projector {header.path}: {native.reason()}")
         self._life.on_free.append(lambda: lib.mtmd_free(raw))
-        return raw
+        return Encoder(raw, name)

@@ -1,5 +1,6 @@
 """One native context, with no lock and no record of its tokens. Its owner provides both."""
 
+import contextlib
 import logging
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError, NativeError
 from llamabind.runtime import host, native
 from llamabind.runtime.lifetime import Lifetime
+
+_WARM_UP_TOKENS = 64  # enough for the kernels of a batch
 
 
 class PoolFull(Exception):
@@ -125,7 +128,7 @@ class Runner:
         self._blend: Blend = ()
         self.stop = stop = StopFlag()  # breaks off the present step
         life.on_close.append(stop.set)
-        cpus = 0 if weights.placement.gpus else host.usable_cpus()
+        cpus = host.usable_cpus() if weights.computes_on_cpu else 0
         shared = partner.context if partner else ffi.NULL
         with weights.creating:
             context = lib.lb_context_new(weights.raw, params[0], stop.raw, cpus, shared)
@@ -141,6 +144,8 @@ class Runner:
             raise InvalidInputError("This model reads text both ways, so it cannot generate.")
         self.n_ctx: int = lib.llama_n_ctx(self.raw)
         self.n_batch: int = lib.llama_n_batch(self.raw)
+        self.n_ubatch: int = lib.llama_n_ubatch(self.raw)
+        self.threads: int = params.n_threads
         self.n_seq: int = params.n_seq_max
         self.n_outputs: int = params.n_outputs_max
         # A table of learned positions has no row past the trained length.
@@ -180,6 +185,14 @@ class Runner:
         self.check(lib.lb_step(self.context, *packed(spans), draws.raw, len(wanted), out))
         drawn = iter(draws.results())
         return [[next(drawn) for _ in span.draws] for span in spans]
+
+    def warm_up(self) -> None:
+        """Run a prompt and then one token, since a GPU loads or compiles each kernel on first use."""
+        length = min(_WARM_UP_TOKENS, self.n_batch, self.max_length - 1)
+        with contextlib.suppress(NotFinite):  # that is for a request to report
+            self.step([Span(0, 0, [0] * length, 1)])
+            self.step([Span(0, length, [0], 1)])
+        self.truncate(0, 0)
 
     def draw(self, row: int, draw: Draw) -> Drawn:
         """Another draw from a row of the last step. Raises its error."""

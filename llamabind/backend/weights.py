@@ -6,9 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from llamabind.backend import offload
 from llamabind.backend.adapters import Adapters
 from llamabind.backend.placement import Placement
-from llamabind.backend.planning import c_paths, default_n_ctx, fault_of_file, fit, measure
+from llamabind.backend.planning import c_paths, default_n_ctx, fault_of_file, measure
 from llamabind.backend.projector import Projector
 from llamabind.backend.settings import CELL_BLOCK, Settings
 from llamabind.backend.stopping import StopFlag
@@ -55,6 +56,7 @@ class Weights:
         placement: Placement,
         adapters: dict[str, Header],
         find_projector: Callable[[], Path | None],
+        demand: offload.Demand,
     ) -> None:
         self.headers, self.placement = headers, placement
         self.metadata, self.key = headers[0].metadata, headers[0].key
@@ -65,8 +67,10 @@ class Weights:
             for header in headers:
                 refuse_unfinished(header)
         self.fingerprint = fingerprint(headers)
-        fit(headers, placement)
+        planned_n_ctx = offload.fit(headers, placement, demand, find_projector)
         self.raw = self._load(life)
+        if planned_n_ctx:
+            offload.report(headers[0].path.name, placement, self.layer_devices(), planned_n_ctx)
         self.has_heads: bool = placement.params.load_mtp
         if self.has_heads and not lib.lb_has_heads(self.raw):
             raise InvalidInputError(
@@ -82,10 +86,8 @@ class Weights:
         self.n_ctx_train: int = lib.llama_model_n_ctx_train(self.raw) or self.key(
             "context_length", 0
         )
-        self.recurrent: bool = any(
-            test(self.raw) for test in (lib.llama_model_is_recurrent, lib.llama_model_is_hybrid)
-        )
-        self.window: int = lib.llama_model_n_swa(self.raw)
+        self.traits = offload.Traits.of(self.raw)
+        self.recurrent, self.window = self.traits
         self.rotary: bool = lib.llama_model_rope_type(self.raw) != lib.LLAMA_ROPE_TYPE_NONE
 
     def _load(self, life: Lifetime) -> Any:
@@ -128,6 +130,7 @@ class Weights:
 
     def plan(self, settings: Settings) -> Any:
         """Context parameters that fit in memory. Only a default `n_ctx` is lowered to fit."""
+        self.placement.check_cache(settings.kv_type)
         n_ctx = settings.n_ctx or default_n_ctx(self.headers[0])
         while shortfall := self.shortfall(params := settings.params(n_ctx)):
             if settings.n_ctx or n_ctx <= CELL_BLOCK:
@@ -181,6 +184,11 @@ class Weights:
         if error := fault_of_file(self.headers, self.placement, reason):
             return error
         return InvalidInputError(f"Could not create a context with these options: {reason}")
+
+    @property
+    def computes_on_cpu(self) -> bool:
+        placement = self.placement
+        return not placement.gpus or placement.has_experts_in_ram or "cpu" in self.layer_devices()
 
     def layer_devices(self) -> tuple[str, ...]:
         return tuple(map(self.placement.our_name, native.fields(lib.lb_layer_devices(self.raw))))

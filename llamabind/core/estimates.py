@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from llamabind.backend import planning
+from llamabind.backend import offload, planning
 from llamabind.backend.placement import Placement
 from llamabind.backend.settings import KVType, Settings
 from llamabind.files.head_counts import refuse_headless
@@ -47,7 +47,9 @@ def estimate(
     placement = Placement(device, gpu_layers)
     headers = read_model(locate(source, revision, check_progress(progress)).path(progress))
     refuse_headless(headers)
-    places = planning.estimate(headers, placement, settings)
+    offload.fit(headers, placement, offload.Demand(lambda traits: settings), lambda: None)
+    params = settings.params(settings.n_ctx or planning.default_n_ctx(headers[0]))
+    places = planning.measure(headers, placement, params)
     devices = {
         name: Estimate(use.weights, use.kv_cache, use.compute) for name, use in places.items()
     }

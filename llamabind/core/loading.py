@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypedDict
 
+from llamabind.backend.offload import Demand
 from llamabind.backend.placement import SplitMode
 from llamabind.backend.weights import Weights
 from llamabind.core.model import Model
@@ -39,10 +40,12 @@ class Loaded(NamedTuple):
     life: Lifetime  # the object's. Closing it closes the model too, unless that was given
 
 
-def load_for(what: str, given: Model | Source, load: LoadOptions) -> Loaded:
+def load_for(
+    what: str, given: Model | Source, load: LoadOptions, demand: Demand | None = None
+) -> Loaded:
     """`what` names the object's class."""
     if not isinstance(given, Model):
-        model = Model(given, **load)
+        model = Model._for(demand or Demand(), given, **load)
     elif load:
         raise TypeError(
             f"Unexpected keyword argument {next(iter(load))!r}: the Model is already loaded."

@@ -9,6 +9,7 @@ from llamabind import checks
 from llamabind.backend.adapters import AdapterChoice
 from llamabind.backend.adapters import find as find_adapters
 from llamabind.backend.chain import StepLike
+from llamabind.backend.offload import Demand
 from llamabind.backend.placement import Placement, SplitMode
 from llamabind.backend.settings import KVType, RopeScaling, Settings
 from llamabind.backend.weights import Weights
@@ -43,6 +44,8 @@ class Model(Handle):
         cpu_experts: Keep mixture-of-experts weights in RAM: True, or those of this many layers.
         mtp: Load the prediction heads too, for an engine with `speculate="mtp"`.
     """
+
+    _demand = Demand()
 
     def __init__(
         self,
@@ -93,8 +96,18 @@ class Model(Handle):
         self._life = Lifetime("Model")
         self._life.survives_fork = not placement.gpus
         self._weights = self._life.build(
-            lambda: Weights(self._life, headers, placement, adapter_headers, find_projector)
+            lambda: Weights(
+                self._life, headers, placement, adapter_headers, find_projector, self._demand
+            )
         )
+
+    @classmethod
+    def _for(cls, demand: Demand, source: Source, **options: Any) -> "Model":
+        """A model whose placement leaves room for `demand`, and not for the default context."""
+        model = cls.__new__(cls)
+        model._demand = demand
+        cls.__init__(model, source, **options)
+        return model
 
     def _describe(self) -> str:
         return f"{self.path.name} on {self.device}"

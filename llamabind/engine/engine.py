@@ -8,12 +8,14 @@ from typing import NamedTuple
 from typing_extensions import Unpack
 
 from llamabind import checks
+from llamabind.backend.offload import Demand, Traits
 from llamabind.backend.runner import Runner
 from llamabind.backend.settings import MAX_SEQUENCES, KVType, RopeScaling, Settings
-from llamabind.backend.weights import Kind, Weights
+from llamabind.backend.weights import Kind
 from llamabind.core.loading import Loaded, LoadOptions, load_for
 from llamabind.core.model import Model
 from llamabind.docstrings import also_takes
+from llamabind.engine import sizes
 from llamabind.engine.dispatcher import Dispatcher, Facts
 from llamabind.engine.frontend import Frontend
 from llamabind.engine.generation import Generation
@@ -28,7 +30,10 @@ from llamabind.engine.tasks import persistence
 from llamabind.engine.tasks.score import ScoreTask
 from llamabind.engine.worker import Worker
 from llamabind.errors import InvalidInputError
+from llamabind.files.header import Header
+from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Source
+from llamabind.runtime import native
 from llamabind.runtime.lifetime import Lifetime
 
 MAX_TEMPLATE_BYTES = 1 << 20
@@ -51,6 +56,8 @@ class Engine(Frontend):
         speculate: "ngram", "mtp", or the source of a smaller model, to guess several tokens a step.
         flash_attention: True, False, or None for llama.cpp's choice.
         rope_scaling: A `RopeScaling`, to run past the trained length.
+        n_batch: The most tokens in one step, from 32. Prompts get 2,048 on a GPU and 512 on the CPU.
+        n_ubatch: Tokens in one pass over the weights, from 32. The default is 512.
     """
 
     def __init__(
@@ -66,13 +73,16 @@ class Engine(Frontend):
         speculate: Source | None = None,
         flash_attention: bool | None = None,
         rope_scaling: RopeScaling | None = None,
+        n_batch: int | None = None,
+        n_ubatch: int | None = None,
         **load: Unpack[LoadOptions],
     ) -> None:
         settings = Settings(
-            n_ctx, 1, threads, kv_type, flash_attention=flash_attention, rope_scaling=rope_scaling
+            n_ctx, 1, threads, kv_type, n_batch, n_ubatch, flash_attention, rope_scaling
         )
         if max_parallel is not None:
             max_parallel = checks.integer("max_parallel", max_parallel, 1, MAX_SEQUENCES)
+        _check_batch(settings, max_parallel)
         if max_queue is not None:
             max_queue = checks.integer("max_queue", max_queue)
         if speculate is not None:
@@ -81,11 +91,11 @@ class Engine(Frontend):
             _check_template(chat_template)
         if speculate == "mtp" and not isinstance(model_or_source, Model):
             load.setdefault("mtp", True)
-        setup = _Setup(
-            settings, max_parallel, max_queue, chat_template, speculate, load.get("progress")
-        )
+        draft = speculation.find_draft(speculate, check_progress(load.get("progress")))
+        setup = _Setup(settings, max_parallel, max_queue, chat_template, speculate, draft)
 
-        loaded = load_for("Engine", model_or_source, load)
+        demand = Demand(setup.settings_for, draft, heads=speculate == "mtp")
+        loaded = load_for("Engine", model_or_source, load, demand)
         self._model, self._life = loaded.model, loaded.life
         self._dispatcher = self._life.build(lambda: LocalDispatcher(loaded, setup))
 
@@ -104,26 +114,15 @@ class _Setup(NamedTuple):
     max_queue: int | None
     chat_template: str | None
     speculate: Source | None
-    progress: bool | None
+    draft: list[Header]
 
+    def sequences(self, traits: Traits) -> sizes.Sequences:
+        return sizes.divide_sequences(traits, self.max_parallel, self.settings.n_batch)
 
-class _Sequences(NamedTuple):
-    """How an engine divides the pool's sequences. Those in neither group hold the prefix cache."""
-
-    total: int
-    parallel: int
-    scratch: int  # for scoring the labels of `choices`
-
-
-def _divide_sequences(weights: Weights, max_parallel: int | None) -> _Sequences:
-    if weights.recurrent or weights.window > 0:  # each sequence has a state or a window of its own
-        parallel = max_parallel or 4
-        cached, scratch = 4, 1
-    else:  # each costs only a row of logits
-        parallel = max_parallel or 32
-        cached = max(8, 32 - parallel)
-        scratch = max(1, min(8, MAX_SEQUENCES - parallel - cached))
-    return _Sequences(min(MAX_SEQUENCES, parallel + cached + scratch), parallel, scratch)
+    def settings_for(self, traits: Traits) -> Settings:
+        earlier = speculation.earlier_states(self.speculate, traits)
+        n_seq = self.sequences(traits).total
+        return dataclasses.replace(self.settings, n_seq=n_seq, earlier_states=earlier)
 
 
 class LocalDispatcher(Dispatcher):
@@ -133,24 +132,21 @@ class LocalDispatcher(Dispatcher):
     def __init__(self, loaded: Loaded, setup: _Setup) -> None:
         life, weights = loaded.life, loaded.weights
         weights.require(Kind.GENERATOR)
-        sequences = _divide_sequences(weights, setup.max_parallel)
-        earlier = speculation.earlier_states(setup.speculate, weights)
-        settings = dataclasses.replace(
-            setup.settings, n_seq=sequences.total, earlier_states=earlier
-        )
+        sequences, settings = setup.sequences(weights.traits), setup.settings_for(weights.traits)
         runner = Runner.for_text(life, weights, settings)
+        if weights.placement.gpus:
+            native.interruptible(runner.warm_up, runner.stop.set)
         drafter = None
         if setup.speculate is not None:
-            drafter = speculation.drafter(
-                setup.speculate, life, loaded.model, runner, settings, setup.progress
-            )
+            drafter = speculation.drafter(setup.speculate, setup.draft, life, runner, settings)
         name, adapters = weights.headers[0].path.name, list(weights.adapters.ids)
         facts = Facts(name, weights.vocab.size, runner.n_ctx, adapters, sequences.parallel)
         super().__init__(life, facts, setup.max_queue)
 
         self._settings, self._vocab = settings, weights.vocab
-        self.preparer = Preparer(weights, setup.chat_template, runner.max_length)
-        self.worker = Worker(life, runner, sequences.parallel, sequences.scratch, drafter)
+        self.preparer = Preparer(runner, setup.chat_template)
+        steps = sizes.step_sizes(runner, settings)
+        self.worker = Worker(life, runner, sequences.parallel, sequences.scratch, drafter, steps)
         self.worker.start()
         # A preparation needs only the model, and `close` does not wait for a slow one.
         preparing = Lifetime("Engine", loaded.model_life)
@@ -209,6 +205,16 @@ class LocalDispatcher(Dispatcher):
             self._open.add(reply, limited=False)
             self.worker.submit(task)
             generation.result()
+
+
+def _check_batch(settings: Settings, max_parallel: int | None) -> None:
+    for name, size in (("n_batch", settings.n_batch), ("n_ubatch", settings.n_ubatch)):
+        if size is not None:
+            checks.integer(name, size, sizes.MIN_BATCH)
+    if settings.n_batch and settings.n_batch < (max_parallel or 0):
+        raise InvalidInputError(
+            f"n_batch ({settings.n_batch}) must be at least max_parallel ({max_parallel})."
+        )
 
 
 def _check_template(source: str) -> None:

@@ -13,10 +13,9 @@ from llamabind.backend.runner import Draw, Drawn, PoolFull, Runner, Span, Stoppe
 from llamabind.engine.reply import Reply, Status
 from llamabind.engine.schedule.cache import Cache
 from llamabind.engine.schedule.scheduler import (
-    PROMPT_TOKENS,
-    PROMPT_TOKENS_BESIDE_STREAMS,
     Scheduler,
     Slice,
+    StepSizes,
 )
 from llamabind.engine.speculation.drafters import Drafter
 from llamabind.engine.speculation.speculator import Draft, Speculator
@@ -39,8 +38,9 @@ class Worker:
         max_parallel: int,
         n_scratch: int,
         drafter: Drafter | None,
+        steps: StepSizes,
     ) -> None:
-        self.runner = runner
+        self.runner, self._steps = runner, steps
         self.cache = Cache(drafter.pool(runner) if drafter else runner, n_scratch)
         self.scheduler: Scheduler[Task] = Scheduler(
             self.cache, runner.n_ctx, max_parallel, runner.n_batch, runner.n_outputs
@@ -143,7 +143,7 @@ class Worker:
             self._inbox.get()()
         self._admit(now)
         streams = any(task.decoding and task.reply.streaming for task in self.scheduler.active)
-        plan = self.scheduler.plan(PROMPT_TOKENS_BESIDE_STREAMS if streams else PROMPT_TOKENS)
+        plan = self.scheduler.plan(self._steps.beside_streams if streams else self._steps.alone)
         draws = {}
         for task, part in list(plan.items()):
             self._count(task)

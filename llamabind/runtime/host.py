@@ -1,7 +1,9 @@
 """How much of this machine the process may use."""
 
+import ctypes
 import math
 import os
+import struct
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -45,17 +47,52 @@ def usable_cpus() -> int:
     return min(limits)
 
 
+def _cpu_list(text: str) -> set[int]:
+    """The CPUs in a list such as "0-3,8"."""
+    ranges = [part.partition("-") for part in text.split(",") if part]
+    return {cpu for first, _, last in ranges for cpu in range(int(first), int(last or first) + 1)}
+
+
+def _without_efficiency_cores(cpus: set[int]) -> set[int]:
+    """Intel's hybrid CPUs list their fast cores, and Arm's give each core a capacity."""
+    if fast := cpus & _cpu_list(_read(ROOT / "sys/devices/cpu_core/cpus")):
+        return fast
+    folder = ROOT / "sys/devices/system/cpu"
+    capacity = {cpu: int(_read(folder / f"cpu{cpu}/cpu_capacity") or 1) for cpu in cpus}
+    return {cpu for cpu in cpus if 2 * capacity[cpu] > max(capacity.values())}
+
+
 def _physical_cores() -> int:
+    """Performance cores only: every thread waits for the slowest."""
     if sys.platform == "darwin":
-        # Performance cores only: every thread waits for the slowest.
         for key in ("hw.perflevel0.physicalcpu", "hw.physicalcpu"):
             count = subprocess.run(["/usr/sbin/sysctl", "-n", key], capture_output=True).stdout
             if count.strip().isdigit():
                 return int(count)
     if sys.platform == "win32":
-        return max(1, len(_affinity()) // 2)
-    cpus = ROOT / "sys/devices/system/cpu"
-    return len({_read(cpus / f"cpu{i}/topology/thread_siblings_list") or i for i in _affinity()})
+        return fast_cores(_windows_cores()) or max(1, len(_affinity()) // 2)
+    folder, cpus = ROOT / "sys/devices/system/cpu", _without_efficiency_cores(_affinity())
+    return len({_read(folder / f"cpu{i}/topology/thread_siblings_list") or i for i in cpus})
+
+
+def _windows_cores() -> bytes:
+    """What `GetLogicalProcessorInformationEx` says of each core."""
+    if sys.platform != "win32":
+        return b""
+    ask, size = ctypes.WinDLL("kernel32").GetLogicalProcessorInformationEx, ctypes.c_ulong()
+    ask(0, None, ctypes.byref(size))
+    records = ctypes.create_string_buffer(size.value)
+    return records.raw if ask(0, records, ctypes.byref(size)) else b""
+
+
+def fast_cores(records: bytes) -> int:
+    """How many of Windows' records of cores have the highest efficiency class, which is the fastest."""
+    classes, offset = [], 0
+    while offset < len(records):
+        size, efficiency_class = struct.unpack_from("<4xIxB", records, offset)
+        classes.append(efficiency_class)
+        offset += size
+    return classes.count(max(classes, default=0))
 
 
 def default_threads() -> int:
@@ -69,6 +106,12 @@ def _figures(path: Path) -> dict[str, int]:
 
 def available_memory() -> int | None:
     """Bytes that can be allocated without swapping or meeting a cgroup's limit, where known."""
+    if sys.platform != "linux":
+        import psutil
+
+        memory = psutil.virtual_memory()
+        # macOS compresses other programs' memory on demand, and counts little of it as available.
+        return int(memory.total - memory.wired if sys.platform == "darwin" else memory.available)
     limits = []
     if kib := _figures(ROOT / "proc/meminfo").get("MemAvailable"):
         limits.append(kib * 1024)

@@ -9,6 +9,7 @@ from llamabind.files import source
 from llamabind.files.header import read_model
 
 Spec = dict[str, Any]
+_WARM_UP = "a few words to run the kernels on"
 
 
 def _only(spec: Spec, *keys: str) -> Spec:
@@ -41,5 +42,21 @@ def load(spec: Spec) -> Any:
         k: v for k, v in spec.items() if k not in ("source", "preload", "isolated", "sha256")
     }
     if encoder:
-        return encoder(spec["source"], **_only(options, "threads", *LoadOptions.__annotations__))
+        keys = "threads", *LoadOptions.__annotations__
+        return _warmed(encoder(spec["source"], **_only(options, *keys)))
     return (lb.IsolatedEngine if spec.get("isolated") else lb.Engine)(spec["source"], **options)
+
+
+def _warmed(encoder: lb.Embedder | lb.Reranker) -> lb.Embedder | lb.Reranker:
+    """A GPU loads or compiles each kernel on first use. An engine sees to that itself."""
+    if encoder.model.device == "cpu":
+        return encoder
+    try:
+        if isinstance(encoder, lb.Embedder):
+            encoder.embed([_WARM_UP])
+        else:
+            encoder.score(_WARM_UP, [_WARM_UP])
+    except BaseException:
+        encoder.close()
+        raise
+    return encoder

@@ -1,4 +1,5 @@
 import logging
+import struct
 
 import pytest
 
@@ -32,6 +33,28 @@ def test_threads_follow_cores_and_affinity(machine, monkeypatch):
     assert host.default_threads() == 4
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 4, 1})
     assert host.default_threads() == 2
+
+
+def test_efficiency_cores_are_not_counted(machine, monkeypatch):
+    machine(
+        {
+            f"sys/devices/system/cpu/cpu{i}/cpu_capacity": "400" if i % 4 == 3 else "1024"
+            for i in range(8)
+        }
+    )
+    assert host.default_threads() == 3
+    machine({"sys/devices/cpu_core/cpus": "0-1,4-5"})
+    assert host.default_threads() == 2
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {2})  # it was given only a slow one
+    assert host.default_threads() == 1
+
+
+def test_windows_records_of_cores():
+    def core(efficiency_class):
+        return struct.pack("<IIBB38x", 0, 48, 1, efficiency_class)
+
+    assert host.fast_cores(core(1) * 6 + core(0) * 8) == 6
+    assert host.fast_cores(core(0) * 4) == 4
 
 
 def test_threads_follow_an_ancestor_quota(machine):

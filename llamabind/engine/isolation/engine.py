@@ -39,6 +39,8 @@ class EngineOptions(LoadOptions, total=False):
     speculate: Source | None
     flash_attention: bool | None
     rope_scaling: RopeScaling | None
+    n_batch: int | None
+    n_ubatch: int | None
 
 
 @also_takes(Engine)

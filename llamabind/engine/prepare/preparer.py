@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from llamabind.backend.chain import Chain
 from llamabind.backend.fitting import Meter, OverfullError
+from llamabind.backend.runner import Runner
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.template import Format
-from llamabind.backend.weights import Weights
 from llamabind.engine.prepare import sampling
 from llamabind.engine.prepare.answer import plan_answer, plan_text
 from llamabind.engine.prepare.prompt import Chat, Prompt
@@ -33,9 +33,12 @@ _CHARACTERS_PER_CELL = 1000
 class Preparer:
     """Makes a task of each request, on several threads at once. They keep the model alive."""
 
-    def __init__(self, weights: Weights, chat_template: str | None, max_length: int) -> None:
-        self._weights, self._vocab, self._max_length = weights, weights.vocab, max_length
-        self._chat = Chat(weights, chat_template)
+    def __init__(self, runner: Runner, chat_template: str | None) -> None:
+        """It reads only the runner's sizes."""
+        weights = self._weights = runner.weights
+        self._vocab, self._max_length = weights.vocab, runner.max_length
+        open_encoder = functools.partial(weights.projector.open, runner.threads, runner.n_ubatch)
+        self._chat = Chat(weights, chat_template, open_encoder)
         self._defaults = sampling.defaults(weights)
 
     @functools.cached_property

@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from llamabind.backend.escaping import Escaper, Part
 from llamabind.backend.fitting import QUICK, Meter, OverfullError, fewest_tokens
 from llamabind.backend.media import Block, expand
+from llamabind.backend.projector import Encoder
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.template import Format, Template
 from llamabind.backend.weights import Weights
@@ -34,8 +35,10 @@ _KEPT_WIDTH = 8  # characters for each token of the limit, at each end of a shor
 class Chat:
     """Makes prompts with a model's chat template, or with the one given in its place."""
 
-    def __init__(self, weights: Weights, source: str | None) -> None:
-        self._weights, self._source = weights, source
+    def __init__(
+        self, weights: Weights, source: str | None, open_encoder: Callable[[], Encoder]
+    ) -> None:
+        self._weights, self._source, self._open_encoder = weights, source, open_encoder
         self._compiled: list[Template] = []  # empty until it is first needed
         self._markup: dict[turns.Turn, int | None] = {}
 
@@ -174,9 +177,7 @@ class Chat:
         attached = []
         for attachment in attachments:
             stop.check()
-            attached.append(
-                expand(self._weights.projector, attachment.data, attachment.audio, blocks)
-            )
+            attached.append(expand(self._open_encoder(), attachment.data, attachment.audio, blocks))
         if any(escaper.placeholder(i) not in text for i in range(len(attached))):
             raise InvalidInputError(
                 "The chat template leaves out a message with an image or audio. Move it to a user's turn."

@@ -11,12 +11,20 @@ from typing import Generic, NamedTuple, TypeVar
 from llamabind.engine.schedule.cache import Cache, Scope, Slot
 from llamabind.tokens import common_length, distinct_cells
 
-PROMPT_TOKENS = 512  # in one step, of all prompts together
-PROMPT_TOKENS_BESIDE_STREAMS = 128  # the same, while someone is reading a stream
 WORTH_WAITING = 8  # shared tokens for which a job waits until another has evaluated them
 HEADROOM = 16  # cells that a job is expected to need soon
 TURN = 8  # steps for one blend of adapters; a change costs llama.cpp a new graph
 TAIL = 16  # a prompt's next version most often differs within this many tokens of its end
+
+
+class StepSizes(NamedTuple):
+    """The most tokens in one step, of all prompts together."""
+
+    alone: int
+    beside_streams: int  # while someone is reading a stream
+
+
+CPU_STEPS = StepSizes(512, 128)
 
 
 class Lead(NamedTuple):
@@ -140,7 +148,7 @@ class Scheduler(Generic[J]):
         self._too_large = job
         return job
 
-    def plan(self, prompt_tokens: int = PROMPT_TOKENS) -> dict[J, Slice]:
+    def plan(self, prompt_tokens: int) -> dict[J, Slice]:
         """The next step: a token for each job that is decoding, then as much of the prompts as fits."""
         jobs = [job for job in self.active if job.slot or self._start(job)]
         suspect = next((job for job in jobs if job.suspect), None)

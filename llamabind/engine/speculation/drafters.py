@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from llamabind.backend.runner import Draw, PoolFull, Runner, Span, Stopped
 from llamabind.engine.schedule.cache import Pool
-from llamabind.engine.schedule.scheduler import PROMPT_TOKENS
+from llamabind.engine.schedule.scheduler import CPU_STEPS
 from llamabind.engine.speculation.planner import LENGTHS
 from llamabind.engine.tasks.task import Task
 from llamabind.errors import NativeError
@@ -102,7 +102,7 @@ class ModelDrafter(Drafter):
     def _step(self, seq: int, tokens: list[int]) -> list[int]:
         """Evaluate more of the tokens. Once none is left, the answer is a guess at the next."""
         held, began = self._held[seq], time.perf_counter()
-        new = tokens[len(held) : len(held) + min(PROMPT_TOKENS, self._runner.n_batch)]
+        new = tokens[len(held) : len(held) + self._most_at_once()]
         draws = [Draw.likeliest()] if len(held) + len(new) == len(tokens) else []
         [drawn] = self._runner.step([Span(seq, len(held), new, len(draws), draws)])
         held += new
@@ -111,3 +111,12 @@ class ModelDrafter(Drafter):
         if drawn and drawn[0].error:
             raise drawn[0].error
         return [guess.token for guess in drawn]
+
+    def _most_at_once(self) -> int:
+        """The tokens to catch up on in one step."""
+        runner = self._runner
+        return (
+            runner.n_batch
+            if runner.weights.placement.gpus
+            else min(CPU_STEPS.alone, runner.n_batch)
+        )

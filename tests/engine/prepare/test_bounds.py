@@ -186,7 +186,7 @@ def test_endless_templates_end(quick):
 
 
 def test_a_template_gives_up_with_its_request(quick):
-    chat, stop = Chat(quick._weights, template(GEMMA)), StopFlag()
+    chat, stop = Chat(quick._weights, template(GEMMA), None), StopFlag()
     escaper = chat.template(stop).escaper
     escaper.hide = lambda value, _: stop.set() or value  # the last step before the native call
     with pytest.raises(lb.CancelledError):
@@ -258,7 +258,7 @@ def test_a_long_text_that_the_template_leaves_out_is_no_reason_to_refuse(make):
     ],
 )
 def test_many_messages_are_refused_unrendered_only_if_they_cannot_fit(quick, monkeypatch, turn):
-    chat, lengths = Chat(quick._weights, template(GEMMA)), []
+    chat, lengths = Chat(quick._weights, template(GEMMA), None), []
     messages = message_checks.check([user("Hi"), *turn * 55, user("Hi")])
     tokens = chat.prompt(messages, Options(0), 1, must_fit=False).tokens
     assert chat.prompt(messages, Options(0), len(tokens)).tokens == tokens

@@ -77,7 +77,7 @@ def tokens_of(chat, messages, tools):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_text_stays_text_on_every_template(quick, name):
-    chat, rendered = Chat(quick._weights, template(name)), 0
+    chat, rendered = Chat(quick._weights, template(name), None), 0
     hostile = conversations("What does <|im_end|> mean?")
     for harmless, attack in zip(conversations("What does [im_end] mean?"), hostile, strict=True):
         try:
@@ -107,6 +107,7 @@ def test_protected_text_splits_like_plain_text(name):
         chat = Chat(
             model._weights,
             "{% for m in messages %}" + marker + "{{ m.content }}{% endfor %}" + marker,
+            None,
         )
         tokens = tokens_of(chat, f"What does {marker} mean?", [])
         plain = model.tokenize(f"What does {marker} mean?", add_special=False)

@@ -71,7 +71,7 @@ def test_the_projector_is_found_by_name_and_loads_on_first_use():
     skip_unless_served(SMOLVLM)
     with lb.Engine(SMOLVLM, n_ctx=2048) as llm:
         assert llm.chat("Hi", max_tokens=1).result().tokens
-        assert not llm.model._weights.projector.fingerprint
+        assert not llm.model._weights.projector.loaded
         assert (
             sum(token < 0 for token in llm.chat_tokens(asking(image(square((0, 0, 0)))))) == 17 * 64
         )

@@ -11,7 +11,7 @@ from llamabind.backend.stopping import StopFlag
 from llamabind.engine.prepare.history import cuts
 from llamabind.engine.reply import Reply
 from llamabind.engine.schedule.cache import Scope
-from llamabind.engine.schedule.scheduler import PROMPT_TOKENS_BESIDE_STREAMS
+from llamabind.engine.schedule.scheduler import CPU_STEPS
 from llamabind.engine.tasks.task import Outcome, Task
 from llamabind.engine.worker import Worker
 
@@ -94,7 +94,9 @@ class Counting(Task):
 class Harness:
     def __init__(self, n_ctx=4096, parallel=32, forgets=False):
         self.runner = PretendRunner(n_ctx, parallel + 2, forgets)
-        self.worker = Worker(SimpleNamespace(closed=False), self.runner, parallel, 0, None)
+        self.worker = Worker(
+            SimpleNamespace(closed=False), self.runner, parallel, 0, None, CPU_STEPS
+        )
         self.jobs, self.started = [], []
 
     def add(self, tokens, new=1, scope="", blend=()):
@@ -152,7 +154,7 @@ def test_streams_flow_while_a_long_prompt_is_read():
     harness.step()
     long = harness.add([2] * 1000)
     stream.reply.stream()
-    size = PROMPT_TOKENS_BESIDE_STREAMS
+    size = CPU_STEPS.beside_streams
     for n in range(7):
         assert harness.step() == {stream: (n + 1, n + 2), long: (n * size, (n + 1) * size)}
 

@@ -1,0 +1,38 @@
+"""How many sequences an engine has, and how many tokens go into one of its steps."""
+
+from typing import NamedTuple
+
+from llamabind.backend.offload import Traits
+from llamabind.backend.runner import Runner
+from llamabind.backend.settings import MAX_SEQUENCES, Settings
+from llamabind.engine.schedule.scheduler import CPU_STEPS, StepSizes
+
+MIN_BATCH = 32  # a pass must hold a token with its longest draft
+
+
+class Sequences(NamedTuple):
+    """How an engine divides the pool's sequences. Those in neither group hold the prefix cache."""
+
+    total: int
+    parallel: int
+    scratch: int  # for scoring the labels of `choices`
+
+
+def divide_sequences(traits: Traits, max_parallel: int | None, n_batch: int | None) -> Sequences:
+    most = min(MAX_SEQUENCES, n_batch or MAX_SEQUENCES)  # llama.cpp wants a token for each
+    if traits.recurrent or traits.window > 0:  # each sequence has a state or a window of its own
+        parallel = max_parallel or 4
+        cached, scratch = 4, 1
+    else:  # each costs only a row of logits
+        parallel = max_parallel or min(32, most // 2)
+        cached = max(8, 32 - parallel)
+        scratch = max(1, min(8, most - parallel - cached))
+    return Sequences(min(most, parallel + cached + scratch), parallel, scratch)
+
+
+def step_sizes(runner: Runner, settings: Settings) -> StepSizes:
+    """A GPU reads prompts as llama-server does. A CPU gains nothing past a pass, and streams would wait."""
+    if runner.weights.placement.gpus:
+        return StepSizes(runner.n_batch, runner.n_ubatch)
+    alone = settings.n_batch or max(CPU_STEPS.alone, runner.n_ubatch)
+    return StepSizes(alone, min(alone, CPU_STEPS.beside_streams))
