@@ -7,10 +7,14 @@ import click
 
 import llamabind as lb
 from llamabind.cli import batch, chat, complete, convert, doctor, inspect, rpc_worker, serve
+from llamabind.cli.shared import spell_out_flags
 
 
 class _Commands(click.Group):
     """The group of commands, which shows our errors as messages."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, spell_out_flags(args))
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -27,10 +31,13 @@ def main(verbose: bool) -> None:
 
     MODEL is a GGUF file, a folder of safetensors, or a hub name: owner/repo[:Q4_K_M].
     """
+    logger, handler = logging.getLogger("llamabind"), logging.StreamHandler()
     if verbose:
-        logger = logging.getLogger("llamabind")
-        logger.addHandler(logging.StreamHandler())
         logger.setLevel(logging.INFO)
+    else:  # our own warnings, such as that layers went to RAM
+        handler.addFilter(lambda record: record.name != "llamabind.native")
+    logger.addHandler(handler)
+    click.get_current_context().call_on_close(lambda: logger.removeHandler(handler))
 
 
 for _module in (batch, chat, complete, convert, doctor, inspect, rpc_worker, serve):

@@ -10,7 +10,7 @@ import click
 
 import llamabind as lb
 from llamabind.cli.batch_files import Line, Output, read_lines
-from llamabind.cli.shared import engine_options, sampling_options
+from llamabind.cli.shared import engine_options, given, projector_option, sampling_options
 from llamabind.files.progress import bar_class
 
 _AHEAD = 256  # lines in the engine, or waiting for an earlier one, at a time
@@ -31,6 +31,7 @@ _AHEAD = 256  # lines in the engine, or waiting for an earlier one, at a time
 @click.option("--progress/--no-progress", default=None, help="The default is a bar on a terminal.")
 @sampling_options
 @engine_options
+@projector_option
 def command(
     model: str,
     source: Path,
@@ -56,7 +57,7 @@ def command(
             bar_class(progress)(total=total, initial=out.done, unit="line") as bar,
         ):
             if out.done < total:
-                with lb.Engine(model, **engine) as llm:
+                with lb.Engine(model, **given(engine)) as llm:
                     for line, record in _answers(llm, lines, defaults):
                         out.write(line, record)
                         bar.update()

@@ -8,7 +8,7 @@ import click
 
 import llamabind as lb
 from llamabind.checks import MAX_TEXT_BYTES
-from llamabind.cli.shared import engine_options, sampling_options, write
+from llamabind.cli.shared import engine_options, given, projector_option, sampling_options, write
 
 
 @click.command("chat")
@@ -17,6 +17,7 @@ from llamabind.cli.shared import engine_options, sampling_options, write
 @click.option("-s", "--system", help="A system message.")
 @sampling_options
 @engine_options
+@projector_option
 def command(
     model: str,
     prompt: str | None,
@@ -35,7 +36,7 @@ def command(
     text = "\n\n".join(filter(None, [prompt, _piped()]))
     if not text and (prompt is not None or not sys.stdin.isatty()):
         raise click.UsageError("The prompt is empty.")
-    with lb.Engine(model, **engine) as llm:
+    with lb.Engine(model, **given(engine)) as llm:
         if text:
             _show(llm.chat([*messages, {"role": "user", "content": text}], **options))
         else:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from llamabind.cli.shared import engine_options, is_loopback
+from llamabind.cli.shared import engine_options, given, is_loopback
 
 
 @click.command("serve")
@@ -34,6 +34,12 @@ from llamabind.cli.shared import engine_options, is_loopback
     help="Check a model's weights before reporting ready.",
 )
 @click.option(
+    "--projector",
+    multiple=True,
+    metavar="[NAME=]SOURCE",
+    help="A model's encoder for images and audio. With no name, the first model's.",
+)
+@click.option(
     "--memory-budget",
     type=click.IntRange(1),
     metavar="MIB",
@@ -55,6 +61,7 @@ def command(
     no_auth: bool,
     preload: tuple[str, ...],
     sha256: tuple[str, ...],
+    projector: tuple[str, ...],
     memory_budget: int | None,
     idle_timeout: float | None,
     max_requests: int,
@@ -72,10 +79,7 @@ def command(
             f"{error}. In llamabind's source folder, run: pip install '.[server]'"
         ) from None
 
-    given = {
-        key: value for key, value in options.items() if value is not None and value is not False
-    }
-    specs = {name: {"source": source, **given} for name, source in map(_named, models)}
+    specs = {name: {"source": source, **given(options)} for name, source in map(_named, models)}
     if len(specs) < len(models):
         raise click.UsageError("Two models have the same name. Write NAME=MODEL.")
     first = next(iter(specs))
@@ -84,6 +88,11 @@ def command(
     for entry in sha256:
         name, _, digest = entry.rpartition("=")
         _spec(specs, name or first).setdefault("sha256", []).append(digest)
+    for entry in projector:
+        name, source = (
+            (first, entry) if os.path.exists(entry) or "=" not in entry else _named(entry)
+        )
+        _spec(specs, name)["projector"] = source
     budget = memory_budget and memory_budget << 20
     app = create_app(
         specs,

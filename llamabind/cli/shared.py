@@ -1,6 +1,7 @@
 """Options and output that several commands have in common."""
 
 import ipaddress
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -19,6 +20,34 @@ def _combine(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
+def _cpu_experts(
+    context: click.Context, option: click.Parameter, value: str | None
+) -> bool | int | None:
+    if value is None or value == "all":
+        return True if value else None
+    return int(click.INT.convert(value, option, context))
+
+
+def spell_out_flags(arguments: list[str]) -> list[str]:
+    """Give a bare `--cpu-experts` its value, or click would take a MODEL that follows for it."""
+    spelt = list(arguments)
+    for index, (argument, following) in enumerate(
+        zip(arguments, [*arguments[1:], ""], strict=False)
+    ):
+        if argument == "--":
+            break
+        if argument == "--cpu-experts" and not re.fullmatch(r"-?[0-9]+|all", following):
+            spelt[index] += "=all"
+    return spelt
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that were on the command line."""
+    return {
+        key: value for key, value in options.items() if value is not None and value is not False
+    }
+
+
 model_options = _combine(
     click.option(
         "--device",
@@ -30,6 +59,16 @@ model_options = _combine(
 )
 engine_options = _combine(
     model_options,
+    click.option(
+        "--gpu-layers", type=int, help="Layers on the GPU; -1 is all. By default, as many as fit."
+    ),
+    click.option("--kv-type", help="The cache's type: f16, or a smaller one such as q8_0."),
+    click.option(
+        "--cpu-experts",
+        metavar="[LAYERS]",
+        callback=_cpu_experts,
+        help="Keep mixture-of-experts weights in RAM: all, or those of this many layers.",
+    ),
     click.option("--speculate", help="ngram, mtp, or a smaller model to draft with."),
     click.option("--max-parallel", type=int, help="Requests that run at once."),
     click.option(
@@ -38,6 +77,11 @@ engine_options = _combine(
         callback=lambda context, option, file: file and file.read(),
         help="A Jinja file to use in place of the model's template.",
     ),
+)
+projector_option = click.option(
+    "--projector",
+    metavar="SOURCE",
+    help="The encoder for images and audio, in place of the model's own.",
 )
 sampling_options = _combine(
     click.option("-n", "--max-tokens", type=int, help="Stop after this many tokens."),

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+import llamabind as lb
 from tests.cli.test_commands import run
 from tests.support import tiny_path
 
@@ -89,3 +90,23 @@ def test_batch_resumes_after_a_kill(tmp_path):
     source.write_text('{"text": [1]}\n')
     assert "does not answer this input" in run(*arguments).stderr
     assert out.read_bytes() == finished
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--cpu-experts"], {"cpu_experts": True}),
+        (["--cpu-experts", "3", "--gpu-layers", "0"], {"cpu_experts": 3, "gpu_layers": 0}),
+        (["--kv-type", "q8_0", "--projector", "auto"], {"kv_type": "q8_0", "projector": "auto"}),
+    ],
+)
+def test_placement_flags_reach_the_engine(flags, expected, tmp_path, monkeypatch):
+    seen, engine, path = [], lb.Engine, tiny_path("llama")
+    monkeypatch.setattr(lb, "Engine", lambda model, **k: seen.append(k) or engine(model, **k))
+    monkeypatch.setattr("llamabind.server.create_app", lambda specs, **_: seen.append(specs["m"]))
+    monkeypatch.setattr("uvicorn.run", lambda *_, **__: None)
+    (tmp_path / "in").write_text('{"text": [1], "max_tokens": 1}')
+    run("chat", *flags, path, "Hello", "-n", 1)
+    assert run("batch", *flags, path, tmp_path / "in", "-o", tmp_path / "out").exit_code == 0
+    assert run("serve", *flags, f"m={path}").exit_code == 0
+    assert [{key: options[key] for key in expected} for options in seen] == [expected] * 3

@@ -58,7 +58,7 @@ class _LogRelay(logging.Handler):
     send: Send
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send(0, "log", record.levelno, self.format(record))
+        self.send(0, "log", record.levelno, self.format(record), record.name)
 
 
 def _exit_with(parent: int) -> None:

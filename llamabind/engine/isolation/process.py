@@ -19,7 +19,6 @@ from llamabind.engine.results import Usage
 from llamabind.errors import BackendError, WorkerCrashedError
 from llamabind.runtime.threads import Future, start_thread
 
-_logger = logging.getLogger("llamabind.native")
 # The child imports what we import, and nothing from its working directory.
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[1:]; import llamabind.engine.isolation.child as c; c.main()"
@@ -49,7 +48,9 @@ class Child:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 cwd=cwd if os.path.isdir(cwd) else None,
-                start_new_session=True,  # Ctrl-C is for the parent to handle
+                # Ctrl-C is for the parent to handle. Each system heeds one of these.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         except OSError as error:
             raise BackendError(f"Could not start the engine's process: {error}.") from error
@@ -144,7 +145,7 @@ class Child:
     def _take(self, number: int, verb: str, *rest: Any) -> None:
         if verb == "log":
             self._lines.append(rest[1])
-            _logger.log(rest[0], "%s", rest[1])
+            logging.getLogger(rest[2]).log(rest[0], "%s", rest[1])
         elif verb == "taken":
             self._untaken.pop(number, None)
         elif verb in ("result", "error"):
