@@ -1,5 +1,6 @@
 """Names and helpers that the tests share."""
 
+import functools
 import itertools
 import json
 import os
@@ -10,7 +11,7 @@ import sys
 import textwrap
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import gguf
@@ -208,3 +209,58 @@ def serving(app):
     finally:
         server.should_exit = True
         thread.join()
+
+
+@contextmanager
+def rpc_workers(count, threads=1):
+    """Yields each worker's process, under its address."""
+
+    def listening(port):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    command = [
+        sys.executable,
+        "-m",
+        "llamabind",
+        "rpc-worker",
+        "--device=cpu",
+        f"--threads={threads}",
+    ]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with ExitStack() as stack:
+        started = {}
+        for port in (free_port() for _ in range(count)):
+            process = stack.enter_context(subprocess.Popen([*command, f"--port={port}"], **quiet))
+            stack.callback(process.kill)
+            until(functools.partial(listening, port))
+            started[f"127.0.0.1:{port}"] = process
+        yield started
+
+
+def random_projector(path, n_embd, width=32):
+    """Gemma 4's encoder without layers, which reads an image of up to 1,120 tokens in one pass."""
+    writer, random, patch = gguf.GGUFWriter(path, "clip"), np.random.default_rng(0), 3 * 48 * 48
+    writer.add_bool("clip.has_vision_encoder", True)
+    writer.add_string("clip.vision.projector_type", "gemma4uv")
+    sizes = {"embedding_length": width, "feed_forward_length": width, "projection_dim": n_embd}
+    sizes |= {"attention.head_count": 1, "block_count": 0, "image_size": 224, "patch_size": 16}
+    for key, size in sizes.items():
+        writer.add_uint32(f"clip.vision.{key}", size)
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-6)
+    writer.add_array("clip.vision.image_mean", [0.5] * 3)
+    writer.add_array("clip.vision.image_std", [0.5] * 3)
+    shapes = {"v.patch_embd.weight": (width, patch), "v.patch_embd.bias": (width,)}
+    shapes |= {
+        "v.position_embd.weight": (2, 1120, width),
+        "mm.input_projection.weight": (n_embd, width),
+    }
+    for index, size in enumerate([patch, width, width], 1):
+        shapes |= {f"v.patch_norm.{index}.{part}": (size,) for part in ("weight", "bias")}
+    for name, shape in shapes.items():
+        writer.add_tensor(name, random.normal(0, 0.1, shape).astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

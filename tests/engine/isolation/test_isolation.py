@@ -1,10 +1,7 @@
 import io
 import os
 import signal
-import socket
 import subprocess
-import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -16,7 +13,14 @@ from llamabind.engine.isolation import supervisor, wire
 from tests.core.test_lifetime import assert_refuses_everything
 from tests.engine.prepare.test_constraints import Person
 from tests.engine.request.test_tools import QWEN, weather
-from tests.support import free_port, python_command, run_python, template, tiny_path, until
+from tests.support import (
+    python_command,
+    rpc_workers,
+    run_python,
+    template,
+    tiny_path,
+    until,
+)
 
 
 def alive(pid):
@@ -150,34 +154,8 @@ def test_a_damaged_message_is_an_error_and_nothing_worse(data):
 
 @pytest.fixture
 def workers():
-    with ExitStack() as stack:
-        started = {}
-        for port in (free_port(), free_port()):
-            command = [
-                sys.executable,
-                "-m",
-                "llamabind",
-                "rpc-worker",
-                "--port",
-                str(port),
-                "--threads",
-                "1",
-                "--device",
-                "cpu",
-            ]
-            process = stack.enter_context(
-                subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-            )
-            stack.callback(process.kill)
-            started[f"127.0.0.1:{port}"] = process
-        for address in started:
-            until(lambda: listening(int(address.partition(":")[2])))  # noqa: B023
+    with rpc_workers(2) as started:
         yield started
-
-
-def listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def test_two_rpc_workers_give_the_same_tokens(quick, workers):

@@ -7,7 +7,7 @@ import pytest
 
 import llamabind as lb
 from llamabind.tokens import position
-from tests.support import rewrite_gguf, skip_unless_served
+from tests.support import random_projector, rewrite_gguf, skip_unless_served
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "What colour is the square?"
@@ -102,3 +102,18 @@ def test_nothing_is_fetched_opened_or_dropped(llm):
 
 def test_cells_that_take_no_position():
     assert [position([5, -2, -2, -3, -3, 6], i) for i in (1, 5, 6)] == [1, 3, 4]
+
+
+def test_a_screenshot_is_scaled_to_what_one_pass_holds(tiny, tmp_path):
+    pixels = bytes(1920 * 1080 * 3)
+    header = struct.pack("<2sI4xIIiiHH24x", b"BM", 54 + len(pixels), 54, 40, 1920, 1080, 1, 24)
+    projector = random_projector(tmp_path / "p.gguf", tiny.metadata["llama.embedding_length"])
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    with lb.Model(tiny.path, projector=projector) as model:
+        for n_ubatch, threads, fewest in [(None, 1, 400), (256, 2, 200), (2048, 1, 880)]:
+            with lb.Engine(
+                model, n_ctx=2048, n_ubatch=n_ubatch, threads=threads, chat_template=template
+            ) as llm:
+                usage = llm.chat(asking(image(header + pixels)), max_tokens=1).result().usage
+            assert fewest < usage.prompt_tokens < (n_ubatch or 512) + 40
+        assert set(model._weights.projector.loaded) == {(1, 512), (2, 256), (1, None)}

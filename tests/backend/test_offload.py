@@ -1,0 +1,150 @@
+"""Placement on a device with little room. An RPC worker stands in for the GPU."""
+
+import logging
+
+import pytest
+
+import llamabind as lb
+from llamabind.backend import offload
+from llamabind.backend.runner import Runner
+from llamabind.capi._library import lib
+from llamabind.engine.schedule.scheduler import CPU_STEPS
+from llamabind.runtime import devices
+from tests.engine.schedule.test_cache import error_of
+from tests.engine.speculation.test_heads import counting_model
+from tests.support import TOLERANCE, random_projector, rpc_workers, tiny_path, worker_of
+
+GPU = "cuda:0"
+LLAMA = tiny_path("llama")
+
+
+@pytest.fixture(scope="module")
+def handle():
+    with rpc_workers(1) as workers:
+        yield devices.remote(list(workers))["rpc:0"]
+
+
+@pytest.fixture
+def leave(handle, monkeypatch):
+    """Makes the worker the machine's GPU. Call it with the bytes that the GPU has room for."""
+    monkeypatch.setattr(devices, "select", lambda name: {} if name == "cpu" else {GPU: handle})
+    free = devices.describe(GPU, handle).memory_free
+    return lambda room: monkeypatch.setattr(offload, "MARGIN", free - int(room))
+
+
+def need(path, **options):
+    return lb.estimate(path, gpu_layers=-1, **options).devices[GPU].total
+
+
+def layers(path, **options):
+    with lb.Engine(path, threads=1, **options) as llm:
+        return llm.model.layer_devices
+
+
+def test_layers_move_to_ram_for_a_long_context_and_one_line_says_so(leave, caplog, tiny):
+    leave(need(LLAMA, n_ctx=65536) * 0.9)
+    assert layers(LLAMA, n_ctx=8192) == (GPU, GPU)
+    assert layers(LLAMA, n_ctx=65536, kv_type="q4_0") == (GPU, GPU)
+    assert not [record for record in caplog.records if record.name == "llamabind"]
+
+    with lb.Engine(LLAMA, n_ctx=65536, threads=1) as llm:
+        assert llm.model.layer_devices == ("cpu", GPU)
+        assert llm.model._weights.computes_on_cpu
+        result = llm.generate([5, 6, 7], max_tokens=4, logprobs=5).result()
+        assert error_of(tiny, [5, 6, 7], result) < TOLERANCE
+    [record] = [record for record in caplog.records if record.name == "llamabind"]
+    assert record.levelno == logging.WARNING
+    assert "65536 tokens, so 1 of its 2 layers" in record.message
+
+
+def test_a_recurrent_model_is_planned_with_its_sequences(leave):
+    path = tiny_path("mamba")
+    leave((need(path, n_ctx=512, n_seq=9) + need(path, n_ctx=512, n_seq=256)) / 2)
+    assert "cpu" not in layers(path, n_ctx=512)
+    assert "cpu" in layers(path, n_ctx=512, max_parallel=250)
+
+
+def test_room_is_left_for_a_draft_model(leave):
+    leave(need(LLAMA, n_ctx=65536) * 1.7)
+    assert layers(LLAMA, n_ctx=65536) == (GPU, GPU)
+    with lb.Engine(LLAMA, n_ctx=65536, threads=1, speculate=LLAMA) as llm:
+        assert "cpu" in llm.model.layer_devices
+        assert worker_of(llm).speculator._drafter._runner.weights.layer_devices() == (GPU, GPU)
+
+
+def test_room_is_left_for_prediction_heads(leave, tmp_path):
+    headless = tiny_path("glm4moe", "moe")
+    path = counting_model(headless, tmp_path / "m.gguf")
+    leave(need(headless, n_ctx=65536) * 1.2)
+    assert "cpu" not in layers(path, n_ctx=65536, mtp=True)
+    assert "cpu" in layers(path, n_ctx=65536, speculate="mtp")
+
+
+def test_room_is_left_for_a_projector(leave, tiny, tmp_path):
+    projector = random_projector(tmp_path / "p", tiny.metadata["llama.embedding_length"], 1024)
+    leave(need(LLAMA, n_ctx=2048, n_seq=48) + projector.stat().st_size / 2)
+    assert layers(LLAMA, n_ctx=2048) == (GPU, GPU)
+    assert "cpu" in layers(LLAMA, n_ctx=2048, projector=projector)
+
+
+def test_only_a_model_that_computes_on_the_cpu_takes_turns(leave):
+    for options, expected in [
+        ({}, False),
+        ({"gpu_layers": 2}, True),
+        ({"cpu_experts": True}, True),
+    ]:
+        with lb.Model(tiny_path("llama", "moe"), **options) as model:
+            assert model._weights.computes_on_cpu is expected
+
+
+def test_steps_follow_the_device_and_a_gpu_is_warmed_up(leave, monkeypatch):
+    sizes, step = [], Runner.step
+
+    def record(self, spans):
+        sizes.append(sum(len(span.tokens) for span in spans))
+        return step(self, spans)
+
+    def steps(**options):
+        sizes.clear()
+        with lb.Engine(LLAMA, n_ctx=4096, threads=1, **options) as llm:
+            warm_up = list(sizes)
+            assert worker_of(llm).runner.length(0) == 0
+            llm.generate([1] * 2100, max_tokens=1).result()
+        return warm_up, max(sizes)
+
+    monkeypatch.setattr(Runner, "step", record)
+    assert steps() == ([64, 1], 2048)
+    assert steps(n_batch=1024, n_ubatch=256) == ([64, 1], 1024)
+    assert steps(device="cpu") == ([], CPU_STEPS.alone)
+    assert steps(device="cpu", n_batch=1024) == ([], 1024)
+    assert steps(device="cpu", n_batch=32) == ([], 32)
+
+
+def test_what_a_device_lacks_is_an_error(leave):
+    with pytest.raises(lb.InvalidInputError, match="splits by 'row'"):
+        lb.Model(LLAMA, split_mode="row")
+    assert lib.lb_device_can_cache(devices.cpu(), lib.GGML_TYPE_Q8_0)
+    assert not lib.lb_device_can_cache(devices.cpu(), lib.GGML_TYPE_IQ2_XXS)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "mamba", "qwen35"])
+def test_the_smallest_steps_give_the_same_answers(kind):
+    prompts = [[(7 * i + j) % 128 for j in range(3 + 9 * i)] for i in range(12)]
+    with lb.Engine(tiny_path(kind), n_ctx=2048, n_batch=32, n_ubatch=32, threads=1) as llm:
+        asked = [llm.generate(prompt, max_tokens=3, logprobs=5) for prompt in prompts]
+        for prompt, generation in zip(prompts, asked, strict=True):
+            assert error_of(llm.model, prompt, generation.result()) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"n_batch": 8},
+        {"n_ubatch": 1},
+        {"n_batch": 64, "n_ubatch": 128},
+        {"n_batch": 32, "max_parallel": 33},
+    ],
+)
+def test_step_sizes_are_checked(options):
+    with pytest.raises(lb.InvalidInputError, match=r"n_u?batch"):
+        lb.Engine(LLAMA, **options)
