@@ -159,7 +159,7 @@ def test_an_interrupted_draw_leaves_no_error_for_the_next(tiny, monkeypatch):
     with tiny.context() as ctx, tiny.sampler(step, samplers.Greedy()) as sampler:
         ctx.decode([1])
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(sampler._chain, "check", interrupt)
+            patch.setattr(sampler._chain, "error", interrupt)
             ctx.sample(sampler)
         assert ctx.sample(sampler) >= 0
 
@@ -193,6 +193,7 @@ def test_a_template_gives_up_with_its_request(quick):
         chat.render([user("Hi")] * 2000, Options(0), stop)
 
 
+@pytest.mark.linux
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_no_memory_for_a_thread_is_not_the_templates_fault(quick):
     code = """
@@ -318,14 +319,14 @@ TOO_MUCH = {
 @pytest.mark.parametrize("name", TOO_MUCH)
 def test_a_schema_that_multiplies_is_refused_before_it_is_compiled(llm, monkeypatch, name):
     schema, reason = TOO_MUCH[name]
-    monkeypatch.setattr(llm, "_submit", None)  # a compiler could end the process
+    monkeypatch.setattr(llm._dispatcher, "submit", None)  # a compiler could end the process
     for options in ({"schema": schema}, {"tools": [tool(schema)]}):
         with pytest.raises(lb.InvalidInputError, match=reason):
             llm.chat("Hi", **options)
 
 
 def test_tools_and_regexes_have_limits_of_their_own(llm, monkeypatch):
-    monkeypatch.setattr(llm, "_submit", None)
+    monkeypatch.setattr(llm._dispatcher, "submit", None)
     with pytest.raises(lb.InvalidInputError, match="limit is 1,000"):
         llm.chat("Hi", tools=[tool(optional(1500))])
     with pytest.raises(lb.InvalidInputError, match="branches"):
