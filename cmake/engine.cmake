@@ -54,6 +54,17 @@ endif()
 add_subdirectory("${LLAMA_DIR}" llama.cpp EXCLUDE_FROM_ALL)
 choose_cpu_variants()
 
+if(MINGW)  # its older headers have only the process's form of this structure, which is the same
+  include(CheckSymbolExists)
+  check_symbol_exists(THREAD_POWER_THROTTLING_CURRENT_VERSION windows.h has_thread_throttling)
+  if(NOT has_thread_throttling)
+    foreach(name STATE CURRENT_VERSION EXECUTION_SPEED)
+      set_property(SOURCE "${LLAMA_DIR}/ggml/src/ggml-cpu/ggml-cpu.c" TARGET_DIRECTORY ggml APPEND
+        PROPERTY COMPILE_DEFINITIONS THREAD_POWER_THROTTLING_${name}=PROCESS_POWER_THROTTLING_${name})
+    endforeach()
+  endif()
+endif()
+
 if(LLAMABIND_TUNE)
   target_compile_options(ggml-cpu PRIVATE ${LLAMABIND_TUNE})
 endif()
