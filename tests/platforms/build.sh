@@ -2,13 +2,13 @@
 # Build one preset's wheel into build/PRESET/wheel, fetching the toolchain that the machine lacks.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
+source tests/platforms/tools.sh
 preset=$1
 options=()
 
 if [ "$preset" = vulkan ] && [ -z "${VULKAN_SDK:-}" ]; then
     sdk=$PWD/build/vulkan-sdk
-    [ -x "$sdk/bin/glslc" ] || micromamba create --yes --quiet --prefix "$sdk" --override-channels \
-        --channel conda-forge libvulkan-headers libvulkan-loader shaderc spirv-headers \
+    [ -x "$sdk/bin/glslc" ] || conda_create "$sdk" libvulkan-headers libvulkan-loader shaderc spirv-headers \
         'glslang<16.4'  # later ones emit what the matching optimizer rejects
     options=("-DCMAKE_PREFIX_PATH=$sdk")
 elif [ "$preset" = cuda ]; then
@@ -31,3 +31,4 @@ fi
 ./build_lib.sh "$preset" "${options[@]}"
 rm -rf "build/$preset/wheel"
 LLAMABIND_LIB_DIR=$PWD/build/$preset/lib .venv/bin/pip wheel --quiet --no-deps --wheel-dir "build/$preset/wheel" .
+.venv/bin/python cmake/label_wheel.py "build/$preset/wheel"/*.whl

@@ -15,13 +15,8 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
+    """With NVIDIA's libraries, which the wheel depends on."""
     return Installed(tmp_path_factory.mktemp("cuda"), wheel_of("cuda"))
-
-
-@pytest.fixture(scope="module")
-def with_runtime(installed):
-    installed.install("nvidia-cuda-runtime==13.0.*", "nvidia-cublas==13.0.*")
-    return installed
 
 
 @pytest.mark.skipif(bool(HAS_GPU), reason="needs a machine with no driver")
@@ -36,17 +31,17 @@ def test_with_no_driver_the_cpu_runs_and_cuda_explains_itself(installed):
     assert "no NVIDIA driver" in installed.run(code, tiny_path("llama"))
 
 
-def test_libraries_from_pip_are_found(with_runtime):
+def test_libraries_from_pip_are_found(installed):
     code = """
         from llamabind.capi import _loader
         lb.devices()
         print([attempt.problem for attempt in _loader.attempts if attempt.backend == "cuda"])
     """
-    assert with_runtime.run(code, LD_LIBRARY_PATH="") == "[None]"
+    assert installed.run(code, LD_LIBRARY_PATH="") == "[None]"
 
 
 @needs_gpu
-def test_the_same_tokens_as_the_cpu(with_runtime, quick):
+def test_the_same_tokens_as_the_cpu(installed, quick):
     code = (
         GREEDY
         + """
@@ -54,11 +49,11 @@ def test_the_same_tokens_as_the_cpu(with_runtime, quick):
     print("same")
     """
     )
-    assert with_runtime.run(code, quick.path) == "same"
+    assert installed.run(code, quick.path) == "same"
 
 
 @needs_gpu
-def test_two_models_at_once_and_memory_comes_back(with_runtime, quick):
+def test_two_models_at_once_and_memory_comes_back(installed, quick):
     code = """
         def cycle():
             with lb.Engine(sys.argv[1], device="cuda:0") as a, lb.Engine(sys.argv[1], device="cuda:0") as b:
@@ -68,4 +63,4 @@ def test_two_models_at_once_and_memory_comes_back(with_runtime, quick):
 
         print(cycle() - min(cycle() for _ in range(3)))
     """
-    assert int(with_runtime.run(code, quick.path)) < 32 << 20
+    assert int(installed.run(code, quick.path)) < 32 << 20
