@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -13,6 +15,19 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tiny-only", action="store_true", help="skip tests that need a real model")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs Linux")
+    if item.get_closest_marker("posix") and sys.platform == "win32":
+        pytest.skip("needs fork, signals or a terminal")
+    if item.config.getoption("tiny_only") and {"smol", "quick"} & set(item.fixturenames):
+        pytest.skip("needs a real model")
 
 
 @pytest.fixture(scope="session")

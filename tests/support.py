@@ -46,7 +46,7 @@ def vocab_path(name):
 
 
 def template(name):
-    return (UPSTREAM / "models" / "templates" / f"{name}.jinja").read_text()
+    return (UPSTREAM / "models" / "templates" / f"{name}.jinja").read_text("utf-8")
 
 
 def script(model, text):
@@ -62,7 +62,7 @@ def script(model, text):
 
 
 def reference(name):
-    return json.loads((ROOT / "tests" / "reference" / f"{name}.json").read_text())
+    return json.loads((ROOT / "tests" / "reference" / f"{name}.json").read_text("utf-8"))
 
 
 def python_command(code, *args):

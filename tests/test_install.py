@@ -84,6 +84,7 @@ def install_and_run(tmp_path, requirement, **env):
     assert str(ROOT / "llamabind") in inside
 
 
+@pytest.mark.linux
 def test_a_wheel_from_a_prebuilt_folder_needs_no_compiler(tmp_path):
     env = {"LLAMABIND_LIB_DIR": str(_loader.folder()), "CC": "absent-cc", "CXX": "absent-c++"}
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, ROOT, **env)

@@ -95,6 +95,7 @@ def fuzz_checkpoint(folder):
     return refused
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("fuzz", ["fuzz_state", "fuzz_checkpoint"])
 def test_damaged_files_under_a_memory_cap(tmp_path, fuzz):
     code = f"""
@@ -113,6 +114,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("killed", [False, True], ids=["full disk", "killed"])
 @pytest.mark.parametrize("writer", WRITERS)
 def test_a_write_that_breaks_off_leaves_the_old_file(tmp_path, writer, killed):

@@ -140,4 +140,4 @@ def _open() -> list[Any]:
 
 def _dlopen(path: Path, mode: int) -> Any:
     # Given a handle, cffi never unloads the library, which other threads may be running at exit.
-    return ffi.dlopen(ffi.cast("void *", ctypes.CDLL(str(path), mode)._handle))
+    return ffi.dlopen(ffi.cast("void *", ctypes.CDLL(str(path), mode)._handle))  # noqa: SLF001

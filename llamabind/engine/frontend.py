@@ -115,7 +115,7 @@ class Started(NamedTuple):
 
 def dispatcher_of(engine: Frontend) -> Dispatcher:
     """The way in for the server and the isolated child, which needs no public name."""
-    return engine._dispatcher
+    return engine._dispatcher  # noqa: SLF001
 
 
 def start(engine: Frontend, request: Request) -> Started:

@@ -6,6 +6,7 @@ import pytest
 from llamabind.capi import _loader, ffi, lib
 from tests.support import run_python
 
+pytestmark = pytest.mark.linux
 INCLUDE = _loader.folder() / "include"
 PRELUDE = "".join(f'#include "{header.name}"\n' for header in sorted(INCLUDE.glob("*.h")))
 

@@ -22,6 +22,7 @@ def folder(tmp_path):
     return shutil.copytree(_loader.folder(), tmp_path / "lib")
 
 
+@pytest.mark.linux
 def test_import_is_light():
     run_python("""
         assert not {"numpy", "cffi", "_cffi_backend", "huggingface_hub"} & set(sys.modules)
@@ -31,6 +32,7 @@ def test_import_is_light():
     """)
 
 
+@pytest.mark.linux
 def test_another_folder_can_be_selected(folder):
     maps = run_python(
         "lb.devices(); print(open('/proc/self/maps').read())", env={"LLAMABIND_LIB_DIR": folder}
@@ -47,6 +49,7 @@ def test_a_folder_from_other_headers_is_refused(folder):
     )
 
 
+@pytest.mark.linux
 def test_backends_never_load_from_the_working_directory(folder, tmp_path):
     for module in folder.glob("libggml-cpu*"):
         planted = module.rename(tmp_path / module.name)
@@ -88,6 +91,7 @@ FAKE_GPU = """
 """
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("code", "starts"),
     [

@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import subprocess
 import sys
 import time
@@ -31,8 +30,9 @@ def test_chat_takes_an_argument_a_pipe_or_both(quick):
     assert run("chat", quick.path, input="").exit_code == 2
 
 
+@pytest.mark.posix
 def test_chat_converses_on_a_terminal(quick):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     command = [sys.executable, "-m", "llamabind", "chat", quick.path, *map(str, GREEDY)]
     os.write(ours, f"{QUESTION}\nAnd of Italy?\n\x04".encode())
     done = subprocess.run(command, stdin=theirs, capture_output=True, text=True, timeout=60)

@@ -7,7 +7,9 @@ from tests import checkpoints
 
 
 def run(*args, **options):
-    return CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False, **options)
+    runner = CliRunner()
+    runner.mix_stderr = False  # as it is from click 8.2 on
+    return runner.invoke(main, list(map(str, args)), catch_exceptions=False, **options)
 
 
 def test_complete(quick):

@@ -206,6 +206,7 @@ def test_context_options_take_effect(tiny, options):
     assert tiny.n_ctx_train == 256
 
 
+@pytest.mark.linux
 def test_mmap_is_honoured():
     code = """
         model = lb.Model(sys.argv[1], mmap=sys.argv[2] == "True", mlock=True, cpu_experts=True)

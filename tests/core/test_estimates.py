@@ -25,6 +25,7 @@ def test_the_command(quick):
     assert len(described["tensors"]) == 272
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(("n_ctx", "kv_type"), [(8192, "f16"), (4096, "q8_0")])
 def test_the_estimate_is_what_the_process_then_holds(quick, n_ctx, kv_type):
     held = run_python(

@@ -2,6 +2,8 @@ import pytest
 
 from tests.support import MEMORY_KINDS, ROOT, run_python
 
+pytestmark = pytest.mark.posix
+
 
 def interrupts(call, *args):
     # Python reports an interrupt that lands in a finalizer, and goes on.

@@ -73,6 +73,7 @@ def test_a_second_thread_is_refused(tiny):
         assert (len(errors), ctx.memory.tokens()) == (1, [1])
 
 
+@pytest.mark.linux
 def test_closing_from_inside_a_sampler_step():
     run_python(
         """
@@ -103,6 +104,7 @@ def test_closing_from_another_thread_stops_the_work(quick, target):
     )
 
 
+@pytest.mark.posix
 def test_ctrl_c_during_a_long_prompt(quick):
     assert (
         run_python(
@@ -146,6 +148,7 @@ def test_exit_with_everything_open(quick):
     )
 
 
+@pytest.mark.posix
 def test_fork(quick):
     assert run_python(
         """
@@ -168,6 +171,7 @@ def test_fork(quick):
     ).split() == ["Paris", "Paris"]
 
 
+@pytest.mark.linux
 def test_cycles_leave_memory_threads_and_files_flat():
     run_python(
         """

@@ -18,7 +18,7 @@ def test_all_fixtures_are_present():
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name[11:-9])
 def test_token_ids_match_upstream(fixture):
     texts = fixture.read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
-    lines = fixture.with_suffix(".out").read_text().splitlines()
+    lines = fixture.with_suffix(".out").read_text("utf-8").splitlines()
     with lb.Model(fixture.with_suffix(""), vocab_only=True) as model:
         for text, line in zip(texts, lines, strict=True):
             assert model.tokenize(text, add_special=False) == list(map(int, line.split()))

@@ -196,6 +196,7 @@ def test_an_engine_and_its_model_close_together(tiny):
     assert model.closed
 
 
+@pytest.mark.linux
 def test_ctrl_c_fork_dropping_and_exit(quick):
     assert run_python(
         """

@@ -18,6 +18,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "model"
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("case", reference("converted"), ids=lambda case: case["type"])
 def test_output_matches_upstreams_converter(smol, tmp_path, case):
     peak = run_python(

@@ -12,7 +12,6 @@ import llamabind as lb
 from tests import checkpoints
 from tests.support import ROOT, rewrite_gguf, run_python, tiny_path
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's resource limits")
 TINY = {
     "dense": tiny_path("llama"),
     "window": tiny_path("gemma2"),
@@ -98,7 +97,7 @@ def test_options_that_an_intact_file_cannot_take_are_not_blamed_on_it(models):
         model.context(kv_type="q8_0")  # its heads are smaller than a block
 
 
-@linux_only
+@pytest.mark.linux
 def test_a_thread_pool_that_cannot_start():
     code = """
         import resource
@@ -129,13 +128,13 @@ def assert_flips_are_survived(path, count, seed):
     assert report["counts"]["ran"] > 0
 
 
-@linux_only
+@pytest.mark.linux
 @pytest.mark.parametrize("name", [*TINY, *CONVERTED])
 def test_flipped_bits(models, name):
     assert_flips_are_survived(models[name], 70, seed=1)
 
 
-@linux_only
+@pytest.mark.linux
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("name", [*TINY, *CONVERTED])

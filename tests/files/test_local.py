@@ -1,5 +1,6 @@
 import hashlib
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -65,7 +66,8 @@ def test_a_missing_path_is_not_tried_on_the_hub(source):
 
 
 def test_unusual_paths(tmp_path):
-    for name in ("Zoë 測試/m.gguf", "a:b/m:Q8_0.gguf", "latin-\udce9/model"):
+    only_on_linux = ["a:b/m:Q8_0.gguf", "latin-\udce9/model"] if sys.platform == "linux" else []
+    for name in ("Zoë 測試/m.gguf", *only_on_linux):
         (tmp_path / name).parent.mkdir()
         shutil.copy(TINY, tmp_path / name)
         assert logits(str(tmp_path / name)) == logits(TINY)

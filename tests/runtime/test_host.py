@@ -1,5 +1,6 @@
 import logging
 import struct
+import sys
 
 import pytest
 
@@ -29,12 +30,14 @@ def machine(tmp_path, monkeypatch):
     return write
 
 
+@pytest.mark.linux
 def test_threads_follow_cores_and_affinity(machine, monkeypatch):
     assert host.default_threads() == 4
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 4, 1})
     assert host.default_threads() == 2
 
 
+@pytest.mark.linux
 def test_efficiency_cores_are_not_counted(machine, monkeypatch):
     machine(
         {
@@ -57,11 +60,13 @@ def test_windows_records_of_cores():
     assert host.fast_cores(core(0) * 4) == 4
 
 
+@pytest.mark.linux
 def test_threads_follow_an_ancestor_quota(machine):
     machine({"sys/fs/cgroup/a/b/cpu.max": "max 100000", "sys/fs/cgroup/a/cpu.max": "250000 100000"})
     assert host.default_threads() == 2
 
 
+@pytest.mark.linux
 def test_threads_follow_a_version_1_quota(machine):
     machine({"proc/self/cgroup": "3:cpu,cpuacct:/docker/x\n"})
     machine(
@@ -73,6 +78,7 @@ def test_threads_follow_a_version_1_quota(machine):
     assert host.default_threads() == 1
 
 
+@pytest.mark.linux
 def test_contexts_fit_the_cgroup_memory(machine, quick):
     machine(
         {
@@ -102,7 +108,8 @@ def test_devices():
     assert 0 < cpu.memory_free <= cpu.memory_total
     with pytest.raises(lb.BackendError, match=r"no device cpu:1"):
         lb.Model(tiny_path("llama"), device="cpu:1")
-    with pytest.raises(lb.BackendError, match=r"not built in.*=metal pip install .*--no-cache-dir"):
-        lb.Model(tiny_path("llama"), device="metal")
+    absent = "cuda" if sys.platform == "darwin" else "metal"
+    with pytest.raises(lb.BackendError, match=rf"not built in.*={absent} pip install .*--no-cache"):
+        lb.Model(tiny_path("llama"), device=absent)
     with pytest.raises(lb.InvalidInputError, match="device must be"):
         lb.Model(tiny_path("llama"), device="gpu")

@@ -204,6 +204,7 @@ def test_serve_refuses_an_open_address_without_a_key():
     assert (result.exit_code, "--api-key" in result.stderr) == (2, True)
 
 
+@pytest.mark.posix
 def test_serve_becomes_ready_and_drains_on_sigterm(quick):
     port, digest = free_port(), hashlib.sha256(quick.path.read_bytes()).hexdigest()
     options = [

@@ -1,9 +1,11 @@
 import io
 import os
+import shutil
 import signal
 import subprocess
-from pathlib import Path
+import sys
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,11 +24,13 @@ from tests.support import (
     until,
 )
 
+KILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows, any signal ends a process outright
+
 
 def alive(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
-    except OSError:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
         return False
 
 
@@ -44,7 +48,7 @@ def test_classes_tools_and_the_cache_cross(quick, tmp_path):
         [call] = llm.chat("What is the weather in Paris?", **options).result().tool_calls
         assert call.arguments == {"city": "Paris"}
         llm.save_cache(tmp_path / "cache")
-        os.kill(llm.pid, signal.SIGKILL)
+        os.kill(llm.pid, KILL)
         until(lambda: not alive(llm.pid))
         llm.load_cache(tmp_path / "cache")
         assert (
@@ -55,32 +59,33 @@ def test_classes_tools_and_the_cache_cross(quick, tmp_path):
     assert_refuses_everything(llm)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGABRT], ids=lambda number: number.name)
+@pytest.mark.parametrize("number", [KILL, signal.SIGABRT], ids=lambda number: number.name)
 def test_a_crash_is_an_exception_and_the_next_request_works(quick, number):
     with lb.IsolatedEngine(quick.path, n_ctx=2048) as llm:
         first, running = llm.pid, [llm.generate("Once", ignore_eos=True) for _ in range(2)]
         next(running[1])
         os.kill(first, number)
+        cause = f"status {number.value}" if sys.platform == "win32" else number.name
         for generation in running:
-            with pytest.raises(lb.WorkerCrashedError, match=number.name) as caught:
+            with pytest.raises(lb.WorkerCrashedError, match=cause) as caught:
                 generation.result()
-        assert number == signal.SIGKILL or "Aborted" in str(caught.value)
+        assert number == KILL or sys.platform == "win32" or "Aborted" in str(caught.value)
         assert llm.generate("Once", max_tokens=1).result().tokens
         assert llm.pid != first
 
 
 def test_restarts_back_off(tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "FIRST_DELAY", 0.01)
-    (path := tmp_path / "m.gguf").symlink_to(tiny_path("llama"))
+    path = shutil.copy(tiny_path("llama"), tmp_path / "m.gguf")
     with lb.IsolatedEngine(path) as llm:
-        path.unlink()
-        os.kill(llm.pid, signal.SIGKILL)
+        os.kill(llm.pid, KILL)
         until(lambda: not alive(llm.pid))
+        path.unlink()
         for delay in (0.01, 0.02):
             with pytest.raises(lb.ModelLoadError, match="does not exist"):
                 llm.generate([1]).result()
             assert llm._dispatcher.supervisor._delay == delay
-        path.symlink_to(tiny_path("llama"))
+        shutil.copy(tiny_path("llama"), path)
         assert llm.generate([1], max_tokens=1).result().tokens
 
 
@@ -107,6 +112,7 @@ def test_the_child_starts_whatever_a_site_s_customization_does(tmp_path, monkeyp
         assert llm.generate([1], max_tokens=1).result().tokens
 
 
+@pytest.mark.posix
 def test_the_child_starts_without_a_working_directory(tmp_path):
     code = """
         engine_class = lb.IsolatedEngine
@@ -117,6 +123,7 @@ def test_the_child_starts_without_a_working_directory(tmp_path):
     assert run_python(code, tiny_path("llama"), cwd=tmp_path) == "1"
 
 
+@pytest.mark.posix
 def test_the_child_dies_with_its_parent_though_a_fork_holds_the_pipe():
     code = """
         llm = lb.IsolatedEngine(sys.argv[1])
@@ -132,7 +139,7 @@ def test_the_child_dies_with_its_parent_though_a_fork_holds_the_pipe():
         try:
             until(lambda: not alive(child))
         finally:
-            os.kill(fork, signal.SIGKILL)
+            os.kill(fork, KILL)
 
 
 @settings(max_examples=300)
@@ -168,6 +175,7 @@ def test_two_rpc_workers_give_the_same_tokens(quick, workers):
     assert run_python(code, quick.path, *workers) == f"['rpc:0', 'rpc:1']{local}".strip()
 
 
+@pytest.mark.posix
 def test_a_lost_rpc_worker_is_an_exception(quick, workers):
     with lb.IsolatedEngine(
         quick.path, device="cpu", rpc=list(workers), n_ctx=1024, threads=1
