@@ -22,7 +22,8 @@ def llamabind(path: str, settings: dict[str, Any]) -> Run:
     def start(request: dict[str, Any]) -> Any:
         options = {key: request.get(key) for key in ("temperature", "ignore_eos")}
         options |= {"max_tokens": request["n_predict"], "schema": request.get("json_schema")}
-        return llm.generate(request["prompt"], parse_special=True, **options)
+        is_text = isinstance(request["prompt"], str)
+        return llm.generate(request["prompt"], parse_special=is_text, **options)
 
     return lambda requests: [
         (len(r.tokens), r.text) for r in [g.result() for g in list(map(start, requests))]

@@ -12,7 +12,7 @@ from pathlib import Path
 import llamabind as lb
 from llamabind.runtime.host import default_threads
 
-PEERS = Path(__file__).parents[1] / "build" / "peers" / "bin"
+PEERS = Path(os.environ.get("PEERS_DIR") or Path(__file__).parents[1] / "build" / "peers" / "bin")
 ROUNDS = int(os.environ.get("ROUNDS", 6))
 SETTLE = 0.3  # seconds for which the last contender's threads may go on spinning
 THREADS = default_threads()

@@ -281,11 +281,11 @@ class Requests(RuleBasedStateMachine):
         np.testing.assert_allclose(reported, expected, atol=4 * TOLERANCE)
 
 
-def run_machine(kind, folder, monkeypatch, examples, steps):
+def run_machine(kind, folder, monkeypatch, examples, steps, **load):
     monkeypatch.setattr(Planner, "length", lambda self, kind, limit, *_: (min(limit, 3), 1.0))
     adapter = random_adapter(folder / "a.gguf", tiny_path(kind), "attn_v|ffn_up|ssm_in", 1e20)
     compared = []
-    with lb.Model(tiny_path(kind), adapters={"overflowing": adapter}) as model:
+    with lb.Model(tiny_path(kind), adapters={"overflowing": adapter}, **load) as model:
         run_state_machine_as_test(
             lambda: Requests(model, folder, compared),
             # Threads make a failure too unsteady to shrink.

@@ -1,9 +1,13 @@
 """On the first Vulkan device, which is lavapipe (mesa-vulkan-drivers) where there is no GPU."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from tests.platforms.installed import GREEDY, Installed, wheel_of
-from tests.support import tiny_path
+from tests.support import ROOT, tiny_path
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 FIRST = {"GGML_VK_VISIBLE_DEVICES": "0"}
@@ -60,3 +64,22 @@ def test_no_device_is_explained_and_warned_of_once(installed):
     assert "driver is installed" in installed.run(
         code, tiny_path("llama"), VK_ICD_FILENAMES="absent.json"
     )
+
+
+def test_against_the_cpu():
+    """What `make gpu-check` tests, less the wide models, which a software driver takes hours over."""
+    env = FIRST | {
+        "LLAMABIND_LIB_DIR": str(ROOT / "build/vulkan/lib"),
+        "LLAMABIND_TEST_DEVICE": "vulkan:0",
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-m",
+        "slow",
+        "tests/gpu",
+        "-k",
+        "not wide and not memory",
+    ]
+    subprocess.run(command, cwd=ROOT, env=os.environ | env, check=True)

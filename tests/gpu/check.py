@@ -1,0 +1,161 @@
+"""Build for this machine's GPU, test and time the build, and write one report.
+
+Run it again to resume: a stage that has passed is not repeated. It needs only Python's own library,
+and no network in a folder that `make gpu-pack` made. With the preset `cpu` it is a rehearsal, in
+which an RPC worker stands in for the GPU.
+"""
+
+import argparse
+import json
+import os
+import platform
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[2]
+WHEELS = ROOT / "build" / "wheels"
+TOOLS = ["scikit-build-core", "cffi", "pcpp", "pytest", "pytest-timeout", "hypothesis"]
+CHECKS = ["logits", "state_machine", "embeddings", "offload", "options", "memory", "fork"]
+WORKLOADS = ["one", "prompt", "many"]
+STAGE_SECONDS = 470  # after which a stage is stopped; a build goes on from there next time
+
+
+class Stage(NamedTuple):
+    name: str
+    commands: list
+    needed: bool = False  # whether the later stages depend on it
+    is_build: bool = False
+
+
+def stages(preset, folder):
+    python, lib = folder / "env/bin/python", folder / "lib"
+    configure = ["cmake", "--preset", preset, "-B", folder, "--log-level=WARNING"]
+    configure += ["-DLLAMABIND_PEERS=ON", f"-DPython_EXECUTABLE={sys.executable}"]
+    if preset == "cuda":
+        configure.append("-DCMAKE_CUDA_ARCHITECTURES=native")
+    configure += shlex.split(os.environ.get("CMAKE_ARGS", ""))
+
+    venv = [sys.executable, "-m", "venv", folder / "env"]
+    pip = [python, "-m", "pip", "install", "--quiet"]
+    if WHEELS.is_dir():  # pip runs from its own wheel, since some Pythons lack ensurepip
+        venv.append("--without-pip")
+        pip = [python, next(WHEELS.glob("pip-*.whl")) / "pip", "install", "--quiet", "--no-index"]
+        pip.append(f"--find-links={WHEELS}")
+    install = ["env", f"LLAMABIND_LIB_DIR={lib}", *pip, "--no-build-isolation", ROOT]
+
+    build = ["cmake", "--build", folder, "--target"]
+    tiny = [python, "-m", "tests.tiny", folder / "test-llama-archs", ROOT / "build/tiny"]
+    pytest = [python, "-m", "pytest", "-q", "-s", "-m", "slow", "tests/gpu/test_device.py", "-k"]
+    timing = [python, "-m", "benchmarks.gpu", folder / "full.gguf"]
+    return [
+        Stage("configure", [configure], needed=True),
+        Stage(f"build the {preset} backend", [[*build, f"ggml-{preset}"]], True, is_build=True),
+        Stage("build the rest", [[*build, "all", "test-llama-archs"]], True, is_build=True),
+        Stage("install", [venv, [*pip, *TOOLS], install], needed=True),
+        Stage("doctor", [[python, "-m", "llamabind", "doctor"]]),
+        Stage("make models", [tiny, [python, "-m", "tests.gpu.models", folder, preset]], True),
+        *(Stage(f"check {name}", [[*pytest, name]]) for name in CHECKS),
+        Stage("build the peers", [[*build, "llama-bench", "llama-server"]], True, is_build=True),
+        *(Stage(f"time {name}", [[*timing, name]]) for name in WORKLOADS),
+    ]
+
+
+def run(stage, log, env, deadline):
+    """Returns "passed", "failed" or "unfinished"."""
+    with log.open("w") as output:
+        for command in stage.commands:
+            try:
+                process = subprocess.Popen(
+                    command, cwd=ROOT, env=env, stdout=output, stderr=output, start_new_session=True
+                )
+            except OSError as error:
+                print(error, file=output)
+                return "failed"
+            try:
+                if process.wait(max(0, deadline - time.monotonic())):
+                    return "failed"
+            except subprocess.TimeoutExpired:
+                return "unfinished"
+            finally:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGTERM)  # ninja then removes half-made files
+                    process.wait()
+    return "passed"
+
+
+def describe_machine():
+    lines = [f"{platform.platform()}, {os.cpu_count()} CPUs"]
+    query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
+    for command in (query, ["nvcc", "--version"]):
+        if shutil.which(command[0]):
+            lines += subprocess.run(command, capture_output=True, text=True).stdout.splitlines()[
+                -2:
+            ]
+    return lines
+
+
+def write_report(folder, preset, plan, results):
+    lines = [f"# GPU check: {preset}", "", *(f"- {line}" for line in describe_machine()), ""]
+    lines += ["| Stage | Result | Seconds |", "|---|---|---|"]
+    details = []
+    for stage in plan:
+        result, seconds = results.get(stage.name, ("not run", 0))
+        lines.append(f"| {stage.name} | {result} | {seconds:.0f} |")
+        if stage.name in results and not (stage.needed and result == "passed"):
+            text = (folder / f"{stage.name}.log").read_text(errors="replace").strip()
+            details += ["", f"## {stage.name}", "", "```", *text.splitlines()[-80:], "```"]
+    replace(folder / "report.md", "\n".join([*lines, *details, ""]))
+
+
+def replace(path, text):
+    scratch = path.with_suffix(".new")
+    scratch.write_text(text)
+    scratch.replace(path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("preset", nargs="?", default="cuda", choices=["cuda", "vulkan", "cpu"])
+    parser.add_argument("--minutes", type=float, default=1e6, help="stop after this long")
+    options = parser.parse_args()
+    end = time.monotonic() + 60 * options.minutes
+    folder = ROOT / "build" / f"gpu-check-{options.preset}"
+    folder.mkdir(parents=True, exist_ok=True)
+    env = os.environ | {
+        "LLAMABIND_TEST_DEVICE": "rpc" if options.preset == "cpu" else f"{options.preset}:0",
+        "LLAMABIND_TEST_MODELS": str(folder),
+        "PEERS_DIR": str(folder / "lib"),
+        "PYTHONUNBUFFERED": "1",
+    }
+    if options.preset == "cpu":
+        env |= {"ROUNDS": "1", "PROMPT_TOKENS": "128"}
+
+    state, plan = folder / "stages.json", stages(options.preset, folder)
+    results = json.loads(state.read_text()) if state.exists() else {}
+    for stage in plan:
+        result, seconds = results.get(stage.name, ("not run", 0))
+        while result != "passed" and (began := time.monotonic()) < end:
+            seconds = seconds if stage.is_build else 0
+            result = run(stage, folder / f"{stage.name}.log", env, min(end, began + STAGE_SECONDS))
+            seconds += time.monotonic() - began
+            results[stage.name] = result, seconds
+            replace(state, json.dumps(results))
+            write_report(folder, options.preset, plan, results)
+            print(f"{stage.name}: {result} after {seconds:.0f} s", flush=True)
+            if not (stage.is_build and result == "unfinished"):
+                break
+        if stage.needed and result != "passed":
+            break
+    print(f"The report is {folder / 'report.md'}")
+    if any(results.get(stage.name, [None])[0] != "passed" for stage in plan):
+        sys.exit("Not every stage has passed. Run it again to resume.")
+
+
+if __name__ == "__main__":
+    main()
