@@ -1,13 +1,15 @@
 # `make demo` and `make test` set everything up. CONTRIBUTING.md lists the other targets.
 PYTHON ?= python3
 PRESET ?= cpu
+GPU ?= cuda
+GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 LIB := $(CURDIR)/build/$(PRESET)/lib
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 BENCH_MODELS ?= $(foreach size,135M 360M,$(foreach type,Q8_0 Q4_0,HuggingFaceTB/SmolLM2-$(size)-Instruct:$(type)))
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/build/tools/bin:$(PATH)
 
-.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-examples test-hosts reference peers bench soak sanitize api test-architectures FORCE
+.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench soak sanitize api test-architectures FORCE
 
 demo: install
 	$(BIN)/llamabind chat $(MODEL) "Why is the sky blue?" --max-tokens 120 </dev/null
@@ -54,6 +56,27 @@ test-portable test-vulkan test-cuda: test-%: build/tiny/done
 	$(BIN)/pytest -m slow tests/platforms/test_$*.py
 
 test-portable: peers
+
+test-windows test-arm test-clang: test-%: build/tiny/done
+	tests/platforms/$*.sh
+
+# The oldest release of each dependency that pyproject.toml allows.
+test-floors: build/tiny/done
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/floors
+	LLAMABIND_LIB_DIR=$(LIB) $(BIN)/uv pip install --quiet --python build/floors --resolution lowest-direct \
+		--editable '.[server]'
+	$(BIN)/uv pip freeze --quiet --exclude-editable --python build/floors | grep -v -i '^pydantic\|^typing' >build/floors/held.txt
+	$(BIN)/uv pip install --quiet --python build/floors --constraint build/floors/held.txt \
+		pip anthropic httpx hypothesis openai psutil pydantic pytest pytest-timeout wheel
+	build/floors/bin/python -m pytest --ignore tests/test_install.py $(TESTS)
+
+gpu-pack: install
+	$(BIN)/python -m tests.gpu.pack $(GPU_PYTHON)
+
+# It depends on no other target, since those need a network.
+gpu-check:
+	$(PYTHON) -m tests.gpu.check $(GPU) $(if $(MINUTES),--minutes $(MINUTES))
 
 soak: build/tiny/done
 	$(BIN)/pytest -m slow tests/test_soak.py tests/engine/test_machine.py tests/core/test_interrupts.py \
