@@ -7,6 +7,7 @@ wrote it; any other reader evaluates the tokens again.
 import hashlib
 import json
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -96,7 +97,12 @@ def _parse(path: Path) -> tuple[dict[str, Any], list[Blob]]:
             raise OSError("there is no such file")
         if path.stat().st_size < _PRELUDE.size + _DIGEST:
             raise damaged
-        data = np.memmap(path, np.uint8, "r")
+        # Windows cannot replace a mapped file, and an error's traceback would keep it mapped.
+        data = (
+            np.fromfile(path, np.uint8)
+            if sys.platform == "win32"
+            else np.memmap(path, np.uint8, "r")
+        )
     except OSError as error:
         raise InvalidInputError(f"Could not read {path}: {error}.") from error
     magic, version, size = _PRELUDE.unpack_from(data.data)
