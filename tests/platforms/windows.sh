@@ -15,8 +15,9 @@ copy_tests "$home/checkout"
 # Rust's library, and so llguidance, wants a DLL that Wine 8 lacks.
 x86_64-w64-mingw32-gcc-posix -shared -o "$home/python/bcryptprimitives.dll" tests/platforms/random.c -ladvapi32
 
-# Wine's own C runtime lacks functions that NumPy calls.
-export WINEPREFIX=$PWD/build/wine/prefix WINEDLLOVERRIDES="ucrtbase=n;mscoree,mshtml=" WINEDEBUG=-all LC_ALL=C.UTF-8
+export WINEPREFIX=$PWD/build/wine/prefix WINEDEBUG=-all LC_ALL=C.UTF-8
+[ -d "$WINEPREFIX" ] || WINEDLLOVERRIDES="mscoree,mshtml=" wineboot --init
+export WINEDLLOVERRIDES=ucrtbase=n # Wine's own C runtime lacks functions that NumPy calls
 export HF_HOME="Z:${HF_HOME:-$HOME/.cache/huggingface}" LLAMABIND_CACHE="Z:$home/cache"
 (($#)) || set -- tests/core tests/engine tests/backend/test_hazards.py tests/files/test_local.py
 cd "$home/checkout"
