@@ -32,6 +32,10 @@ def _cgroups(controller: str) -> Iterator[Path]:
 def _affinity() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
+    if sys.platform == "win32" and (os.cpu_count() or 1) <= 64:  # a mask covers no more
+        import psutil
+
+        return set(psutil.Process().cpu_affinity())
     return set(range(os.cpu_count() or 1))
 
 
