@@ -19,6 +19,9 @@ _SEARCH_SECONDS = 0.3  # of CPU time, to find which keyword a schema fails at
 # One fixed layout: nothing is spent on white space, and the text between values is forced.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _STRICT: Any = {"lenient": False, "coerce_one_of": False}
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_FOURS = "(0[48]|[2468][048]|[13579][26])"
+_REAL_DATE = f"^({_YEAR}-(0[13-9]|1|02-([01]|2[0-8]))|([0-9][0-9]{_FOURS}|{_FOURS}00)-02-29)"
 
 
 class Matcher:
@@ -67,7 +70,7 @@ class Compiler:
     def _compile_anew(self, schema_text: str, regex: str | None) -> llg.LLMatcher:
         schema = json.loads(schema_text)
         if regex is None:
-            grammar = _json_grammar(_closed(schema))
+            grammar = _json_grammar(_with_real_dates(_closed(schema)))
         else:
             grammar = llg.LLMatcher.grammar_from_lark(f"start: /{llg.regex_to_lark(regex, 'd')}/")
         limits = llg.LLParserLimits(verbose_errors=False)
@@ -127,6 +130,15 @@ def _closed(schema: Schema) -> Schema:
             continue
         if all(isinstance(name, str) and name in named for name in required):
             node.setdefault("additionalProperties", False)
+    return schema
+
+
+def _with_real_dates(schema: Schema) -> Schema:
+    """llguidance's dates include the year 0 and every 29 February, which no parser takes."""
+    schema = copy.deepcopy(schema)
+    for _, node in walk(schema):
+        if node.get("format") in ("date", "date-time"):
+            node.setdefault("pattern", _REAL_DATE)
     return schema
 
 

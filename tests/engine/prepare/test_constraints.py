@@ -1,3 +1,5 @@
+import calendar
+import contextlib
 import enum
 import json
 import math
@@ -263,3 +265,18 @@ def test_choices_are_drawn_by_their_probability(llm):
     }
     with pytest.raises(lb.InvalidInputError, match="twice"):
         llm.chat("Hi", choices=["a", "a"])
+
+
+@pytest.mark.parametrize(("kind", "rest"), [("date", ""), ("date-time", "T10:00:00Z")])
+def test_only_dates_that_exist_can_be_written(quick, kind, rest):
+    compiler = constraints.Compiler(quick._weights)
+    for year in (0, 1, 4, 400, 1900, 2000, 2023, 2024, 9999):
+        for month, day in [(1, 1), (2, 19), (2, 28), (2, 29), (4, 31), (12, 31)]:
+            matcher = compiler.matcher({"type": "string", "format": kind}, None)
+            text = f'"{year:04}-{month:02}-{day:02}{rest}"'
+            with contextlib.suppress(lb.InvalidInputError):
+                for token in quick.tokenize(text, add_special=False):
+                    matcher.accept(token)
+                text = None
+            exists = year > 0 and day <= calendar.monthrange(year, month)[1]
+            assert (text is None) == exists, (year, month, day)
