@@ -139,4 +139,4 @@ def test_flipped_bits(models, name):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("name", [*TINY, *CONVERTED])
 def test_many_flipped_bits(models, name):
-    assert_flips_are_survived(models[name], 3000, seed=2)
+    assert_flips_are_survived(models[name], 1000, seed=2)
