@@ -3,6 +3,8 @@ add_library(llamabind SHARED ${sources})
 find_package(Threads REQUIRED)
 target_link_libraries(llamabind PRIVATE upstream-common mtmd Threads::Threads)
 target_include_directories(llamabind SYSTEM PRIVATE "${LLAMA_DIR}/src")
+set_source_files_properties(remote.cpp PROPERTIES INCLUDE_DIRECTORIES "${LLAMA_DIR}/ggml/src"
+  COMPILE_OPTIONS "$<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-Wno-unused>")
 target_compile_definitions(llamabind PRIVATE LLAMABIND_BUILD)
 set_target_properties(llamabind PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 if(NOT MSVC)

@@ -8,6 +8,7 @@
 #include "finite.h"
 #include "llama-ext.h"
 #include "llama-memory.h"
+#include "remote.h"
 #include "turns.h"
 
 #ifdef __linux__
@@ -118,6 +119,7 @@ lb_context * lb_context_new(llama_model * model, llama_context_params params, in
     return lb::guard_new([&]() -> lb_context * {
         params.abort_callback      = stop_requested;
         params.abort_callback_data = stop;
+        lb::send_whole_graphs(model);
         auto context = std::make_unique<lb_context>();
         context->raw.reset(llama_init_from_model(model, params));
         if (!context->raw) {
