@@ -47,18 +47,21 @@ bool lb_device_can_cache(ggml_backend_dev_t device, ggml_type type) {
 lb_fields lb_layer_devices(const llama_model * model) {
     lb::fields out;
     lb::guard([&] {
-        // A layer's first tensor is never one of its experts, which may stay in RAM.
-        std::vector<const ggml_tensor *> first(llama_model_n_layer(model));
+        // A layer counts as on a GPU if any of it is, since its experts may stay in RAM.
+        std::vector<const char *> names(llama_model_n_layer(model), "");
         for (const auto & [name, tensor] : model->tensors_by_name) {
             size_t layer;
-            if (sscanf(name.c_str(), "blk.%zu.", &layer) == 1 && layer < first.size() && !first[layer]) {
-                first[layer] = tensor;
+            if (sscanf(name.c_str(), "blk.%zu.", &layer) != 1 || layer >= names.size() || *names[layer]) {
+                continue;
+            }
+            const bool placed = tensor->buffer && !ggml_backend_buffer_is_host(tensor->buffer);
+            const auto device = placed ? ggml_backend_buft_get_device(ggml_backend_buffer_get_type(tensor->buffer)) : nullptr;
+            if (device && ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_CPU) {
+                names[layer] = ggml_backend_dev_name(device);
             }
         }
-        for (const ggml_tensor * tensor : first) {
-            const bool placed = tensor && tensor->buffer && !ggml_backend_buffer_is_host(tensor->buffer);
-            const auto device = placed ? ggml_backend_buft_get_device(ggml_backend_buffer_get_type(tensor->buffer)) : nullptr;
-            out.add(device && ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_CPU ? ggml_backend_dev_name(device) : "");
+        for (const char * name : names) {
+            out.add(name);
         }
     });
     return out;

@@ -12,7 +12,7 @@ from llamabind.engine.schedule.scheduler import CPU_STEPS
 from llamabind.runtime import devices
 from tests.engine.schedule.test_cache import error_of
 from tests.engine.speculation.test_heads import counting_model
-from tests.support import TOLERANCE, random_projector, rpc_workers, tiny_path, worker_of
+from tests.support import TOLERANCE, random_projector, rpc_workers, run_python, tiny_path, worker_of
 
 GPU = "cuda:0"
 LLAMA = tiny_path("llama")
@@ -95,6 +95,7 @@ def test_only_a_model_that_computes_on_the_cpu_takes_turns(leave):
     ]:
         with lb.Model(tiny_path("llama", "moe"), **options) as model:
             assert model._weights.computes_on_cpu is expected
+            assert ("cpu" in model.layer_devices) is ("gpu_layers" in options)
 
 
 def test_steps_follow_the_device_and_a_gpu_is_warmed_up(leave, monkeypatch):
@@ -148,3 +149,16 @@ def test_the_smallest_steps_give_the_same_answers(kind):
 def test_step_sizes_are_checked(options):
     with pytest.raises(lb.InvalidInputError, match=r"n_u?batch"):
         lb.Engine(LLAMA, **options)
+
+
+def test_closing_one_context_on_a_worker_spares_another():
+    code = """
+        with lb.Model(sys.argv[1], device="cpu", rpc=sys.argv[2:]) as model:
+            ctx = model.context(n_ctx=256)
+            for token in range(4):
+                ctx.decode([token])
+                model.context(n_ctx=256).close()
+            print(len(ctx.logits()))
+    """
+    with rpc_workers(1) as workers:
+        assert run_python(code, LLAMA, *workers) == "128"
