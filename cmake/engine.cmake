@@ -49,6 +49,7 @@ if(LLAMABIND_PEERS)
     set(LLAMA_BUILD_${part} ON)
   endforeach()
   set(LLAMA_USE_PREBUILT_UI OFF)
+  list(APPEND CMAKE_INSTALL_RPATH "$ORIGIN/../lib" "$ORIGIN/../bin")  # their own libraries are in bin
 endif()
 
 add_subdirectory("${LLAMA_DIR}" llama.cpp EXCLUDE_FROM_ALL)

@@ -17,8 +17,7 @@ foreach(target ggml-base ggml llama mtmd)
 endforeach()
 if(LLAMABIND_PEERS)  # they look for the backends beside themselves
   set_target_properties(llama-bench llama-server PROPERTIES
-    RUNTIME_OUTPUT_DIRECTORY "$<1:${LLAMABIND_LIB_DIR}>"
-    BUILD_RPATH "$ORIGIN" INSTALL_RPATH "$ORIGIN;$ORIGIN/../bin")
+    RUNTIME_OUTPUT_DIRECTORY "$<1:${LLAMABIND_LIB_DIR}>")
 endif()
 if(MINGW)  # Windows has none of GCC's own libraries
   foreach(name libstdc++-6.dll libgcc_s_seh-1.dll libwinpthread-1.dll)

@@ -60,7 +60,7 @@ def stages(preset, folder):
         Stage("install", [venv, [*pip, *TOOLS], install], needed=True),
         Stage("doctor", [[python, "-m", "llamabind", "doctor"]]),
         Stage("make models", [tiny, [python, "-m", "tests.gpu.models", folder, preset]], True),
-        *(Stage(f"check {name}", [[*pytest, name]]) for name in CHECKS),
+        *(Stage(f"check {name}", [[*pytest, f"test_{name}"]]) for name in CHECKS),
         Stage("build the peers", [[*build, "llama-bench", "llama-server"]], True, is_build=True),
         *(Stage(f"time {name}", [[*timing, name]]) for name in WORKLOADS),
     ]

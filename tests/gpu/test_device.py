@@ -49,6 +49,11 @@ def path_of(kind):
     )
 
 
+def tolerance_of(kind):
+    """Quantized weights round the activations too: two of the CPU's own kernels differ by 0.06."""
+    return 3 * TOLERANCE if kind == "wide" else TOLERANCE
+
+
 def answer(model, **options):
     with lb.Engine(model, n_ctx=512, **options) as llm:
         return llm.generate(PROMPT, max_tokens=6, logprobs=5, ignore_eos=True, seed=0).result()
@@ -62,7 +67,7 @@ def test_logits(gpu, kind):
             result = answer(model, flash_attention=flash_attention)
             error = error_of(reference, PROMPT, result)
             print(f"{kind}, flash_attention={flash_attention}: off by {error:.4f}")
-            assert error < TOLERANCE
+            assert error < tolerance_of(kind)
         # The comparison would have shown a wrong history.
         right, wrong = (fresh_logprobs(reference, p, [1])[0] for p in (PROMPT, PROMPT[-8:]))
         assert np.abs(right - wrong).max() > 10 * TOLERANCE
@@ -90,10 +95,10 @@ def test_embeddings(gpu, pooling):
 @pytest.mark.parametrize(
     ("kind", "options"), [("wide", {"gpu_layers": 2}), ("experts", {"cpu_experts": True})]
 )
-def test_partial_offload(gpu, kind, options):
+def test_offload_in_part(gpu, kind, options):
     with lb.Model(path_of(kind), **gpu, **options) as model, on_cpu(model.path) as reference:
         assert model.layer_devices.count("cpu") == ("gpu_layers" in options)
-        assert error_of(reference, PROMPT, answer(model)) < TOLERANCE
+        assert error_of(reference, PROMPT, answer(model)) < tolerance_of(kind)
 
 
 def test_offload_follows_the_context(gpu, monkeypatch):
@@ -121,7 +126,7 @@ def test_options_work_or_are_refused(gpu):
                 assert error < TOLERANCE or kv_type not in ("f32", "f16")
 
 
-def test_out_of_memory(gpu, monkeypatch):
+def test_memory_runs_out(gpu, monkeypatch):
     with lb.Model(MODELS / "full.gguf", gpu_layers=-1, **gpu) as model:
         [(name, handle)] = model._weights.placement.gpus.items()
         per_cell = 2 * 4 * 1024 * len(model.layer_devices)
