@@ -175,6 +175,8 @@ def test_fork(quick):
 def test_cycles_leave_memory_threads_and_files_flat():
     run_python(
         """
+        import ctypes
+
         def cycle(close):
             model = lb.Model(sys.argv[1], mmap=False)
             ctx = model.context(threads=2)
@@ -184,6 +186,8 @@ def test_cycles_leave_memory_threads_and_files_flat():
 
         def usage():
             time.sleep(0.5)  # a thread is listed for a moment after its work is done
+            # glibc keeps freed memory in an arena for each thread that happened to overlap another.
+            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
             pages = int(open("/proc/self/statm").read().split()[1])
             return pages * 4096, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
 
@@ -193,7 +197,7 @@ def test_cycles_leave_memory_threads_and_files_flat():
         for i in range(200):
             cycle(i % 2)
         after = usage()
-        assert after[0] - before[0] < 8 << 20 and after[1:] == before[1:], (before, after)
+        assert after[0] - before[0] < 4 << 20 and after[1:] == before[1:], (before, after)
     """,
         tiny_path("llama"),
     )
