@@ -1,4 +1,4 @@
-"""A GPU against the CPU. `make gpu-check` and `make test-vulkan` run these, and name the device.
+"""A GPU against the CPU. `make gpu-check` runs these, and names the device.
 
 The printed figures go into the report.
 """

@@ -1,13 +1,10 @@
 """On the first Vulkan device, which is lavapipe (mesa-vulkan-drivers) where there is no GPU."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 
+from tests.gpu.test_device import FORKING
 from tests.platforms.installed import GREEDY, Installed, wheel_of
-from tests.support import ROOT, tiny_path
+from tests.support import tiny_path
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 FIRST = {"GGML_VK_VISIBLE_DEVICES": "0"}
@@ -66,20 +63,17 @@ def test_no_device_is_explained_and_warned_of_once(installed):
     )
 
 
-def test_against_the_cpu():
-    """What `make gpu-check` tests, less the wide models, which a software driver takes hours over."""
-    env = FIRST | {
-        "LLAMABIND_LIB_DIR": str(ROOT / "build/vulkan/lib"),
-        "LLAMABIND_TEST_DEVICE": "vulkan:0",
-    }
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-m",
-        "slow",
-        "tests/gpu",
-        "-k",
-        "not wide and not memory",
-    ]
-    subprocess.run(command, cwd=ROOT, env=os.environ | env, check=True)
+def test_a_cache_type_that_vulkan_lacks(installed):
+    code = """
+        try:
+            lb.Model(sys.argv[1], device="vulkan").context(kv_type="f8_e4m3")
+        except lb.InvalidInputError as error:
+            print(error)
+    """
+    assert "vulkan:0 lacks kv_type='f8_e4m3'" in installed.run(code, tiny_path("llama"), **FIRST)
+
+
+def test_the_driver_starts_late_and_is_refused_after_a_fork(installed):
+    env = FIRST | {"PYTHONWARNINGS": "ignore::DeprecationWarning"}
+    printed = installed.run(FORKING, tiny_path("llama"), '{"device": "vulkan"}', **env)
+    assert printed.split() == ["ran", "refused", "ran", "refused"]
