@@ -30,11 +30,12 @@ class Handler(BaseHTTPRequestHandler):
             )
         else:
             data = (folder / match[3]).read_bytes()
-            self.reply(
-                200,
-                data,
-                {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'},
-            )
+            headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+            if resumed := re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", "")):
+                headers["Content-Range"] = f"bytes {resumed[1]}-{len(data) - 1}/{len(data)}"
+                self.reply(206, data[int(resumed[1]) :], headers)
+            else:
+                self.reply(200, data, headers)
 
     do_HEAD = do_GET
 
