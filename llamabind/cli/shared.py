@@ -25,7 +25,9 @@ def _cpu_experts(
 ) -> bool | int | None:
     if value is None or value == "all":
         return True if value else None
-    return int(click.INT.convert(value, option, context))
+    if not re.fullmatch("[0-9]{1,9}", value):
+        raise click.BadParameter(f"{value!r} is not a number of layers.")
+    return int(value)
 
 
 def spell_out_flags(arguments: list[str]) -> list[str]:
