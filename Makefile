@@ -85,6 +85,7 @@ soak: build/tiny/done
 test-architectures: build/tiny/done
 	$(BIN)/pytest -m slow tests/backend/test_architectures.py
 
+# Two tests are left out: the sanitizer holds freed memory back, and slows a grammar past its limit.
 # Python itself is not instrumented, so the runtime is preloaded, and its own leaks are not counted.
 sanitize: build/tiny/done
 	./build_lib.sh sanitize
@@ -93,7 +94,7 @@ sanitize: build/tiny/done
 	$(BIN)/pytest tests/core/test_lifetime.py tests/backend/test_hazards.py tests/core/test_sampler.py \
 		tests/core/test_state.py tests/engine/schedule/test_cache.py tests/engine/tasks/test_reasoning.py tests/engine/speculation/test_heads.py \
 		tests/engine/test_harm.py tests/engine/test_machine.py tests/engine/prepare/test_bounds.py \
-		tests/embed/test_reranker.py -k 'not memory_threads_and_files_flat'  # the sanitizer holds freed memory back
+		tests/embed/test_reranker.py -k 'not memory_threads_and_files_flat and not a_thousand_names'
 
 # The two variables keep Ray on loopback.
 test-examples: install
