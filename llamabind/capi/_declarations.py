@@ -1,7 +1,6 @@
 """Find the cffi module that the build generated."""
 
 import importlib
-import importlib.metadata
 import importlib.util
 import json
 from pathlib import Path
@@ -24,7 +23,9 @@ def find() -> ModuleType:
 
 def _of_the_installed_package() -> ModuleType:
     """Python that starts in a checkout imports its unbuilt source, even after `pip install .`."""
-    for installed in importlib.metadata.distributions(name="llamabind"):
+    from importlib import metadata  # slow to import, and rarely needed
+
+    for installed in metadata.distributions(name="llamabind"):
         capi = Path(str(installed.locate_file("llamabind/capi")))
         spec = importlib.util.spec_from_file_location(_NAME, capi / "_ffi.py")
         if spec and spec.loader and _was_built_from_the_checkout(capi / "native"):
