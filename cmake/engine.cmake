@@ -69,7 +69,10 @@ endif()
 if(LLAMABIND_TUNE)
   target_compile_options(ggml-cpu PRIVATE ${LLAMABIND_TUNE})
 endif()
+get_target_property(cpu_modules ggml MANUALLY_ADDED_DEPENDENCIES)
+list(FILTER cpu_modules INCLUDE REGEX "^ggml-cpu")
 include("${CMAKE_CURRENT_LIST_DIR}/prefetch.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/kernels.cmake")
 
 # Compile some of upstream's sources with one of our headers in front of them.
 function(force_include header)

@@ -24,8 +24,6 @@ set(chooser "${PROJECT_SOURCE_DIR}/native/redirect/sgemm_chooser.cpp")
 prefetch(16000 "${chooser}")  # far enough to reach the next four rows of a narrow model
 set_property(SOURCE "${kernels}/llamafile/sgemm.cpp" TARGET_DIRECTORY ggml APPEND PROPERTY
   COMPILE_DEFINITIONS llamafile_sgemm=sgemm_plain)
-get_target_property(cpu_modules ggml MANUALLY_ADDED_DEPENDENCIES)
-list(FILTER cpu_modules INCLUDE REGEX "^ggml-cpu")
 foreach(module ${cpu_modules})
   target_sources(${module} PRIVATE "${chooser}")
 endforeach()

@@ -1,5 +1,6 @@
 """What the command line needs of the libraries themselves."""
 
+import ctypes
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,9 +23,22 @@ def build() -> Build:
 def describe_cpu() -> str:
     """The CPU backend's variant, and the instructions that it uses."""
     features = native.text(lib.llama_print_system_info()).partition("CPU : ")[2]
-    module = next(a.path.stem for a in _loader.attempts if a.backend == "cpu" and not a.problem)
-    variant = module.partition("ggml-cpu-")[2] or "native"
+    variant = _cpu_module().stem.partition("ggml-cpu-")[2] or "native"
     return f"variant {variant}: {features.replace(' = 1 |', '').strip()}"
+
+
+def kernels() -> str:
+    """Whose kernels the CPU uses, as a value of LLAMABIND_KERNELS."""
+    in_use = getattr(ctypes.CDLL(str(_cpu_module())), "lb_kernels_in_use", None)
+    if in_use is None:
+        return "upstream"
+    in_use.restype = ctypes.c_char_p
+    return str(in_use().decode())
+
+
+def _cpu_module() -> Path:
+    _loader.load()
+    return next(a.path for a in _loader.attempts if a.backend == "cpu" and not a.problem)
 
 
 def serve_rpc(address: str, device: str, threads: int) -> None:

@@ -114,6 +114,10 @@ def _open() -> list[Any]:
             f"{folder()} was built from other headers than this llamabind. "
             "Run build_lib.sh from this version, or unset LLAMABIND_LIB_DIR."
         )
+    if (kernels := os.environ.get("LLAMABIND_KERNELS")) not in (None, "", "avx2", "upstream"):
+        raise BackendError(
+            f"LLAMABIND_KERNELS is {kernels!r}. Set it to 'upstream' or 'avx2', or unset it."
+        )
     mode = ffi.RTLD_NOW | ffi.RTLD_LOCAL
     if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "ggml_init"):
         # Another package made its ggml global, and ours would bind to it.

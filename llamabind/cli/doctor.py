@@ -7,6 +7,11 @@ import click
 import llamabind as lb
 from llamabind.cli.shared import write
 
+_KERNELS = {
+    "avx2": "avx2: ours for attention and for Q4_K, Q5_K, Q6_K and Q8_0; llama.cpp's for the rest",
+    "upstream": "upstream: llama.cpp's alone",
+}
+
 
 @click.command("doctor")
 def command() -> None:
@@ -22,6 +27,7 @@ def command() -> None:
     write(f"libraries  {build.folder}\n")
     found = lb.devices()
     write(f"CPU        {system.describe_cpu()}\n")
+    write(f"kernels    {_KERNELS[system.kernels()]}\n")
     write(f"threads    {host.default_threads()}\n\n")
     for backend in ("cpu", *devices.GPU_BACKENDS):
         mine = [device for device in found if device.backend == backend]

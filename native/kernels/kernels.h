@@ -1,0 +1,78 @@
+// Our own CPU kernels, in AVX2. hook.cpp offers them each op before upstream's kernels see it.
+#pragma once
+
+#include <initializer_list>
+
+#include "ggml-cpu-impl.h"
+#include "ggml.h"
+
+namespace lb::kernels {
+
+struct kernel {
+    // Whether the kernel knows this op exactly. The answer depends on no tensor's data.
+    bool (*accepts)(const ggml_tensor * op);
+    size_t (*work_size)(const ggml_tensor * op, int threads);
+    // Every thread of the pool calls it.
+    void (*run)(const ggml_compute_params & thread, ggml_tensor * op);
+};
+
+extern const kernel matmul, attention;
+
+// Whether `matmul` reads weights of this type as they lie in the file.
+bool multiplies(ggml_type type);
+
+// An operand or a parameter that upstream adds later must make a kernel decline.
+inline bool has_only(const ggml_tensor * op, int n_operands, std::initializer_list<int> parameters) {
+    for (int i = n_operands; i < GGML_MAX_SRC; i++) {
+        if (op->src[i]) {
+            return false;
+        }
+    }
+    for (int i = 0; i < int(GGML_MAX_OP_PARAMS / sizeof(int32_t)); i++) {
+        bool known = op->op_params[i] == 0;
+        for (const int parameter : parameters) {
+            known = known || parameter == i;
+        }
+        if (!known) {
+            return false;
+        }
+    }
+    return true;
+}
+
+inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class T> T * row_of(const ggml_tensor * tensor, int64_t i1, int64_t i2 = 0, int64_t i3 = 0) {
+    return reinterpret_cast<T *>(static_cast<char *>(tensor->data) + i1 * tensor->nb[1] + i2 * tensor->nb[2] + i3 * tensor->nb[3]);
+}
+
+// Divides ggml's work buffer into aligned arrays. Without a buffer it only adds up their sizes.
+class arena {
+  public:
+    explicit arena(void * buffer = nullptr) : start(GGML_PAD(reinterpret_cast<uintptr_t>(buffer), line)) {}
+
+    template <class T> T * take(size_t count) {
+        const uintptr_t address = start + used;
+        used += GGML_PAD(count * sizeof(T), line);
+        return reinterpret_cast<T *>(address);
+    }
+
+    size_t size() const { return used + line; }
+
+  private:
+    static constexpr size_t line = 64;
+    uintptr_t               start;
+    size_t                  used = 0;
+};
+
+// Waits for all threads, after which each begins with the item of its own number and goes on with `next_item`.
+inline void start_items(const ggml_compute_params & thread) {
+    if (thread.ith == 0) {
+        ggml_threadpool_chunk_set(thread.threadpool, thread.nth);
+    }
+    ggml_barrier(thread.threadpool);
+}
+
+inline int64_t next_item(const ggml_compute_params & thread) { return ggml_threadpool_chunk_add(thread.threadpool, 1); }
+
+} // namespace lb::kernels

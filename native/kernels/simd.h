@@ -1,0 +1,83 @@
+// Short names for the AVX2 idioms that the kernels share.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+// Arrays of vectors stay in registers only if their loops are unrolled and their functions inlined.
+#define LB_INLINE inline __attribute__((always_inline))
+#define LB_UNROLL _Pragma("GCC unroll 16")
+
+namespace lb::kernels {
+
+constexpr int lanes = 8; // floats in a vector
+
+LB_INLINE __m128i load16(const void * bytes) { return _mm_loadu_si128(static_cast<const __m128i *>(bytes)); }
+
+LB_INLINE __m256i load32(const void * bytes) { return _mm256_loadu_si256(static_cast<const __m256i *>(bytes)); }
+
+LB_INLINE __m256 load_floats(const float * values) { return _mm256_loadu_ps(values); }
+
+LB_INLINE __m256 load_floats(const uint16_t * halves) { return _mm256_cvtph_ps(load16(halves)); }
+
+LB_INLINE __m256 broadcast_half(uint16_t half) { return _mm256_cvtph_ps(_mm_set1_epi16(int16_t(half))); }
+
+LB_INLINE __m256i low_nibbles(__m256i bytes) { return _mm256_and_si256(bytes, _mm256_set1_epi8(15)); }
+
+LB_INLINE __m256i high_nibbles(__m256i bytes) { return low_nibbles(_mm256_srli_epi16(bytes, 4)); }
+
+// Applies `combine` across the lanes, and leaves the result in each of them.
+template <class Combine> LB_INLINE __m256 across(__m256 v, Combine combine) {
+    v = combine(v, _mm256_permute2f128_ps(v, v, 1));
+    v = combine(v, _mm256_shuffle_ps(v, v, _MM_SHUFFLE(1, 0, 3, 2)));
+    return combine(v, _mm256_shuffle_ps(v, v, _MM_SHUFFLE(2, 3, 0, 1)));
+}
+
+// Lane i of the result is the sum of the lanes of v[i].
+LB_INLINE __m256 sum_each(const __m256 (&v)[lanes]) {
+    const auto pairs = [](__m256 a, __m256 b) { return _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b); };
+    const auto fours = [](__m256 a, __m256 b) { return _mm256_shuffle_ps(a, b, 0x44) + _mm256_shuffle_ps(a, b, 0xee); };
+    const __m256 first  = fours(pairs(v[0], v[1]), pairs(v[2], v[3]));
+    const __m256 second = fours(pairs(v[4], v[5]), pairs(v[6], v[7]));
+    return _mm256_blend_ps(first, second, 0xf0) + _mm256_permute2f128_ps(first, second, 0x21);
+}
+
+LB_INLINE void transpose(__m256 (&v)[lanes]) {
+    __m256 fours[lanes];
+    LB_UNROLL
+    for (int i = 0; i < lanes; i += 4) {
+        const __m256 a = _mm256_unpacklo_ps(v[i], v[i + 1]), b = _mm256_unpacklo_ps(v[i + 2], v[i + 3]);
+        const __m256 c = _mm256_unpackhi_ps(v[i], v[i + 1]), d = _mm256_unpackhi_ps(v[i + 2], v[i + 3]);
+        fours[i]     = _mm256_shuffle_ps(a, b, 0x44);
+        fours[i + 1] = _mm256_shuffle_ps(a, b, 0xee);
+        fours[i + 2] = _mm256_shuffle_ps(c, d, 0x44);
+        fours[i + 3] = _mm256_shuffle_ps(c, d, 0xee);
+    }
+    LB_UNROLL
+    for (int i = 0; i < 4; i++) {
+        v[i]     = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
+        v[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+    }
+}
+
+// Calls `use` with the number as a type, for numbers from 1 to `most`.
+template <int most, class Use> LB_INLINE void with_constant(int number, Use use) {
+    if constexpr (most > 1) {
+        if (number < most) {
+            return with_constant<most - 1>(number, use);
+        }
+    }
+    use(std::integral_constant<int, most>());
+}
+
+// Asks for the cache lines of these bytes. The address need not be valid.
+template <auto hint = _MM_HINT_T0> LB_INLINE void prefetch(uintptr_t address, size_t bytes) {
+    for (size_t i = 0; i < bytes; i += 64) {
+        _mm_prefetch(reinterpret_cast<const char *>(address + i), hint);
+    }
+}
+
+} // namespace lb::kernels

@@ -1,0 +1,195 @@
+"""Single ggml ops on random operands: `python -m tests.kernels.graphs KIND COUNT OUTPUT`.
+
+The kernels are chosen once for a process, so each side of a comparison runs this by itself.
+"""
+
+import sys
+
+import gguf
+import numpy as np
+
+import llamabind as lb
+from llamabind.capi import ffi, lib
+
+Type = gguf.GGMLQuantizationType
+# Where a block keeps its 16-bit scales. Any other bytes are valid.
+HALVES = {Type.Q4_K: [0, 2], Type.Q5_K: [0, 2], Type.Q6_K: [208], Type.Q8_0: [0], Type.Q4_0: [0]}
+
+
+class Graph:
+    """Each tensor has a buffer of its own, so that the sanitizer sees a read past its end."""
+
+    def __init__(self):
+        self.ctx = lib.ggml_init({"mem_size": 1 << 20, "mem_buffer": ffi.NULL, "no_alloc": True})
+        self.buffers = []
+
+    def tensor(self, kind, shape, data=None):
+        """`shape` is NumPy's, in elements."""
+        tensor = lib.ggml_new_tensor(self.ctx, kind, len(shape), [int(n) for n in shape[::-1]])
+        self._allocate(tensor)
+        if data is not None:
+            ffi.memmove(tensor.data, np.ascontiguousarray(data), lib.ggml_nbytes(tensor))
+        return tensor
+
+    def array(self, values, kind=Type.F32):
+        return self.tensor(kind, values.shape, gguf.quantize(values.astype(np.float32), kind))
+
+    def swapped(self, tensor):
+        """A view with the two middle axes exchanged, as llama.cpp passes its heads."""
+        return lib.ggml_permute(self.ctx, tensor, 0, 2, 1, 3)
+
+    def compute(self, op, threads):
+        self._allocate(op)
+        output = np.frombuffer(ffi.buffer(op.data, lib.ggml_nbytes(op)), np.float32)
+        output[:] = 12345  # shows what was never written
+        graph = lib.ggml_new_graph_custom(self.ctx, 16, False)
+        lib.ggml_build_forward_expand(graph, op)
+        backend = lib.ggml_backend_init_by_type(lib.GGML_BACKEND_DEVICE_TYPE_CPU, ffi.NULL)
+        registry = lib.ggml_backend_dev_backend_reg(lib.ggml_backend_get_device(backend))
+        address = lib.ggml_backend_reg_get_proc_address(registry, b"ggml_backend_set_n_threads")
+        ffi.cast("void (*)(ggml_backend_t, int)", address)(backend, threads)
+        assert lib.ggml_backend_graph_compute(backend, graph) == lib.GGML_STATUS_SUCCESS
+        result = output.reshape(-1, op.ne[0]).copy()
+        lib.ggml_backend_free(backend)
+        for buffer in self.buffers:
+            lib.ggml_backend_buffer_free(buffer)
+        lib.ggml_free(self.ctx)
+        return result
+
+    def _allocate(self, tensor):
+        kind = lib.ggml_backend_cpu_buffer_type()
+        self.buffers.append(lib.ggml_backend_buft_alloc_buffer(kind, lib.ggml_nbytes(tensor)))
+        base = lib.ggml_backend_buffer_get_base(self.buffers[-1])
+        lib.ggml_backend_tensor_alloc(self.buffers[-1], tensor, base)
+
+
+def pick(random, *choices):
+    return choices[random.integers(len(choices))]
+
+
+def weights(graph, random, kind, shape):
+    size, n_bytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (np.prod(shape) // size, n_bytes), np.uint8)
+    if kind is Type.Q8_0:
+        blocks[blocks == 128] = 127  # no quantizer writes -128, and upstream gets it wrong
+    blocks[random.random(len(blocks)) < 0.1] = pick(random, 0, 127, 129, 255)  # the largest sums
+    for at in HALVES[kind]:
+        scales = random.normal(0, 0.01, (len(blocks), 1)).astype(np.float16)
+        blocks[:, at : at + 2] = scales.view(np.uint8)
+    return graph.tensor(kind, shape, blocks)
+
+
+def activations(random, shape):
+    """Multiples of a scale, since two ways to round a value near a tie would both be right."""
+    values = random.integers(-127, 128, shape)
+    values[..., ::32] = pick(random, -127, 127)
+    rows = values.reshape(-1, shape[-1])
+    rows[random.random(len(rows)) < 0.15] = pick(random, -127, 0, 127)
+    return values * np.exp(random.uniform(-6, 2, (*shape[:-1], 1)))
+
+
+def matrix_shape(random):
+    kind = pick(random, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q8_0)
+    width = random.integers(1, 20) * 32 if kind is Type.Q8_0 else random.integers(1, 6) * 256
+    return kind, pick(random, 1, 7, 8, 16, 33, 100, 264), width
+
+
+def product(graph, random):
+    kind, rows, width = matrix_shape(random)
+    tokens = pick(random, 1, 2, 3, 5, 7, 16, 31, 32, 33, 70, 131)
+    batches = pick(random, (1, 1), (1, 1), (1, 3), (2, 2))
+    inputs = graph.array(activations(random, (*batches, tokens, width)))
+    if random.random() < 0.3:
+        inputs = graph.swapped(inputs)
+    return lib.ggml_mul_mat(graph.ctx, weights(graph, random, kind, (rows, width)), inputs)
+
+
+def experts(graph, random):
+    kind, rows, width = matrix_shape(random)
+    n_experts, tokens = pick(random, 1, 4, 9), pick(random, 1, 2, 7, 40, 130)
+    used = random.integers(1, min(n_experts, 3) + 1)
+    ids = np.array([random.permutation(n_experts) for _ in range(tokens)], np.int32)
+    ids[random.random(ids.shape) < pick(random, 0, 0.2)] = -1
+    ranked = graph.tensor(Type.I32, ids.shape, ids)
+    chosen = lib.ggml_view_2d(graph.ctx, ranked, used, tokens, ranked.nb[1], 0)
+    inputs = graph.array(activations(random, (tokens, pick(random, 1, used), width)))
+    matrices = weights(graph, random, kind, (n_experts, rows, width))
+    return lib.ggml_mul_mat_id(graph.ctx, matrices, inputs, chosen)
+
+
+def mask_values(random, slices, tokens, columns):
+    column, token = np.arange(columns), np.arange(tokens)[:, None]
+    place = columns * pick(random, 1, 1, 0.4) - tokens + token
+    seen = pick(
+        random,
+        column <= place,
+        (column <= place) & (column > place - pick(random, 3, 100)),  # a sliding window
+        (column <= place) & (random.integers(0, 3, columns) == token * 3 // tokens),  # sequences
+        random.random((slices, 1, tokens, columns)) < pick(random, 0.01, 0.5, 0.95),
+    )
+    bias = random.normal(0, pick(random, 0, 1), (slices, 1, tokens, columns))
+    return np.where(seen, bias, -np.inf)
+
+
+def attention(graph, random, alibi=0.0, kinds=(Type.F16, Type.F16, Type.Q8_0, Type.Q4_0)):
+    key_kind = pick(random, *kinds)
+    value_kind = pick(random, key_kind, key_kind, *kinds)
+    sizes = (8, 24, 64, 72, 128) if key_kind is value_kind is Type.F16 else (32, 64, 96, 128)
+    key_size = pick(random, *sizes)
+    value_size = pick(random, key_size, key_size, *sizes)
+    kv_heads, group = pick(random, (1, 1), (5, 1), (3, 2), (2, 3), (2, 4), (1, 7), (1, 100))
+    tokens = pick(random, 1, 1, 1, 2, 5, 33, 101) if group < 100 else pick(random, 1, 2)
+    slices, cells = pick(random, 1, 1, 3), pick(random, 1, 13, 64, 100, 256, 531, 1100)
+    has_lists, has_mask = pick(random, (True, True), (False, True), (False, True), (False, False))
+
+    def cache(size, kind):
+        shape = (1 if has_lists else slices, cells, kv_heads, size)
+        return graph.swapped(graph.array(random.normal(size=shape), kind))
+
+    # Upstream rounds the queries to the keys' type, which leaves these as they are.
+    queries = random.integers(-127, 128, (slices, tokens, kv_heads * group, key_size))
+    queries[..., ::32] = 127
+    operands = [graph.swapped(graph.array(queries / 64))]
+    operands += [cache(key_size, key_kind), cache(value_size, value_kind), ffi.NULL]
+    mask, build = mask_values(random, slices, tokens, cells), lib.ggml_flash_attn_ext
+    if has_lists:
+        lists = np.array([random.permutation(cells) for _ in range(slices)], np.int32)
+        padding = random.random(cells) < pick(random, 0, 0.1)
+        lists[:, padding], mask[..., padding] = -1, -np.inf  # ggml asks that padding be masked
+        operands.append(graph.tensor(Type.I32, lists.shape, lists))
+        build = lib.ggml_flash_attn_ext_rows
+    if has_mask or alibi:
+        operands[3] = graph.array(mask, Type.F16)
+    scale, cap = pick(random, 1, 1, 30) / key_size**0.5, pick(random, 0, 0, 2, 50)
+    op = build(graph.ctx, *operands, scale, alibi, cap)
+    if random.random() < 0.3:
+        lib.ggml_flash_attn_ext_add_sinks(op, graph.array(random.normal(0, 3, kv_heads * group)))
+    return op
+
+
+def unknown(graph, random):
+    """Ops that differ from a known one in one respect."""
+    choice = random.integers(6)
+    if choice == 0:
+        return attention(graph, random, alibi=8.0)
+    if choice == 1:
+        return attention(graph, random, kinds=(Type.BF16, Type.Q5_0))
+    if choice in (2, 3):
+        kind, shape = (Type.Q4_0, (16, 256)) if choice == 2 else (Type.Q4_K, (2, 16, 256))
+        inputs = graph.array(activations(random, (2, 5, 256)))
+        return lib.ggml_mul_mat(graph.ctx, weights(graph, random, kind, shape), inputs)
+    op = pick(random, product, experts, attention)(graph, random)
+    if choice == 4:
+        op.src[7] = graph.array(np.zeros(1))
+    else:
+        op.op_params[9] = 1
+    return op
+
+
+if __name__ == "__main__":
+    lb.devices()
+    make, results = globals()[sys.argv[1]], []
+    for seed in range(int(sys.argv[2])):
+        graph, random = Graph(), np.random.default_rng(seed)
+        results.append(graph.compute(make(graph, random), threads=pick(random, 1, 1, 2, 2, 3, 5)))
+    np.savez(sys.argv[3], *results)
