@@ -28,10 +28,7 @@ class schedule {
         start_items(thread);
         run_of_tokens * my_runs = runs + size_t(thread.ith) * n_tokens;
         const int       n_runs  = find_runs(my_runs);
-        int             longest = 1;
-        for (int i = 0; i < n_runs; i++) {
-            longest = std::max(longest, my_runs[i].count);
-        }
+        const int       longest = std::max_element(my_runs, my_runs + n_runs, [](auto a, auto b) { return a.count < b.count; })->count;
         // Neighbouring heads lie together in memory, so an item takes as many as it may. Threads that are
         // then left without an item share a head's cells, and their results are merged.
         const int fitting = std::clamp(max_bytes / int(ggml_row_size(in.k->type, in.key_size)), 1, in.max_rows / (longest * in.group));
@@ -147,32 +144,36 @@ bool is_absent_or(const ggml_tensor * tensor, ggml_type type) {
     return !tensor || (tensor->type == type && tensor->nb[0] == ggml_type_size(type));
 }
 
-bool accepts(const ggml_tensor * op) {
-    // The parameters are the scale, the soft cap, a wish for F32 and a hint. ALiBi's, number 1, must be 0.
-    if (op->op != GGML_OP_FLASH_ATTN_EXT || !has_only(op, 6, {0, 2, 3, 4}) || ggml_is_empty(op)) {
-        return false;
+struct attention_kernel : kernel {
+    bool accepts(const ggml_tensor * op) const override {
+        // The parameters are the scale, the soft cap, a wish for F32 and a hint. ALiBi's, number 1, must be 0.
+        if (op->op != GGML_OP_FLASH_ATTN_EXT || !has_only(op, 6, {0, 2, 3, 4}) || ggml_is_empty(op)) {
+            return false;
+        }
+        const ggml_tensor *q = op->src[0], *k = op->src[1], *v = op->src[2], *mask = op->src[3], *lists = op->src[5];
+        return op->type == GGML_TYPE_F32 && op->nb[0] == sizeof(float) && is_absent_or(q, GGML_TYPE_F32) &&
+               is_cache(k, q) && is_cache(v, q) && k->ne[1] == v->ne[1] && k->ne[2] == v->ne[2] && ggml_get_op_params_f32(op, 2) >= 0 &&
+               is_absent_or(mask, GGML_TYPE_F16) && is_absent_or(op->src[4], GGML_TYPE_F32) && is_absent_or(lists, GGML_TYPE_I32) &&
+               (!lists || lists->ne[1] == q->ne[3]) &&
+               (!mask || (mask->ne[0] >= operands(op).n_columns && mask->ne[1] >= q->ne[1] && mask->ne[2] == 1));
     }
-    const ggml_tensor *q = op->src[0], *k = op->src[1], *v = op->src[2], *mask = op->src[3], *lists = op->src[5];
-    return op->type == GGML_TYPE_F32 && op->nb[0] == sizeof(float) && is_absent_or(q, GGML_TYPE_F32) &&
-           is_cache(k, q) && is_cache(v, q) && k->ne[1] == v->ne[1] && k->ne[2] == v->ne[2] && ggml_get_op_params_f32(op, 2) >= 0 &&
-           is_absent_or(mask, GGML_TYPE_F16) && is_absent_or(op->src[4], GGML_TYPE_F32) && is_absent_or(lists, GGML_TYPE_I32) &&
-           (!lists || lists->ne[1] == q->ne[3]) &&
-           (!mask || (mask->ne[0] >= operands(op).n_columns && mask->ne[1] >= q->ne[1] && mask->ne[2] == 1));
-}
 
-size_t work_size(const ggml_tensor * op, int threads) {
-    arena memory;
-    schedule(op, threads, memory);
-    return memory.size();
-}
+    bool work_size(int threads, const ggml_tensor * op, size_t & size) override {
+        arena memory;
+        schedule(op, threads, memory);
+        size = memory.size();
+        return true;
+    }
 
-void run(const ggml_compute_params & thread, ggml_tensor * op) {
-    arena memory(thread.wdata);
-    schedule(op, thread.nth, memory).run(thread);
-}
+    bool compute_forward(ggml_compute_params * thread, ggml_tensor * op) override {
+        arena memory(thread->wdata);
+        schedule(op, thread->nth, memory).run(*thread);
+        return true;
+    }
+};
 
 } // namespace
 
-const kernel attention = {accepts, work_size, run};
+kernel & attention = *new attention_kernel; // never destroyed, since threads may still compute at exit
 
 } // namespace lb::kernels

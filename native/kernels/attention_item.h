@@ -75,10 +75,8 @@ class fetcher {
     LB_INLINE void advance() {
         for (int i = 0; i < lanes && cell < count; i++) {
             prefetch<_MM_HINT_T1>(reinterpret_cast<uintptr_t>(cells[cell]) + head * head_stride, head_bytes);
-            if (++head == n_heads) {
-                head = 0;
-                cell++;
-            }
+            head = head + 1 == n_heads ? 0 : head + 1;
+            cell += head == 0 ? 1 : 0;
         }
     }
 

@@ -95,7 +95,6 @@ template <class Block> struct with_minimums {
     __m256  offsets, scale;
 
     with_minimums() = default;
-
     LB_INLINE explicit with_minimums(const block * from) {
         interleave(from->qs, 32, weights);
         LB_UNROLL
@@ -167,7 +166,6 @@ struct q6_k {
     __m256  scale;
 
     q6_k() = default;
-
     LB_INLINE explicit q6_k(const block * from) {
         const __m256i top_bits = _mm256_set1_epi8(0x30);
         LB_UNROLL
@@ -238,7 +236,6 @@ struct q8_0 {
     __m256  scale;
 
     q8_0() = default;
-
     LB_INLINE explicit q8_0(const block * from) {
         widen(from->qs, sizeof(block), weights);
         scale = spread(from[0].d, from[1].d, from[2].d, from[3].d);

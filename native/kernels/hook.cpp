@@ -8,27 +8,9 @@
 #include "ggml-cpu.h"
 #include "kernels.h"
 #include "repack.h"
-#include "traits.h"
 
 namespace lb::kernels {
 namespace {
-
-class traits : public ggml::cpu::tensor_traits {
-  public:
-    const kernel & ours;
-
-    explicit traits(const kernel & ours) : ours(ours) {}
-
-    bool work_size(int threads, const ggml_tensor * op, size_t & size) override {
-        size = ours.work_size(op, threads);
-        return true;
-    }
-
-    bool compute_forward(ggml_compute_params * thread, ggml_tensor * op) override {
-        ours.run(*thread, op);
-        return true;
-    }
-};
 
 class before_repacking : public ggml::cpu::extra_buffer_type {
   public:
@@ -39,17 +21,11 @@ class before_repacking : public ggml::cpu::extra_buffer_type {
     }
 
     ggml::cpu::tensor_traits * get_tensor_traits(const ggml_tensor * op) override {
-        for (traits & candidate : all) {
-            if (candidate.ours.accepts(op)) {
-                return &candidate;
-            }
-        }
-        return repacking->get_tensor_traits(op);
+        return matmul.accepts(op) ? &matmul : attention.accepts(op) ? &attention : repacking->get_tensor_traits(op);
     }
 
   private:
     extra_buffer_type * repacking;
-    traits              all[2] = {traits(matmul), traits(attention)};
 };
 
 // Where upstream has wider instructions, ours have not been timed against them, and must be asked for.

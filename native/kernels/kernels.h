@@ -1,43 +1,32 @@
 // Our own CPU kernels, in AVX2. hook.cpp offers them each op before upstream's kernels see it.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
 
-#include "ggml-cpu-impl.h"
-#include "ggml.h"
+#include "traits.h"
 
 namespace lb::kernels {
 
-struct kernel {
+// Every thread of the pool calls a kernel's `compute_forward`.
+struct kernel : ggml::cpu::tensor_traits {
     // Whether the kernel knows this op exactly. The answer depends on no tensor's data.
-    bool (*accepts)(const ggml_tensor * op);
-    size_t (*work_size)(const ggml_tensor * op, int threads);
-    // Every thread of the pool calls it.
-    void (*run)(const ggml_compute_params & thread, ggml_tensor * op);
+    virtual bool accepts(const ggml_tensor * op) const = 0;
 };
 
-extern const kernel matmul, attention;
+extern kernel &matmul, &attention;
 
 // Whether `matmul` reads weights of this type as they lie in the file.
 bool multiplies(ggml_type type);
 
 // An operand or a parameter that upstream adds later must make a kernel decline.
 inline bool has_only(const ggml_tensor * op, int n_operands, std::initializer_list<int> parameters) {
-    for (int i = n_operands; i < GGML_MAX_SRC; i++) {
-        if (op->src[i]) {
-            return false;
-        }
-    }
     for (int i = 0; i < int(GGML_MAX_OP_PARAMS / sizeof(int32_t)); i++) {
-        bool known = op->op_params[i] == 0;
-        for (const int parameter : parameters) {
-            known = known || parameter == i;
-        }
-        if (!known) {
+        if (op->op_params[i] != 0 && std::find(parameters.begin(), parameters.end(), i) == parameters.end()) {
             return false;
         }
     }
-    return true;
+    return std::all_of(op->src + n_operands, op->src + GGML_MAX_SRC, [](const ggml_tensor * operand) { return !operand; });
 }
 
 inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }

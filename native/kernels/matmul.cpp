@@ -1,8 +1,8 @@
 // MUL_MAT and MUL_MAT_ID, on quantized weights as they lie in the file.
 //
 // A column is one token's input to one matrix. A plain product is treated as one with a single expert.
-#include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "kernels.h"
 #include "panel.h"
@@ -73,13 +73,9 @@ template <class Format> class product {
 
     int64_t start(int64_t expert) const { return ids ? starts[expert] : expert * capacity; }
 
-    column column_at(int64_t i) const {
-        if (ids) {
-            return columns[i];
-        }
+    const float * input_at(int64_t i) const {
         const int64_t n1 = inputs->ne[1], n2 = inputs->ne[2];
-        const float * input = n1 == capacity ? row_of<float>(inputs, i) : row_of<float>(inputs, i % n1, i / n1 % n2, i / n1 / n2);
-        return {input, output_at(i)};
+        return ids ? columns[i].input : row_of<float>(inputs, i % n1, i / n1 % n2, i / n1 / n2);
     }
 
     float * output_at(int64_t i) const { return ids ? columns[i].output : row_of<float>(op, i); }
@@ -97,9 +93,7 @@ template <class Format> class product {
         // A counting sort. starts[e + 1] is expert e's cursor, and so ends up as the start of the next.
         std::fill_n(starts, n_experts + 2, 0);
         for_each_choice([&](int32_t expert, column) { starts[expert + 2] += expert >= 0 ? 1 : 0; });
-        for (int64_t i = 2; i < n_experts + 2; i++) {
-            starts[i] += starts[i - 1];
-        }
+        std::partial_sum(starts, starts + n_experts + 2, starts);
         for_each_choice([&](int32_t expert, column chosen) {
             if (expert >= 0) {
                 columns[starts[expert + 1]++] = chosen;
@@ -113,15 +107,13 @@ template <class Format> class product {
         const int64_t total = start(n_experts) * n_groups;
         for (int64_t i = total * thread.ith / thread.nth; i < total * (thread.ith + 1) / thread.nth; i++) {
             const int64_t index = i / n_groups, group = i % n_groups;
-            const float * values = column_at(index).input + group * Format::width;
+            const float * values = input_at(index) + group * Format::width;
             const int64_t left   = weights->ne[0] - group * Format::width;
-            if (left >= Format::width) {
-                rounded[group * capacity + index].fill(values);
-            } else {
-                float padded[Format::width] = {};
-                std::copy_n(values, left, padded);
-                rounded[group * capacity + index].fill(padded);
+            float         padded[Format::width];
+            if (left < Format::width) {
+                std::fill(std::copy_n(values, left, padded), std::end(padded), 0.0f);
             }
+            rounded[group * capacity + index].fill(left < Format::width ? padded : values);
         }
     }
 
@@ -230,31 +222,35 @@ template <class Use> void with_product(const ggml_tensor * op, arena & memory, U
     }
 }
 
-bool accepts(const ggml_tensor * op) {
-    const bool has_experts = op->op == GGML_OP_MUL_MAT_ID;
-    if (op->op != GGML_OP_MUL_MAT && !has_experts) {
-        return false;
+struct matmul_kernel : kernel {
+    bool accepts(const ggml_tensor * op) const override {
+        const bool has_experts = op->op == GGML_OP_MUL_MAT_ID;
+        if (op->op != GGML_OP_MUL_MAT && !has_experts) {
+            return false;
+        }
+        const ggml_tensor *weights = op->src[0], *inputs = op->src[1], *ids = op->src[2];
+        // Parameters 0 and 3 are wishes for precision, which upstream's CPU kernels do not read either.
+        return multiplies(weights->type) && has_only(op, has_experts ? 3 : 2, {0, 3}) && !weights->extra &&
+               !ggml_is_empty(weights) && weights->nb[1] == ggml_row_size(weights->type, weights->ne[0]) &&
+               weights->nb[0] == ggml_type_size(weights->type) && weights->ne[3] == 1 &&
+               inputs->type == GGML_TYPE_F32 && inputs->nb[0] == sizeof(float) &&
+               op->type == GGML_TYPE_F32 && ggml_is_contiguous(op) &&
+               (has_experts ? ids->type == GGML_TYPE_I32 && ids->nb[0] == sizeof(int32_t) : weights->ne[2] == 1);
     }
-    const ggml_tensor *weights = op->src[0], *inputs = op->src[1], *ids = op->src[2];
-    // Parameters 0 and 3 are wishes for precision, which upstream's CPU kernels do not read either.
-    return multiplies(weights->type) && has_only(op, has_experts ? 3 : 2, {0, 3}) && !weights->extra &&
-           !ggml_is_empty(weights) && weights->nb[1] == ggml_row_size(weights->type, weights->ne[0]) &&
-           weights->nb[0] == ggml_type_size(weights->type) && weights->ne[3] == 1 &&
-           inputs->type == GGML_TYPE_F32 && inputs->nb[0] == sizeof(float) &&
-           op->type == GGML_TYPE_F32 && ggml_is_contiguous(op) &&
-           (has_experts ? ids->type == GGML_TYPE_I32 && ids->nb[0] == sizeof(int32_t) : weights->ne[2] == 1);
-}
 
-size_t work_size(const ggml_tensor * op, int /* threads */) {
-    arena memory;
-    with_product(op, memory, [](const auto &) {});
-    return memory.size();
-}
+    bool work_size(int /* threads */, const ggml_tensor * op, size_t & size) override {
+        arena memory;
+        with_product(op, memory, [](const auto &) {});
+        size = memory.size();
+        return true;
+    }
 
-void run(const ggml_compute_params & thread, ggml_tensor * op) {
-    arena memory(thread.wdata);
-    with_product(op, memory, [&](const auto & product) { product.run(thread); });
-}
+    bool compute_forward(ggml_compute_params * thread, ggml_tensor * op) override {
+        arena memory(thread->wdata);
+        with_product(op, memory, [&](const auto & product) { product.run(*thread); });
+        return true;
+    }
+};
 
 } // namespace
 
@@ -262,6 +258,6 @@ bool multiplies(ggml_type type) {
     return type == GGML_TYPE_Q4_K || type == GGML_TYPE_Q5_K || type == GGML_TYPE_Q6_K || type == GGML_TYPE_Q8_0;
 }
 
-const kernel matmul = {accepts, work_size, run};
+kernel & matmul = *new matmul_kernel; // never destroyed, since threads may still compute at exit
 
 } // namespace lb::kernels

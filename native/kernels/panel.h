@@ -3,8 +3,6 @@
 // Turning costs about as much as two tokens. In return each load serves several products, and no lanes are summed.
 #pragma once
 
-#include <type_traits>
-
 #include "formats.h"
 
 namespace lb::kernels {
