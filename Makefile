@@ -6,10 +6,9 @@ GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 LIB := $(CURDIR)/build/$(PRESET)/lib
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-BENCH_MODELS ?= $(foreach size,135M 360M,$(foreach type,Q8_0 Q4_0,HuggingFaceTB/SmolLM2-$(size)-Instruct:$(type)))
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/build/tools/bin:$(PATH)
 
-.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench soak sanitize api test-architectures FORCE
+.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE
 
 demo: install
 	$(BIN)/llamabind chat $(MODEL) "Why is the sky blue?" --max-tokens 120 </dev/null
@@ -122,9 +121,12 @@ peers: install
 
 build/bench-env/bin/python:
 	$(PYTHON) -m venv build/bench-env
-	CMAKE_ARGS=-DLLAMA_BUILD=OFF build/bench-env/bin/pip install --quiet llama-cpp-python==0.3.38 xllamacpp
+	CMAKE_ARGS=-DLLAMA_BUILD=OFF build/bench-env/bin/pip install --quiet llama-cpp-python==0.3.38 xllamacpp \
+		dasllama==0.6.6 onnxruntime 'tokenizers<1'
 
-bench: peers build/bench-env/bin/python build/reference/bin/python
+bench: peers build/bench-env/bin/python
 	./build_lib.sh portable
-	for module in core kernels overheads boundaries embed; do $(BIN)/python -m benchmarks.$$module || exit; done
-	for model in $(BENCH_MODELS); do $(BIN)/python -m benchmarks.engine $$model || exit; done
+	for module in cpu embed portable engine core overheads boundaries; do $(BIN)/python -m benchmarks.$$module || exit; done
+
+bench-quick: peers build/bench-env/bin/python
+	QUICK=1 ROUNDS=2 $(BIN)/python -m benchmarks.cpu

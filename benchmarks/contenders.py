@@ -12,9 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import PEERS, THREADS
+from benchmarks.harness import PEER_PROGRAMS, PEERS, THREADS
 
-PEER_PYTHON = PEERS.parents[1] / "bench-env" / "bin" / "python"
 Answers = list[tuple[int, str]]
 
 
@@ -38,17 +37,28 @@ class Contender:
 
 
 class Library(Contender):
-    def __init__(self, name: str, model: Path, preset: str | None = None, **settings: Any) -> None:
-        python = sys.executable if name == "llamabind" else PEER_PYTHON
+    def __init__(
+        self, name: str, model: object, preset: str = "", kernels: str = "", **settings: Any
+    ) -> None:
+        is_ours = name.startswith("llamabind")
+        python = sys.executable if is_ours else PEER_PROGRAMS / "python"
         env = os.environ | {"LLAMA_CPP_LIB_PATH": str(PEERS)}
+        if kernels:
+            env["LLAMABIND_KERNELS"] = kernels
         if preset:
             env["LLAMABIND_LIB_DIR"] = str(PEERS.parents[1] / preset / "lib")
         self.process = subprocess.Popen(
-            [python, Path(__file__).with_name("drivers.py"), name, model, json.dumps(settings)],
+            [
+                python,
+                Path(__file__).with_name("drivers.py"),
+                name,
+                str(model),
+                json.dumps(settings),
+            ],
             env=env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=None if name == "llamabind" else subprocess.DEVNULL,
+            stderr=None if is_ours else subprocess.DEVNULL,
             text=True,
         )
 
@@ -74,7 +84,7 @@ class Server(Contender):
         while self.process.poll() is None:
             with suppress(OSError), urllib.request.urlopen(self.url + health):
                 return
-            time.sleep(0.05)
+            time.sleep(0.01)
         raise RuntimeError(f"{arguments} did not start")
 
     def post(self, route: str, body: dict[str, Any]) -> bytes:

@@ -4,6 +4,7 @@ Run as `drivers.py NAME MODEL SETTINGS`, in an environment where that library is
 A request has llama-server's fields. An answer is [tokens generated, text].
 """
 
+import itertools
 import json
 import sys
 import time
@@ -30,6 +31,54 @@ def llamabind(path: str, settings: dict[str, Any]) -> Run:
     ]
 
 
+def llamabind_context(path: str, settings: dict[str, Any]) -> Run:
+    """One step on an empty context, as llama-bench times it."""
+    import llamabind as lb
+
+    ctx = lb.Model(path).context(**settings)
+
+    def step(request: dict[str, Any]) -> Any:
+        ctx.memory.clear()
+        ctx.decode(request["prompt"])
+        return 0, ""
+
+    return lambda requests: list(map(step, requests))
+
+
+def llamabind_embedder(source: str, settings: dict[str, Any]) -> Run:
+    """For this and the next, a request is a text and an answer its vector."""
+    import llamabind as lb
+
+    embedder = lb.Embedder(source, **settings)
+    return lambda texts: embedder.embed(texts)
+
+
+def onnxruntime(name: str, settings: dict[str, Any]) -> Run:
+    import numpy as np
+    import onnxruntime as ort
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = settings["threads"]
+    session = ort.InferenceSession(hf_hub_download(name, settings["file"]), options)
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    tokenizer.no_padding()
+
+    def embed(texts: list[Any]) -> Any:
+        ids, rows = [e.ids for e in tokenizer.encode_batch(texts)], np.empty((len(texts), 384))
+        order = sorted(range(len(ids)), key=lambda i: len(ids[i]))  # the least padding
+        for start in range(0, len(order), settings["batch"]):
+            batch = order[start : start + settings["batch"]]
+            padded = np.array([ids[i] + [0] * (len(ids[batch[-1]]) - len(ids[i])) for i in batch])
+            mask = (padded != 0).astype(np.int64)
+            inputs = {"input_ids": padded, "attention_mask": mask, "token_type_ids": 0 * mask}
+            rows[batch] = (session.run(None, inputs)[0] * mask[..., None].astype("f4")).sum(1)
+        return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+    return embed
+
+
 def llama_cpp_python(path: str, settings: dict[str, Any]) -> Run:
     import llama_cpp
 
@@ -39,18 +88,22 @@ def llama_cpp_python(path: str, settings: dict[str, Any]) -> Run:
         llm.set_cache(llama_cpp.LlamaRAMCache())
 
     def answer(request: dict[str, Any]) -> Any:
-        options = {
-            "max_tokens": request["n_predict"],
-            "temperature": request.get("temperature", 0.8),
-        }
-        if request.get("ignore_eos"):
-            options["logit_bias"] = {0: -1e9, 2: -1e9}  # SmolLM2's two endings
+        count, temperature = request["n_predict"], request.get("temperature", 0.8)
+        if request.get("ignore_eos") and not cache:
+            # Its `logit_bias` is a Python callback over the whole vocabulary, which we do not pay for.
+            prompt = request["prompt"]
+            if isinstance(prompt, str):
+                prompt = llm.tokenize(prompt.encode(), special=True)
+            tokens = list(itertools.islice(llm.generate(prompt, temp=temperature), count))
+            return len(tokens), llm.detokenize(tokens).decode(errors="replace")
+        options = {"max_tokens": count, "temperature": temperature}
         if schema := request.get("json_schema"):
             options["grammar"] = llama_cpp.LlamaGrammar.from_json_schema(
                 json.dumps(schema), verbose=False
             )
         result = llm.create_completion(request["prompt"], **options)
-        return result["usage"]["completion_tokens"], result["choices"][0]["text"]
+        # An ending is not counted, though it is a token's work.
+        return max(1, result["usage"]["completion_tokens"]), result["choices"][0]["text"]
 
     return lambda requests: list(map(answer, requests))  # it takes one caller at a time
 
@@ -77,4 +130,5 @@ if __name__ == "__main__":
     for line in sys.stdin:
         began = time.perf_counter()
         answers = run(json.loads(line))
-        print("RESULT", json.dumps([time.perf_counter() - began, answers]), flush=True)
+        result = [time.perf_counter() - began, answers]
+        print("RESULT", json.dumps(result, default=lambda array: array.tolist()), flush=True)

@@ -1,62 +1,49 @@
-"""`Embedder` beside llama-server and sentence-transformers."""
+"""`Embedder` beside ONNX Runtime and llama-server."""
 
-import json
 import random
-import subprocess
+from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
-import llamabind as lb
-from benchmarks.contenders import llama_server
-from benchmarks.harness import PEERS, THREADS, compare, gguf, seconds
+import numpy as np
+
+from benchmarks.contenders import Library, llama_server
+from benchmarks.harness import THREADS, compare, gguf, seconds
 from benchmarks.texts import words
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-TORCH = f"""
-import json, sys, time, torch
-from sentence_transformers import SentenceTransformer
-torch.set_num_threads({THREADS})
-model = SentenceTransformer({MODEL!r}, device="cpu")
-for line in sys.stdin:
-    began = time.perf_counter()
-    model.encode(json.loads(line))
-    print(time.perf_counter() - began, flush=True)
-"""
-
-
-def sentences(count: int) -> list[str]:
-    return [words(random.Random(i).randint(8, 56), i) for i in range(count)]
+ours = partial(Library, "llamabind_embedder")
+onnx = partial(Library, "onnxruntime", "Xenova/all-MiniLM-L6-v2", threads=THREADS)
+REFERENCE = "ONNX Runtime, F32"
+CONTENDERS = {
+    "llamabind, Q8_0": partial(ours, f"{MODEL}:Q8_0"),
+    "llamabind, Q8_0, upstream's kernels": partial(ours, f"{MODEL}:Q8_0", kernels="upstream"),
+    "llamabind, its default type": partial(ours, MODEL),
+    "ONNX Runtime, int8, batches of 4": partial(onnx, file="onnx/model_quantized.onnx", batch=4),
+    "ONNX Runtime, int8, batches of 16": partial(onnx, file="onnx/model_quantized.onnx", batch=16),
+    REFERENCE: partial(onnx, file="onnx/model.onnx", batch=8),
+}
 
 
 def main() -> None:
-    texts, half = sentences(256), gguf(f"{MODEL}:F16")
-    python = PEERS.parents[1] / "reference" / "bin" / "python"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with (
-        lb.Embedder(MODEL) as default,
-        lb.Embedder(half) as same_file,
-        llama_server(half, "--embeddings") as server,
-        subprocess.Popen([python, "-c", TORCH], text=True, **pipes) as torch,
-    ):
+    texts: list[Any] = [words(random.Random(i).randint(8, 56), i) for i in range(256)]
+    vectors = {}
 
-        def reference() -> float:
-            print(json.dumps(texts), file=torch.stdin, flush=True)
-            return float(torch.stdout.readline())
+    def embed(name: str, library: Library) -> float:
+        cost, vectors[name] = library.run(texts)
+        return cost
 
+    with ExitStack() as stack:
         contenders = {
-            f"llamabind ({lb.inspect(default.model.path).quantization})": partial(
-                seconds, lambda: default.embed(texts)
-            ),
-            "llamabind, on llama-server's file": partial(seconds, lambda: same_file.embed(texts)),
-            "llama-server (F16)": partial(
-                seconds, lambda: server.post("/v1/embeddings", {"input": texts})
-            ),
-            "sentence-transformers": reference,
+            name: partial(embed, name, stack.enter_context(start()))
+            for name, start in CONTENDERS.items()
         }
-        compare("Embed 256 sentences", contenders)
-        for count in (500, 5000):
-            print(
-                f"  {count} sentences: {1000 * seconds(partial(default.embed, sentences(count))) / count:.2f} ms each"
-            )
+        server = stack.enter_context(llama_server(gguf(f"{MODEL}:Q8_0"), "--embeddings"))
+        post = partial(server.post, "/v1/embeddings", {"input": texts})
+        compare("Embed 256 sentences", {**contenders, "llama-server, Q8_0": partial(seconds, post)})
+    for name, rows in vectors.items():
+        cosines = np.multiply(rows, vectors[REFERENCE]).sum(axis=1)
+        print(f"  {name:<44} cosine to F32: mean {cosines.mean():.4f}, least {cosines.min():.4f}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ PEERS is a regular expression for the names of the peers to run, and ROUNDS how 
 import itertools
 import json
 import os
+import random
 import re
 import sys
 import time
@@ -14,7 +15,7 @@ from contextlib import ExitStack
 from difflib import SequenceMatcher
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from benchmarks import texts
 from benchmarks.contenders import Answers, Contender, Library, llama_server
@@ -24,6 +25,7 @@ from benchmarks.texts import ask, turn, words
 Requests = list[dict[str, Any]]
 Field = dict[str, Callable[[], Contender]]
 N_CTX = 8192
+T = TypeVar("T")
 
 
 def field(
@@ -48,7 +50,7 @@ def field(
     return contenders
 
 
-def entered(contenders: Field) -> Field:
+def entered(contenders: dict[str, T]) -> dict[str, T]:
     wanted = re.compile(f"llamabind.*|{os.environ.get('PEERS', '.*')}")
     return {name: start for name, start in contenders.items() if wanted.fullmatch(name)}
 
@@ -89,6 +91,12 @@ def race(
 
 def write(prompt: str, tokens: int, **options: Any) -> dict[str, Any]:
     return {"prompt": prompt, "n_predict": tokens, "ignore_eos": True, **options}
+
+
+def request(length: int, tokens: int, *seed: int) -> dict[str, Any]:
+    """A prompt of token ids, which any vocabulary has."""
+    prompt = random.Random(str(seed)).choices(range(1000, 4000), k=length)
+    return {"prompt": prompt, "n_predict": tokens, "ignore_eos": True}
 
 
 def one(model: Path) -> None:

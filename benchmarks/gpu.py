@@ -4,22 +4,15 @@ Prompts are token ids, so the model's weights may be random.
 """
 
 import os
-import random
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from benchmarks.contenders import Library, llama_server
-from benchmarks.engine import N_CTX, Field, race
+from benchmarks.engine import N_CTX, Field, race, request
 from benchmarks.harness import llama_bench
 
 PROMPT = int(os.environ.get("PROMPT_TOKENS", 2048))
-
-
-def request(length: int, tokens: int, *seed: int) -> dict[str, Any]:
-    prompt = random.Random(str(seed)).choices(range(1000, 4000), k=length)
-    return {"prompt": prompt, "n_predict": tokens, "ignore_eos": True}
 
 
 def field(model: Path) -> Field:

@@ -3,6 +3,7 @@
 import compileall
 import json
 import os
+import re
 import statistics
 import subprocess
 import time
@@ -10,18 +11,29 @@ from collections.abc import Callable
 from pathlib import Path
 
 import llamabind as lb
+from benchmarks import slices
 from llamabind.runtime.host import default_threads
 
-PEERS = Path(os.environ.get("PEERS_DIR") or Path(__file__).parents[1] / "build" / "peers" / "bin")
+BUILD = Path(__file__).parents[1] / "build"
+PEERS = Path(os.environ.get("PEERS_DIR") or BUILD / "peers" / "bin")
 ROUNDS = int(os.environ.get("ROUNDS", 6))
 SETTLE = 0.3  # seconds for which the last contender's threads may go on spinning
 THREADS = default_threads()
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAIN = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"
+PEER_PROGRAMS = PEERS.parents[1] / "bench-env" / "bin"
 
 compileall.compile_dir(Path(lb.__file__).parent, quiet=1)  # as pip does, and did for the peers
 
 
 def gguf(source: str) -> Path:
+    """The file of a model, or of one of the slices."""
+    if source in slices.SLICES:
+        path = BUILD / "slices" / f"{source}.gguf"
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            slices.write(path, slices.SLICES[source])
+        return path
     with lb.Model(source, vocab_only=True) as model:
         return model.path
 
@@ -33,11 +45,14 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def compare(
-    title: str, contenders: dict[str, Callable[[], float]], unit: str = "s"
+    title: str, contenders: dict[str, Callable[[], float]], unit: str = "s", *, once: bool = False
 ) -> dict[str, float]:
-    """Each contender returns its cost. Prints the medians, and each as a multiple of the first's."""
+    """Each contender returns its cost. Prints the medians, and each as a multiple of the first's.
+
+    Work that takes minutes is run `once`, with no round to warm up.
+    """
     costs: dict[str, list[float]] = {name: [] for name in contenders}
-    for round_ in range(ROUNDS + 1):
+    for round_ in [1] if once else range(ROUNDS + 1):
         for name in list(contenders)[:: 1 if round_ % 2 else -1]:
             time.sleep(SETTLE)
             cost = contenders[name]()
@@ -53,9 +68,22 @@ def compare(
     return medians
 
 
-def llama_bench(path: Path, *, prompt: int = 0, generate: int = 0, depth: int = 0) -> float:
-    """Seconds for one run, after llama-bench's own warm-up."""
-    sizes = ["-p", prompt, "-n", generate, "-d", depth, "-t", THREADS, "-r", 2]
+def llama_bench(path: Path, *, prompt: int = 0, generate: int = 0) -> float:
+    """Seconds for one run after llama-bench's own warm-up; for a small step, the median of five."""
+    sizes = ["-p", prompt, "-n", generate, "-t", THREADS, "-r", 5 if 0 < prompt < 64 else 1]
     command = [PEERS / "llama-bench", "-m", path, *map(str, sizes), "-o", "json"]
     [result] = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    return float(result["samples_ns"][-1]) / 1e9
+    return float(statistics.median(result["samples_ns"])) / 1e9
+
+
+def dasllama(path: Path, *, prompt: int = 0, generate: int = 0) -> float:
+    """The same for dasllama. It writes a copy of the model beside the file, so it is given a link."""
+    link = BUILD / "dasllama" / path.name
+    link.parent.mkdir(exist_ok=True)
+    if not link.exists():
+        link.symlink_to(path)
+    sizes = ["-p", prompt, "-n", generate, "-t", THREADS, "-r", 1]
+    command = [PEER_PROGRAMS / "dasllama-bench", "-m", link, *map(str, sizes), "-o", "md"]
+    output = subprocess.run(command, capture_output=True, check=True, text=True).stdout
+    [rate] = re.findall(r"\| +(?:pp|tg)\d+ +\| +([\d.]+)", output)
+    return (prompt + generate) / float(rate)
