@@ -22,21 +22,6 @@ namespace {
 // a quantized matrix turns NaN into 0.
 constexpr float max_trusted_scale = 8;
 
-// Without a pool, ggml starts and joins its threads for every graph.
-std::shared_ptr<ggml_threadpool> new_pool(int threads) {
-    // The pool lives in the CPU backend, which is a loadable module.
-    const auto cpu  = ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
-    const auto make = reinterpret_cast<decltype(ggml_threadpool_new) *>(ggml_backend_reg_get_proc_address(cpu, "ggml_threadpool_new"));
-    const auto free = reinterpret_cast<decltype(ggml_threadpool_free) *>(ggml_backend_reg_get_proc_address(cpu, "ggml_threadpool_free"));
-    auto params = ggml_threadpool_params_default(threads);
-#if defined(__x86_64__) || defined(_M_X64)
-    // Idle threads spin for about 5 ms a unit. This bridges two steps; the default holds the cores long after the last.
-    params.poll = 3;
-#endif
-    lb::require_threads(threads - 1);
-    return {make(&params), free};
-}
-
 // llama.cpp clears a row of logits for every sequence. Linux gives zeros back for the rows that get used.
 void release_logits([[maybe_unused]] const lb_context & context) {
 #ifdef __linux__
@@ -96,10 +81,26 @@ void check_finite(lb_context & context, const std::vector<int32_t> & rows, const
 
 } // namespace
 
+void lb_context::attach() {
+    if (pools.empty() || pools.back() != crew->pool()) {
+        pools.push_back(crew->pool());
+        llama_attach_threadpool(raw.get(), pools.back().get(), pools.back().get());
+        llama_set_n_threads(raw.get(), crew->size(), crew->size());
+    }
+}
+
 void lb_context::process() {
-    const lb::turn turn(llama_n_threads(raw.get()), cpus, stop);
+    const lb::turn turn(crew->size(), cpus, stop);
+    if (cpus) { // otherwise a GPU does the work
+        crew->begin();
+    }
+    attach();
     // Only the CPU backend stops within a graph.
     check(stop_requested(stop) ? 2 : llama_process(raw.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()));
+    pools.erase(pools.begin(), pools.end() - 1);
+    if (cpus) {
+        crew->end();
+    }
 }
 
 void lb_context::fail_not_finite() {
@@ -126,8 +127,8 @@ lb_context * lb_context_new(llama_model * model, llama_context_params params, in
             return nullptr;
         }
         lb::check_graph(context->raw.get(), params);
-        context->pool = partner ? partner->pool : new_pool(params.n_threads);
-        llama_attach_threadpool(context->raw.get(), context->pool.get(), context->pool.get());
+        context->crew = partner ? partner->crew : std::make_shared<lb::crew>(params.n_threads);
+        context->attach();
         context->batch.reset(llama_batch_ext_init(context->raw.get()), llama_batch_ext_free);
         context->stop        = stop;
         context->cpus        = cpus;

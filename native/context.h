@@ -3,12 +3,16 @@
 #include <memory>
 #include <vector>
 
+#include "crew.h"
 #include "guard.h"
 #include "llama-cpp.h"
 
 // Members are freed last to first, which is the order llama.cpp needs.
 struct lb_context {
-    std::shared_ptr<ggml_threadpool> pool;
+    std::shared_ptr<lb::crew> crew;
+    // The last is attached. ggml still touches the one before, in the first graph after a change.
+    std::vector<std::shared_ptr<ggml_threadpool>> pools;
+
     llama_context_ptr                raw;
     std::shared_ptr<llama_batch_ext> batch;
     int32_t *                        stop;
@@ -18,6 +22,8 @@ struct lb_context {
     std::vector<int32_t>             outputs; // the batch index of each output of the last step
     bool                             strong_adapters = false;
 
+    // Has llama.cpp use the threads that the crew has now.
+    void attach();
     // Runs the filled batch, or throws lb::failure.
     void process();
     // Clears what a step left in the cache that is not finite, and throws the lb::failure for it.

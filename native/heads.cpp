@@ -11,7 +11,10 @@ struct lb_heads {
     common_speculative_ptr driver;
     common_batch           batch;
 
-    lb::turn turn() const { return {llama_n_threads(own->raw.get()), own->cpus, own->stop}; }
+    lb::turn turn() const {
+        own->attach();
+        return {own->crew->size(), own->cpus, own->stop};
+    }
 };
 
 bool lb_has_heads(const llama_model * model) {

@@ -1,0 +1,195 @@
+#include "crew.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <string>
+
+#include "assertions.h"
+#include "ggml-cpp.h"
+#include "ggml-cpu.h"
+#include "guard.h"
+
+#ifdef __linux__
+#    include <sched.h>
+#    include <sys/syscall.h>
+#    include <unistd.h>
+#endif
+
+namespace {
+
+constexpr double verdict_seconds = 0.1;  // of computing, over which waits are averaged
+constexpr double lasting_seconds = 0.2;  // of contention; a caller's own short bursts must not shrink the crew
+constexpr double tolerated_loss  = 0.3;  // in cores
+constexpr double min_patience = 0.25, max_patience = 8;
+
+double seconds_since(lb::crew::clock::time_point then) {
+    return std::chrono::duration<double>(lb::crew::clock::now() - then).count();
+}
+
+// The pool lives in the CPU backend, which is a loadable module.
+template <class Function> Function * from_cpu_backend(const char * name) {
+    const auto cpu = ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
+    return reinterpret_cast<Function *>(ggml_backend_reg_get_proc_address(cpu, name));
+}
+
+// Without a pool, ggml starts and joins its threads for every graph.
+std::shared_ptr<ggml_threadpool> new_pool(int threads) {
+    auto params = ggml_threadpool_params_default(threads);
+#if defined(__x86_64__) || defined(_M_X64)
+    // Idle threads spin for about 5 ms a unit. This bridges two steps; the default holds the cores long after the last.
+    params.poll = 3;
+#endif
+    lb::require_threads(threads - 1);
+    return {from_cpu_backend<decltype(ggml_threadpool_new)>("ggml_threadpool_new")(&params),
+            from_cpu_backend<decltype(ggml_threadpool_free)>("ggml_threadpool_free")};
+}
+
+#ifdef __linux__
+
+long own_id() { return syscall(SYS_gettid); }
+
+// The seconds for which a thread has been ready to run, but without a core.
+double waits_of(long thread) {
+    unsigned long long nanoseconds = 0;
+    if (FILE * file = std::fopen(("/proc/self/task/" + std::to_string(thread) + "/schedstat").c_str(), "re")) {
+        nanoseconds = std::fscanf(file, "%*u %llu", &nanoseconds) == 1 ? nanoseconds : 0;
+        std::fclose(file);
+    }
+    return nanoseconds / 1e9;
+}
+
+// The seconds for which the cores that we may use have been idle.
+double idle_seconds() {
+    cpu_set_t  allowed;
+    const bool is_known = sched_getaffinity(0, sizeof(allowed), &allowed) == 0;
+    double     ticks    = 0;
+    if (FILE * file = std::fopen("/proc/stat", "re")) {
+        char line[256];
+        for (bool is_sum = true; std::fgets(line, sizeof(line), file) && line[0] == 'c'; is_sum = false) {
+            unsigned           cpu;
+            unsigned long long idle, on_disk;
+            if (!is_sum && std::sscanf(line, "cpu%u %*u %*u %*u %llu %llu", &cpu, &idle, &on_disk) == 3 &&
+                (!is_known || CPU_ISSET(cpu, &allowed))) {
+                ticks += double(idle + on_disk);
+            }
+        }
+        std::fclose(file);
+    }
+    return ticks / sysconf(_SC_CLK_TCK);
+}
+
+// ggml does not tell which threads a pool has, so each is asked by a graph of one op.
+std::vector<long> helper_ids(ggml_threadpool * pool, int threads) {
+    std::vector<long>      ids(threads);
+    const ggml_context_ptr ctx(ggml_init({ggml_tensor_overhead() + ggml_graph_overhead_custom(2, false) + 1024, nullptr, false}));
+    const ggml_custom_op_t note = [](ggml_tensor *, int ith, int, void * out) { static_cast<long *>(out)[ith] = own_id(); };
+    ggml_cgraph *          graph = ggml_new_graph_custom(ctx.get(), 2, false);
+    ggml_build_forward_expand(graph, ggml_custom_4d(ctx.get(), GGML_TYPE_F32, 1, 1, 1, 1, nullptr, 0, note, threads, ids.data()));
+    const ggml_backend_ptr cpu(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));
+    from_cpu_backend<void(ggml_backend_t, int)>("ggml_backend_set_n_threads")(cpu.get(), threads);
+    from_cpu_backend<void(ggml_backend_t, ggml_threadpool *)>("ggml_backend_cpu_set_threadpool")(cpu.get(), pool);
+    ggml_backend_graph_compute(cpu.get(), graph);
+    return {ids.begin() + 1, ids.end()}; // the first is whoever runs a step
+}
+
+#else
+
+long own_id() { return 0; }
+
+double waits_of(long) { return 0; }
+
+double idle_seconds() { return 0; }
+
+std::vector<long> helper_ids(ggml_threadpool *, int) { return {}; }
+
+#endif
+
+} // namespace
+
+namespace lb {
+
+crew::crew(int most) : most(most), threads(most), wanted(most), workers(new_pool(most)), patience(min_patience) {}
+
+// A pool cannot run with fewer threads than it has, since the others would spin between the graphs.
+void crew::resize(int count) {
+    try {
+        workers = new_pool(count);
+        threads = count;
+        helpers.clear();
+    } catch (const failure &) { // no thread can be started now
+        wanted = threads;
+    }
+    computed = caller_waited = contended_for = computed_since_look = 0;
+    looked_at   = clock::now();
+    idle_before = idle_seconds();
+}
+
+double crew::helper_waits() const {
+    double sum = 0;
+    for (const long id : helpers) {
+        sum += waits_of(id);
+    }
+    return sum;
+}
+
+void crew::grow_if_idle() {
+    const double passed = seconds_since(looked_at);
+    if (passed < patience) {
+        return;
+    }
+    const double idle = idle_seconds();
+    // While this crew rested, the cores that it already has were idle too.
+    const double resting = threads * std::max(0.0, 1 - computed_since_look / passed);
+    const int    spare   = int((idle - idle_before) / passed - resting + tolerated_loss);
+    looked_at            = clock::now();
+    idle_before          = idle;
+    computed_since_look  = 0;
+    // Some containers report no idle time, so now and then it just tries.
+    if (spare > 0 || seconds_since(grew_at) > 4 * max_patience) {
+        wanted  = std::min(most, threads + std::max(spare, 1));
+        grew_at = looked_at;
+    }
+}
+
+void crew::begin() {
+    if (wanted == threads && threads < most) {
+        grow_if_idle();
+    }
+    if (wanted != threads) {
+        resize(wanted);
+    }
+    if (threads > 1) {
+        if (helpers.empty()) {
+            helpers             = helper_ids(workers.get(), threads);
+            helper_waits_before = helper_waits();
+        }
+        caller_waits_before = waits_of(own_id());
+    }
+    step_began = clock::now();
+}
+
+void crew::end() {
+    const double seconds = seconds_since(step_began);
+    computed_since_look += seconds;
+    if (threads == 1) {
+        return;
+    }
+    computed += seconds;
+    caller_waited += waits_of(own_id()) - caller_waits_before;
+    if (computed < verdict_seconds) {
+        return;
+    }
+    const double waits = helper_waits();
+    const double lost  = (caller_waited + waits - helper_waits_before) / computed;
+    contended_for      = lost > tolerated_loss ? contended_for + computed : 0;
+    if (contended_for >= lasting_seconds) {
+        wanted = std::max(1, int(threads - lost + tolerated_loss / 2));
+        // Cores can look idle and still not be ours, as under a quota. So each failed try doubles the wait for the next.
+        patience = seconds_since(grew_at) < 2 ? std::min(max_patience, 2 * patience) : min_patience;
+        grew_at  = clock::now() - std::chrono::seconds(2);
+    }
+    helper_waits_before = waits;
+    computed = caller_waited = 0;
+}
+
+} // namespace lb

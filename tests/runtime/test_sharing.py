@@ -1,0 +1,39 @@
+"""A context's threads, beside other programs."""
+
+import os
+
+import pytest
+
+from llamabind.runtime import host
+from tests.support import SMOL, run_python
+
+pytestmark = pytest.mark.linux
+
+
+@pytest.mark.skipif(host.usable_cpus() < 2, reason="needs two cores")
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs the waits of threads")
+def test_they_give_way_and_come_back():
+    code = """
+    import subprocess
+    from llamabind.capi import lib
+
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    ctx = lb.Model(sys.argv[1], device="cpu").context(n_ctx=256, threads=2)
+
+    def run_until(threads):
+        deadline = time.monotonic() + 50
+        while lib.llama_n_threads(ctx._runner.raw) != threads:
+            assert time.monotonic() < deadline, f"it never had {threads}"
+            ctx.memory.clear()
+            ctx.decode([1000])
+        ctx.decode([2000])
+        return ctx.logits().argmax()
+
+    busy = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        alone = run_until(1)
+    finally:
+        busy.kill()
+    print(run_until(2) == alone)
+    """
+    assert run_python(code, f"{SMOL}:Q8_0") == "True"
