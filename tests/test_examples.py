@@ -4,6 +4,7 @@ import re
 import runpy
 import subprocess
 import sys
+import threading
 
 import httpx
 import pytest
@@ -18,6 +19,7 @@ from tests.support import (
     serving,
     skip_unless_served,
     until,
+    worker_of,
 )
 
 EXAMPLES = ROOT / "examples"
@@ -94,6 +96,23 @@ def test_the_service_frees_the_slot_of_a_client_that_leaves():
             assert next(response.iter_text())
         until(lambda: httpx.get(f"{url}/stats").json()["active"] == 0)
         assert httpx.get(f"{url}/stats").json()["completion_tokens"] < 50
+
+
+def test_the_service_notices_an_early_disconnect_and_ends_a_late_timeout(monkeypatch):
+    app = runpy.run_path(str(EXAMPLES / "fastapi_service.py"))["app"]
+    with serving(app) as url:
+        runner, allowed = worker_of(app.state.llm).runner, threading.Semaphore(0)
+        step = runner.step
+        monkeypatch.setattr(
+            runner, "step", lambda spans: allowed.acquire(timeout=30) and step(spans)
+        )
+        with pytest.raises(httpx.TimeoutException):
+            httpx.get(f"{url}/ask", params={"question": "Hi"}, timeout=0.5)
+        until(lambda: httpx.get(f"{url}/stats").json()["active"] == 0, patience=10)
+        allowed.release(4)
+        cut = httpx.get(f"{url}/ask", params={"question": "Tell a long story.", "seconds": 3})
+        assert cut.text.endswith("[The answer was cut short: DeadlineError]")
+        allowed.release(100)
 
 
 @pytest.mark.slow
