@@ -33,7 +33,7 @@ class Speculator:
         self.accepted = 0
         self._drafter, self._cache = drafter, cache
         self._n_outputs, self._undoable = runner.n_outputs, runner.undoable
-        self._rest = 0
+        self._n_batch, self._rest = runner.n_batch, 0
 
     def rest(self) -> None:
         """Drafts did not fit, or were in a step that failed."""
@@ -50,17 +50,18 @@ class Speculator:
     def drafts(self, plan: dict[Task, Slice]) -> dict[Task, Draft]:
         self._rest = max(0, self._rest - 1)
         self.planner.age()
-        if self._rest or not all(task.decoding and part.n_outputs for task, part in plan.items()):
+        streams = {task: part for task, part in plan.items() if task.decoding and part.n_outputs}
+        if self._rest or not streams:
             return {}
         drafts, pool = {}, self._cache.pool
         size = sum(part.end - part.start for part in plan.values())
-        expected = float(len(plan))  # tokens that the step should yield
-        rows = self._n_outputs - len(plan)
-        for task, part in plan.items():
+        expected = float(len(streams))  # tokens that the step should yield
+        rows = self._n_outputs - sum(max(1, part.n_outputs) for part in plan.values())
+        for task, part in streams.items():
             kind = None if task.checkpoints_due else self._drafter.kind(task)
             if kind is None:
                 continue
-            limit = max(0, min(rows, task.room - 1, self._drafter.longest))
+            limit = max(0, min(rows, self._n_batch - size, task.room - 1, self._drafter.longest))
             per_token = self._drafter.seconds_per_token
             length, gain = self.planner.length(kind, limit, size, expected, per_token)
             tokens = self._drafter.draft(task, length) if length else []

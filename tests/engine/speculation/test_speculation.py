@@ -4,8 +4,8 @@ import pytest
 
 import llamabind as lb
 from llamabind.engine.speculation.planner import Planner
-from tests.engine.schedule.test_cache import P, checked, start
-from tests.support import MEMORY_KINDS, tiny_path, worker_of
+from tests.engine.schedule.test_cache import P, checked, error_of, start
+from tests.support import MEMORY_KINDS, TOLERANCE, tiny_path, worker_of
 
 TEXT = "The keeper trimmed the lamp every evening and wrote the weather in a book. "
 CPU_COSTS = {1: 15, 2: 35, 4: 47, 8: 55, 16: 88, 32: 150}
@@ -105,3 +105,23 @@ def test_sampling_keeps_its_distribution(always, tiny):
 def test_a_draft_model_with_another_vocabulary_is_refused(quick):
     with pytest.raises(lb.InvalidInputError, match="another vocabulary"):
         lb.Engine(quick, n_ctx=256, speculate=tiny_path("llama"))
+
+
+@pytest.mark.parametrize("kind", MEMORY_KINDS)
+def test_drafting_goes_on_while_a_prompt_is_read(always, kind):
+    with lb.Model(tiny_path(kind)) as model, lb.Engine(model, speculate="ngram", n_batch=64) as llm:
+        runner, mixed = worker_of(llm).runner, []
+        step = runner.step
+
+        def watched(spans):
+            if len(spans) == 2 and max(span.n_outputs for span in spans) > 1:
+                mixed.append(spans)
+            return step(spans)
+
+        runner.step, short, long = watched, [5] * 8, [i % 100 for i in range(200)]
+        stream = llm.generate(short, max_tokens=200, logprobs=5, logit_bias={5: 50})
+        next(stream)
+        reading = llm.generate(long, max_tokens=1, logprobs=5)
+        assert error_of(model, long, reading.result()) < TOLERANCE
+        assert error_of(model, short, stream.result()) < TOLERANCE
+        assert mixed
