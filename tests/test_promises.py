@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 
 import llamabind as lb
+from llamabind.backend import statefile
+from llamabind.backend.settings import Settings
 from tests import checkpoints, public_api
 from tests.cli.test_commands import run
 from tests.support import ROOT
 
 FIXTURES = ROOT / "tests" / "fixtures"
+PREFIX_NAME = "v1-5820422fea0600b4-16294b0b5314e97d.prefix"
 
 
 def test_the_public_api_is_the_snapshot():
@@ -52,6 +55,17 @@ def test_a_version_1_cache_opens(model, tmp_path):
             llm.generate([1, 40, 50, 60], max_tokens=1, cache="ann").result().usage.cached_tokens
             == 3
         )
+
+
+def test_a_version_1_prefix_opens(model, tmp_path):
+    """Its name is for the pin that wrote it. Under another, it is only to be left alone."""
+    (folder := tmp_path / "cache").mkdir()
+    file = unpacked("prefix-v1", tmp_path).rename(folder / PREFIX_NAME)
+    is_current = statefile.peek(file)["engine"] == statefile.engine(Settings().cache_format())
+    with lb.Engine(model, cache_dir=folder) as llm:
+        result = llm.generate(range(1, 66), max_tokens=1, cache="ann").result()
+    assert result.usage.cached_tokens == (64 if is_current else 0)
+    assert file.exists()
 
 
 def test_batch_output_resumes(model, tmp_path):

@@ -277,6 +277,9 @@ class Runner:
         lib.llama_memory_seq_rm(self._memory, seq, start, end)
         lib.llama_memory_seq_add(self._memory, seq, end, -1, start - end)
 
+    def snapshot_size(self, seq: int) -> int:
+        return int(lib.llama_state_seq_get_size_ext(self.raw, seq, 0))
+
     def snapshot(self, seq: int, *, partial: bool = False) -> NDArray[np.uint8]:
         """A sequence's cache; with `partial`, only the part that a model which `forgets` overwrites."""
         flags = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
@@ -292,5 +295,6 @@ class Runner:
         pointer = ffi.from_buffer("uint8_t[]", data)
         if len(data) and lib.llama_state_seq_set_data_ext(self.raw, pointer, len(data), seq, flags):
             return True
+        native.sync_logs(logging.DEBUG)  # it finds no room, most often, and the caller makes some
         self.truncate(seq, 0)
         return False

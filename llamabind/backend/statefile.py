@@ -39,7 +39,8 @@ class State(NamedTuple):
     current: bool  # whether this engine, with these settings, can use the blobs
 
 
-def _engine(settings: object) -> str:
+def engine(settings: object) -> str:
+    """What must be equal for one engine to use another's blobs."""
     return json.dumps([_loader.build_info()["pin"], settings])
 
 
@@ -49,14 +50,13 @@ def write(
     settings: object,
     header: dict[str, Any],
     blobs: Sequence[Callable[[], Blob]],
+    mode: int = 0o666,
 ) -> None:
     """Blobs are asked for one at a time, to bound memory."""
-    text = json.dumps(
-        {"model": weights.fingerprint, "engine": _engine(settings), **header}
-    ).encode()
+    text = json.dumps({"model": weights.fingerprint, "engine": engine(settings), **header}).encode()
     digest = hashlib.sha256()
     try:
-        with replacing(path) as scratch, scratch.open("wb") as file:
+        with replacing(path, mode) as scratch, scratch.open("wb") as file:
 
             def put(data: Any) -> None:
                 digest.update(data)
@@ -83,11 +83,23 @@ def read(path: Path, weights: Weights, settings: object, kind: str) -> State:
     sequences = [checks.items("A saved sequence", tokens, "token ids") for tokens in listed]
     for tokens in sequences:  # in a cache, negative numbers stand for images
         checks.tokens(
-            [t for t in tokens if not (kind == "cache" and type(t) is int and t < 0)],
+            [t for t in tokens if not (kind != "context" and type(t) is int and t < 0)],
             weights.vocab.size,
         )
-    current = header.get("engine") == _engine(settings) and len(blobs) >= len(sequences)
+    current = header.get("engine") == engine(settings) and len(blobs) >= len(sequences)
     return State(header, sequences, blobs, current)
+
+
+def peek(path: Path) -> dict[str, Any]:
+    """The header alone, which no checksum has vouched for. Raises `ValueError` or `OSError`."""
+    try:
+        with path.open("rb") as file:
+            magic, version, size = _PRELUDE.unpack(file.read(_PRELUDE.size))
+            if (magic, version) != (MAGIC, VERSION) or size > MAX_HEADER_BYTES:
+                raise ValueError("it is not saved state of this version")
+            return dict(json.loads(file.read(size)))
+    except (TypeError, RecursionError, struct.error) as error:
+        raise ValueError(str(error)) from None
 
 
 def _parse(path: Path) -> tuple[dict[str, Any], list[Blob]]:

@@ -1,4 +1,4 @@
-"""What the command line needs of the libraries themselves."""
+"""Facts about the libraries themselves, and their RPC server."""
 
 import ctypes
 from pathlib import Path

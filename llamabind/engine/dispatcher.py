@@ -15,6 +15,7 @@ from llamabind import checks
 from llamabind.engine.reply import Reply
 from llamabind.engine.request import messages as message_checks
 from llamabind.engine.request import schemas
+from llamabind.engine.request.defaults import Defaults, Keywords
 from llamabind.engine.request.options import ChatOptions, GenerateOptions, Options
 from llamabind.engine.request.options import check as check_options
 from llamabind.engine.request.request import Request
@@ -36,15 +37,18 @@ class Facts(NamedTuple):
 class Dispatcher(abc.ABC):
     """Checks requests and takes them in. Any thread may call it."""
 
-    def __init__(self, life: Lifetime, facts: Facts, max_queue: int | None) -> None:
-        self.life, self.facts = life, facts
+    def __init__(
+        self, life: Lifetime, facts: Facts, max_queue: int | None, defaults: Defaults
+    ) -> None:
+        self.life, self.facts, self.defaults = life, facts, defaults
+        self._check_keywords(defaults.keywords)
         capacity = None if max_queue is None else facts.parallel + max_queue
         self._open = OpenReplies(life, capacity)
 
     def generate_request(
         self, prompt: str | Iterable[int], options: Mapping[str, Any], parse_special: bool = False
     ) -> Request:
-        checked = self._check(options, GenerateOptions)
+        options, checked = self._check(options, GenerateOptions)
         return Request(
             "generate",
             self.check_prompt(prompt),
@@ -54,7 +58,7 @@ class Dispatcher(abc.ABC):
         )
 
     def chat_request(self, messages: object, options: Mapping[str, Any]) -> Request:
-        checked = self._check(options, ChatOptions)
+        options, checked = self._check(options, ChatOptions)
         parse = schemas.parser(options.get("schema"))
         return Request("chat", message_checks.check(messages), checked, parse=parse)
 
@@ -68,9 +72,12 @@ class Dispatcher(abc.ABC):
             raise InvalidInputError("The prompt is empty. Give some text or tokens.")
         return checked
 
-    def _check(self, options: Mapping[str, Any], allowed: Any) -> Options:
+    def _check(self, options: Mapping[str, Any], allowed: Any) -> tuple[Keywords, Options]:
         self.life.check()
-        return check_options(options, allowed, self.facts.n_vocab, self.facts.adapters)
+        return self.defaults.apply(options, allowed, self._check_keywords)
+
+    def _check_keywords(self, keywords: Keywords) -> Options:
+        return check_options(keywords, self.facts.n_vocab, self.facts.adapters)
 
     def submit(self, request: Request, reply: Reply) -> None:
         """Start a request, whose status and output go to `reply`."""

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from typing_extensions import Unpack
 
@@ -22,12 +24,16 @@ from llamabind.engine.generation import Generation
 from llamabind.engine.prepare.preparer import Preparer
 from llamabind.engine.prepare.threads import PreparingThreads
 from llamabind.engine.reply import Reply, Status
+from llamabind.engine.request.defaults import Defaults
+from llamabind.engine.request.options import ChatOptions
 from llamabind.engine.request.request import Request
 from llamabind.engine.results import Stats
 from llamabind.engine.schedule.cache import Slot
 from llamabind.engine.speculation import setup as speculation
 from llamabind.engine.tasks import persistence
 from llamabind.engine.tasks.score import ScoreTask
+from llamabind.engine.tiers.limits import TierLimits
+from llamabind.engine.tiers.saved import MIN_TOKENS
 from llamabind.engine.worker import Worker
 from llamabind.errors import InvalidInputError
 from llamabind.files.header import Header
@@ -35,8 +41,10 @@ from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Source
 from llamabind.runtime import native
 from llamabind.runtime.lifetime import Lifetime
+from llamabind.tokens import distinct_cells
 
 MAX_TEMPLATE_BYTES = 1 << 20
+_HITS = ("pool_hits", "ram_hits", "disk_hits")
 
 
 @also_takes(Model)
@@ -58,6 +66,11 @@ class Engine(Frontend):
         rope_scaling: A `RopeScaling`, to run past the trained length.
         n_batch: The most tokens in one step, from 32. Prompts get 2,048 on a GPU and 512 on the CPU.
         n_ubatch: Tokens in one pass over the weights, from 32. The default is 512.
+        cache_ram: Bytes of RAM for prefixes that leave the pool; 0 keeps none. The default is a
+            quarter of what is free, up to 8 GiB. It is taken only as it fills.
+        cache_dir: A folder in which prefixes outlast the process. Processes may share it.
+        cache_disk: Bytes that the prefixes in that folder may take. The default is 16 GiB.
+        defaults: Keywords of `chat`, for every request that does not set or contradict them.
     """
 
     def __init__(
@@ -75,6 +88,10 @@ class Engine(Frontend):
         rope_scaling: RopeScaling | None = None,
         n_batch: int | None = None,
         n_ubatch: int | None = None,
+        cache_ram: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_disk: int | None = None,
+        defaults: ChatOptions | Mapping[str, Any] | None = None,
         **load: Unpack[LoadOptions],
     ) -> None:
         settings = Settings(
@@ -89,10 +106,14 @@ class Engine(Frontend):
             checks.path("speculate", speculate)
         if chat_template is not None:
             _check_template(chat_template)
+        tiers = TierLimits.checked(cache_ram, cache_dir, cache_disk)
+        shared = Defaults(defaults)
         if speculate == "mtp" and not isinstance(model_or_source, Model):
             load.setdefault("mtp", True)
         draft = speculation.find_draft(speculate, check_progress(load.get("progress")))
-        setup = _Setup(settings, max_parallel, max_queue, chat_template, speculate, draft)
+        setup = _Setup(
+            settings, max_parallel, max_queue, chat_template, speculate, draft, tiers, shared
+        )
 
         demand = Demand(setup.settings_for, draft, heads=speculate == "mtp")
         loaded = load_for("Engine", model_or_source, load, demand)
@@ -115,6 +136,8 @@ class _Setup(NamedTuple):
     chat_template: str | None
     speculate: Source | None
     draft: list[Header]
+    tiers: TierLimits
+    defaults: Defaults
 
     def sequences(self, traits: Traits) -> sizes.Sequences:
         return sizes.divide_sequences(traits, self.max_parallel, self.settings.n_batch)
@@ -141,12 +164,15 @@ class LocalDispatcher(Dispatcher):
             drafter = speculation.drafter(setup.speculate, setup.draft, life, runner, settings)
         name, adapters = weights.headers[0].path.name, list(weights.adapters.ids)
         facts = Facts(name, weights.vocab.size, runner.n_ctx, adapters, sequences.parallel)
-        super().__init__(life, facts, setup.max_queue)
+        super().__init__(life, facts, setup.max_queue, setup.defaults)
 
         self._settings, self._vocab = settings, weights.vocab
         self.preparer = Preparer(runner, setup.chat_template)
         steps = sizes.step_sizes(runner, settings)
-        self.worker = Worker(life, runner, sequences.parallel, sequences.scratch, drafter, steps)
+        ram, self._disk = setup.tiers.open(weights, settings)
+        self.worker = Worker(
+            life, runner, sequences.parallel, sequences.scratch, drafter, steps, ram, self._disk
+        )
         self.worker.start()
         # A preparation needs only the model, and `close` does not wait for a slow one.
         preparing = Lifetime("Engine", loaded.model_life)
@@ -166,6 +192,8 @@ class LocalDispatcher(Dispatcher):
     def _prepare(self, request: Request, reply: Reply) -> None:
         try:
             if not reply.done and (task := self.preparer.prepare(request, reply)):
+                if self._disk and len(task.tokens) > MIN_TOKENS and not task.scope.private:
+                    self._disk.refresh()
                 self.worker.submit(task)
         except BaseException as error:  # a panic in llguidance is no Exception
             reply.fail(error)
@@ -177,9 +205,15 @@ class LocalDispatcher(Dispatcher):
         replies, worker = self._open.list(), self.worker
         active = sum(reply.status is Status.RUNNING for reply in replies)
         names = ("requests", "cache_hits", "prompt_tokens", "cached_tokens", "completion_tokens")
-        totals = {name: worker.totals[name] for name in names}
+        totals = {name: worker.totals[name] for name in (*names, *_HITS)}
         return Stats(
-            len(replies) - active, active, **totals, tokens_per_second=worker.tokens_per_second
+            len(replies) - active,
+            active,
+            **totals,
+            tokens_per_second=worker.tokens_per_second,
+            pool_tokens=distinct_cells(list(slot.tokens) for slot in worker.cache.slots),
+            ram_bytes=worker.mover.ram.size,
+            disk_bytes=self._disk.size if self._disk else 0,
         )
 
     def save_cache(self, path: Path) -> None:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from llamabind.engine.results import Chunk, FinishReason, Result, ToolCall, Usage
+from llamabind.engine.results import Chunk, FinishReason, Result, Timings, ToolCall, Usage
 from llamabind.errors import CancelledError, DeadlineError
 
 HAND_OVER_SECONDS = 0.5  # how long the output of a stopped request may take to arrive
@@ -48,7 +48,11 @@ class Reply:
         self.usage = Usage()
         self.error: BaseException | None = None
         self.ending: dict[str, Any] = {}
-        self.deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._made_at = time.monotonic()
+        self.began_at: float | None = None  # when it first ran
+        self.first_token_at: float | None = None
+        self._ended_at: float | None = None
+        self.deadline = math.inf if timeout is None else self._made_at + timeout
         self.streaming = False  # whether anyone reads the chunks
         self.needs_validation = (
             False  # whether its schema is left to a grammar that may drop keywords
@@ -74,6 +78,10 @@ class Reply:
             allowed = status in _TRANSITIONS[self.status]
             if allowed:
                 self.status = status
+                if status is Status.RUNNING and self.began_at is None:
+                    self.began_at = time.monotonic()
+                elif status is Status.ENDED:
+                    self._ended_at = time.monotonic()
             return allowed
 
     def watch(self, wake: Callable[[], object], chunks_seen: int | None = None) -> None:
@@ -156,8 +164,16 @@ class Reply:
             logprobs=tuple(logprob for chunk in self.chunks for logprob in chunk.logprobs),
             usage=dataclasses.replace(self.usage, completion_tokens=len(tokens)),
             seed=self._seed,
+            timings=self._timings(len(tokens)),
             **{"finish_reason": None, **self.ending},
         )
+
+    def _timings(self, n_tokens: int) -> Timings:
+        end = self._ended_at or time.monotonic()
+        first = min(end, self.first_token_at or end)
+        began = min(first, self.began_at or first)
+        rate = max(0, n_tokens - 1) / (end - first) if end > first else 0.0
+        return Timings(began - self._made_at, first - began, end - first, end - self._made_at, rate)
 
     def tool_calls(self) -> tuple[ToolCall, ...]:
         """The calls whose arguments are whole."""

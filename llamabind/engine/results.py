@@ -1,7 +1,7 @@
 """The frozen values that an engine returns."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -54,12 +54,31 @@ class Chunk:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Token counts. `cached_tokens` are those of the prompt that were not evaluated again."""
+    """Token counts. `cached_tokens` are those of the prompt that were not evaluated again, and
+    `reasoning_tokens` those of the completion that were reasoning."""
 
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
     dropped_messages: int = 0
+    reasoning_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        """Those of the prompt and of the completion."""
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    """Seconds: until the engine took the request up, from there to the first token, and from there
+    to the end. `tokens_per_second` is the rate of the tokens after the first."""
+
+    queued: float = 0.0
+    prompt: float = 0.0
+    generation: float = 0.0
+    total: float = 0.0
+    tokens_per_second: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +96,7 @@ class Result:
     stop: str | None = None  # the stop string that ended it
     parsed: Any = None
     choice_probs: dict[str, float] | None = None
+    timings: Timings = field(default=Timings(), compare=False)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -106,3 +126,20 @@ class Stats:
     cached_tokens: int
     completion_tokens: int
     tokens_per_second: float  # generated, over the last steps
+    pool_tokens: int = 0  # what each tier of the prefix cache holds
+    ram_bytes: int = 0
+    disk_bytes: int = 0
+    pool_hits: int = 0  # `cache_hits`, by the tier that had the prefix
+    ram_hits: int = 0
+    disk_hits: int = 0
+
+
+def _unpickle(value: Any, state: list[Any]) -> None:
+    """An earlier release's pickle lacks the later fields."""
+    for index, each in enumerate(fields(value)):
+        assert index < len(state) or each.default is not MISSING
+        object.__setattr__(value, each.name, state[index] if index < len(state) else each.default)
+
+
+for _kind in (Usage, Result, Stats):
+    setattr(_kind, "__setstate__", _unpickle)  # noqa: B010

@@ -2,12 +2,15 @@
 
 from typing import NamedTuple
 
+from llamabind.backend import system
 from llamabind.backend.offload import Traits
 from llamabind.backend.runner import Runner
 from llamabind.backend.settings import MAX_SEQUENCES, Settings
 from llamabind.engine.schedule.scheduler import CPU_STEPS, StepSizes
 
 MIN_BATCH = 32  # a pass must hold a token with its longest draft
+MIXED_CELLS = 1024  # about where attending to them costs a prompt as much as a step of its own
+_OUR_CACHES = ("f16", "q8_0", "q4_0")  # those that native/kernels reads
 
 
 class Sequences(NamedTuple):
@@ -35,4 +38,6 @@ def step_sizes(runner: Runner, settings: Settings) -> StepSizes:
     if runner.weights.placement.gpus:
         return StepSizes(runner.n_batch, runner.n_ubatch)
     alone = settings.n_batch or max(CPU_STEPS.alone, runner.n_ubatch)
-    return StepSizes(alone, min(alone, CPU_STEPS.beside_streams))
+    has_kernel = system.kernels() != "upstream" and settings.kv_type in _OUR_CACHES
+    apart = has_kernel and settings.flash_attention is not False  # each token reads its own cells
+    return StepSizes(alone, min(alone, CPU_STEPS.beside_streams), None if apart else MIXED_CELLS)

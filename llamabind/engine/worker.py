@@ -1,5 +1,6 @@
 """The one thread that runs the model. Each `step` schedules, runs and records."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -20,6 +21,9 @@ from llamabind.engine.schedule.scheduler import (
 from llamabind.engine.speculation.drafters import Drafter
 from llamabind.engine.speculation.speculator import Draft, Speculator
 from llamabind.engine.tasks.task import Outcome, Task
+from llamabind.engine.tiers.disk import Disk
+from llamabind.engine.tiers.mover import Mover
+from llamabind.engine.tiers.ram import Ram
 from llamabind.errors import ClosedError, ContextOverflowError, NativeError
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import Future, refuse_deadlock, start_thread
@@ -39,12 +43,16 @@ class Worker:
         n_scratch: int,
         drafter: Drafter | None,
         steps: StepSizes,
+        ram: Ram,
+        disk: Disk | None,
     ) -> None:
         self.runner, self._steps = runner, steps
         self.cache = Cache(drafter.pool(runner) if drafter else runner, n_scratch)
         self.scheduler: Scheduler[Task] = Scheduler(
             self.cache, runner.n_ctx, max_parallel, runner.n_batch, runner.n_outputs
         )
+        self.mover = Mover(self.cache, runner, ram, disk)
+        self.scheduler.recall = self.mover.recall
         self.speculator = Speculator(drafter, self.cache, runner) if drafter else None
         self.totals: Counter[str] = Counter()
         self.thread: int | None = None
@@ -57,7 +65,10 @@ class Worker:
     # For any thread.
 
     def start(self) -> None:
-        self._life.on_close.append(lambda: self._inbox.put(lambda: None))  # wakes an idle worker
+        wake = functools.partial(self._inbox.put, lambda: None)
+        self._life.on_close.append(wake)
+        if self.mover.disk:
+            self.mover.disk.wake = wake
         self.thread = start_thread("engine", self._run).ident
 
     def submit(self, task: Task) -> None:
@@ -110,16 +121,22 @@ class Worker:
             self._life.close(wait=False)
 
     def _loop(self) -> None:
-        while not self._life.closed:
-            if self.scheduler.active or self.scheduler.waiting:
-                self.step()
-            else:
-                self._inbox.get()()
+        with self.mover:
+            while not self._life.closed:
+                self.mover.back_up()
+                if self.scheduler.active or self.scheduler.waiting:
+                    self.step()
+                else:
+                    self.mover.rest()
+                    self._inbox.get()()
 
     def step(self) -> None:
         began = time.monotonic()
         plan, draws = self._schedule(began)
         if not plan:
+            if self.mover.disk and self.mover.disk.is_reading:
+                with contextlib.suppress(queue.Empty):
+                    self._inbox.get(timeout=0.05)()  # not for long: a request may be cancelled
             return
         drafts = self.speculator.drafts(plan) if self.speculator else {}
         drawn = self._evaluate(plan, draws, drafts)
@@ -143,7 +160,8 @@ class Worker:
             self._inbox.get()()
         self._admit(now)
         streams = any(task.decoding and task.reply.streaming for task in self.scheduler.active)
-        plan = self.scheduler.plan(self._steps.beside_streams if streams else self._steps.alone)
+        size = self._steps.beside_streams if streams else self._steps.alone
+        plan = self.scheduler.plan(size, self._steps.mixed_cells)
         draws = {}
         for task, part in list(plan.items()):
             self._count(task)
@@ -220,9 +238,10 @@ class Worker:
             spans.append(Span(task.seq, task.position(start), tokens, rows, draws[task]))
         began = time.perf_counter()
         drawn = self.runner.step(spans)
+        seconds = time.perf_counter() - began
+        self.mover.note_step(sum(len(span.tokens) for span in spans), seconds)
         if self.speculator:
-            decoding = all(task.decoding for task in plan)
-            self.speculator.follow(spans, time.perf_counter() - began, decoding)
+            self.speculator.follow(spans, seconds, all(task.decoding for task in plan))
         return drawn
 
     def _run_block(self, task: Task, part: Slice) -> None:
@@ -315,7 +334,7 @@ class Worker:
         task.reply.usage = dataclasses.replace(usage, cached_tokens=cached)
         self.totals.update(requests=1, prompt_tokens=usage.prompt_tokens, cached_tokens=cached)
         if cached:
-            self.totals["cache_hits"] += 1
+            self.totals.update(["cache_hits", f"{task.tier}_hits"])
 
     def _collect(self, task: Task) -> int:
         generated, task.generated = task.generated, 0

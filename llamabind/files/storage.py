@@ -2,10 +2,13 @@
 
 import hashlib
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+SCRATCH_NAME = re.compile(r"\.llamabind-[0-9a-f]{16}\.tmp")
 
 
 def cache_path(kind: str, label: str, *key: object) -> Path:
@@ -28,13 +31,13 @@ def scratch_beside(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
     """Yield a path to write; it takes the place of `path` only if the block succeeds."""
     path = Path(os.path.realpath(path))  # write through a symlink
     if path.exists() and not path.is_file():
         raise OSError(f"{path} is not a regular file")
     with scratch_beside(path) as scratch:
-        scratch.touch(path.stat().st_mode & 0o777 | 0o600 if path.exists() else 0o666)
+        scratch.touch(path.stat().st_mode & 0o777 | 0o600 if path.exists() else mode)
         yield scratch
         with scratch.open("r+b") as written:
             os.fsync(written.fileno())

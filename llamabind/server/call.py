@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import secrets
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -58,11 +57,17 @@ class Call:
     """What a route's handler works with. All that it holds is released when the request ends."""
 
     def __init__(
-        self, service: Service, scope: str | bool, fields: Fields, size: int, cleanup: ExitStack
+        self,
+        service: Service,
+        call_id: str,
+        scope: str | bool,
+        fields: Fields,
+        size: int,
+        cleanup: ExitStack,
     ) -> None:
         self.fields, self._size = fields, size  # of the body, in bytes
         self.name: str = self.fields.take("model", str, REQUIRED)
-        self.id, self.created = secrets.token_hex(12), int(time.time())
+        self.id, self.created = call_id, int(time.time())
         self._service, self._scope, self._cleanup = service, scope, cleanup
         self._entry = service.models.find(self.name)
         self._began = time.monotonic()
@@ -124,17 +129,17 @@ class Call:
                 f"The body's size times n is over the limit of {MAX_COPIED_BYTES:,} bytes.",
                 "request_too_large",
             )
-        seed = options.get("seed")
-        seeds = [None if seed is None else (seed + i) % 2**64 for i in range(n)]
+        dispatcher = dispatcher_of(engine)
+        # A key's own scope comes before the operator's, unless that turns the cache off.
+        if self._scope is not True and dispatcher.defaults.keywords.get("cache") is not False:
+            options = options | {"cache": self._scope}
 
         def check_and_start() -> None:
-            for request in _check(
-                dispatcher_of(engine), method, prompts, options | {"cache": self._scope}
-            ):
-                for own_seed in seeds:
+            for request in _check(dispatcher, method, prompts, dict(options)):
+                for index in range(n):
                     if self._ended:
                         return
-                    self._adopt(start(engine, request.with_seed(own_seed)))
+                    self._adopt(start(engine, request.variant(index)))
 
         self._cleanup.callback(self._end)
         # Checking these can be slow however few bytes they take.
@@ -181,4 +186,10 @@ def _check(
         return [dispatcher.chat_request(messages, options)]
     parse_special = options.pop("parse_special", False)
     first = dispatcher.generate_request(prompts[0], options, parse_special)
-    return [first, *(replace(first, prompt=dispatcher.check_prompt(p)) for p in prompts[1:])]
+    seeded = "seed" in options | dispatcher.defaults.keywords
+    return [first] + [
+        replace(first, prompt=dispatcher.check_prompt(prompt)).variant(
+            0 if seeded else MAX_GENERATIONS * i
+        )
+        for i, prompt in enumerate(prompts[1:], 1)
+    ]

@@ -1,6 +1,7 @@
 """One request over ASGI: the key, the body, the handler and the answer, cut short if the client goes."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import ExitStack
@@ -17,6 +18,7 @@ from llamabind.server.problems import Problem
 
 T = TypeVar("T")
 _WRITE_BYTES = 1 << 20  # at a time, since each layer below copies what it is given
+_ID_HEADERS = ("x-request-id", "request-id")  # where OpenAI's and Anthropic's clients look
 _LONGEST_RUN = 0.005  # seconds that one stream keeps the event loop
 
 
@@ -37,6 +39,7 @@ class Exchange:
     def __init__(self, endpoint: Endpoint, headers: Headers, receive: Receive, send: Send) -> None:
         self._endpoint, self._service = endpoint, endpoint.service
         self._headers, self._receive, self._send = headers, receive, send
+        self._id = secrets.token_hex(12)
         self._status = 0  # until the response starts
         self._watcher: asyncio.Task[None] | None = None
 
@@ -67,7 +70,7 @@ class Exchange:
             else:
                 await self._write(b"")
         except Exception as error:
-            problem = problems.from_error(error)
+            problem = problems.from_error(error, f"req_{self._id}")
             if not self._status:
                 await self._json(problem.status, problem.body(anthropic), problem.headers)
             elif not isinstance(error, OSError):  # which is how ASGI says that the client has gone
@@ -78,7 +81,7 @@ class Exchange:
         data = await self._body()
         self._watcher = asyncio.ensure_future(self._cancel_on_disconnect())
         fields = await self._service.threads.convert(len(data), lambda: Fields(parse(data)))
-        return Call(self._service, scope, fields, len(data), cleanup)
+        return Call(self._service, self._id, scope, fields, len(data), cleanup)
 
     async def _stream(self, events: AsyncIterator[str]) -> None:
         pause_at = time.monotonic() + _LONGEST_RUN
@@ -126,6 +129,7 @@ class Exchange:
 
     async def _begin(self, status: int, headers: dict[str, str]) -> None:
         self._status = status
+        headers = headers | dict.fromkeys(_ID_HEADERS, f"req_{self._id}")
         pairs = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 

@@ -43,7 +43,7 @@ class Problem(Exception):
         }
 
 
-def from_error(error: BaseException) -> Problem:
+def from_error(error: BaseException, request_id: str) -> Problem:
     if isinstance(error, Problem):
         return error
     if isinstance(error, lb.InvalidInputError):
@@ -52,7 +52,7 @@ def from_error(error: BaseException) -> Problem:
     if isinstance(error, lb.OverloadedError):
         return Problem(429, str(error), "overloaded")
     # The rest can name paths and quote logs, which are the operator's to read.
-    logging.getLogger("llamabind.server").error("A request failed", exc_info=error)
+    logging.getLogger("llamabind.server").error("Request %s failed", request_id, exc_info=error)
     passing = isinstance(error, lb.WorkerCrashedError | lb.ClosedError)
     return Problem(
         503 if passing else 500,

@@ -178,7 +178,7 @@ def test_slow_preparations_hold_up_neither_others_nor_close(monkeypatch):
     llm = lb.Engine(tiny_path("llama"))
     life, request = llm.model._life, frontend.dispatcher_of(llm).generate_request([9], {})
     late = llm.generate([9], timeout=0.2)
-    copies = [frontend.start(llm, request.with_seed(seed)).generation for seed in range(64)]
+    copies = [frontend.start(llm, request.variant(seed)).generation for seed in range(64)]
     assert llm.generate([1], max_tokens=1).result().tokens
     with pytest.raises(lb.DeadlineError):
         late.result()

@@ -6,6 +6,7 @@ within one. Whatever happens to the others, each answer must be a lone fresh con
 
 import contextlib
 import time
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ from hypothesis.stateful import (
 
 import llamabind as lb
 from llamabind.engine.speculation.planner import Planner
+from llamabind.engine.tiers import mover
+from llamabind.engine.tiers.saved import Speed
 from tests.engine.schedule.test_cache import error_of
 from tests.engine.test_harm import Interposer
 from tests.support import (
@@ -79,13 +82,20 @@ class Requests(RuleBasedStateMachine):
         n_ctx=st.sampled_from([2048, 512]),
         parallel=st.sampled_from([4, 2, 6]),
         drafts=st.sampled_from([None, "ngram", "model"]),
+        tiers=st.sampled_from(["ram", "disk", "both", "none"]),
         seed=ANY,
     )
-    def begin(self, n_ctx, parallel, drafts, seed):
+    def begin(self, n_ctx, parallel, drafts, tiers, seed):
         self.random = np.random.default_rng(seed)
         speculate = self.model.path if drafts == "model" else drafts
         self.llm = lb.Engine(
-            self.model, n_ctx=n_ctx, max_parallel=parallel, speculate=speculate, threads=1
+            self.model,
+            n_ctx=n_ctx,
+            max_parallel=parallel,
+            speculate=speculate,
+            threads=1,
+            cache_ram=None if tiers in ("ram", "both") else 0,
+            cache_dir=self.folder / "prefixes" if tiers in ("disk", "both") else None,
         )
         self.gate = Gate(worker_of(self.llm).runner)
         self.interposer = Interposer(worker_of(self.llm).runner)
@@ -102,6 +112,9 @@ class Requests(RuleBasedStateMachine):
         if self.llm:
             try:
                 self.continue_what_is_cached()
+                self.return_to_what_was_pushed_out()
+                stats = self.llm.stats()
+                self.compared.update(ram=stats.ram_hits, disk=stats.disk_hits)
             finally:
                 self.gate.open = True
                 self.llm.close()
@@ -200,6 +213,15 @@ class Requests(RuleBasedStateMachine):
             self.llm.save_cache(self.folder / "cache")
             self.llm.load_cache(self.folder / "cache")
 
+    @rule()
+    def return_to_what_was_pushed_out(self):
+        self.rest()
+        worker, held = worker_of(self.llm), self.cached()
+        worker.call(lambda: list(iter(worker.cache.evict, False)))
+        for tokens, scope in list(held.values())[:3]:
+            self.resume(tokens, scope, more=2)
+        self.rest()
+
     def continue_what_is_cached(self):
         """Damage to an idle sequence shows only when it is used again."""
         self.rest()
@@ -266,7 +288,7 @@ class Requests(RuleBasedStateMachine):
         assert result.tokens[: len(streamed)] == streamed
         if result.tokens:
             assert error_of(self.model, asked.prompt, result) < TOLERANCE
-            self.compared.append(len(result.tokens))
+            self.compared["answers"] += 1
         if result.finish_reason and asked.options["cache"] and asked.chat is not None:
             self.chats[asked.chat] = [*asked.prompt, *result.tokens]
 
@@ -284,7 +306,9 @@ class Requests(RuleBasedStateMachine):
 def run_machine(kind, folder, monkeypatch, examples, steps, **load):
     monkeypatch.setattr(Planner, "length", lambda self, kind, limit, *_: (min(limit, 3), 1.0))
     adapter = random_adapter(folder / "a.gguf", tiny_path(kind), "attn_v|ffn_up|ssm_in", 1e20)
-    compared = []
+    monkeypatch.setattr(Speed, "seconds", lambda self, size: 0.0)
+    monkeypatch.setattr(mover, "MIN_ON_DISK", 16)
+    compared = Counter()
     with lb.Model(tiny_path(kind), adapters={"overflowing": adapter}, **load) as model:
         run_state_machine_as_test(
             lambda: Requests(model, folder, compared),
@@ -293,7 +317,8 @@ def run_machine(kind, folder, monkeypatch, examples, steps, **load):
                 max_examples=examples, stateful_step_count=steps, phases=[Phase.generate]
             ),
         )
-    assert len(compared) > 10 * examples
+    assert compared["answers"] > 10 * examples
+    assert compared["ram"] > 0 < compared["disk"]
 
 
 @pytest.mark.parametrize("kind", MEMORY_KINDS)

@@ -4,6 +4,7 @@ import faulthandler
 import functools
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -49,7 +50,8 @@ class Relay(Reply):
 
     def _send_end(self) -> None:
         self._flush()
-        self._send("end", self.error, self.ending, self.usage, self.needs_validation)
+        moments = self.began_at, self.first_token_at
+        self._send("end", self.error, self.ending, self.usage, self.needs_validation, moments)
 
 
 class _LogRelay(logging.Handler):
@@ -66,6 +68,16 @@ def _exit_with(parent: int) -> None:
     while sys.platform == "win32" or os.getppid() == parent:
         time.sleep(0.2)
     os._exit(0)
+
+
+def _close_and_exit(engine: Engine, *signal_and_frame: object) -> None:
+    """Closing writes the cache. It is left to a thread, since this one may hold a lock."""
+
+    def close() -> None:
+        engine.close()
+        os._exit(0)
+
+    start_thread("close", close)
 
 
 def _answer_call(send: Send, dispatcher: Dispatcher, method: str, arguments: tuple[Any]) -> None:
@@ -123,6 +135,8 @@ def main() -> None:
     except Exception as error:
         send(0, "error", error)
         return
+    if options.get("cache_dir") is not None:
+        signal.signal(signal.SIGTERM, functools.partial(_close_and_exit, engine))
     dispatcher = dispatcher_of(engine)
     send(0, "result", dispatcher.facts)
     _serve(incoming, send, dispatcher)

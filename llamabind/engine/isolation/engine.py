@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,15 @@ from llamabind.engine.frontend import Frontend
 from llamabind.engine.isolation import wire
 from llamabind.engine.isolation.supervisor import Supervisor
 from llamabind.engine.reply import Reply
+from llamabind.engine.request.defaults import Defaults
+from llamabind.engine.request.options import ChatOptions
 from llamabind.engine.request.request import Request
 from llamabind.engine.results import Stats
 from llamabind.errors import BackendError, CancelledError, DeadlineError, WorkerCrashedError
 from llamabind.files.source import Source
 from llamabind.runtime.lifetime import Lifetime
+
+_SECONDS_TO_WRITE = 60  # for a child that is being closed to fill its `cache_dir`
 
 
 class EngineOptions(LoadOptions, total=False):
@@ -41,6 +46,10 @@ class EngineOptions(LoadOptions, total=False):
     rope_scaling: RopeScaling | None
     n_batch: int | None
     n_ubatch: int | None
+    cache_ram: int | None
+    cache_dir: str | os.PathLike[str] | None
+    cache_disk: int | None
+    defaults: ChatOptions | Mapping[str, Any] | None
 
 
 @also_takes(Engine)
@@ -61,6 +70,7 @@ class IsolatedEngine(Frontend):
             raise BackendError("A frozen program has no Python to start. Use an Engine.")
         max_queue = options.pop("max_queue", None)
         max_queue = None if max_queue is None else checks.integer("max_queue", max_queue)
+        defaults = Defaults(options.pop("defaults", None))  # they stay here, with their types
         if options.get("progress") is None:
             options["progress"] = bool(sys.stderr and sys.stderr.isatty())
         level = logging.getLogger("llamabind.native").getEffectiveLevel()
@@ -70,7 +80,12 @@ class IsolatedEngine(Frontend):
         )
 
         self._life = life = Lifetime("IsolatedEngine")
-        self._dispatcher = life.build(lambda: ChildDispatcher(life, setup, progress, max_queue))
+        patience = 0 if options.get("cache_dir") is None else _SECONDS_TO_WRITE
+        self._dispatcher = life.build(
+            lambda: ChildDispatcher(
+                life, Supervisor(life, setup, progress, patience), max_queue, defaults
+            )
+        )
 
     @property
     def pid(self) -> int:
@@ -82,10 +97,12 @@ class IsolatedEngine(Frontend):
 class ChildDispatcher(Dispatcher):
     """Passes requests and calls to the dispatcher in the child."""
 
-    def __init__(self, life: Lifetime, setup: bytes, progress: bool, max_queue: int | None) -> None:
-        self.supervisor = Supervisor(life, setup, progress)
+    def __init__(
+        self, life: Lifetime, supervisor: Supervisor, max_queue: int | None, defaults: Defaults
+    ) -> None:
+        self.supervisor = supervisor
         facts = Facts(*self.supervisor.child.ready.result(life.check))
-        super().__init__(life, facts, max_queue)
+        super().__init__(life, facts, max_queue, defaults)
 
     def _dispatch(self, request: Request, reply: Reply) -> None:
         number = self.supervisor.start(reply, dataclasses.replace(request, parse=None))

@@ -95,7 +95,14 @@ class Child:
     def alive(self) -> bool:
         return self.death is None and self._process.poll() is None
 
-    def reap(self) -> None:
+    def ask_to_end(self) -> None:
+        self._process.terminate()
+
+    def reap(self, patience: float = 0) -> None:
+        if patience:
+            self.ask_to_end()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(patience)
         self.kill()
         self._process.wait()
         assert self._process.stdin
@@ -171,9 +178,11 @@ class Child:
         ending: dict[str, Any],
         usage: Usage,
         needs_validation: bool,
+        moments: tuple[float | None, float | None],
     ) -> None:
         assert isinstance(reply, Reply)
         reply.usage, reply.needs_validation = usage, needs_validation
+        reply.began_at, reply.first_token_at = moments  # the clock is the whole machine's
         if error:
             reply.fail(error)
         else:

@@ -30,15 +30,16 @@ def _working_directory() -> str:
 class Supervisor:
     """Numbers the messages to the child, and starts a new child for the first after a crash."""
 
-    def __init__(self, life: Lifetime, setup: bytes, show_progress: bool) -> None:
+    def __init__(self, life: Lifetime, setup: bytes, show_progress: bool, patience: float) -> None:
+        """`patience` is the seconds that the child gets to end by itself."""
         self._setup, self._cwd = setup, _working_directory()
         self._numbers = itertools.count(1)
         self._delay = 0.0
         self._life = life
         self._messages: dict[int, bytes] = {}  # those still to be sent, whose callers want them
         self.child = Child(setup, self._cwd, show_progress)
-        life.on_close.append(lambda: self.child.kill())
-        life.on_free.append(lambda: self.child.reap())
+        life.on_close.append(lambda: self.child.ask_to_end() if patience else self.child.kill())
+        life.on_free.append(lambda: self.child.reap(patience))
         self._lane = Lane(life, "requests")
 
     def start(self, reply: Reply, request: Request) -> int:

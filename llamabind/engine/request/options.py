@@ -134,14 +134,15 @@ class Options:
         return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
 
 
-def check(
-    keywords: Mapping[str, Any], allowed: Any, n_vocab: int, adapters: Collection[str] = ()
-) -> Options:
+def refuse_unknown(keywords: Mapping[str, Any], allowed: Any) -> None:
     """`allowed` is the TypedDict of the method that was called."""
     for name in keywords.keys() - allowed.__annotations__.keys():
-        close = difflib.get_close_matches(name, allowed.__annotations__, 1)
+        close = difflib.get_close_matches(str(name), allowed.__annotations__, 1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise TypeError(f"Unexpected keyword argument {name!r}.{hint}")
+
+
+def check(keywords: Mapping[str, Any], n_vocab: int, adapters: Collection[str] = ()) -> Options:
     given = {name: value for name, value in keywords.items() if value is not None}
     options = Options(seed=secrets.randbits(31))
     for name, value in given.items():

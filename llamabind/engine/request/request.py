@@ -20,10 +20,14 @@ class Request:
     # Copies of a request share this. They are prepared one at a time, so they hold up no other.
     origin: int = field(default_factory=lambda: secrets.randbits(62))
 
-    def with_seed(self, seed: int | None) -> "Request":
-        """A copy, for another answer to a request that has no `sampler`. None draws a new seed."""
-        seed = secrets.randbits(31) if seed is None else seed
-        return replace(self, options=replace(self.options, seed=seed))
+    def variant(self, index: int) -> "Request":
+        """A copy with the `index`th seed after its own, for another answer."""
+        old = self.options.seed
+        new = (old + index) % 2**64
+        steps: Any = self.options.sampler
+        if steps:
+            steps = [replace(s, seed=new) if getattr(s, "seed", None) == old else s for s in steps]
+        return replace(self, options=replace(self.options, seed=new, sampler=steps))
 
     @property
     def has_media(self) -> bool:

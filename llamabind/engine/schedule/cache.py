@@ -5,11 +5,11 @@ resumes only at the sequence's end, or where a checkpoint of the overwritten par
 """
 
 import itertools
-from collections.abc import Hashable, Sized
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from llamabind.tokens import common_length, position
+from llamabind.tokens import common_length, distinct_cells, position
 
 MAX_CHECKPOINT_BYTES = 1 << 30
 MAX_CHECKPOINTS = 8  # in a slot
@@ -23,6 +23,7 @@ class Pool(Protocol):
     recurrent: bool
 
     def share(self, source: int, target: int) -> None: ...
+    def length(self, seq: int) -> int: ...
     def truncate(self, seq: int, length: int) -> int: ...
     def snapshot(self, seq: int, *, partial: bool = False) -> Any: ...
     def restore(self, seq: int, data: Any, *, partial: bool = False) -> bool: ...
@@ -38,6 +39,16 @@ class Scope(NamedTuple):
     def private(self) -> bool:
         """Whether it belongs to one request, and goes when that ends."""
         return not isinstance(self.name, str)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Scope":
+        blend = tuple((str(key), float(scale)) for key, scale in stored["blend"])
+        return cls(str(stored["name"]), blend)
+
+
+def resumable(wanted: int, held: int, checkpoints: Iterable[int]) -> int:
+    """How many of the first `wanted` tokens a model that `forgets` can have from a sequence."""
+    return wanted if wanted == held else max((at for at in checkpoints if at <= wanted), default=0)
 
 
 @dataclass(eq=False)
@@ -69,19 +80,21 @@ class Cache:
         self.slots = [Slot(seq) for seq in range(pool.n_seq)]
         self._keeping = self.slots[: pool.n_seq - n_scratch]
         self._clock = itertools.count(1)
+        self.on_leave: Callable[[Slot], None] = lambda slot: None  # before its tokens give way
+        self.on_release: Callable[[Slot], None] = lambda slot: None
 
-    def match(self, tokens: list[int], limit: int, scope: Scope) -> Match:
+    def match(self, tokens: list[int], limit: int, scope: Scope, but: Slot | None = None) -> Match:
         """The best source for up to `limit` of these tokens."""
         best, usable, common = None, 0, 0
         for slot in self.slots:
-            if slot.scope != scope:
+            if slot.scope != scope or slot is but:
                 continue
             length = min(limit, common_length(slot.tokens, tokens))
             if not length:
                 continue
             common = max(common, length)
-            if self.pool.forgets and length < len(slot.tokens):
-                length = max((at for at in slot.checkpoints if at <= length), default=0)
+            if self.pool.forgets:
+                length = resumable(length, len(slot.tokens), slot.checkpoints)
             # Among equals, one that can be continued in place needs no copy.
             in_place = length == len(slot.tokens) and not slot.busy
             if length > usable or (length == usable and in_place):
@@ -101,6 +114,8 @@ class Cache:
         slot = source if in_place else self._vacant(scratch)
         if slot is None:
             return None
+        if slot.tokens and not in_place:
+            self.on_leave(slot)
         if not source:
             self.clear(slot)
         elif not in_place:
@@ -136,6 +151,35 @@ class Cache:
     def release(self, slot: Slot) -> None:
         slot.busy = False
         slot.used = next(self._clock) if slot.tokens else 0
+        self.on_release(slot)
+
+    def restore(
+        self, tokens: list[int], scope: Scope, state: Any, checkpoints: Mapping[int, Any]
+    ) -> bool:
+        """Put a saved sequence into an idle slot, evicting others until it fits."""
+        if not (slot := self.take(None, 0, scope)):
+            return False
+        try:
+            while not self.pool.restore(slot.seq, state):
+                if not self.evict():
+                    return False
+            if self.pool.length(slot.seq) != position(tokens, len(tokens)):
+                self.clear(slot)
+                return False
+            slot.tokens, slot.checkpoints = list(tokens), dict(checkpoints)
+            self._bound_checkpoints(slot)
+            return True
+        finally:
+            self.release(slot)
+
+    def busy_cells(self) -> int:
+        """The fewest cells that the busy slots can be holding."""
+        return distinct_cells(slot.tokens for slot in self.slots if slot.busy)
+
+    def push_out(self, slot: Slot) -> None:
+        """Clear a slot whose tokens are still good."""
+        self.on_leave(slot)
+        self.clear(slot)
 
     def clear(self, slot: Slot) -> None:
         self.pool.truncate(slot.seq, 0)
@@ -156,7 +200,7 @@ class Cache:
         """Free the least recently used idle slot, if there is one."""
         idle = [slot for slot in self.slots if slot.tokens and not slot.busy]
         if idle:
-            self.clear(min(idle, key=lambda slot: slot.used))
+            self.push_out(min(idle, key=lambda slot: slot.used))
         return bool(idle)
 
     def forget(self, scope: Scope) -> None:
@@ -169,7 +213,10 @@ class Cache:
         if len(slot.checkpoints) > MAX_CHECKPOINTS:
             second = sorted(slot.checkpoints)[1]  # the first is often a system prompt's
             del slot.checkpoints[second]
-        for victim in sorted(self.slots, key=lambda s: (s is slot, s.busy, s.used)):
+        self._bound_checkpoints(slot)
+
+    def _bound_checkpoints(self, newest: Slot) -> None:
+        for victim in sorted(self.slots, key=lambda s: (s is newest, s.busy, s.used)):
             while victim.checkpoints and self._checkpoint_bytes() > MAX_CHECKPOINT_BYTES:
                 del victim.checkpoints[min(victim.checkpoints)]
 

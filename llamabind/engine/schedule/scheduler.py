@@ -22,6 +22,8 @@ class StepSizes(NamedTuple):
 
     alone: int
     beside_streams: int  # while someone is reading a stream
+    # Where a prompt's tokens pay for all the cells of their step, it shares none with more than these.
+    mixed_cells: int | None = None
 
 
 CPU_STEPS = StepSizes(512, 128)
@@ -42,6 +44,7 @@ class Job:
         self.request: Hashable = object()  # the jobs of one request count as one
         self.slot: Slot | None = None
         self.reused = 0  # tokens that came from the cache
+        self.tier = "pool"  # and where they were: there, or in "ram" or on "disk"
         self.decoding = False  # whether it is past its prompt
         self.scratch = False  # whether its tokens are not worth a place in the cache
         self.suspect = False  # whether it was in a step that failed, and must run alone
@@ -87,10 +90,12 @@ class Scheduler(Generic[J]):
         self.active: list[J] = []
         self._n_ctx, self._max_parallel = n_ctx, max_parallel
         self._n_batch, self._n_outputs = n_batch, n_outputs
+        # Given a job and how much of it the pool has, it may add more. False: ask again later.
+        self.recall: Callable[[J, int], bool] = lambda job, in_pool: True
         self._too_large: J | None = None  # a waiting job that cannot fit until an active one ends
         self._turns: list[Hashable] = []  # blends of adapters; the first has the turn
         self._steps = 0
-        self._block_ran = False  # in the last step
+        self._block_ran = self._prompts_ran = False  # in the last step
 
     def admit(self) -> J | None:
         """Make the next waiting job active, if there is room for it."""
@@ -141,20 +146,23 @@ class Scheduler(Generic[J]):
         if len(self.active) < 2:
             return None
         job = self.active[-1]
-        if job.slot:
-            self.cache.clear(job.slot)
+        if job.slot and not job.scratch:
+            self.cache.push_out(job.slot)
         self.remove(job)
         self.waiting.appendleft(job)
         self._too_large = job
         return job
 
-    def plan(self, prompt_tokens: int) -> dict[J, Slice]:
+    def plan(self, prompt_tokens: int, mixed_cells: int | None = None) -> dict[J, Slice]:
         """The next step: a token for each job that is decoding, then as much of the prompts as fits."""
         jobs = [job for job in self.active if job.slot or self._start(job)]
         suspect = next((job for job in jobs if job.suspect), None)
         jobs = [suspect] if suspect else self._in_turn(jobs)
         if job := self._next_block(jobs):
             return {job: Slice(job.evaluated, job.blocks[job.evaluated], 0)}
+
+        if mixed_cells is not None:
+            jobs = self._unmixed(jobs, mixed_cells)
 
         plan: dict[J, Slice] = {}
         room, rows = self._n_batch, self._n_outputs
@@ -182,6 +190,15 @@ class Scheduler(Generic[J]):
             self._turns.append(self._turns.pop(0))
         return [job for job in jobs if job.scope.blend == self._turns[0]]
 
+    def _unmixed(self, jobs: list[J], most_cells: int) -> list[J]:
+        """Prompts and deep streams take turns, so that neither attends to the other's cells."""
+        prompts = [job for job in jobs if job.reads_prompt]
+        streams = [job for job in jobs if not job.reads_prompt]
+        if not prompts or sum(job.evaluated for job in streams) <= most_cells:
+            return jobs
+        self._prompts_ran = not self._prompts_ran
+        return prompts if self._prompts_ran else streams
+
     def _next_block(self, jobs: list[J]) -> J | None:
         """An image's block has a step to itself. Every other step goes to the jobs that have none."""
         at_a_block = [job for job in jobs if job.evaluated in job.blocks]
@@ -206,6 +223,9 @@ class Scheduler(Generic[J]):
         if job.lead and job.lead.job.slot and job.lead.job.evaluated < job.lead.length:
             return False
         match = self.cache.match(job.tokens, job.first_logit, job.scope)
+        if not self.recall(job, match.usable):
+            return False
+        match = self.cache.match(job.tokens, job.first_logit, job.scope)  # slots may have changed
         job.lead = self._find_lead(job, match.usable + WORTH_WAITING)
         if job.lead:
             if self.cache.pool.forgets:

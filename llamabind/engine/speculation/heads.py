@@ -67,6 +67,9 @@ class _Paired:
         self._target.share(source, target)
         self._heads.share(source, target)
 
+    def length(self, seq: int) -> int:
+        return self._target.length(seq)
+
     def truncate(self, seq: int, length: int) -> int:
         kept = self._target.truncate(seq, length)
         self._heads.truncate(seq, kept)

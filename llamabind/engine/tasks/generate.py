@@ -1,7 +1,9 @@
 """The task that generates text: it draws a token, lets `Phases` place it and a parser read it."""
 
 import contextlib
+import dataclasses
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -83,6 +85,8 @@ class GenerateTask(Task):
 
     def record(self, drawn: list[Drawn], redraw: Redraw) -> None:
         [latest] = drawn
+        if not self.decoding and not self._choosing:
+            self.reply.first_token_at = time.monotonic()
         self.decoding = True
         if not self._limit:
             self._finish("length")
@@ -107,6 +111,10 @@ class GenerateTask(Task):
             if self.reply.done:
                 return
             place = self._phases.advance(token)
+            if place.phase is Phase.REASONING:
+                usage = self.reply.usage
+                count = usage.reasoning_tokens + 1
+                self.reply.usage = dataclasses.replace(usage, reasoning_tokens=count)
             self.first_logit = len(self.tokens)
             self.tokens.append(token)
             self.generated += 1

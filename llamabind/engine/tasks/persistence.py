@@ -14,7 +14,7 @@ from llamabind.backend.runner import Runner
 from llamabind.backend.settings import Settings
 from llamabind.engine.schedule.cache import Cache, Scope, Slot
 from llamabind.errors import InvalidInputError
-from llamabind.tokens import common_length, position
+from llamabind.tokens import common_length
 
 
 def save(cache: Cache, runner: Runner, settings: Settings, path: Path) -> None:
@@ -54,13 +54,11 @@ def read(runner: Runner, settings: Settings, path: Path) -> tuple[statefile.Stat
         for i, (tokens, entry) in enumerate(
             zip(state.sequences, state.header["slots"], strict=True)
         ):
-            blend = tuple((str(key), float(scale)) for key, scale in entry["scope"]["blend"])
-            scope = Scope(str(entry["scope"]["name"]), blend)
             points = {
                 checks.integer("A checkpoint", at, 1, len(tokens)): next(extra)
                 for at in entry["checkpoints"]
             }
-            slots.append(Slot(i, tokens, scope, dict(points)))
+            slots.append(Slot(i, tokens, Scope.from_json(entry["scope"]), dict(points)))
     except (KeyError, TypeError, ValueError, StopIteration):
         raise InvalidInputError(f"{path} is damaged. Save it again.") from None
     return state, slots
@@ -70,20 +68,8 @@ def restore(cache: Cache, runner: Runner, state: statefile.State, saved: Slot) -
     """Put a saved slot back. If that cannot be done, the caller evaluates its tokens instead."""
     if not state.current or not 0 < len(saved.tokens) <= runner.max_length:
         return False
-    if not (slot := cache.take(None, 0, saved.scope)):
-        return False
-    try:
-        while not runner.restore(slot.seq, state.blobs[saved.seq]):
-            if not cache.evict():
-                return False
-        if runner.length(slot.seq) != position(saved.tokens, len(saved.tokens)):
-            cache.clear(slot)
-            return False
-        slot.tokens = saved.tokens
-        slot.checkpoints = {at: np.array(data) for at, data in saved.checkpoints.items()}
-        return True
-    finally:
-        cache.release(slot)
+    checkpoints = {at: np.array(data) for at, data in saved.checkpoints.items()}
+    return cache.restore(saved.tokens, saved.scope, state.blobs[saved.seq], checkpoints)
 
 
 def computable(runner: Runner, saved: Slot) -> list[int]:

@@ -71,7 +71,7 @@ def conversations(text):
 
 
 def tokens_of(chat, messages, tools):
-    options = engine_options.check({"tools": tools}, engine_options.ChatOptions, 1)
+    options = engine_options.check({"tools": tools}, 1)
     return chat.prompt(message_checks.check(messages), options, 8192).tokens
 
 

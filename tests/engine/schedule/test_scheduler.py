@@ -13,6 +13,7 @@ from llamabind.engine.reply import Reply
 from llamabind.engine.schedule.cache import Scope
 from llamabind.engine.schedule.scheduler import CPU_STEPS
 from llamabind.engine.tasks.task import Outcome, Task
+from llamabind.engine.tiers.ram import Ram
 from llamabind.engine.worker import Worker
 
 
@@ -92,10 +93,10 @@ class Counting(Task):
 
 
 class Harness:
-    def __init__(self, n_ctx=4096, parallel=32, forgets=False):
+    def __init__(self, n_ctx=4096, parallel=32, forgets=False, steps=CPU_STEPS):
         self.runner = PretendRunner(n_ctx, parallel + 2, forgets)
         self.worker = Worker(
-            SimpleNamespace(closed=False), self.runner, parallel, 0, None, CPU_STEPS
+            SimpleNamespace(closed=False), self.runner, parallel, 0, None, steps, Ram(0), None
         )
         self.jobs, self.started = [], []
 
@@ -201,3 +202,15 @@ def test_a_block_stays_whole_and_lets_streams_flow():
         (205, 206),
     ]
     assert [stream in plan for plan in plans] == [True, False, True, False, True]
+
+
+def test_a_prompt_and_deep_streams_take_turns_where_attention_would_mix_them():
+    def kinds_of_steps(mixed_cells):
+        harness = Harness(steps=CPU_STEPS._replace(alone=100, mixed_cells=mixed_cells))
+        stream = harness.add([1] * 100, new=50)
+        harness.step()
+        prompt = harness.add([2] * 400)
+        return [(stream in step, prompt in step) for step in (harness.step() for _ in range(3))]
+
+    assert kinds_of_steps(None) == kinds_of_steps(200) == [(True, True)] * 3
+    assert kinds_of_steps(50) == [(False, True), (True, False), (False, True)]

@@ -1,0 +1,1 @@
+"""The prefix cache beyond the pool: sequences in RAM and on disk."""

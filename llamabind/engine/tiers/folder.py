@@ -1,0 +1,146 @@
+"""The files of a `cache_dir`. docs/formats.md describes them. Every method waits for the disk.
+
+There is no index and no lock between processes. A file appears whole, never changes, and may be
+gone at any moment.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+import secrets
+import shutil
+import stat
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llamabind import checks
+from llamabind.backend import statefile
+from llamabind.backend.settings import Settings
+from llamabind.backend.weights import Weights
+from llamabind.engine.schedule.cache import Scope
+from llamabind.engine.tiers.saved import MAX_SEQUENCES, Content, Saved
+from llamabind.errors import InvalidInputError
+from llamabind.files.storage import SCRATCH_NAME
+
+VERSION = 1
+DEFAULT_LIMIT = 16 << 30
+_NAME = re.compile(r"v\d+-[0-9a-f]{16}-[0-9a-f]{16}\.prefix")
+_ABANDONED = 600  # seconds after its last write, for a file that a killed process left unfinished
+
+
+@dataclass(eq=False)
+class File(Saved):
+    """A sequence on disk."""
+
+    name: str = ""
+
+
+class Folder:
+    """One model's view of the folder. The limit is on the files of all models together."""
+
+    def __init__(self, path: Path, limit: int, weights: Weights, settings: Settings) -> None:
+        self.path, self.limit = path, limit
+        self._weights, self._format = weights, settings.cache_format()
+        # The same tensors give another cache under other metadata, such as a RoPE base.
+        architecture = weights.metadata.get("general.architecture")
+        shape = {k: v for k, v in weights.metadata.items() if k.startswith(f"{architecture}.")}
+        identity = [weights.fingerprint, statefile.engine(self._format), shape]
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode())
+        self._ours = f"v{VERSION}-{digest.hexdigest()[:16]}-"
+        try:
+            self._make()
+            if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+                raise PermissionError("it cannot be read and written")
+        except OSError as error:
+            raise InvalidInputError(
+                f"cache_dir {path} cannot be used: {error}. Give a folder that you may write to."
+            ) from error
+
+    def _make(self) -> None:
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+
+    def _list(self, pattern: re.Pattern[str]) -> dict[str, os.stat_result]:
+        """Only this user's regular files, since their bytes go to llama.cpp's own reader."""
+        found = {}
+        with contextlib.suppress(OSError):
+            for name in filter(pattern.fullmatch, os.listdir(self.path)):
+                with contextlib.suppress(OSError):
+                    facts = os.lstat(self.path / name)
+                    is_own = not hasattr(os, "geteuid") or facts.st_uid == os.geteuid()
+                    if is_own and stat.S_ISREG(facts.st_mode):
+                        found[name] = facts
+        return found
+
+    def scan(self, known: dict[str, File]) -> dict[str, File]:
+        """This model's files, by name. Only those that are not `known` are opened."""
+        files = {}
+        for name, facts in self._list(_NAME).items():
+            if name in known:
+                files[name] = known[name]
+            elif name.startswith(self._ours):
+                try:
+                    files[name] = _describe(statefile.peek(self.path / name), name, facts.st_size)
+                except (ValueError, TypeError, LookupError):
+                    self.remove(name)
+                except OSError:  # perhaps only for now
+                    continue
+        return files
+
+    def read(self, file: File) -> Content:
+        """Raises `InvalidInputError` if it is gone, damaged or not what it seemed."""
+        path = self.path / file.name
+        state = statefile.read(path, self._weights, self._format, "prefix")
+        found = _describe(state.header, file.name, file.size)
+        same = (found.tokens, found.scope, found.checkpoints)
+        if not state.current or same != (file.tokens, file.scope, file.checkpoints):
+            raise InvalidInputError(f"{path} is not what its name and header said.")
+        with contextlib.suppress(OSError):
+            os.utime(path)  # files go in the order of these times
+        return Content(state.blobs[0], dict(zip(file.checkpoints, state.blobs[1:], strict=True)))
+
+    def write(self, saved: Saved) -> None:
+        assert saved.content
+        self._make()  # someone may have cleared it away
+        self.trim(saved.size)
+        if shutil.disk_usage(self.path).free < 2 * saved.size:
+            raise OSError("the disk is nearly full")
+        header = {
+            "kind": "prefix",
+            "sequences": [saved.tokens],
+            "scope": saved.scope._asdict(),
+            "checkpoints": saved.checkpoints,
+        }
+        blobs = [saved.content.state, *(saved.content.checkpoints[at] for at in saved.checkpoints)]
+        getters = [functools.partial(blobs.__getitem__, i) for i in range(len(blobs))]
+        path = self.path / f"{self._ours}{secrets.token_hex(8)}.prefix"
+        statefile.write(path, self._weights, self._format, header, getters, mode=0o600)
+        self.trim()  # another process may have written meanwhile
+
+    def trim(self, coming: int = 0) -> None:
+        """Remove the least recently used files, until `coming` more bytes fit."""
+        for name, facts in self._list(SCRATCH_NAME).items():
+            if time.time() - facts.st_mtime > _ABANDONED:
+                self.remove(name)
+        files = sorted(self._list(_NAME).items(), key=lambda item: -item[1].st_mtime_ns)
+        size = coming + sum(facts.st_size for _, facts in files)
+        while files and (size > self.limit or len(files) > MAX_SEQUENCES):
+            name, facts = files.pop()
+            self.remove(name)
+            size -= facts.st_size
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / name).unlink()
+
+
+def _describe(header: dict[str, Any], name: str, size: int) -> File:
+    [tokens] = header["sequences"]
+    if type(tokens) is not list or not all(type(token) is int for token in tokens):
+        raise TypeError("A sequence is a list of integers.")
+    places = [checks.integer("A checkpoint", at, 1, len(tokens)) for at in header["checkpoints"]]
+    return File(tokens, Scope.from_json(header["scope"]), places, size, name=name)

@@ -1,0 +1,196 @@
+"""Moves sequences between the pool and the tiers, when that costs less than evaluating them.
+
+It runs on the worker's thread. The disk is written ahead of need, so that a killed process leaves
+its prefixes behind; RAM gets a sequence only as it leaves the pool.
+"""
+
+import time
+from collections.abc import Iterable
+
+import numpy as np
+
+from llamabind.backend.runner import Runner
+from llamabind.engine.schedule.cache import Cache, Slot
+from llamabind.engine.schedule.scheduler import Job
+from llamabind.engine.tiers.disk import Disk
+from llamabind.engine.tiers.folder import File
+from llamabind.engine.tiers.ram import Ram
+from llamabind.engine.tiers.saved import MIN_TOKENS, Content, Saved, Speed, longest
+from llamabind.errors import NativeError
+
+MIN_ON_DISK = 64  # tokens that a sequence must add to those on disk
+GROWTH = 8  # and the part of its length that they must be, so that a chat is not written every turn
+_TIMED_STEP = 32  # tokens; a smaller step says little about a prompt's cost
+
+
+class Mover:
+    """Keeps what leaves the pool, and brings it back."""
+
+    def __init__(self, cache: Cache, runner: Runner, ram: Ram, disk: Disk | None) -> None:
+        self.ram, self.disk = ram, disk
+        self._cache, self._runner, self._forgets = cache, runner, runner.forgets
+        self._copying = Speed(2e9)
+        self._token_seconds: float | None = None
+        self._to_back_up: dict[Slot, None] = {}
+        cache.on_leave, cache.on_release = self._keep, self._note_release
+
+    def __enter__(self) -> None:
+        if self.disk:
+            self.disk.start()
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        """Write what the disk still lacks, unless the pool is in doubt, and wait for it."""
+        try:
+            if self.disk and failure is None:
+                self._write_all(self.disk)
+        finally:
+            self.ram.sequences, self.ram.size = [], 0
+            if self.disk:
+                self.disk.close()
+
+    def note_step(self, tokens: int, seconds: float) -> None:
+        if tokens >= _TIMED_STEP:
+            latest = seconds / tokens
+            self._token_seconds = (latest + (self._token_seconds or latest)) / 2
+
+    def _saving(self, tokens: int, size: int, speed: Speed) -> float:
+        """The seconds by which moving `size` bytes beats evaluating that many tokens."""
+        if tokens < MIN_TOKENS:
+            return 0
+        # Before the first prompt, take evaluating to be slow.
+        saving = tokens * (self._token_seconds or 1) - speed.seconds(size)
+        if saving <= 0:
+            speed.doubt()
+        return saving
+
+    def _new_tokens(self, sequence: Slot | Saved, held: Iterable[Saved]) -> int:
+        tokens = sequence.tokens
+        return len(tokens) - longest(held, tokens, len(tokens), sequence.scope, self._forgets)[1]
+
+    # Out of the pool.
+
+    def _keep(self, slot: Slot) -> None:
+        self._to_back_up.pop(slot, None)
+        if slot.scope.private or len(slot.tokens) < MIN_TOKENS:
+            return
+        for_disk = self._disk_wants(slot)
+        for_ram = self._ram_wants(slot)
+        if not (for_ram or for_disk) or not (saved := self._copy(slot)):
+            return
+        if self.disk and for_disk:
+            self.disk.write(saved)
+        for displaced in self.ram.add(saved) if for_ram else ():
+            if self.disk and self._disk_wants(displaced):
+                self.disk.write(displaced)
+
+    def _ram_wants(self, slot: Slot) -> bool:
+        if not self.ram.limit:
+            return False
+        length = len(slot.tokens)
+        in_pool = self._cache.match(slot.tokens, length, slot.scope, but=slot).usable
+        new = min(length - in_pool, self._new_tokens(slot, self.ram.sequences))
+        if new < MIN_TOKENS:
+            return False
+        size = self._size(slot)  # it is copied twice, out and back
+        return self._saving(new, 2 * size, self._copying) > 0 and size <= self.ram.room()
+
+    def _disk_wants(self, sequence: Slot | Saved, at_least: int = 0) -> bool:
+        disk = self.disk
+        if not disk or disk.is_busy:
+            return False
+        new = self._new_tokens(sequence, disk.sequences)
+        if new < max(MIN_ON_DISK, at_least):
+            return False
+        size = sequence.size if isinstance(sequence, Saved) else self._size(sequence)
+        return disk.fits(size) and self._saving(new, size, disk.speed) > 0
+
+    def _size(self, slot: Slot) -> int:
+        return self._runner.snapshot_size(slot.seq) + sum(map(len, slot.checkpoints.values()))
+
+    def _copy(self, slot: Slot) -> Saved | None:
+        began = time.perf_counter()
+        try:
+            state = self._runner.snapshot(slot.seq)
+        except (MemoryError, NativeError):  # a cache is never worth failing for
+            return None
+        self._copying.record(len(state), time.perf_counter() - began)
+        points = dict(slot.checkpoints)
+        size = len(state) + sum(map(len, points.values()))
+        return Saved(list(slot.tokens), slot.scope, list(points), size, Content(state, points))
+
+    def _note_release(self, slot: Slot) -> None:
+        if self.disk and not slot.scope.private and len(slot.tokens) >= MIN_ON_DISK:
+            self._to_back_up[slot] = None
+
+    def back_up(self) -> None:
+        """Hand the disk what requests have left in the pool, as far as it keeps up."""
+        while self._to_back_up and self.disk and not self.disk.is_busy:
+            slot = next(iter(self._to_back_up))
+            del self._to_back_up[slot]
+            self._write(slot, len(slot.tokens) // GROWTH)
+
+    def _write(self, slot: Slot, at_least: int = 0) -> None:
+        wanted = not slot.scope.private and self._disk_wants(slot, at_least)
+        if wanted and self.disk and (saved := self._copy(slot)):
+            self.disk.write(saved)
+
+    def rest(self) -> None:
+        """No request is left."""
+        if self.disk:
+            self.disk.release()
+
+    def _write_all(self, disk: Disk) -> None:
+        for slot in sorted(self._cache.slots, key=lambda slot: (slot.busy, slot.used)):
+            while disk.is_busy:
+                time.sleep(0.01)
+            self._write(slot)
+
+    # Into the pool.
+
+    def recall(self, job: Job, in_pool: int) -> bool:
+        """Put a longer prefix of the job into the pool, if one pays. False while it is being read."""
+        while best := self._best(job, in_pool):
+            tier, saved = best
+            if not (content := saved.content):
+                assert self.disk
+                assert isinstance(saved, File)
+                self.disk.fetch(saved)
+                return False
+            if isinstance(saved, File):  # its pages are the system's to keep
+                saved.content = None
+                content = Content(content.state, _copies(content))
+            elif tier == "ram":
+                self.ram.touch(saved)
+            if self._cache.restore(saved.tokens, saved.scope, *content):
+                job.tier = tier
+                return True
+            if any(slot.busy for slot in self._cache.slots):  # there may just be no room
+                return True
+            if not isinstance(saved, File):
+                self.ram.remove(saved)
+                return True
+            assert self.disk
+            self.disk.discard(saved)
+        return True
+
+    def _best(self, job: Job, in_pool: int) -> tuple[str, Saved] | None:
+        if job.scratch or job.scope.private or job.first_logit - in_pool < MIN_TOKENS:
+            return None
+        tiers = {"ram": (self.ram.sequences, self._copying)}
+        if self.disk:
+            tiers["disk"] = self.disk.sequences, self.disk.speed
+        if not any(sequences for sequences, _ in tiers.values()):
+            return None
+        room = min(self._runner.max_length, self._runner.n_ctx - self._cache.busy_cells())
+        best, most = None, 0.0
+        for tier, (sequences, speed) in tiers.items():
+            fitting = (saved for saved in sequences if len(saved.tokens) <= room)
+            saved, usable = longest(fitting, job.tokens, job.first_logit, job.scope, self._forgets)
+            if saved and (saving := self._saving(usable - in_pool, saved.size, speed)) > most:
+                best, most = (tier, saved), saving
+        return best
+
+
+def _copies(content: Content) -> dict[int, object]:
+    """Checkpoints that outlive their file."""
+    return {at: np.array(data) for at, data in content.checkpoints.items()}

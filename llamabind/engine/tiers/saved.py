@@ -1,0 +1,70 @@
+"""A sequence outside the pool, and what it costs to move one."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from llamabind.engine.schedule.cache import Scope, resumable
+from llamabind.tokens import common_length
+
+MIN_TOKENS = 16  # fewer than these are not worth a copy
+MAX_SEQUENCES = 1024  # in a tier, since each request is compared with all of them
+_MEASURABLE = 1 << 20  # bytes; the time for less is mostly overhead
+
+
+class Content(NamedTuple):
+    """llama.cpp's state of a sequence, and its checkpoints by their lengths."""
+
+    state: Any
+    checkpoints: Mapping[int, Any]
+
+
+@dataclass(eq=False)
+class Saved:
+    """What a tier knows of a sequence. A file has no `content` until it is read."""
+
+    tokens: list[int]
+    scope: Scope
+    checkpoints: list[int]
+    size: int  # in bytes
+    content: Content | None = None
+
+    def is_outdated_by(self, newer: "Saved") -> bool:
+        shared = common_length(self.tokens, newer.tokens)
+        return self.scope == newer.scope and len(self.tokens) - shared < MIN_TOKENS
+
+
+S = TypeVar("S", bound=Saved)
+
+
+def longest(
+    candidates: Iterable[S], tokens: list[int], limit: int, scope: Scope, forgets: bool
+) -> tuple[S | None, int]:
+    """The candidate that can give the most of these tokens, up to `limit`, and how many."""
+    best, usable = None, 0
+    for saved in candidates:
+        if saved.scope == scope:
+            length = min(limit, common_length(saved.tokens, tokens))
+            if forgets:
+                length = resumable(length, len(saved.tokens), saved.checkpoints)
+            if length > usable:
+                best, usable = saved, length
+    return best, usable
+
+
+class Speed:
+    """Bytes a second, as lately measured."""
+
+    def __init__(self, guess: float) -> None:
+        self._rate = guess
+
+    def record(self, size: int, seconds: float) -> None:
+        if size >= _MEASURABLE and seconds > 0:
+            self._rate = (self._rate + size / seconds) / 2
+
+    def seconds(self, size: int) -> float:
+        return size / self._rate
+
+    def doubt(self) -> None:
+        """It was too slow to use. Without this, one bad moment would never be measured again."""
+        self._rate *= 1.05
