@@ -30,6 +30,10 @@ def _cpu_experts(
     return int(value)
 
 
+def _mebibytes(context: click.Context, option: click.Parameter, value: int | None) -> int | None:
+    return None if value is None else value << 20
+
+
 def spell_out_flags(arguments: list[str]) -> list[str]:
     """Give a bare `--cpu-experts` its value, or click would take a MODEL that follows for it."""
     spelt = list(arguments)
@@ -73,6 +77,21 @@ engine_options = _combine(
     ),
     click.option("--speculate", help="ngram, mtp, or a smaller model to draft with."),
     click.option("--max-parallel", type=int, help="Requests that run at once."),
+    click.option(
+        "--cache-ram",
+        type=click.IntRange(0),
+        metavar="MIB",
+        callback=_mebibytes,
+        help="RAM for prefixes that leave the context. By default, a quarter of what is free.",
+    ),
+    click.option("--cache-dir", metavar="FOLDER", help="Keep prefixes here, over restarts."),
+    click.option(
+        "--cache-disk",
+        type=click.IntRange(0),
+        metavar="MIB",
+        callback=_mebibytes,
+        help="The most that the folder may hold. The default is 16,384.",
+    ),
     click.option(
         "--chat-template",
         type=click.File(encoding="utf-8-sig", errors="replace"),

@@ -8,7 +8,7 @@ from llamabind.server import openai_options
 from llamabind.server.bodies import event
 from llamabind.server.call import GENERATORS, Answer, Call
 from llamabind.server.fields import REQUIRED, Fields
-from llamabind.server.streams import additions
+from llamabind.server.streams import additions, timings
 
 Json = dict[str, Any]
 _DELTAS = {
@@ -36,7 +36,12 @@ async def messages(call: Call) -> Answer:
     texts = {"reasoning": result.reasoning, "text": result.text}
     blocks = [_block((kind,), text) for kind, text in texts.items() if text]
     blocks += [_block(("call", c.id, c.name), c.arguments) for c in result.tool_calls]
-    return head | {"content": blocks, **_ending(result), "usage": _usage(result.usage)}
+    return head | {
+        "content": blocks,
+        **_ending(result),
+        "usage": _usage(result.usage),
+        **timings(result),
+    }
 
 
 async def _events(call: Call, head: Json, generation: lb.Generation) -> AsyncIterator[str]:
@@ -67,9 +72,9 @@ async def _events(call: Call, head: Json, generation: lb.Generation) -> AsyncIte
     result = await generation
     if block:
         yield named("content_block_stop", index=index)
-    yield named("message_delta", delta=_ending(result), usage=_usage(result.usage)) + named(
-        "message_stop"
-    )
+    yield named(
+        "message_delta", delta=_ending(result), usage=_usage(result.usage), **timings(result)
+    ) + named("message_stop")
 
 
 def _block(block: tuple[str, ...], content: Any) -> Json:

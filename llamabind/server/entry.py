@@ -27,6 +27,7 @@ class Entry:
     model: Any = None
     probe: Probe | None = None  # for an `IsolatedEngine`
     size: int | None = None  # in bytes; None until it is measured
+    cache_ram: int | None = None  # the part of that which is for prefixes
     users: int = 0
     last_used: float = 0
     loading: bool = False

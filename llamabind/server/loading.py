@@ -5,6 +5,7 @@ from typing import Any
 import llamabind as lb
 from llamabind.backend.weights import Kind, kind_of
 from llamabind.core.loading import LoadOptions
+from llamabind.engine.tiers import limits, ram
 from llamabind.files import source
 from llamabind.files.header import read_model
 
@@ -33,6 +34,15 @@ def size(spec: Spec) -> int:
     options = _only(spec, "n_ctx", "kv_type", "flash_attention", "revision")
     # The total is much the same anywhere, and an isolated model's parent should start no driver.
     return lb.estimate(spec["source"], device="cpu", **options).total
+
+
+def cache_ram(spec: Spec, spare: int) -> int:
+    """What a model's prefixes may take of a budget that has `spare` bytes to give."""
+    if _kind(spec | {"sha256": None}) is not Kind.GENERATOR:
+        return 0
+    if spec.get("cache_ram") is not None:
+        return limits.size("cache_ram", spec["cache_ram"])
+    return max(0, min(spare, ram.default_limit()))
 
 
 def load(spec: Spec) -> Any:

@@ -1,11 +1,14 @@
 """Prometheus metrics, in a registry of the app's own."""
 
+import threading
 from contextlib import suppress
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 import llamabind as lb
 from llamabind.server.registry import Registry
+
+_NOTHING = lb.Stats(0, 0, 0, 0, 0, 0, 0, 0.0)
 
 
 class Metrics:
@@ -40,6 +43,23 @@ class Metrics:
             ["model"],
             registry=ours,
         )
+        self._held = {
+            unit: Gauge(
+                f"llamabind_cache_{unit}",
+                "What a tier of the prefix cache holds",
+                ["model", "tier"],
+                registry=ours,
+            )
+            for unit in ("tokens", "bytes")
+        }
+        self._tier_hits = Counter(
+            "llamabind_cache_tier_hits",
+            "Requests whose prefix came from a tier",
+            ["model", "tier"],
+            registry=ours,
+        )
+        self._counted: dict[str, tuple[int, lb.Stats]] = {}  # each model's latest, with its id
+        self._lock = threading.Lock()
 
     def count(self, model: str, usage: lb.Usage) -> None:
         for kind in ("prompt", "cached", "completion"):
@@ -48,13 +68,27 @@ class Metrics:
 
     def render(self, models: Registry) -> bytes:
         """May wait for a child process."""
-        for name, entry in models.entries.items():
-            model, working, queued, active = entry.model, entry.working, 0, 0
-            if working and entry.users and isinstance(model, lb.Engine | lb.IsolatedEngine):
-                with suppress(lb.Error):
-                    stats = model.stats()
-                    queued, active = stats.queued, stats.active
-            self._loaded.labels(name).set(working)
-            self._load.labels(name, "queued").set(queued)
-            self._load.labels(name, "active").set(active)
+        with self._lock:
+            for name, entry in models.entries.items():
+                model, working, stats = entry.model, entry.working, _NOTHING
+                if working and isinstance(model, lb.Engine | lb.IsolatedEngine):
+                    with suppress(lb.Error):
+                        stats = model.stats()
+                        self._count_hits(name, id(model), stats)
+                self._loaded.labels(name).set(working)
+                self._load.labels(name, "queued").set(stats.queued)
+                self._load.labels(name, "active").set(stats.active)
+                self._held["tokens"].labels(name, "pool").set(stats.pool_tokens)
+                self._held["bytes"].labels(name, "ram").set(stats.ram_bytes)
+                self._held["bytes"].labels(name, "disk").set(stats.disk_bytes)
         return generate_latest(self._registry)
+
+    def _count_hits(self, name: str, engine: int, stats: lb.Stats) -> None:
+        """An engine's totals start again when it is loaded again, or when its child is."""
+        last_engine, last = self._counted.get(name, (0, _NOTHING))
+        if engine != last_engine or stats.requests < last.requests:
+            last = _NOTHING
+        for tier in ("pool", "ram", "disk"):
+            added = getattr(stats, f"{tier}_hits") - getattr(last, f"{tier}_hits")
+            self._tier_hits.labels(name, tier).inc(max(0, added))
+        self._counted[name] = engine, stats

@@ -10,7 +10,7 @@ from llamabind.server import openai_options
 from llamabind.server.bodies import event
 from llamabind.server.call import MAX_GENERATIONS, Answer, Call, Method
 from llamabind.server.fields import REQUIRED, Fields
-from llamabind.server.streams import merged
+from llamabind.server.streams import merged, timings
 
 Render = Callable[[int, lb.Chunk | lb.Result, bool], dict[str, Any]]
 
@@ -166,7 +166,8 @@ async def _complete(
                     "finish_reason": None,
                 }
                 yield event(head | {"choices": [first]})
-            yield event(head | {"choices": [choice(index, item)]})
+            extra = timings(item) if isinstance(item, lb.Result) else {}
+            yield event(head | {"choices": [choice(index, item)]} | extra)
         if with_usage:
             yield event(head | {"choices": [], "usage": _usage([await g for g in generations], n)})
         yield "data: [DONE]\n\n"
@@ -176,6 +177,7 @@ async def _complete(
     results = [await generation for generation in generations]
     choices = [functools.partial(choice, *pair) for pair in enumerate(results)]
     answer = head | {"choices": choices, "usage": _usage(results, n)}
+    answer |= timings(max(results, key=lambda result: result.timings.total))
     return await call.encode(sum(map(_size, results)), answer)
 
 
@@ -195,5 +197,8 @@ def _usage(results: Sequence[lb.Result], n: int) -> dict[str, Any]:
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {
             "cached_tokens": sum(result.usage.cached_tokens for result in results[::n])
+        },
+        "completion_tokens_details": {
+            "reasoning_tokens": sum(result.usage.reasoning_tokens for result in results)
         },
     }

@@ -10,7 +10,7 @@ from llamabind.server import openai_options
 from llamabind.server.bodies import event
 from llamabind.server.call import Answer, Call
 from llamabind.server.fields import REQUIRED, Fields
-from llamabind.server.streams import Addition, additions
+from llamabind.server.streams import Addition, additions, timings
 
 Json = dict[str, Any]
 
@@ -238,6 +238,8 @@ class _Output:
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens},
                 "output_tokens": usage.completion_tokens,
-                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.total_tokens,
             },
+            **timings(result),
         }

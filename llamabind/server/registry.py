@@ -210,16 +210,21 @@ class Registry:
         assert entry.spec
         assert self._budget is not None
         size = loading.size(entry.spec)
+        # What one model leaves of a shared budget is for the others, not for its cache.
+        is_shared = sum(other.spec is not None for other in self.entries.values()) > 1
+        cache_ram = loading.cache_ram(entry.spec, 0 if is_shared else self._budget - size)
+        size += cache_ram
         if size > self._budget:
             raise lb.BackendError(
                 f"{entry.name} needs {size >> 20} MiB, over the budget of {self._budget >> 20} MiB."
             )
         with self._changed:
-            entry.size = size
+            entry.size, entry.cache_ram = size, cache_ram
 
     def _load(self, entry: Entry) -> None:
         assert entry.spec
-        model = loading.load(entry.spec)
+        granted = {} if entry.cache_ram is None else {"cache_ram": entry.cache_ram}
+        model = loading.load(entry.spec | granted)
         with self._changed:
             entry.loaded(model)
             self._turns.admit(entry)

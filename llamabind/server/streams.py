@@ -1,6 +1,7 @@
 """Views of generations that several protocols stream."""
 
 import asyncio
+import dataclasses
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
@@ -44,3 +45,8 @@ def additions(chunk: lb.Chunk) -> list[Addition]:
     return found + [
         Addition(("call", call.id, call.name), call.arguments) for call in chunk.tool_calls
     ]
+
+
+def timings(result: lb.Result) -> dict[str, dict[str, float]]:
+    """The field that every protocol's answer has beside its own."""
+    return {"timings": {k: round(v, 6) for k, v in dataclasses.asdict(result.timings).items()}}

@@ -241,3 +241,33 @@ def test_serve_becomes_ready_and_drains_on_sigterm(quick):
             assert "hush" not in server.communicate(timeout=60)[0]
         finally:
             server.kill()
+
+
+def test_answers_have_timings_and_a_request_id(http):
+    messages = [{"role": "user", "content": "Hi"}]
+    bodies = {
+        "/v1/chat/completions": {"messages": messages, "max_tokens": 2},
+        "/v1/responses": {"input": "Hi", "max_output_tokens": 2},
+        "/v1/messages": {"messages": messages, "max_tokens": 2},
+    }
+    for route, body in bodies.items():
+        response = http.post(route, json=body | {"model": "chat"})
+        assert response.json()["timings"]["total"] > 0
+        assert response.json()["id"].endswith(response.headers["x-request-id"].removeprefix("req_"))
+        assert '"timings"' in http.post(route, json=body | {"model": "chat", "stream": True}).text
+    assert http.post("/v1/messages", json={}).headers["request-id"].startswith("req_")
+
+
+def test_the_tiers_show_in_the_metrics_and_count_in_the_budget(quick, tmp_path):
+    spec = {"source": quick.path, "n_ctx": 256, "cache_dir": tmp_path, "defaults": {"seed": 1}}
+    with serving(create_app({"m": spec}, memory_budget=1 << 30)) as url:
+        for first in (1000, 2000, 1000):
+            body = {"model": "m", "prompt": list(range(first, first + 150)), "max_tokens": 1}
+            httpx.post(f"{url}/v1/completions", json=body, timeout=60).raise_for_status()
+        lines = httpx.get(f"{url}/metrics").text.splitlines()
+    metrics = {name: float(n) for name, n in (x.rsplit(" ", 1) for x in lines if x[0] != "#")}
+    assert metrics['llamabind_cache_tier_hits_total{model="m",tier="ram"}'] == 1
+    assert metrics['llamabind_cache_tokens{model="m",tier="pool"}'] == 150
+    assert all(metrics[f'llamabind_cache_bytes{{model="m",tier="{t}"}}'] for t in ("ram", "disk"))
+    with serving(create_app({"m": spec | {"cache_ram": 1 << 30}}, memory_budget=1 << 30)) as url:
+        assert httpx.post(f"{url}/v1/completions", json=body, timeout=60).status_code == 500
