@@ -16,6 +16,8 @@ from difflib import SequenceMatcher
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks import texts
 from benchmarks.contenders import Answers, Contender, Library, llama_server
 from benchmarks.engine import Field, Requests, entered, exactly, race, request, write
@@ -137,7 +139,7 @@ def footprint() -> None:
     contenders, cache_mib = (
         entered(field(model, n_ctx)),
         192,
-    )  # 24 layers of 2 × 2,048 halves a cell
+    )  # 24 layers of 4,096 halves a cell
 
     def started(start: Callable[[], Contender]) -> float:
         began = time.perf_counter()
@@ -156,17 +158,23 @@ def footprint() -> None:
 
 
 def perplexity() -> None:
+    """Any change in the order of sums moves each token's score a little, so the text must be long."""
     code = (
         "import sys, llamabind as lb; llm = lb.Engine(sys.argv[1], n_ctx=1024)\n"
         "print(*(score for text in sys.argv[2:] for score in llm.score(text)))"
     )
-    licence = Path(__file__).parents[1].joinpath("LICENSE").read_text()
-    print("\nPerplexity")
+    manual = (BUILD.parent / "vendor" / "llama.cpp" / "docs" / "build.md").read_text("utf-8")
+    parts, scores = [manual[at : at + 1500] for at in range(0, 15000, 1500)], {}
     for kernels in ("avx2", "upstream"):
-        command = [sys.executable, "-c", code, gguf(MAIN), texts.PASSAGE, licence]
+        command = [sys.executable, "-c", code, gguf(MAIN), *parts]
         output = subprocess.check_output(command, env=os.environ | {"LLAMABIND_KERNELS": kernels})
-        scores = list(map(float, output.split()))
-        print(f"  {kernels:<10} {math.exp(-statistics.mean(scores)):.4f} on {len(scores)} tokens")
+        scores[kernels] = np.array(output.split(), float)
+    changes = scores["upstream"] - scores["avx2"]
+    print(f"\nPerplexity on {len(changes)} tokens")
+    for kernels, values in scores.items():
+        print(f"  {kernels:<10} {math.exp(-values.mean()):.4f}")
+    error = changes.std() / math.sqrt(len(changes))
+    print(f"  a change of {changes.mean():+.2%}, with a standard error of {error:.2%}")
 
 
 WORKLOADS = [limits, one, steps, prompt, experts, deep, streams, footprint]
