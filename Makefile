@@ -65,7 +65,7 @@ test-floors: build/tiny/done
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/floors
 	LLAMABIND_LIB_DIR=$(LIB) $(BIN)/uv pip install --quiet --python build/floors --resolution lowest-direct \
 		--editable '.[server]'
-	$(BIN)/uv pip freeze --quiet --exclude-editable --python build/floors | grep -v -i '^pydantic\|^typing' >build/floors/held.txt
+	$(BIN)/uv pip freeze --quiet --exclude-editable --python build/floors | grep -v -i '^pydantic\|^typing\|^docstring' >build/floors/held.txt
 	$(BIN)/uv pip install --quiet --python build/floors --constraint build/floors/held.txt \
 		pip anthropic httpx hypothesis openai psutil pydantic pytest pytest-timeout wheel
 	build/floors/bin/python -m pytest --ignore tests/test_install.py $(TESTS)
@@ -79,7 +79,7 @@ gpu-check:
 
 soak: build/tiny/done
 	$(BIN)/pytest -m slow tests/test_soak.py tests/engine/test_machine.py tests/core/test_interrupts.py \
-		tests/files/test_headers.py
+		tests/files/test_headers.py tests/kernels
 
 test-architectures: build/tiny/done
 	$(BIN)/pytest -m slow tests/backend/test_architectures.py
@@ -93,7 +93,7 @@ sanitize: build/tiny/done
 	$(BIN)/pytest tests/core/test_lifetime.py tests/backend/test_hazards.py tests/core/test_sampler.py \
 		tests/core/test_state.py tests/engine/schedule/test_cache.py tests/engine/tasks/test_reasoning.py tests/engine/speculation/test_heads.py \
 		tests/engine/test_harm.py tests/engine/test_machine.py tests/engine/prepare/test_bounds.py \
-		tests/embed/test_reranker.py -k 'not memory_threads_and_files_flat and not a_thousand_names'
+		tests/embed/test_reranker.py tests/kernels -k 'not memory_threads_and_files_flat and not a_thousand_names'
 
 # The two variables keep Ray on loopback.
 test-examples: install
