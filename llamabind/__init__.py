@@ -7,6 +7,7 @@ import importlib as _importlib
 import typing as _typing
 
 from llamabind.errors import (
+    AnswerError,
     BackendError,
     BusyError,
     CancelledError,
@@ -51,6 +52,7 @@ _HOMES = {
     "devices": "runtime.devices",
     "estimate": "core.estimates",
     "inspect": "files.inspection",
+    "run_tools": "engine.request.running",
 }
 
 if _typing.TYPE_CHECKING:
@@ -65,6 +67,7 @@ if _typing.TYPE_CHECKING:
     from llamabind.engine.engine import Engine
     from llamabind.engine.generation import Generation
     from llamabind.engine.isolation.engine import IsolatedEngine
+    from llamabind.engine.request.running import run_tools
     from llamabind.engine.results import (
         Chunk,
         Logprob,
@@ -93,6 +96,7 @@ else:
 
 
 __all__ = [
+    "AnswerError",
     "BackendError",
     "Batch",
     "BusyError",
@@ -131,4 +135,5 @@ __all__ = [
     "devices",
     "estimate",
     "inspect",
+    "run_tools",
 ]

@@ -1,5 +1,6 @@
 """Argument checks. Each returns the value, normalised, or raises an error that names it."""
 
+import enum
 import numbers
 import os
 import reprlib
@@ -52,7 +53,7 @@ def flag(name: str, value: object) -> bool:
 def choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InvalidInputError(f"{name} must be one of {', '.join(choices)}; not {show(value)}.")
-    return value
+    return value.encode().decode()  # a plain str, from a member of a (str, Enum) too
 
 
 def utf8(name: str, value: object) -> bytes:
@@ -115,12 +116,15 @@ class Copier:
     def copy(self, name: str, value: object, depth: int = 0) -> Any:
         if depth > MAX_DEPTH:
             raise InvalidInputError(f"{name} is nested over {MAX_DEPTH} deep. Flatten it.")
+        if isinstance(value, enum.Enum):
+            value = value.value
         if isinstance(value, str):
             return self._text(name, value)
         if value is None or isinstance(value, bool):
             return value
         if isinstance(value, int | numbers.Integral):
-            return integer(f"An integer in {name}", value, -(2**63), 2**63 - 1)
+            number(f"An integer in {name}", value, -1.7e308, 1.7e308)
+            return int(value)
         if isinstance(value, float | numbers.Real):
             return number(f"A number in {name}", value, -1.7e308, 1.7e308)
         if isinstance(value, Mapping):

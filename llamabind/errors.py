@@ -61,4 +61,16 @@ class WorkerCrashedError(Error):
 
 
 class NativeError(Error):
-    """llama.cpp failed while it was computing, or the model's output broke its own format."""
+    """llama.cpp failed while it was computing."""
+
+
+class AnswerError(Error):
+    """The model's answer broke its schema or its format. `partial` is what it wrote."""
+
+
+class InvalidAnswerError(AnswerError, InvalidInputError):
+    """An answer or a call that its schema or type refuses."""
+
+
+class MalformedAnswerError(AnswerError, NativeError):
+    """A reply that is not in the model's own format."""

@@ -61,6 +61,20 @@ def script(model, text):
     return [step, Greedy()]
 
 
+def spell(model, text):
+    """As `script`, under a constraint, which may write some of the text itself or split it otherwise."""
+
+    def step(tokens, logits):
+        so_far = model.detokenize(tokens)
+        rest = text[max(n for n in range(len(text) + 1) if so_far.endswith(text[:n])) :]
+        starts = (model.tokenize(rest[: n + 1], add_special=False) for n in range(len(rest)))
+        wanted = [start[0] for start in starts] or [2]
+        keep, logits[:] = logits[wanted], -np.inf
+        logits[wanted] = keep
+
+    return [step, Greedy()]
+
+
 def reference(name):
     return json.loads((ROOT / "tests" / "reference" / f"{name}.json").read_text("utf-8"))
 

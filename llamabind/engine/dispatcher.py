@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from llamabind import checks
 from llamabind.engine.reply import Reply
 from llamabind.engine.request import messages as message_checks
-from llamabind.engine.request import schemas
+from llamabind.engine.request import types
 from llamabind.engine.request.defaults import Defaults, Keywords
 from llamabind.engine.request.options import ChatOptions, GenerateOptions, Options
 from llamabind.engine.request.options import check as check_options
@@ -54,12 +54,12 @@ class Dispatcher(abc.ABC):
             self.check_prompt(prompt),
             checked,
             checks.flag("parse_special", parse_special),
-            parse=schemas.parser(options.get("schema")),
+            parse=types.parser(options.get("schema")),
         )
 
     def chat_request(self, messages: object, options: Mapping[str, Any]) -> Request:
         options, checked = self._check(options, ChatOptions)
-        parse = schemas.parser(options.get("schema"))
+        parse = types.parser(options.get("schema"))
         return Request("chat", message_checks.check(messages), checked, parse=parse)
 
     def check_prompt(self, prompt: str | Iterable[int]) -> str | list[int]:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, overload
 
 from typing_extensions import Unpack
 
@@ -14,12 +14,21 @@ from llamabind.docstrings import also_takes
 from llamabind.engine.dispatcher import Dispatcher
 from llamabind.engine.generation import Generation
 from llamabind.engine.reply import Reply
-from llamabind.engine.request.options import ChatOptions, GenerateOptions
+from llamabind.engine.request.options import (
+    ChatKeywords,
+    ChatOptions,
+    GenerateKeywords,
+    GenerateOptions,
+)
 from llamabind.engine.request.request import Request
 from llamabind.engine.request.verification import conclude
 from llamabind.engine.results import Stats
 from llamabind.runtime.lifetime import Handle
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+T = TypeVar("T")
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 
@@ -38,6 +47,26 @@ class Frontend(Handle):
         self._life.check()
         return self._dispatcher.facts.n_ctx
 
+    @overload
+    def generate(
+        self,
+        text_or_tokens: str | Iterable[int],
+        *,
+        schema: "TypeForm[T]",
+        parse_special: bool = False,
+        **options: Unpack[GenerateKeywords],
+    ) -> Generation[T]: ...
+
+    @overload
+    def generate(
+        self,
+        text_or_tokens: str | Iterable[int],
+        *,
+        schema: Any = None,
+        parse_special: bool = False,
+        **options: Unpack[GenerateKeywords],
+    ) -> Generation[Any]: ...
+
     @also_takes(GenerateOptions)
     def generate(
         self,
@@ -54,6 +83,16 @@ class Frontend(Handle):
         """
         request = self._dispatcher.generate_request(text_or_tokens, options, parse_special)
         return start(self, request).generation
+
+    @overload
+    def chat(
+        self, text_or_messages: Messages, *, schema: "TypeForm[T]", **options: Unpack[ChatKeywords]
+    ) -> Generation[T]: ...
+
+    @overload
+    def chat(
+        self, text_or_messages: Messages, *, schema: Any = None, **options: Unpack[ChatKeywords]
+    ) -> Generation[Any]: ...
 
     @also_takes(GenerateOptions, ChatOptions)
     def chat(self, text_or_messages: Messages, **options: Unpack[ChatOptions]) -> Generation:

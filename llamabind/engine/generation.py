@@ -7,18 +7,18 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, Generic
 
 from typing_extensions import Self
 
 from llamabind.engine.reply import Reply, Status
-from llamabind.engine.results import Chunk, Result
+from llamabind.engine.results import Chunk, Result, T
 from llamabind.errors import Error
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import refuse_deadlock, waits_for
 
 
-class Generation:
+class Generation(Generic[T]):
     """A request that has started. Iterate it for chunks, or `await` it or call `result()`.
 
     `cancel()`, leaving its `with` block, Ctrl-C, cancelling the task that waits for it and
@@ -56,7 +56,7 @@ class Generation:
         if not self._life.inherited:
             self._reply.cancel()
 
-    def result(self) -> Result:
+    def result(self) -> Result[T]:
         """Wait for the end. Raises what stopped it, if anything did."""
         self._wait(None)
         return self._outcome()
@@ -75,7 +75,7 @@ class Generation:
         await self._wait_async(self._seen)
         return self._next(StopAsyncIteration)
 
-    def __await__(self) -> Generator[Any, None, Result]:
+    def __await__(self) -> Generator[Any, None, Result[T]]:
         yield from self._wait_async(None).__await__()
         return self._outcome()
 
@@ -105,7 +105,12 @@ class Generation:
     def _outcome(self) -> Result:
         reply = self._reply
         if self._result is None:
-            self._result = self._conclude(reply.result(), reply.needs_validation)
+            written = reply.result()
+            try:
+                self._result = self._conclude(written, reply.needs_validation)
+            except Error as error:
+                error.partial = written
+                raise
         if isinstance(reply.error, Error):
             reply.error.partial = self._result
         if reply.error:

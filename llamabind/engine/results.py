@@ -2,8 +2,11 @@
 
 import json
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Generic, Literal
 
+from typing_extensions import TypeVar
+
+T = TypeVar("T", default=Any, covariant=True)
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
@@ -82,7 +85,7 @@ class Timings:
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class Result(Generic[T]):
     """A whole generation. `finish_reason` is None only in an error's `partial`."""
 
     text: str
@@ -94,7 +97,7 @@ class Result:
     usage: Usage
     seed: int
     stop: str | None = None  # the stop string that ended it
-    parsed: Any = None
+    parsed: T = None  # type: ignore[assignment]  # None unless the answer followed a schema to its end
     choice_probs: dict[str, float] | None = None
     timings: Timings = field(default=Timings(), compare=False)
 

@@ -46,6 +46,8 @@ class Problem(Exception):
 def from_error(error: BaseException, request_id: str) -> Problem:
     if isinstance(error, Problem):
         return error
+    if isinstance(error, lb.AnswerError):  # it quotes only what the client would have got
+        return Problem(500, str(error), "invalid_answer")
     if isinstance(error, lb.InvalidInputError):
         overflow = isinstance(error, lb.ContextOverflowError)
         return Problem(400, str(error), "context_length_exceeded" if overflow else None)

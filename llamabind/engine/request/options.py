@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict
 from llamabind import checks, samplers
 from llamabind.backend.adapters import AdapterChoice, check_choice
 from llamabind.backend.chain import StepLike, check_steps
-from llamabind.engine.request import schema_limits, schemas
+from llamabind.engine.request import schema_limits, schemas, types
 from llamabind.engine.request import tools as tool_specs
 from llamabind.errors import InvalidInputError
 
@@ -19,6 +19,9 @@ MAX_STOP_LENGTH = 1000
 MAX_CHOICES = 256
 MAX_LOGPROBS = 100
 CONSTRAINTS = ("schema", "regex", "choices", "grammar")
+# Each as a value of `thinking`, for a template that does not read it.
+EFFORTS: dict[str, bool | int] = {"none": False, "minimal": 128, "low": 1024, "medium": 4096}
+EFFORTS |= dict.fromkeys(("high", "xhigh", "max"), True)
 SAMPLING = {
     "temperature": (0, 1e6),
     "top_k": (0, checks.INT32_MAX),
@@ -30,7 +33,44 @@ SAMPLING = {
 }
 
 
-class GenerateOptions(TypedDict, total=False):
+class GenerateKeywords(TypedDict, total=False):
+    """Those of `GenerateOptions` but `schema`, which decides a result's type."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repeat_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    sampler: Sequence[StepLike] | None
+    stop: str | Sequence[str] | None
+    logprobs: int | None
+    ignore_eos: bool | None
+    timeout: float | None
+    cache: bool | str | None
+    adapter: AdapterChoice
+    regex: str | None
+    choices: Sequence[str] | None
+    grammar: str | None
+
+
+class ChatKeywords(GenerateKeywords, total=False):
+    """The same for `ChatOptions`."""
+
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    thinking: bool | int | None
+    reasoning_effort: str | None
+    template_args: Mapping[str, Any] | None
+    overflow: Literal["error", "drop_oldest"] | None
+
+
+class GenerateOptions(GenerateKeywords, total=False):
     """The keywords of `generate`. None means the same as leaving one out.
 
     Args:
@@ -52,55 +92,31 @@ class GenerateOptions(TypedDict, total=False):
         cache: False neither reads nor leaves a cached prefix. A string shares prefixes only with
             requests that give the same one.
         adapter: The name of one of the model's LoRA adapters, or a dict of name to scale.
-        schema: A JSON Schema, a Pydantic model or a dataclass that the answer must follow. The
+        schema: A JSON Schema, or any type that pydantic knows, that the answer must follow. The
             value is in `Result.parsed`.
         regex: A pattern that the whole answer must match.
         choices: Labels, of which the answer is one. Their chances are in `Result.choice_probs`.
         grammar: GBNF that the answer must follow.
     """
 
-    max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repeat_penalty: float | None
-    frequency_penalty: float | None
-    presence_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    seed: int | None
-    sampler: Sequence[StepLike] | None
-    stop: str | Sequence[str] | None
-    logprobs: int | None
-    ignore_eos: bool | None
-    timeout: float | None
-    cache: bool | str | None
-    adapter: AdapterChoice
-    schema: Mapping[str, Any] | type | None
-    regex: str | None
-    choices: Sequence[str] | None
-    grammar: str | None
+    schema: Any
 
 
-class ChatOptions(GenerateOptions, total=False):
+class ChatOptions(GenerateOptions, ChatKeywords, total=False):
     """The keywords that only `chat` has.
 
     Args:
         tools: Typed functions, or OpenAI's tool dictionaries. Calls are in `Result.tool_calls`.
+            With `schema`, the model either calls or answers in that.
         tool_choice: "auto", "none", "required" or a tool's name.
         parallel_tool_calls: False allows one call at most.
         thinking: True starts reasoning, False prevents it, and a number is its budget of tokens.
             By default the template and the model decide.
+        reasoning_effort: "none", "minimal", "low", "medium", "high", "xhigh" or "max". A template that
+            reads it gets it; for another that reasons it is a budget; otherwise it has no effect.
         template_args: Variables for the chat template.
         overflow: "error", or "drop_oldest" to leave out old turns of a chat that does not fit.
     """
-
-    tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None
-    tool_choice: str | Mapping[str, Any] | None
-    parallel_tool_calls: bool | None
-    thinking: bool | int | None
-    template_args: Mapping[str, Any] | None
-    overflow: Literal["error", "drop_oldest"] | None
 
 
 @dataclass
@@ -126,6 +142,7 @@ class Options:
     forced_tools: list[str] = field(default_factory=list)  # the answer must call one of these
     parallel_tool_calls: bool = True
     thinking: bool | int | None = None
+    reasoning_effort: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
     overflow: str = "error"
 
@@ -167,7 +184,7 @@ def _strings(name: str, value: object, limit: int) -> list[str]:
     for text in values:
         size = len(checks.utf8(f"Each of {name}", text))
         checks.integer(f"The length of each of {name}", size, 1, MAX_STOP_LENGTH)
-    return list(map(str, values))
+    return [text.encode().decode() for text in values]  # str() would give an Enum member's name
 
 
 def _choices(name: str, value: object) -> list[str]:
@@ -184,15 +201,16 @@ def _template_args(name: str, value: object) -> Any:
 
 
 def _schema(name: str, value: object) -> schemas.Schema:
-    schema = schemas.json_schema(value)
+    schema = types.json_schema(value)
     schema_limits.check("The schema", schema)
     return schema
 
 
 def _regex(name: str, value: object) -> str:
-    checks.integer("The length of regex", len(checks.utf8(name, value)), 1, schemas.MAX_BYTES)
-    schema_limits.check_pattern("regex", str(value))
-    return str(value)
+    data = checks.utf8(name, value)
+    checks.integer("The length of regex", len(data), 1, schemas.MAX_BYTES)
+    schema_limits.check_pattern("regex", pattern := data.decode())
+    return pattern
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
@@ -217,6 +235,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "thinking": lambda name, value: (
         value if isinstance(value, bool) else checks.integer(name, value)
     ),
+    "reasoning_effort": lambda name, value: checks.choice(name, value, EFFORTS),
     "template_args": _template_args,
     "overflow": lambda name, value: checks.choice(name, value, ("error", "drop_oldest")),
 }
@@ -253,7 +272,7 @@ def _check_together(options: Options, given: dict[str, Any]) -> None:
         return InvalidInputError(f"{first} cannot be combined with {second}. Leave one out.")
 
     binding = [name for name in CONSTRAINTS if name in given]
-    if options.tools:
+    if options.tools and binding != ["schema"]:
         binding.append("tools")
     if any(isinstance(step, samplers.Grammar) for step in options.sampler or ()):
         binding.append("a Grammar step")
@@ -261,8 +280,8 @@ def _check_together(options: Options, given: dict[str, Any]) -> None:
         raise refuse(*binding[:2])
     if binding and options.ignore_eos:
         raise refuse(binding[0], "ignore_eos")
-    if options.stop and options.constraint in ("schema", "regex", "choices"):
-        raise refuse(binding[0], "stop, which could cut the answer short")
+    if options.forced_tools:
+        options.schema = None  # the answer is a call
     if options.choices:
         # A whole label is drawn at once, so there is no token for these to act on.
         by_token = [name for name in given if name.endswith(("_penalty", "_bias"))]

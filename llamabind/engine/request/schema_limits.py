@@ -33,7 +33,7 @@ _UNKNOWN = _Extent(0, 0)  # of a subschema that is still being measured, in a re
 
 
 def check(name: str, schema: Schema) -> None:
-    references = _References(schema)
+    references = References(schema)
     extents: dict[int, _Extent] = {}
     for node, parts in _innermost_first(schema, references):
         depth = 1 + max((extents.get(id(part), _UNKNOWN).depth for part in parts), default=0)
@@ -43,7 +43,7 @@ def check(name: str, schema: Schema) -> None:
 
 def check_tool(name: str, schema: Schema) -> None:
     check(name, schema)
-    references = _References(schema)
+    references = References(schema)
     branches: dict[int, int] = {}
     for node, _ in _innermost_first(schema, references):
         parts = [part for key in ("anyOf", "oneOf", "allOf") for part in _typed(node, key, list)]
@@ -77,11 +77,11 @@ def check_pattern(name: str, pattern: str) -> None:
 
 def reachable(schema: Schema) -> list[Schema]:
     """Each subschema that can apply to a value, once."""
-    return [node for node, _ in _innermost_first(schema, _References(schema))]
+    return [node for node, _ in _innermost_first(schema, References(schema))]
 
 
 def _innermost_first(
-    schema: Schema, references: "_References"
+    schema: Schema, references: "References"
 ) -> Iterator[tuple[Schema, list[Schema]]]:
     """Each subschema with its parts. Without recursion: a node comes up again after its parts."""
     seen: set[int] = set()
@@ -130,7 +130,7 @@ def _check_node(name: str, node: Schema, extent: _Extent) -> None:
         )
 
 
-def _demanded(node: Schema, references: "_References", extents: dict[int, _Extent]) -> int:
+def _demanded(node: Schema, references: "References", extents: dict[int, _Extent]) -> int:
     def size(part: object) -> int:
         return extents.get(id(part), _UNKNOWN).demanded
 
@@ -159,7 +159,7 @@ def _typed(node: Schema, keyword: str, kind: type) -> Any:
     return value if isinstance(value, kind) else kind()
 
 
-class _References:
+class References:
     """What a `$ref` may mean. Names are matched by their last segment, which finds too many at worst."""
 
     def __init__(self, schema: Schema) -> None:

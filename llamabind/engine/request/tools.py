@@ -1,6 +1,5 @@
 """Tool descriptions, from OpenAI's dictionaries or from typed functions."""
 
-import inspect
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -54,21 +53,9 @@ def _check(index: int, tool: Any, copier: checks.Copier) -> dict[str, Any]:
 
 
 def _describe(function: Callable[..., Any]) -> dict[str, Any]:
-    name = getattr(function, "__name__", None)
-    if not (inspect.isfunction(function) or inspect.ismethod(function)):
-        raise checks.wrong_type("A tool", function, "a dict, a function or a method")
-    hints, parameters = schemas.hints_of(function), inspect.signature(function).parameters.values()
-    for parameter in parameters:
-        by_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        if not by_name or parameter.name not in hints:
-            raise InvalidInputError(
-                f"The parameter {parameter} of the tool {name} must have a type annotation and "
-                "be one that can be passed by name."
-            )
-    builder = schemas.Builder()
-    required = [p.name for p in parameters if p.default is p.empty]
-    fields = builder.fields({p.name: hints[p.name] for p in parameters}, required, str(name))
-    description = inspect.getdoc(function)
-    return {
-        "function": {"name": name, "description": description, "parameters": builder.finish(fields)}
-    }
+    from llamabind.engine.request import annotations  # slow to import
+
+    parameters = annotations.of_function(function).schema
+    description = parameters.pop("description", None)
+    described = {"name": function.__name__, "description": description, "parameters": parameters}
+    return {"function": described}

@@ -1,0 +1,197 @@
+"""Python's types and signatures as JSON Schemas, through pydantic."""
+
+import contextlib
+import functools
+import inspect
+import json
+import threading
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, get_args, get_origin
+
+import docstring_parser
+import pydantic
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+from typing_extensions import NotRequired, TypedDict, get_type_hints
+
+from llamabind import checks
+from llamabind.engine.request.schemas import Schema, walk
+from llamabind.errors import InvalidInputError
+
+_MAX_INLINED = 2000  # bytes of a definition
+_lock = threading.RLock()
+
+
+class Described(NamedTuple):
+    """A JSON Schema, which nobody may change, and what makes a value from JSON that follows it."""
+
+    schema: Schema
+    parse: Callable[[str], Any]
+
+
+class _ForModels(GenerateJsonSchema):
+    """Says what pydantic will accept, in keywords that a grammar can enforce."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False  # they only repeat the names, in a tool's prompt
+
+    def sort(self, value: Any, parent_key: str | None = None) -> Any:
+        return value
+
+    def set_schema(self, schema: Any) -> Any:
+        return _without(super().set_schema(schema), "uniqueItems")  # a set absorbs repeats
+
+    def frozenset_schema(self, schema: Any) -> Any:
+        return _without(super().frozenset_schema(schema), "uniqueItems")
+
+    def dict_schema(self, schema: Any) -> Any:
+        described = super().dict_schema(schema)
+        if schema.get("keys_schema", {}).get("type") == "int":
+            described["propertyNames"] = {"pattern": "^-?(0|[1-9][0-9]{0,18})$"}
+        return described
+
+    def tagged_union_schema(self, schema: Any) -> Any:
+        """The tag must be written, though it has a default."""
+        described = super().tagged_union_schema(schema)
+        tag = described.pop("discriminator", {}).get("propertyName")
+        described["anyOf"] = described.pop("oneOf")
+        for branch in described["anyOf"] if tag else ():
+            with contextlib.suppress(KeyError, RuntimeError):  # it is still being described
+                member = self.resolve_ref_schema(branch)
+                if tag in member["properties"] and tag not in member.setdefault("required", []):
+                    member["required"].insert(0, tag)
+        return described
+
+    def dataclass_schema(self, schema: Any) -> Any:
+        return _with_notes(super().dataclass_schema(schema), schema.get("cls"))
+
+    def typed_dict_schema(self, schema: Any) -> Any:
+        return _with_notes(super().typed_dict_schema(schema), schema.get("cls"))
+
+
+def _without(schema: Schema, keyword: str) -> Schema:
+    return {key: value for key, value in schema.items() if key != keyword}
+
+
+def _with_notes(schema: Schema, holder: Any) -> Schema:
+    """Take the text in `Annotated[str, "..."]` as a description, which pydantic does not."""
+    with contextlib.suppress(NameError, TypeError, AttributeError):
+        for name, hint in _hints(holder).items():
+            while get_origin(hint) not in (None, Annotated) and len(get_args(hint)) == 1:
+                [hint] = get_args(hint)  # from within NotRequired
+            notes = [note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)]
+            if notes and name in schema.get("properties", ()):
+                schema["properties"][name].setdefault("description", " ".join(notes))
+    return schema
+
+
+def _hints(holder: Any) -> dict[str, Any]:
+    return get_type_hints(holder, localns={holder.__name__: holder}, include_extras=True)
+
+
+def _adapter(kind: Any) -> "pydantic.TypeAdapter[Any]":
+    if isinstance(kind, pydantic.TypeAdapter):
+        return kind
+    try:
+        return pydantic.TypeAdapter(kind)
+    except pydantic.PydanticUserError as error:
+        if error.code != "typed-dict-version":
+            raise
+    # Before Python 3.12 it refuses typing.TypedDict, whose bases it cannot search for validators.
+    from pydantic._internal import _generate_schema as generator
+
+    with _lock:
+        setattr(generator, "_SUPPORTS_TYPEDDICT", True)  # noqa: B010
+        try:
+            return pydantic.TypeAdapter(kind)
+        finally:
+            setattr(generator, "_SUPPORTS_TYPEDDICT", False)  # noqa: B010
+
+
+def _describe(kind: Any, name: str) -> Described:
+    try:
+        adapter = _adapter(kind)
+        schema = adapter.json_schema(schema_generator=_ForModels)
+    except Exception as error:
+        reason = str(error).partition("\n")[0].partition(" Set `arbitrary")[0].rstrip(".")
+        raise InvalidInputError(
+            f"{name} has no JSON form: {reason}. Use types that pydantic knows, defined at module level."
+        ) from error
+    return Described(schema, adapter.validate_json)
+
+
+def of_type(kind: Any) -> Described:
+    try:
+        hash(kind)
+    except TypeError:
+        return _describe(kind, repr(kind))
+    return _of_hashable(kind)
+
+
+@functools.lru_cache(256)
+def _of_hashable(kind: Any) -> Described:
+    return _describe(kind, getattr(kind, "__name__", None) or repr(kind))
+
+
+def of_function(function: Callable[..., Any]) -> Described:
+    """Its parameters as an object, whose "description" is the function's."""
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        raise checks.wrong_type("A tool", function, "a dict, a function or a method")
+    name = function.__name__
+    try:
+        hints = _hints(function)
+    except (NameError, TypeError, AttributeError) as error:
+        raise InvalidInputError(
+            f"The annotations of {name} cannot be read: {error}. Define their types at module level."
+        ) from None
+    parameters = inspect.signature(function).parameters.values()
+    fields = {parameter.name: _field(name, parameter, hints) for parameter in parameters}
+    define: Any = TypedDict  # a type checker wants the fields written out
+    arguments = define(name, fields)
+    arguments.__pydantic_config__ = pydantic.ConfigDict(extra="forbid")
+    schema, parse = _describe(arguments, f"A parameter of the tool {name}")
+    schema = _inlined(_without(_without(schema, "title"), "additionalProperties"))
+    return Described(_documented(schema, inspect.getdoc(function) or ""), parse)
+
+
+def _field(tool: str, parameter: inspect.Parameter, hints: dict[str, Any]) -> Any:
+    by_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    if not by_name or parameter.name not in hints:
+        raise InvalidInputError(
+            f"The parameter {parameter} of the tool {tool} must have a type annotation and "
+            "be one that can be passed by name."
+        )
+    hint, default = hints[parameter.name], parameter.default
+    if isinstance(default, FieldInfo):
+        return Annotated[hint, default]
+    return hint if default is parameter.empty else NotRequired[hint]
+
+
+def _documented(schema: Schema, docstring: str) -> Schema:
+    """Move what a docstring says of each parameter to that parameter."""
+    with contextlib.suppress(Exception):  # then the model gets the docstring as it is
+        parsed = docstring_parser.parse(docstring)
+        known = [entry for entry in parsed.params if entry.arg_name in schema["properties"]]
+        for entry in known:
+            if entry.description:
+                schema["properties"][entry.arg_name].setdefault("description", entry.description)
+        if known:
+            parsed.meta = [entry for entry in parsed.meta if entry not in known]
+            docstring = docstring_parser.compose(parsed).strip()
+    return schema | {"description": docstring} if docstring else schema
+
+
+def _inlined(schema: Schema) -> Schema:
+    """Write small definitions where they are used, since many templates show no `$defs`."""
+    definitions = schema.get("$defs", {})
+    while leaves := {
+        f"#/$defs/{name}": text
+        for name, definition in definitions.items()
+        if '"$ref"' not in (text := json.dumps(definition)) and len(text) <= _MAX_INLINED
+    }:
+        for _, node in list(walk(schema)):
+            if node.get("$ref") in leaves:
+                node.update(_without(json.loads(leaves[node.pop("$ref")]), "title") | node)
+        for reference in leaves:
+            del definitions[reference.rpartition("/")[2]]
+    return schema if definitions else _without(schema, "$defs")
