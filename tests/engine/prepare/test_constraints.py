@@ -17,7 +17,7 @@ import llamabind as lb
 from llamabind.engine.frontend import dispatcher_of
 from llamabind.engine.prepare import constraints
 from llamabind.engine.tasks.choices import probabilities
-from tests.support import worker_of
+from tests.support import spell, worker_of
 
 # Closing marks are favoured and digits are not, so that most hot samples end.
 ENDING = {18: 6, 77: 4, 109: 4} | dict.fromkeys(range(32, 42), -20)
@@ -124,11 +124,6 @@ def test_schemas_that_work(llm, name):
     ("keyword", "schema"),
     [
         ("pattern", {"type": "string", "pattern": "^(ab$"}),
-        ("pattern", {"type": "string", "pattern": "^(?=a)a+$"}),
-        ("uniqueItems", {"type": "array", "uniqueItems": True}),
-        ("not", {"not": {"type": "string"}}),
-        ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number"}]}),
-        ("format", {"type": "string", "format": "colour"}),
         ("maximum", {"type": "integer", "minimum": 5, "maximum": 1}),
         ("type", {"type": "text"}),
         ("$ref", {"$ref": "other.json"}),
@@ -138,6 +133,33 @@ def test_schemas_that_name_the_keyword(llm, keyword, schema):
     wrapped = holding(schema) | {"x-guidance": {"lenient": True}}
     with pytest.raises(lb.InvalidInputError, match=re.escape(f"{keyword!r} at #/properties/a")):
         llm.chat("Hi", schema=wrapped).result()
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string", "pattern": "^(?=a)a+$"}, "aa", "b"),
+        ({"type": "array", "uniqueItems": True}, [1, 2], [1, 1]),
+        ({"not": {"type": "string"}}, 1, "a"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, 1.5, 1),
+        ({"propertyNames": {"maxLength": 1}}, {"b": 1}, {"bc": 1}),
+        ({"dependentRequired": {"b": ["c"]}}, {"c": 1}, {"b": 1}),
+    ],
+)
+def test_what_no_grammar_enforces_is_validated(llm, quick, schema, good, bad):
+    def answer(value):
+        steps = spell(quick, json.dumps({"a": value}))
+        return llm.chat("Hi", schema=holding(schema), sampler=steps).result().parsed
+
+    assert answer(good) == {"a": good}
+    with pytest.raises(lb.AnswerError, match="at #/properties/a") as caught:
+        answer(bad)
+    assert json.loads(caught.value.partial.text) == {"a": bad}
+
+
+def test_an_unknown_format_is_an_annotation(llm, quick):
+    schema = {"type": "string", "format": "colour"}
+    assert llm.chat("Hi", schema=schema, sampler=spell(quick, '"red"')).result().parsed == "red"
 
 
 class Colour(enum.Enum):
@@ -187,9 +209,9 @@ def test_classes(llm):
 def test_a_type_with_no_json_form_is_refused(llm):
     @dataclass
     class Odd:
-        data: bytes
+        data: memoryview
 
-    with pytest.raises(lb.InvalidInputError, match=r"Odd\.data"):
+    with pytest.raises(lb.InvalidInputError, match=r"Odd has no JSON form.*memoryview"):
         llm.chat("Hi", schema=Odd)
 
 

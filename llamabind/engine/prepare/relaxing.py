@@ -1,0 +1,189 @@
+"""A JSON Schema as llguidance can enforce it.
+
+Some changes only narrow what may be written, such as closing objects. Others loosen it, and then the
+finished answer is validated against the original.
+"""
+
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import llguidance as llg
+import regex
+
+from llamabind.engine.request import schema_limits
+from llamabind.engine.request.schemas import Schema, children, walk
+
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_FOURS = "(0[48]|[2468][048]|[13579][26])"
+_REAL_DATE = f"^({_YEAR}-(0[13-9]|1|02-([01]|2[0-8]))|([0-9][0-9]{_FOURS}|{_FOURS}00)-02-29)"
+_UNENFORCED = (
+    *("not", "if", "then", "else", "uniqueItems", "contains", "minContains", "maxContains"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "propertyNames"),
+    *("unevaluatedItems", "unevaluatedProperties", "divisibleBy", "disallow", "extends"),
+)
+# llguidance takes these in some arrangements only. They go if the schema fails with them.
+_SOMETIMES = ("minProperties", "maxProperties", "multipleOf", "patternProperties")
+_ANNOTATIONS = ("x-guidance", "contentEncoding", "contentMediaType", "contentSchema")
+_ABOUT_OBJECTS = ("properties", "required", "minProperties", "patternProperties")
+
+
+class Relaxed(NamedTuple):
+    """What to compile, and whether it allows answers that the original does not."""
+
+    schema: Schema
+    is_looser: bool
+
+
+def attempts(original: Schema) -> Iterator[Relaxed]:
+    """Versions to try in turn, the strictest first."""
+    tried = []
+    for close, drop in [(True, ()), (True, _SOMETIMES), (False, ()), (False, _SOMETIMES)]:
+        schema = copy.deepcopy(original)
+        nodes = {id(node): node for _, node in walk(schema)}
+        nodes |= {id(node): node for node in schema_limits.reachable(schema)}
+        references = schema_limits.References(schema)
+        loosened = [_relax(node, references, drop) for node in nodes.values()]
+        if close:
+            _Closer(references).close(schema)
+        if schema not in tried:
+            tried.append(schema)
+            yield Relaxed(schema, any(loosened))
+
+
+def _relax(node: Schema, references: schema_limits.References, drop: tuple[str, ...]) -> bool:
+    """Change a subschema in place. Returns whether it now allows more."""
+    for keyword in _ANNOTATIONS:
+        node.pop(keyword, None)
+    _spell_out_names(node, references)
+    gone = [keyword for keyword in (*_UNENFORCED, *drop) if keyword in node]
+    if isinstance(node.get("pattern"), str) and _is_beyond_grammars(node["pattern"]):
+        gone.append("pattern")
+    if "patternProperties" in gone:
+        node.pop("additionalProperties", None)  # it would forbid what they allowed
+    is_looser = any([node.pop(keyword) is not False for keyword in gone])  # noqa: C419
+    if isinstance(node.get("oneOf"), list):
+        _add(node, "anyOf", node.pop("oneOf"))
+        is_looser = True
+    if "format" in node and not _is_known(str(node["format"])):
+        del node["format"]
+    # llguidance's dates include the year 0 and every 29 February, which no parser takes.
+    if node.get("format") in ("date", "date-time"):
+        _add(node, "pattern", _REAL_DATE)
+    return is_looser or "patternProperties" in node or "allOf" in node
+
+
+def _add(node: Schema, keyword: str, value: Any) -> None:
+    if keyword not in node:
+        node[keyword] = value
+    elif isinstance(node.setdefault("allOf", []), list):
+        node["allOf"].append({keyword: value})
+
+
+def _spell_out_names(node: Schema, references: schema_limits.References) -> None:
+    """Keys from a list or a pattern, as a dict's type gives them, can be said in other keywords."""
+    names = node.get("propertyNames")
+    if not isinstance(names, dict) or node.keys() & {"properties", "patternProperties"}:
+        return
+    [names, *_] = references.targets(names) or [names]
+    values, listed = node.get("additionalProperties", True), names.get("enum")
+    if isinstance(listed, list) and len(listed) <= schema_limits.MAX_PROPERTIES:
+        node["properties"] = dict.fromkeys(map(str, listed), values)
+    elif isinstance(names.get("pattern"), str) and not _is_beyond_grammars(names["pattern"]):
+        node["patternProperties"] = {names["pattern"]: values}
+    else:
+        return
+    node["additionalProperties"] = False
+
+
+def _fails(schema: Schema) -> bool:
+    return bool(llg.LLMatcher.validate_grammar(llg.LLMatcher.grammar_from_json_schema(schema)))
+
+
+@functools.lru_cache(256)
+def _is_known(name: str) -> bool:
+    return not _fails({"type": "string", "format": name})
+
+
+def _is_beyond_grammars(pattern: str) -> bool:
+    """Look-around and the like. A pattern that is simply wrong stays, to be refused."""
+    if not _fails({"type": "string", "pattern": pattern}):
+        return False
+    try:
+        regex.compile(regex.sub(r"\{\d+(,\d*)?\}", "{1}", pattern))  # it writes repetitions out
+    except (regex.error, RecursionError):
+        return False
+    return True
+
+
+class _Closer:
+    """Forbids the properties that a schema does not name, so that the model invents none.
+
+    An object that is composed of parts is closed as a whole, over the names of all of them.
+    """
+
+    def __init__(self, references: schema_limits.References) -> None:
+        self._references = references
+
+    def close(self, root: Schema) -> None:
+        nodes = schema_limits.reachable(root)
+        wholes = {id(node): self._parts(node) for node in nodes if self._is_composed(node)}
+        shared = {id(part) for parts in wholes.values() for part in parts[1:]}
+        for parts in wholes.values():  # a property that several parts describe is composed too
+            described = [p["properties"] for p in parts if isinstance(p.get("properties"), dict)]
+            owners: dict[str, list[Any]] = {}
+            for name, value in (pair for properties in described for pair in properties.items()):
+                owners.setdefault(name, []).append(value)
+            for values in owners.values():
+                objects = [v for v in values if isinstance(v, dict) and self._describes_object(v)]
+                if len(objects) > 1:
+                    shared |= {id(part) for value in objects for part in self._parts(value)}
+        for node in nodes:
+            if id(node) in shared:
+                continue
+            targets = self._references.targets(node)
+            if id(node) in wholes:
+                self._close(node, wholes[id(node)])
+            elif any(id(target) in shared for target in targets):  # closed here, where it is whole
+                self._close(node, self._parts(node))
+            elif not targets:
+                self._close(node, [node])
+
+    def _describes_object(self, node: Schema) -> bool:
+        return any("properties" in part for part in self._parts(node))
+
+    @staticmethod
+    def _is_composed(node: Schema) -> bool:
+        has_own = not node.keys().isdisjoint(_ABOUT_OBJECTS)
+        return "allOf" in node or sum([has_own, "anyOf" in node, "$ref" in node]) > 1
+
+    def _parts(self, whole: Schema) -> list[Schema]:
+        """The whole, and every subschema that describes the same value."""
+        parts, seen = [whole], {id(whole)}
+        for node in parts:
+            inner = [part for path, part in children(node) if path.startswith(("/allOf", "/anyOf"))]
+            for part in inner + self._references.targets(node):
+                if id(part) not in seen:
+                    seen.add(id(part))
+                    parts.append(part)
+        return parts
+
+    @staticmethod
+    def _close(whole: Schema, parts: list[Schema]) -> None:
+        described = [part["properties"] for part in parts if "properties" in part]
+        required = [part["required"] for part in parts if "required" in part]
+        if not described or "additionalProperties" in whole:
+            return
+        if not all(isinstance(x, dict) for x in described) or not all(
+            isinstance(x, list) and all(isinstance(name, str) for name in x) for x in required
+        ):
+            return  # the compiler will say what is wrong
+        is_open = any(part.get("additionalProperties", False) is not False for part in parts)
+        if is_open or any("minProperties" in p or "patternProperties" in p for p in parts[1:]):
+            return
+        names = [name for group in described + required for name in group]
+        if "minProperties" in whole and not names:
+            return
+        whole["properties"] = dict.fromkeys(names, True) | whole.get("properties", {})
+        whole["additionalProperties"] = False
