@@ -2,19 +2,23 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import llamabind as lb
 
 
-def weather(city: Annotated[str, "The city's name"]) -> str:
-    """Get the weather in a city."""
+def weather(city: str) -> str:
+    """Get the weather in a city.
+
+    Args:
+        city: The city's name.
+    """
     return f"It is 21 degrees in {city}."
 
 
 template = Path(sys.argv[2]).read_text() if sys.argv[2:] else None
 messages: list[Any] = [{"role": "user", "content": "What is the weather in Paris?"}]
-with lb.Engine(sys.argv[1], chat_template=template) as llm:
+with lb.Engine(sys.argv[1], chat_template=template, n_ctx=2048) as llm:
     # A capable model can be left on "auto" throughout. A small one needs telling.
     for choice in ("required", "none"):
         result = llm.chat(
@@ -25,10 +29,7 @@ with lb.Engine(sys.argv[1], chat_template=template) as llm:
             temperature=0,
             max_tokens=100,
         ).result()
-        messages.append(result.message)
         for call in result.tool_calls:
             print(f"{call.name}({call.arguments})")
-            messages.append(
-                {"role": "tool", "tool_call_id": call.id, "content": weather(**call.arguments)}
-            )
+        messages += [result.message, *lb.run_tools(result.tool_calls, [weather])]
     print(result.text)

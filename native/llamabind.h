@@ -124,6 +124,8 @@ LB_API int32_t lb_sampler_add_grammar(lb_sampler * sampler, const char * gbnf, c
 // Records tokens that were chosen elsewhere, in the grammars and in the other steps as asked.
 LB_API int32_t lb_sampler_accept(lb_sampler * sampler, const llama_token * tokens, size_t n,
                                  bool grammars, bool others);
+// Sets a bit for each token that the grammars allow next. `mask` starts as zeros.
+LB_API int32_t lb_sampler_allowed(lb_sampler * sampler, uint8_t * mask);
 LB_API int32_t lb_sampler_reset(lb_sampler * sampler);
 LB_API const char * lb_sampler_error(const lb_sampler * sampler);
 

@@ -253,6 +253,23 @@ int32_t lb_sampler_accept(lb_sampler * sampler, const llama_token * tokens, size
     }, LB_INVALID);
 }
 
+int32_t lb_sampler_allowed(lb_sampler * sampler, uint8_t * mask) {
+    return lb::guard([&] {
+        sampler->candidates.clear();
+        for (llama_token token = 0; token < llama_vocab_n_tokens(sampler->vocab); token++) {
+            sampler->candidates.push_back({token, 0, 0});
+        }
+        llama_token_data_array array  = {sampler->candidates.data(), sampler->candidates.size(), -1, false};
+        lb::budget             budget = token_budget();
+        for (const step & step : sampler->steps) {
+            if (step.kind == LB_STEP_GRAMMAR) {
+                sampler->apply(step, array, true, budget);
+            }
+        }
+        std::for_each_n(array.data, array.size, [&](const auto & c) { mask[c.id / 8] |= 1 << c.id % 8; });
+    }, LB_INVALID);
+}
+
 int32_t lb_sampler_reset(lb_sampler * sampler) {
     return lb::guard([&] {
         sampler->history.clear();

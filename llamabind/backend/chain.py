@@ -99,6 +99,12 @@ class Chain:
         status = lib.lb_sampler_accept(self.raw, tokens, len(tokens), grammars, others)
         native.check(status, "accept the tokens")
 
+    def allowed(self) -> int:
+        """The tokens that its grammars allow next, as the bits of a number."""
+        mask = ffi.new("uint8_t[]", self._vocab.size // 8 + 1)
+        native.check(lib.lb_sampler_allowed(self.raw, mask), "follow the grammar")
+        return int.from_bytes(ffi.buffer(mask), "little")
+
     def reset(self) -> None:
         native.check(lib.lb_sampler_reset(self.raw), "reset the sampler")
 

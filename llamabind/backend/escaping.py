@@ -109,6 +109,38 @@ class Escaper:
             yield start, len(text), before, None
 
 
+class Numbers:
+    """Carries numbers through one rendering. Upstream would print a float to six decimals, and an
+    integer past 64 bits as a float. Each goes in as an integer of its own, which is then replaced."""
+
+    def __init__(self) -> None:
+        self._base = (7 * 10**11 + secrets.randbelow(10**11)) * 10**6
+        self._texts: list[str] = []
+
+    def hide(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Only calls' arguments, since a template may compute with its variables."""
+        messages = [
+            m | {"tool_calls": self._hide(m["tool_calls"])} if "tool_calls" in m else m
+            for m in request["messages"]
+        ]
+        return request | {"messages": messages}
+
+    def _hide(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._hide(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._hide, value))
+        if (isinstance(value, float) and value) or (isinstance(value, int) and abs(value) >> 63):
+            self._texts.append(repr(value))
+            return self._base + len(self._texts) - 1
+        return value
+
+    def reveal(self, text: str) -> str:
+        if not self._texts:
+            return text
+        return re.sub(rf"{self._base // 10**6}(\d{{6}})", lambda m: self._texts[int(m[1])], text)
+
+
 def _longest_of(texts: list[str], depth: int = 0) -> str:
     """A pattern for the longest of some sorted texts. As a tree, it rules out a lookalike at once."""
     if depth > 32:  # `re` compiles groups recursively

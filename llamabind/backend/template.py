@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from llamabind.backend.escaping import Escaper, Part
+from llamabind.backend.escaping import Escaper, Numbers, Part
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.weights import Weights
 from llamabind.capi._library import ffi, lib
-from llamabind.errors import InvalidInputError, NativeError
+from llamabind.errors import InvalidInputError, MalformedAnswerError
 from llamabind.runtime import native
 
 _OURS = ("messages", "tools", "bos_token", "eos_token", "add_generation_prompt")
@@ -39,12 +39,16 @@ class Format:
     trigger_patterns: list[str]
     trigger_tokens: list[int]
     calls_grammar: str
+    has_escapes: bool = (
+        False  # whether the grammar holds an escaped control token in place of its text
+    )
+    nulls: tuple[str, ...] = ()  # what stands for null, where a string argument has no quotes
 
     def parse(self, text: bytes | bytearray, tokens: "array[int]", partial: bool) -> Parsed:
         """`tokens` has, for each byte, the token that starts there or -1."""
         out, starts = ffi.new("lb_fields *"), ffi.from_buffer("llama_token[]", tokens.tobytes())
         if lib.lb_parse(self.parser, bytes(text), starts, len(text), partial, out) != lib.LB_OK:
-            raise NativeError(
+            raise MalformedAnswerError(
                 f"{native.reason()}: {bytes(text[-200:]).decode(errors='replace')!r}. "
                 "Try again, or check that the chat template is this model's."
             )
@@ -78,6 +82,15 @@ class Template:
         self._vocab = weights.vocab
         self.escaper = Escaper(weights.vocab)
 
+    def reads(self, variable: str) -> bool:
+        return variable in self._source
+
+    def nearest_effort(self, effort: str) -> str:
+        """A template that does not name an unusual level was trained on low, medium and high."""
+        is_named = f'"{effort}"' in self._source or f"'{effort}'" in self._source
+        usual = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+        return effort if is_named else usual.get(effort, effort)
+
     def render(
         self,
         messages: Sequence[dict[str, Any]],
@@ -89,30 +102,29 @@ class Template:
         thinking: bool = True,
         arguments: dict[str, Any] | None = None,
         stop: StopFlag | None = None,
+        for_prompt: bool = True,
     ) -> tuple[list[Part], Format]:
+        """Without `for_prompt`, only the format may be used: the tools' text is not escaped."""
         stop = stop or StopFlag()
         for name in arguments or ():
-            if name in _OURS or name not in self._source:
+            if name in _OURS or not self.reads(name):
                 raise InvalidInputError(
                     f"The chat template takes no argument {name!r}. Remove it from template_args."
                 )
         if continued := messages[-1]["role"] == "assistant":
             for key in ("content", "reasoning_content"):  # upstream tokenizes these without limits
                 self._vocab.tokenize(messages[-1].get(key, ""), False, False)
-        request = self.escaper.hide(
-            {"messages": list(messages), "tools": list(tools), "arguments": arguments or {}}, stop
-        )
+        numbers = Numbers()
+        given = {"messages": list(messages), "arguments": arguments or {}}
+        request = self.escaper.hide(numbers.hide(given), stop)
         request |= {
+            "tools": self.escaper.hide(list(tools), stop) if for_prompt else list(tools),
             "forced": forced,
             "parallel": parallel,
             "thinking": thinking,
             "continue": continued,
         }
-        request["schema"] = (
-            ""
-            if schema is None
-            else json.dumps(self.escaper.hide(schema, stop) or {"type": "object"})
-        )
+        request["schema"] = "" if schema is None else json.dumps(schema or {"type": "object"})
         out = ffi.new("lb_fields *")
         parser = lib.lb_render(
             self._raw, json.dumps(request, ensure_ascii=False).encode(), stop.raw, out
@@ -121,8 +133,10 @@ class Template:
             reason = self.escaper.reveal(_input_fault("render the chat template", stop))[-600:]
             raise InvalidInputError(f"The chat template refused these messages or tools: {reason}")
         description, *parts = native.fields(out)
-        reply_format = Format(ffi.gc(parser, lib.lb_parser_free), **json.loads(description))
-        return [(bool(part[0]), part[1:].decode(errors="replace")) for part in parts], reply_format
+        has_escapes = for_prompt and request["tools"] != list(tools)
+        owned = ffi.gc(parser, lib.lb_parser_free)
+        texts = [(bool(p[0]), numbers.reveal(p[1:].decode(errors="replace"))) for p in parts]
+        return texts, Format(owned, **json.loads(description), has_escapes=has_escapes)
 
 
 def _input_fault(doing: str, stop: StopFlag) -> str:

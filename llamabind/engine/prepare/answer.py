@@ -7,7 +7,7 @@ from llamabind import samplers
 from llamabind.backend.chain import FormatGrammar
 from llamabind.backend.template import Format
 from llamabind.backend.vocab import Vocab
-from llamabind.engine.request.options import Options
+from llamabind.engine.request.options import EFFORTS, Options
 from llamabind.engine.tasks.parsers import MarkupParser
 from llamabind.engine.tasks.phases import (
     Phase,
@@ -32,7 +32,11 @@ def plan_text(options: Options) -> AnswerPlan:
 
 
 def plan_answer(
-    form: Format, options: Options, vocab: Vocab, with_schema: Callable[[], Format]
+    form: Format,
+    plain_calls: Format | None,
+    options: Options,
+    vocab: Vocab,
+    with_schema: Callable[[], Format],
 ) -> AnswerPlan:
     """For a chat. `with_schema` renders it again, with the schema in the format's own grammar."""
     plan, state = plan_text(options), reasoning_after_prompt(form)
@@ -42,15 +46,26 @@ def plan_answer(
     if state is Reasoning.OPTIONAL and found.startswith(form.think_start):
         # The format's parser ignores the tags, so they are only text.
         form, state, found = dataclasses.replace(form, thinks=False), Reasoning.UNKNOWN, _PROBE
-    if plan.constrained and found != _PROBE:
-        form = _format_for_hidden_answer(options, with_schema)
+    calls = plain_calls or form
+    if options.tools and plan.constrained and (found != _PROBE or not calls.calls_grammar):
+        # No grammar can hold both here, so the calls have theirs and the answer is only validated.
+        plan = dataclasses.replace(plan, constrained=False, needs_validation=True)
+    elif plan.constrained and found != _PROBE:
+        form = calls = _format_for_hidden_answer(options, with_schema)
         plan = dataclasses.replace(plan, constrained=False, needs_validation=True)
 
-    if not plan.constrained and (options.tools or form.thinks or form.preserved):
+    has_own_calls = bool(options.tools) and not plain_calls
+    if has_own_calls or (not plan.constrained and (form.thinks or form.preserved)):
         plan = dataclasses.replace(plan, markup=form)
     elif not plan.constrained:
         plan = dataclasses.replace(plan, stops=tuple(form.stops))
-    plan = _with_format_grammar(plan, form, options)
+    plan = dataclasses.replace(
+        plan,
+        plain_calls=plain_calls,
+        may_call=bool(options.tools) and plan.constrained,
+        nullable=_nullable(options) if form.nulls else {},
+    )
+    plan = _with_format_grammar(plan, calls, options)
     return dataclasses.replace(plan, reasoning=_reasoning(form, state, options, plan.constrained))
 
 
@@ -79,7 +94,7 @@ def _format_for_hidden_answer(options: Options, with_schema: Callable[[], Format
 
 
 def _with_format_grammar(plan: AnswerPlan, form: Format, options: Options) -> AnswerPlan:
-    if options.forced_tools and form.calls_grammar:
+    if (options.forced_tools or plan.may_call) and form.calls_grammar:
         grammar, scope = FormatGrammar(form.calls_grammar), GrammarScope.CALLS
         plan = dataclasses.replace(plan, constrained=True, opening=form.opening)
     elif form.trigger_patterns or form.trigger_tokens:
@@ -91,6 +106,40 @@ def _with_format_grammar(plan: AnswerPlan, form: Format, options: Options) -> An
     else:
         return plan
     return dataclasses.replace(plan, grammars=(*plan.grammars, grammar), grammar_scope=scope)
+
+
+def _nullable(options: Options) -> dict[str, frozenset[str]]:
+    """Each tool's parameters that may be null."""
+    found = {}
+    for function in (tool["function"] for tool in options.tools):
+        if isinstance(named := function["parameters"].get("properties"), dict):
+            found[function["name"]] = frozenset(k for k, v in named.items() if _takes_null(v))
+    return found
+
+
+def _takes_null(schema: object) -> bool:
+    if not isinstance(schema, dict):
+        return schema is True
+    branches = [*_listed(schema.get("anyOf")), *_listed(schema.get("oneOf"))]
+    kinds = schema.get("type")
+    says_nothing = schema.keys().isdisjoint({"type", "enum", "const", "anyOf", "oneOf", "$ref"})
+    is_named = kinds == "null" or "null" in _listed(kinds) or None in _listed(schema.get("enum"))
+    return is_named or says_nothing or any(map(_takes_null, branches))
+
+
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else []
+
+
+def thinking_for(options: Options, form: Format, template_reads_effort: bool) -> bool | int | None:
+    """`thinking`, where an effort is all that was asked. A model that cannot reason ignores it."""
+    effort = options.reasoning_effort
+    if options.thinking is not None or effort is None:
+        return options.thinking
+    if effort == "none":
+        return False
+    can_reason = reasoning_after_prompt(form) in (Reasoning.OPEN, Reasoning.OPTIONAL)
+    return EFFORTS[effort] if can_reason and not template_reads_effort else None
 
 
 def _reasoning(
@@ -118,5 +167,5 @@ def _reasoning(
         is_open=state is Reasoning.OPEN,
         required=bool(wish),
         budget=budget,
-        allows_gap=not options.forced_tools,
+        allows_gap=not options.tools,
     )

@@ -1,5 +1,6 @@
 """The slow part of a request, before the worker sees it: templates, tokens and constraints."""
 
+import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ from llamabind.backend.runner import Runner
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.template import Format
 from llamabind.engine.prepare import sampling
-from llamabind.engine.prepare.answer import plan_answer, plan_text
+from llamabind.engine.prepare.answer import plan_answer, plan_text, thinking_for
 from llamabind.engine.prepare.prompt import Chat, Prompt
 from llamabind.engine.reply import Reply
 from llamabind.engine.request.options import Options
@@ -101,8 +102,8 @@ class Preparer:
             return Scope(object(), blend)
         return Scope("" if options.cache is True else options.cache, blend)
 
-    def _plan(self, request: Request, form: Format | None, stop: StopFlag) -> AnswerPlan:
-        options = request.options
+    def _plan(self, request: Request, prompt: Prompt, stop: StopFlag) -> AnswerPlan:
+        options, form = request.options, prompt.format
         if form is None:
             return plan_text(options)
         messages: Any = request.prompt
@@ -116,18 +117,21 @@ class Preparer:
             self._compiler.matcher(options.schema, None)  # refuses what is no valid schema
             return self._chat.render(messages, options, stop, schema=options.schema)[1]
 
-        return plan_answer(form, options, self._vocab, with_schema)
+        reads_effort = self._chat.template(stop).reads("reasoning_effort")
+        wishes = dataclasses.replace(options, thinking=thinking_for(options, form, reads_effort))
+        return plan_answer(form, prompt.plain_calls, wishes, self._vocab, with_schema)
 
     def _generate_task(
         self, request: Request, prompt: Prompt, reply: Reply, stop: StopFlag
     ) -> GenerateTask:
         options, vocab = request.options, self._vocab
-        plan = self._plan(request, prompt.format, stop)
+        plan = self._plan(request, prompt, stop)
         reply.needs_validation = plan.needs_validation
         stop.check()
         matcher = chooser = None
         if plan.constrained and (options.schema is not None or options.regex):
             matcher = self._compiler.matcher(options.schema, options.regex)
+            reply.needs_validation = matcher.is_looser
         picking = sampling.picking(options, self._defaults)
         if options.choices:
             chain, n_top = Chain(self._weights, picking), options.logprobs or 0

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from llamabind.backend.projector import Encoder
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.template import Format, Template
 from llamabind.backend.weights import Weights
-from llamabind.engine.prepare import history, turns
+from llamabind.engine.prepare import call_grammars, history, plain_tools, probing, turns
 from llamabind.engine.request.messages import Message
 from llamabind.engine.request.options import Options
 from llamabind.errors import InvalidInputError
@@ -26,6 +28,7 @@ class Prompt(NamedTuple):
     format: Format | None = None
     dropped_messages: int = 0
     media: tuple[tuple[int, Block], ...] = ()
+    plain_calls: Format | None = None  # where tools are described in plain text: the calls' format
 
 
 _MANY_MESSAGES = 100  # from here on, a template that is quadratic in them is slow
@@ -40,6 +43,8 @@ class Chat:
     ) -> None:
         self._weights, self._source, self._open_encoder = weights, source, open_encoder
         self._compiled: list[Template] = []  # empty until it is first needed
+        self._plain: list[Template] = []  # likewise
+        self._prober = probing.Prober()
         self._markup: dict[turns.Turn, int | None] = {}
 
     def template(self, stop: StopFlag) -> Template:
@@ -85,19 +90,37 @@ class Chat:
     def render(
         self, messages: list[Message], options: Options, stop: StopFlag, **overrides: Any
     ) -> tuple[list[Part], Format]:
-        # A forced call starts at once, unless reasoning was asked for.
-        thinking = not options.forced_tools if options.thinking is None else bool(options.thinking)
+        chat, options, _ = self._fit(messages, options, stop)
+        return self._render(chat, options, stop, **overrides)
+
+    def _render(
+        self, chat: list[Message], options: Options, stop: StopFlag, **overrides: Any
+    ) -> tuple[list[Part], Format]:
+        template = self.template(stop)
         settings: dict[str, Any] = {
             "tools": options.tools,
             "parallel": options.parallel_tool_calls,
-            "thinking": thinking,
-            "arguments": options.template_args,
             "stop": stop,
         }
+        return template.render(chat, **settings | _variables(options, template) | overrides)
+
+    def _renderer(self, options: Options, stop: StopFlag) -> probing.Render:
+        def render(chat: list[Message], tools: probing.Tools) -> tuple[str, Format]:
+            parts, form = self._render(chat, options, stop, tools=tools)
+            return _text(parts), form
+
+        return render
+
+    def _fit(
+        self, messages: list[Message], options: Options, stop: StopFlag
+    ) -> tuple[list[Message], Options, bool]:
+        """The chat in a shape that the template takes, its options, and whether its tools became text."""
         template = self.template(stop)
-        return template.render(
-            list(_with_placeholders(messages, template.escaper)), **settings | overrides
-        )
+        chat = list(_with_placeholders(messages, template.escaper))
+        variables, render = _variables(options, template), self._renderer(options, stop)
+        way = self._prober.reshaping(chat, bool(options.tools), variables, render)
+        chat = way.apply(chat, options.tools)
+        return chat, dataclasses.replace(options, tools=[]) if way.plain else options, way.plain
 
     def _size(self, text: str, budget: int, stop: StopFlag) -> int:
         """A message's tokens, or too few if even those are twice the budget."""
@@ -157,7 +180,8 @@ class Chat:
             return
         template = self.template(stop)
         try:
-            parts, _ = self.render(shortened[0], options, stop, arguments=shortened[1])
+            brief = dataclasses.replace(options, template_args=shortened[1])
+            parts, _ = self.render(shortened[0], brief, stop)
             meter = Meter(self._weights.vocab, limit, stop)
             tokens = template.escaper.tokenize(parts, [], meter)
         except InvalidInputError:  # perhaps because of the shortening
@@ -168,7 +192,8 @@ class Chat:
     def _prompt(
         self, limit: int | None, messages: list[Message], options: Options, stop: StopFlag
     ) -> Prompt:
-        parts, reply_format = self.render(messages, options, stop)
+        chat, fitted, is_plain = self._fit(messages, options, stop)
+        parts, form = self._render(chat, fitted, stop)
         text = _text(parts)
         escaper, blocks = self.template(stop).escaper, dict[int, Block]()
         attachments = [
@@ -184,25 +209,69 @@ class Chat:
             )
         meter = Meter(self._weights.vocab, limit, stop)
         tokens = escaper.tokenize(parts, attached, meter)
-        advice = "Give the engine a template that supports tools as chat_template=."
-        if options.tools:
-            ignored = text == _text(self.render(messages, options, stop, tools=[])[0])
-            if ignored or not (reply_format.calls_grammar or reply_format.grammar):
-                raise InvalidInputError(f"This model's chat template ignores tools. {advice}")
-            if options.forced_tools:
-                reply_format = self._forced_format(messages, options, stop)
-        names = {call["function"]["name"] for m in messages for call in m.get("tool_calls", ())}
-        if any(escaper.hide(name, stop) not in text for name in names):
-            raise InvalidInputError(f"This model's chat template ignores tool calls. {advice}")
-        return Prompt(self._weights.vocab.begin(tokens), reply_format, media=tuple(blocks.items()))
+        calls = None
+        if options.tools and is_plain:
+            calls = self._plain_calls(options, stop)
+        elif options.tools:
+            form = self._with_calls(form, chat, options, stop)
+        tokens = self._weights.vocab.begin(tokens)
+        return Prompt(tokens, form, media=tuple(blocks.items()), plain_calls=calls)
 
-    def _forced_format(self, messages: list[Message], options: Options, stop: StopFlag) -> Format:
-        # Upstream cannot name a tool, so the grammar comes from a rendering without the others.
-        tools = [tool for tool in options.tools if tool["function"]["name"] in options.forced_tools]
-        form = self.render(messages, options, stop, tools=tools)[1]
-        if not form.calls_grammar:
-            return self.render(messages, options, stop, tools=tools, forced=True)[1]
-        return dataclasses.replace(form, calls_grammar=_only_declared_calls(form.calls_grammar))
+    def _with_calls(
+        self, form: Format, chat: list[Message], options: Options, stop: StopFlag
+    ) -> Format:
+        if not (form.calls_grammar or form.grammar):
+            raise InvalidInputError(
+                "This model's chat template shows neither tools nor text. Give another as chat_template=."
+            )
+        render = functools.partial(self._render, chat, options, stop)
+        nulls = self._prober.nulls(self._renderer(options, stop))
+        return dataclasses.replace(_format_of_calls(form, options, render), nulls=nulls)
+
+    def _plain_calls(self, options: Options, stop: StopFlag) -> Format:
+        if not self._plain:
+            self._plain.append(Template(self._weights, plain_tools.TEMPLATE, stop))
+        chat, parallel = [{"role": "user", "content": ""}], options.parallel_tool_calls
+        render = functools.partial(self._plain[0].render, chat, parallel=parallel, stop=stop)
+        form = _format_of_calls(None, options, render)
+        # As text, even where the vocabulary has a token for the tag.
+        triggers = [re.escape(plain_tools.CALL_TAG)]
+        return dataclasses.replace(form, opening="", trigger_patterns=triggers, trigger_tokens=[])
+
+
+def _variables(options: Options, template: Template) -> dict[str, Any]:
+    # A forced call starts at once, unless reasoning was asked for.
+    thinking = not options.forced_tools if options.thinking is None else bool(options.thinking)
+    arguments, effort = options.template_args, options.reasoning_effort
+    if effort and options.thinking is None:
+        thinking = effort != "none"
+    if effort and template.reads("reasoning_effort"):
+        arguments = {"reasoning_effort": template.nearest_effort(effort)} | arguments
+    return {"thinking": thinking, "arguments": arguments}
+
+
+def _format_of_calls(
+    form: Format | None, options: Options, render: Callable[..., tuple[list[Part], Format]]
+) -> Format:
+    """The grammar and parser for the tools as they are. `form`, the prompt's, may already be that."""
+    tools, forced = options.tools, options.forced_tools
+    if forced:  # upstream cannot name a tool, so the others are left out
+        tools = [tool for tool in tools if tool["function"]["name"] in forced]
+    is_tagged = form is not None and call_grammars.has_tagged_arguments(form.grammar)
+    render = functools.partial(
+        render, tools=call_grammars.all_optional(tools) if is_tagged else tools, for_prompt=False
+    )
+    if form is None or form.has_escapes or is_tagged or len(tools) < len(options.tools):
+        form = render()[1]
+    if forced and not form.calls_grammar:
+        form = render(forced=True)[1]
+    # Only a request that must call, or may, uses the grammar of calls alone.
+    calls = form.calls_grammar if forced or options.schema is not None else ""
+    return dataclasses.replace(
+        form,
+        grammar=call_grammars.mend(form.grammar, tools),
+        calls_grammar=call_grammars.mend(calls, tools, only_declared=True),
+    )
 
 
 def _shortened(value: Any, keep: int) -> Any:
@@ -228,17 +297,6 @@ def _with_placeholders(messages: list[Message], escaper: Escaper) -> Iterator[Me
 
 def _without_media(message: Message) -> Message:
     return {key: value for key, value in message.items() if key != "media"}
-
-
-def _only_declared_calls(gbnf: str) -> str:
-    """Drop the ways to start that are only a part of a call, or that call an unknown tool."""
-    rules = dict(line.split(" ::= ", 1) for line in gbnf.split("\n") if " ::= " in line)
-    starts = rules.pop("root").split(" | ")
-    inner = {word.strip("()?*+") for name in starts for word in rules[name].split() if word != name}
-    rules["root"] = " | ".join([name for name in starts if name not in inner] or starts)
-    return "".join(
-        f"{name} ::= {body.replace(' | tool-undeclared)', ')')}\n" for name, body in rules.items()
-    )
 
 
 def _text(parts: list[Part]) -> str:

@@ -19,7 +19,7 @@ from llamabind.engine.tasks.parsers import Delta, parser_for
 from llamabind.engine.tasks.phases import Matcher, Phase, Phases
 from llamabind.engine.tasks.plan import AnswerPlan
 from llamabind.engine.tasks.task import Outcome, Redraw, Task
-from llamabind.errors import NativeError
+from llamabind.errors import MalformedAnswerError, NativeError
 from llamabind.text import StopFilter
 
 
@@ -185,7 +185,7 @@ class GenerateTask(Task):
             reason = "stop"
         elif reason == "stop" and (self._calls or self._options.forced_tools):
             if not self._calls or len(self.reply.tool_calls()) < len(self._calls):
-                raise NativeError("The model's tool call is not valid JSON. Try again.")
+                raise MalformedAnswerError("The model's tool call is not valid JSON. Try again.")
             reason = "tool_calls"
         self.outcome = Outcome({"finish_reason": reason, "stop": self._stops.found, **extras})
 

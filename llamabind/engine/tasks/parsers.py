@@ -4,15 +4,16 @@ import secrets
 import string
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from llamabind.backend.template import Format, Parsed
 from llamabind.backend.vocab import Vocab
 from llamabind.engine.results import ToolCallDelta
-from llamabind.engine.tasks.phases import Phase, Place
+from llamabind.engine.tasks.nulls import with_nulls
+from llamabind.engine.tasks.phases import Branch, Phase, Place
 from llamabind.engine.tasks.plan import AnswerPlan
-from llamabind.errors import NativeError
+from llamabind.errors import MalformedAnswerError, NativeError
 from llamabind.text import StopFilter, utf8_decoder
 
 # Upstream parses the whole reply each time, so a parse waits this many times its last cost.
@@ -42,9 +43,70 @@ class Parser(Protocol):
 
 
 def parser_for(plan: AnswerPlan, vocab: Vocab, one_call: bool) -> Parser:
+    special = plan.constrained or plan.plain_calls is not None
+    parser: Parser = PlainParser(vocab, special=special, stops=plan.stops)
     if plan.markup:
-        return MarkupParser(vocab, plan.markup, one_call)
-    return PlainParser(vocab, special=plan.constrained, stops=plan.stops)
+        parser = MarkupParser(vocab, plan.markup, one_call, plan.nullable)
+    if plan.plain_calls:
+        parser = _CallsInText(parser, MarkupParser(vocab, plan.plain_calls, one_call))
+    if plan.may_call:
+        return _CallsOrAnswer(parser, PlainParser(vocab, special=True, stops=()))
+    return parser
+
+
+def _joined(first: Delta, second: Delta) -> Delta:
+    texts = first.text + second.text, first.reasoning + second.reasoning
+    return Delta(*texts, first.calls + second.calls)
+
+
+class _CallsInText:
+    """Finds the calls of our plain format in the text that another parser gives."""
+
+    def __init__(self, outer: Parser, calls: "MarkupParser") -> None:
+        self._outer, self._calls = outer, calls
+
+    @property
+    def ended(self) -> bool:
+        return self._outer.ended or self._calls.ended
+
+    def feed(self, token: int, place: Place, eager: bool) -> Delta:
+        delta = self._outer.feed(token, place, True)
+        return self._calls.feed_text(delta.text, eager)._replace(reasoning=delta.reasoning)
+
+    def finish(self, whole: bool, held_reasoning: str = "") -> Delta:
+        delta = self._outer.finish(whole, held_reasoning)
+        rest = _joined(self._calls.feed_text(delta.text, False), self._calls.finish(whole))
+        return rest._replace(reasoning=delta.reasoning)
+
+
+class _CallsOrAnswer:
+    """Feeds two parsers, and holds their output until `Phases` knows which the reply is for."""
+
+    def __init__(self, calls: Parser, answer: Parser) -> None:
+        self._calls, self._answer = calls, answer
+        self._branch = Branch.EITHER
+        self._held = {Branch.CALLS: Delta(), Branch.SCHEMA: Delta()}
+
+    @property
+    def ended(self) -> bool:
+        return self._branch is Branch.CALLS and self._calls.ended
+
+    def feed(self, token: int, place: Place, eager: bool) -> Delta:
+        self._branch = branch = place.branch or self._branch
+        for own, parser in ((Branch.CALLS, self._calls), (Branch.SCHEMA, self._answer)):
+            if branch in (own, Branch.EITHER):
+                delta = parser.feed(token, place, eager and branch is own)
+                self._held[own] = _joined(self._held[own], delta._replace(reasoning=""))
+        return Delta(reasoning=place.reasoning) if branch is Branch.EITHER else self._take(branch)
+
+    def finish(self, whole: bool, held_reasoning: str = "") -> Delta:
+        if self._branch is Branch.CALLS:
+            return self._calls.finish(whole)._replace(reasoning="")
+        return _joined(self._take(Branch.SCHEMA), self._answer.finish(whole, held_reasoning))
+
+    def _take(self, branch: Branch) -> Delta:
+        held, self._held[branch] = self._held[branch], Delta()
+        return held
 
 
 class PlainParser:
@@ -72,8 +134,14 @@ class PlainParser:
 class MarkupParser:
     """For replies in a template's own format. Upstream's parser reads those whole, tags and all."""
 
-    def __init__(self, vocab: Vocab, reply_format: Format, one_call: bool = False) -> None:
-        self._vocab, self._format = vocab, reply_format
+    def __init__(
+        self,
+        vocab: Vocab,
+        reply_format: Format,
+        one_call: bool = False,
+        nullable: Mapping[str, frozenset[str]] | None = None,
+    ) -> None:
+        self._vocab, self._format, self._nullable = vocab, reply_format, nullable or {}
         self._preserved = set(reply_format.preserved)
         self._decoder, self._stops = utf8_decoder(), StopFilter(reply_format.stops)
         self._text, self._tokens = bytearray(), array("i")
@@ -88,7 +156,22 @@ class MarkupParser:
 
     def feed(self, token: int, place: Place, eager: bool) -> Delta:
         piece = self._vocab.piece(token, token in self._preserved)
+        if not piece and self._is_in_a_call():  # a control token, whose text is part of an argument
+            piece = self._vocab.piece(token, True)
         self._append(self._stops.feed(self._decoder.decode(piece)), piece, token)
+        return self._news(eager)
+
+    def feed_text(self, text: str, eager: bool) -> Delta:
+        self._append(self._stops.feed(text))
+        return self._news(eager) if text else Delta()
+
+    def _is_in_a_call(self) -> bool:
+        try:
+            return bool(self._format.grammar and (self._sent.calls or self._parse(True).calls))
+        except NativeError:
+            return False
+
+    def _news(self, eager: bool) -> Delta:
         if not (eager or self._one_call) or (start := time.perf_counter()) < self._not_before:
             return Delta()
         spent = time.thread_time()
@@ -146,6 +229,8 @@ class MarkupParser:
             call_id, name, old = sent[index]
             if not arguments and (final or index + 1 < len(parsed.calls)):
                 arguments = "{}"  # the call is over, and has none
+            if keys := self._nullable.get(name):
+                arguments = with_nulls(arguments, keys, self._format.nulls)
             more = self._addition(old, arguments, final)
             sent[index] = call_id, name, old + more
             if more or is_new:
@@ -155,7 +240,7 @@ class MarkupParser:
     def _addition(self, old: str, new: str, final: bool) -> str:
         # The parser may trim white space that it has already given out.
         if final and not new.startswith(old.rstrip()):
-            raise NativeError(
+            raise MalformedAnswerError(
                 f"The model's reply does not keep to its format: {bytes(self._text[-200:])!r}."
             )
         return new[len(old) :] if new.startswith(old) else ""

@@ -29,11 +29,20 @@ class Phase(enum.Enum):
     ANSWER = enum.auto()
 
 
+class Branch(enum.Enum):
+    """What an answer has turned out to be, where it may be calls or follow a schema."""
+
+    EITHER = enum.auto()
+    CALLS = enum.auto()
+    SCHEMA = enum.auto()
+
+
 class Place(NamedTuple):
     """The phase that a token fell in, and the text that it adds to the reasoning."""
 
     phase: Phase
     reasoning: str = ""
+    branch: Branch | None = None
 
 
 class Reasoning(enum.Enum):
@@ -93,6 +102,9 @@ class Phases:
         self._end_tokens: list[int] = []
         self._budget: int | None = None
         self._gap = 0  # tokens that it may still take
+        self._branch = Branch.EITHER if plan.may_call else None
+        self._for_calls = self._for_schema = 0  # the tokens that each allowed last, as bits
+        self._schema_has_begun = False
 
         if reasoning := plan.reasoning:
             self.phase = Phase.REASONING if reasoning.is_open else Phase.OPENING
@@ -113,6 +125,8 @@ class Phases:
     @property
     def grammar_applies(self) -> bool:
         """Whether the sampler's grammars apply to the next token."""
+        if self._branch:
+            return self._branch is Branch.CALLS
         if self._plan.grammar_scope is GrammarScope.WHOLE_REPLY or self.phase is Phase.ANSWER:
             return True
         # An answer that is not constrained may turn out to have begun already.
@@ -134,7 +148,15 @@ class Phases:
         return self._plan.constrained and self.phase is Phase.REASONING
 
     def mask(self) -> bytes | None:
-        return self._matcher.mask() if self._matcher and self.phase is Phase.ANSWER else None
+        if not self._matcher or self.phase is not Phase.ANSWER:
+            return None
+        mask = self._matcher.mask()
+        if self._branch is not Branch.EITHER:
+            return mask
+        endings = sum(1 << token for token in set(self._vocab.endings))
+        self._for_calls = self._chain.allowed() & ~endings
+        self._for_schema = int.from_bytes(mask, "little")
+        return (self._for_calls | self._for_schema).to_bytes(len(mask), "little")
 
     def decide(self, likeliest: int) -> None:
         """Let the model reason or pause if it wants to. Otherwise the answer begins."""
@@ -160,15 +182,30 @@ class Phases:
             self._gap -= 1
             if not self._gap:
                 self.phase = Phase.ANSWER
+        elif self._branch is Branch.EITHER:
+            self._follow_both(token)
         elif self._matcher:
             self._matcher.accept(token)
-        return Place(phase)
+        return Place(phase, branch=self._branch)
+
+    def _follow_both(self, token: int) -> None:
+        """The first token that only the calls' grammar or only the schema allows decides."""
+        assert self._matcher
+        if self._for_calls >> token & 1:
+            self._chain.accept([token], others=False)
+        else:
+            self._branch = Branch.SCHEMA
+        if self._for_schema >> token & 1:
+            self._matcher.accept(token)
+            self._schema_has_begun = True
+        elif self._schema_has_begun or not self._vocab.piece(token, True).isspace():
+            self._branch, self._matcher = Branch.CALLS, None
 
     def look_ahead(self) -> None:
         """Find the tokens that must come next."""
         if self.forced:
             return
-        if self.phase is Phase.ANSWER and self._matcher:
+        if self.phase is Phase.ANSWER and self._matcher and self._branch is not Branch.EITHER:
             self.forced += self._matcher.forced()
         elif self.phase is Phase.REASONING and self._budget is not None:
             within_a_character = bool(self._decoder.getstate()[0])

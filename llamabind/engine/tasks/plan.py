@@ -1,7 +1,8 @@
 """The form of a request's answer. It is decided once, in `prepare/answer.py`, and only read here."""
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from llamabind.backend.template import Format
 from llamabind.samplers import Step
@@ -37,5 +38,8 @@ class AnswerPlan:
     opening: str = ""  # the end of the prompt, which a grammar may start within
     reasoning: ReasoningPlan | None = None
     markup: Format | None = None  # for a reply that upstream's parser must read
+    plain_calls: Format | None = None  # for calls that are written within the answer's text
+    may_call: bool = False  # whether calls, in the sampler's grammar, may take the schema's place
+    nullable: Mapping[str, frozenset[str]] = field(default_factory=dict)  # each tool's parameters
     stops: tuple[str, ...] = ()  # the format's own, for a reply with no markup
     needs_validation: bool = False  # whether the schema is left to a grammar that may drop keywords

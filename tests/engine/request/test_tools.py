@@ -211,11 +211,9 @@ def test_parsing_work_stays_a_share_of_the_time(make, quick, monkeypatch):
     assert sum(parses) * 1e-6 < 0.05 * 20
 
 
-def test_what_cannot_be_honoured_is_refused(llm, make):
-    with pytest.raises(lb.InvalidInputError, match=r"ignores tools.*chat_template="):
-        llm.chat("Hi", tools=TOOLS).result()
+def test_what_cannot_be_honoured_is_refused(llm):
     for options in (
-        {"schema": {}},
+        {"regex": "a"},
         {"tool_choice": "absent"},
         {"tools": [lambda x: x]},
         {"tools": [weather] * 2},

@@ -1,0 +1,141 @@
+"""Mending the GBNF that upstream writes for tool calls.
+
+It stops a number at 16 digits, and wants arguments in one order. A model that has something else in mind
+would be steered to a wrong call. A rule that is not recognised here stays as it is.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from llamabind.engine.prepare.numbers import MAX_DIGITS, MAX_EXPONENT_DIGITS
+
+Rules = dict[str, str]
+MAX_TRACKED = 5  # members of one object whose order is free; the rules double with each
+MAX_ADDED = 8000  # rules in one grammar, which must compile in time
+_MEMBER = re.compile(r'"\\".*\\"" space ":" space \S+')
+_EXTRA_MEMBER = re.compile(r'\S+ ":" space \S+')
+_OBJECT = re.compile(r'"\{" space (?P<required>[^(]*)(?P<optional>\(.*\)\?)? space "\}"')
+_NAME = re.compile(r'(?<!")[A-Za-z][\w-]*')
+_TAG = r"(?:tool-(\d+)-arg|ling3-arg-(\d+))-\d+"
+_TAG_RULE = re.compile(rf"^{_TAG} ::= ", re.MULTILINE)
+_TAGS = re.compile(rf"\((?P<space>space \()?(?P<names>{_TAG}(?: \| [\w-]+)+)(?(space)\))\)\*")
+
+
+def has_tagged_arguments(gbnf: str) -> bool:
+    """Whether each argument has a tag of its own. The parser too then holds them to an order,
+    unless it is made for tools in which all are optional."""
+    return bool(_TAG_RULE.search(gbnf))
+
+
+def all_optional(tools: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """`mend` requires them again. One argument alone has no order."""
+    changed = []
+    for tool in tools:
+        parameters = tool["function"]["parameters"]
+        if isinstance(named := parameters.get("properties"), dict) and len(named) > 1:
+            parameters = parameters | {"required": []}
+        changed.append(tool | {"function": tool["function"] | {"parameters": parameters}})
+    return changed
+
+
+def mend(gbnf: str, tools: Sequence[dict[str, Any]], only_declared: bool = False) -> str:
+    if not gbnf:
+        return gbnf
+    rules: Rules = dict(line.split(" ::= ", 1) for line in gbnf.split("\n") if " ::= " in line)
+    if only_declared:
+        _only_declared_calls(rules)
+    added: Rules = {}
+    for name, body in rules.items():
+        body = _with_whole_numbers(name, body)
+        body = _TAGS.sub(lambda found: _tags_in_any_order(found, tools, added), body)
+        rules[name] = _object_in_any_order(body, rules, added)
+    return "".join(f"{name} ::= {body}\n" for name, body in (rules | added).items())
+
+
+def _only_declared_calls(rules: Rules) -> None:
+    """Drop the ways to start that are only a part of a call, or that call an unknown tool."""
+    starts = rules["root"].split(" | ")
+    inner = {word.strip("()?*+") for name in starts for word in rules[name].split() if word != name}
+    rules["root"] = " | ".join([name for name in starts if name not in inner] or starts)
+    for name, body in rules.items():
+        rules[name] = body.replace(" | tool-undeclared)", ")")
+
+
+def _with_whole_numbers(name: str, body: str) -> str:
+    if '\\"' in body:  # a string's pattern
+        return body
+    body = body.replace("[-+]? integral-part", f"[-+]? [0-9]{{1,{MAX_EXPONENT_DIGITS}}}")
+    if name.endswith("-number"):  # these have no bound at all
+        body = body.replace("[0-9]*", "[0-9]{0,15}").replace("[0-9]+", "[0-9]{1,16}")
+    more = MAX_DIGITS - 16
+    return re.sub(r"(?<=\[0-9\]\{)(\d+),(1[0-6])", lambda m: f"{m[1]},{int(m[2]) + more}", body)
+
+
+def _object_in_any_order(body: str, rules: Rules, added: Rules) -> str:
+    found = _OBJECT.fullmatch(body)
+    if not found or len(added) > MAX_ADDED:
+        return body
+    required = [name for name in _NAME.findall(found["required"]) if name != "space"]
+    optional, extra = [], []
+    names = _NAME.findall(found["optional"] or "")
+    seen = {"space"}
+    for name in names:  # it grows, by the rules that hold the rest of an object
+        if name not in seen:
+            seen.add(name)
+            if _MEMBER.fullmatch(rules.get(name, "")):
+                optional.append(name)
+            elif _EXTRA_MEMBER.fullmatch(rules.get(name, "")):
+                extra.append(name)
+            elif "-rest" in name:
+                names += _NAME.findall(rules[name])
+            else:
+                return body
+    is_known = all(_MEMBER.fullmatch(rules.get(name, "")) for name in required)
+    if not is_known or len(required + optional + extra) < 2:
+        return body
+    first, _ = _in_any_order(required, optional, extra, '"," space', added)
+    return f'"{{" space {first}{"" if required else "?"} space "}}"'
+
+
+def _tags_in_any_order(found: re.Match[str], tools: Sequence[dict[str, Any]], added: Rules) -> str:
+    parameters = tools[int(found[3] or found[4])]["function"]["parameters"]
+    names = dict(zip(found["names"].split(" | "), parameters.get("properties", ()), strict=False))
+    if len(names) != found["names"].count("|") + 1:
+        return found[0]
+    wanted = parameters.get("required")
+    required = [name for name, key in names.items() if isinstance(wanted, list) and key in wanted]
+    optional = [name for name in names if name not in required]
+    return _in_any_order(required, optional, [], "space" if found["space"] else "", added)[1]
+
+
+def _in_any_order(
+    required: list[str], optional: list[str], repeated: list[str], separator: str, added: Rules
+) -> tuple[str, str]:
+    """Add rules for the members. Returns the one that starts with a member, and that with a separator.
+
+    Each rule stands for the members that are left. Where there are too many to track, optional ones
+    may repeat, and then the required ones keep their order.
+    """
+    most = MAX_TRACKED if len(added) < MAX_ADDED else 0
+    if len(required + optional) > most:
+        optional, repeated = [], optional + repeated
+    prefix, keep_order = f"order-{len(added)}", len(required) > most
+    if repeated:
+        added[f"{prefix}-any"] = " | ".join(repeated)
+    states = [tuple(required + optional)]
+    numbers = {states[0]: 0}
+    for number, left in enumerate(states):
+        ways = [f"{prefix}-any {prefix}-after-{number}"] if repeated else []
+        for member in left[:1] if keep_order else left:
+            rest = tuple(other for other in left if other != member)
+            if rest not in numbers:
+                numbers[rest] = len(states)
+                states.append(rest)
+            ways.append(f"{member} {prefix}-after-{numbers[rest]}")
+        may_end = not any(member in required for member in left)
+        if ways:
+            added[f"{prefix}-next-{number}"] = " | ".join(ways)
+        following = f"({separator} {prefix}-next-{number})" if ways else '""'
+        added[f"{prefix}-after-{number}"] = following + ("?" if may_end and ways else "")
+    return f"{prefix}-next-0", f"{prefix}-after-0"
