@@ -14,9 +14,11 @@ from llamabind.backend.weights import Kind
 from llamabind.core.loading import LoadOptions
 from llamabind.core.model import Model
 from llamabind.docstrings import also_takes
+from llamabind.embed import splitting
 from llamabind.embed.encoder import Encoder
 from llamabind.errors import InvalidInputError
 from llamabind.files.source import Source, locate
+from llamabind.renamed import explained
 from llamabind.runtime import devices
 from llamabind.runtime.lifetime import keeps_open
 
@@ -30,20 +32,32 @@ class Embedder(Encoder):
             source it takes `Model`'s keywords too.
         threads: CPU threads. The default is the physical cores that the process may use.
         pooling: "mean", "cls" or "last", in place of the model's own. It lets a text generator embed.
+        max_tokens: Cut every text to this many tokens, as sentence-transformers' `max_seq_length` does.
     """
 
+    @explained(LoadOptions)
     def __init__(
         self,
         model_or_source: Model | Source,
         *,
         threads: int | None = None,
         pooling: Literal["mean", "cls", "last"] | None = None,
+        max_tokens: int | None = None,
         **load: Unpack[LoadOptions],
     ) -> None:
         if pooling is not None:
             checks.choice("pooling", pooling, ("mean", "cls", "last"))
+        if max_tokens is not None:
+            max_tokens = checks.integer("max_tokens", max_tokens, 1)
         life = self._open(_fastest(model_or_source, load), threads, load)
         life.build(lambda: self._choose_pooling(pooling))
+        life.build(lambda: self._limit(max_tokens))
+
+    def _limit(self, max_tokens: int | None) -> None:
+        self._always_cuts = max_tokens is not None
+        if max_tokens is not None:
+            least = len(self._weights.vocab.tokenize("", True, False)) + 1
+            self._max_tokens = checks.integer("max_tokens", max_tokens, least, self._max_tokens)
 
     def _choose_pooling(self, pooling: str | None) -> None:
         weights = self._weights
@@ -70,6 +84,8 @@ class Embedder(Encoder):
         normalize: bool = True,
         truncate: bool = False,
         progress: bool | None = False,
+        prompt: str | None = None,
+        dimensions: int | None = None,
     ) -> NDArray[np.float32]:
         """A row for each of `texts`, in order. One string gives one row.
 
@@ -77,16 +93,42 @@ class Embedder(Encoder):
             normalize: Scale each row to a length of 1.
             truncate: Cut a text that is over `max_tokens`, where it would raise.
             progress: Show a bar; None shows one on a terminal.
+            prompt: Put before each text, for a model that wants one, such as E5's "query: ".
+            dimensions: Keep only this many of the first values, before normalizing. That suits
+                models that were trained for it.
         """
         checks.flag("normalize", normalize)
         checks.flag("truncate", truncate)
-        sequences = [
-            self._tokens(i, text, truncate) for i, text in enumerate(self._texts("texts", texts))
-        ]
-        rows = self._run(sequences, progress)
+        if dimensions is not None:
+            checks.integer("dimensions", dimensions, 1, self._width)
+        prompt, truncate = _checked_prompt(prompt), truncate or self._always_cuts
+        listed = enumerate(self._texts("texts", texts))
+        sequences = [self._tokens(i, prompt + text, truncate) for i, text in listed]
+        rows = np.ascontiguousarray(self._run(sequences, progress)[:, :dimensions])
         if normalize:
             rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
         return rows
+
+    @keeps_open
+    def split(self, text: str, overlap: int = 0, *, prompt: str | None = None) -> list[str]:
+        """Slices of `text` that each fit, cut between paragraphs, sentences or words where it can be.
+
+        Args:
+            overlap: Tokens of each slice's end, at most, with which the next begins. Without any,
+                the slices join into the text.
+            prompt: What `embed` will put before each, for which room is left.
+        """
+        checks.utf8("text", text)
+        prompt, vocab = _checked_prompt(prompt), self._weights.vocab
+        room = self._max_tokens - len(vocab.tokenize(prompt, True, False))
+        if room < 1:
+            raise self._too_long("The prompt", self._max_tokens - room, can_truncate=False)
+        checks.integer("overlap", overlap, 0, room // 2)
+        return splitting.split(
+            text,
+            lambda part: len(vocab.tokenize(prompt + part, True, False)) <= self._max_tokens,
+            (lambda part: len(vocab.tokenize(part, False, False)) <= overlap) if overlap else None,
+        )
 
     def _tokens(self, index: int, text: str, truncate: bool) -> list[int]:
         vocab = self._weights.vocab
@@ -100,6 +142,10 @@ class Embedder(Encoder):
         if not truncate:
             raise self._too_long(f"The text at index {index}", len(tokens))
         return tokens[: self._max_tokens - len(vocab.closing)] + vocab.closing
+
+
+def _checked_prompt(prompt: str | None) -> str:
+    return "" if prompt is None else checks.utf8("prompt", prompt).decode()
 
 
 def _fastest(model: Model | Source, load: LoadOptions) -> Model | Source:
