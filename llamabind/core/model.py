@@ -20,6 +20,7 @@ from llamabind.files.header import read_header, read_model
 from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Located, Source, check_digests, locate, verify
 from llamabind.files.zeros import refuse_unfinished
+from llamabind.renamed import explained
 from llamabind.runtime.lifetime import Handle, Lifetime, keeps_open
 
 
@@ -47,6 +48,7 @@ class Model(Handle):
 
     _demand = Demand()
 
+    @explained()
     def __init__(
         self,
         source: Source,
@@ -149,6 +151,7 @@ class Model(Handle):
         return self._life.run(self._weights.layer_devices)
 
     @keeps_open
+    @explained()
     def tokenize(
         self, text: str, *, add_special: bool = True, parse_special: bool = False
     ) -> list[int]:
@@ -175,6 +178,7 @@ class Model(Handle):
         """Whether `token` ends a generation."""
         return self._weights.vocab.is_eog(checks.integer("token", token, 0, self.n_vocab - 1))
 
+    @explained()
     def context(
         self,
         *,
