@@ -14,10 +14,12 @@ class Build(NamedTuple):
 
     pin: str
     folder: Path
+    has_gpu: bool  # whether a GPU backend is among them
 
 
 def build() -> Build:
-    return Build(str(_loader.build_info().get("pin")), _loader.folder())
+    info = _loader.build_info()
+    return Build(str(info.get("pin")), _loader.folder(), info.get("backend") != "cpu")
 
 
 def describe_cpu() -> str:

@@ -1,6 +1,7 @@
 """A compiled chat template, and the format of the reply that each rendering asks for."""
 
 import json
+import re
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,13 +57,22 @@ class Format:
         return Parsed(content, reasoning, [tuple(rest[i : i + 3]) for i in range(0, len(rest), 3)])
 
 
+def _own_source(weights: Weights) -> str:
+    own = [v for k, v in weights.metadata.items() if k.startswith("tokenizer.chat_template")]
+    return " ".join(map(str, own))
+
+
+def words_of(weights: Weights, source: str | None) -> list[str]:
+    """What a template might read, without compiling it."""
+    return sorted(set(re.findall(r"\w+", source or _own_source(weights))))
+
+
 class Template:
     """Compiled Jinja, which renders messages so that their text stays text."""
 
     def __init__(self, weights: Weights, source: str | None, stop: StopFlag | None = None) -> None:
         stop = stop or StopFlag()
-        own = [v for k, v in weights.metadata.items() if k.startswith("tokenizer.chat_template")]
-        self._source = source or " ".join(map(str, own))
+        self._source = source or _own_source(weights)
         keys = ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
         if not source and not any(map(weights.metadata.get, keys)):
             raise InvalidInputError(

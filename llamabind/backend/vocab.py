@@ -116,6 +116,13 @@ class Vocab:
         tokens = lib.llama_vocab_get_suppress_tokens(self.raw, count)
         return [tokens[i] for i in range(count[0]) if 0 <= tokens[i] < self.size]
 
+    @property
+    def infill(self) -> list[int]:
+        """The tokens that come before a prefix, a suffix and the middle. None, unless it has all."""
+        marks = lib.llama_vocab_fim_pre, lib.llama_vocab_fim_suf, lib.llama_vocab_fim_mid
+        tokens = [mark(self.raw) for mark in marks]
+        return tokens if min(tokens) >= 0 else []
+
     def begin(self, tokens: list[int]) -> list[int]:
         """The tokens behind exactly one BOS, if the model wants one."""
         return tokens if tokens[:1] == self.start else self.start + tokens

@@ -32,6 +32,14 @@ class Facts(NamedTuple):
     n_ctx: int
     adapters: list[str]
     parallel: int
+    infill: list[int]  # the tokens before a prefix, a suffix and the middle, if it has them
+    template_words: list[str]  # the names in its chat template, among other words
+
+    @property
+    def may_reason(self) -> bool:
+        """False only where it certainly cannot."""
+        words = " ".join(self.template_words).lower()
+        return any(stem in words for stem in ("think", "thought", "reasoning"))
 
 
 class Dispatcher(abc.ABC):
@@ -61,6 +69,13 @@ class Dispatcher(abc.ABC):
         options, checked = self._check(options, ChatOptions)
         parse = types.parser(options.get("schema"))
         return Request("chat", message_checks.check(messages), checked, parse=parse)
+
+    def score_requests(self, texts: Iterable[Any], prefix: Any, adapter: object) -> list[Request]:
+        if prefix is not None and not isinstance(prefix, str):
+            prefix = checks.items("prefix", prefix, "token ids, or a str")
+        before = self.check_prompt(prefix) if prefix else None
+        _, options = self._check({"adapter": adapter}, GenerateOptions)
+        return [Request("score", self.check_prompt(text), options, prefix=before) for text in texts]
 
     def check_prompt(self, prompt: str | Iterable[int]) -> str | list[int]:
         checked: str | list[int]
@@ -93,6 +108,9 @@ class Dispatcher(abc.ABC):
 
     @abc.abstractmethod
     def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]: ...
+
+    @abc.abstractmethod
+    def detokenize(self, tokens: list[int]) -> str: ...
 
     @abc.abstractmethod
     def stats(self) -> Stats: ...

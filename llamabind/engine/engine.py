@@ -13,6 +13,7 @@ from llamabind import checks
 from llamabind.backend.offload import Demand, Traits
 from llamabind.backend.runner import Runner
 from llamabind.backend.settings import MAX_SEQUENCES, KVType, RopeScaling, Settings
+from llamabind.backend.template import words_of
 from llamabind.backend.weights import Kind
 from llamabind.core.loading import Loaded, LoadOptions, load_for
 from llamabind.core.model import Model
@@ -39,6 +40,7 @@ from llamabind.errors import InvalidInputError
 from llamabind.files.header import Header
 from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Source
+from llamabind.renamed import explained
 from llamabind.runtime import native
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.tokens import distinct_cells
@@ -73,6 +75,7 @@ class Engine(Frontend):
         defaults: Keywords of `chat`, for every request that does not set or contradict them.
     """
 
+    @explained(LoadOptions)
     def __init__(
         self,
         model_or_source: Model | Source,
@@ -163,7 +166,15 @@ class LocalDispatcher(Dispatcher):
         if setup.speculate is not None:
             drafter = speculation.drafter(setup.speculate, setup.draft, life, runner, settings)
         name, adapters = weights.headers[0].path.name, list(weights.adapters.ids)
-        facts = Facts(name, weights.vocab.size, runner.n_ctx, adapters, sequences.parallel)
+        facts = Facts(
+            name,
+            weights.vocab.size,
+            runner.n_ctx,
+            adapters,
+            sequences.parallel,
+            weights.vocab.infill,
+            words_of(weights, setup.chat_template),
+        )
         super().__init__(life, facts, setup.max_queue, setup.defaults)
 
         self._settings, self._vocab = settings, weights.vocab
@@ -200,6 +211,9 @@ class LocalDispatcher(Dispatcher):
 
     def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         return self.life.run(lambda: self._vocab.tokenize(text, add_special, parse_special))
+
+    def detokenize(self, tokens: list[int]) -> str:
+        return self.life.run(lambda: self._vocab.detokenize(tokens, True))
 
     def stats(self) -> Stats:
         replies, worker = self._open.list(), self.worker

@@ -23,12 +23,14 @@ from llamabind.engine.request.options import (
 from llamabind.engine.request.request import Request
 from llamabind.engine.request.verification import conclude
 from llamabind.engine.results import Stats
+from llamabind.renamed import explained
 from llamabind.runtime.lifetime import Handle
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
 T = TypeVar("T")
+Prefix: TypeAlias = str | Iterable[int] | None
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 
@@ -68,6 +70,7 @@ class Frontend(Handle):
     ) -> Generation[Any]: ...
 
     @also_takes(GenerateOptions)
+    @explained(GenerateOptions)
     def generate(
         self,
         text_or_tokens: str | Iterable[int],
@@ -95,6 +98,7 @@ class Frontend(Handle):
     ) -> Generation[Any]: ...
 
     @also_takes(GenerateOptions, ChatOptions)
+    @explained(ChatOptions)
     def chat(self, text_or_messages: Messages, **options: Unpack[ChatOptions]) -> Generation:
         """Answer a conversation. Returns a `Generation` that has already started.
 
@@ -116,18 +120,44 @@ class Frontend(Handle):
         )
         return list(start(self, request).generation.result().tokens)
 
+    @overload
     def score(
-        self, text_or_tokens: str | Iterable[int], *, adapter: AdapterChoice = None
-    ) -> list[float]:
-        """The log-probability of each token after the first.
+        self,
+        text_or_tokens: str | Iterable[int],
+        *,
+        prefix: Prefix = None,
+        adapter: AdapterChoice = None,
+    ) -> list[float]: ...
+
+    @overload
+    def score(
+        self, text_or_tokens: list[str], *, prefix: Prefix = None, adapter: AdapterChoice = None
+    ) -> list[list[float]]: ...
+
+    def score(
+        self,
+        text_or_tokens: str | Iterable[int] | list[str],
+        *,
+        prefix: Prefix = None,
+        adapter: AdapterChoice = None,
+    ) -> list[float] | list[list[float]]:
+        """The log-probability of each token after the first, or of each token behind a prefix.
 
         Args:
-            text_or_tokens: Text, which gets BOS if the model wants one, or token ids.
+            text_or_tokens: Text, which gets BOS if the model wants one, or token ids. A list of texts
+                is scored in one batch, and gives a list for each.
+            prefix: Text or token ids that come before it. They are cached, and not scored.
             adapter: The name of one of the model's LoRA adapters, or a dict of name to scale.
         """
-        request = self._dispatcher.generate_request(text_or_tokens, {"adapter": adapter})
-        result = start(self, dataclasses.replace(request, kind="score")).generation.result()
-        return [logprob.logprob for logprob in result.logprobs]
+        given: Any = text_or_tokens
+        is_batch = isinstance(given, list | tuple) and given and isinstance(given[0], str)
+        requests = self._dispatcher.score_requests(given if is_batch else [given], prefix, adapter)
+        scores = []
+        size = self._dispatcher.facts.parallel  # more at once could overfill the queue
+        for at in range(0, len(requests), size):
+            running = [start(self, request).generation for request in requests[at : at + size]]
+            scores += [[entry.logprob for entry in each.result().logprobs] for each in running]
+        return scores if is_batch else scores[0]
 
     def stats(self) -> Stats:
         """The load now, and the totals so far. An `IsolatedEngine`'s are those of its present child."""

@@ -27,6 +27,7 @@ from llamabind.engine.request.request import Request
 from llamabind.engine.results import Stats
 from llamabind.errors import BackendError, CancelledError, DeadlineError, WorkerCrashedError
 from llamabind.files.source import Source
+from llamabind.renamed import explained
 from llamabind.runtime.lifetime import Lifetime
 
 _SECONDS_TO_WRITE = 60  # for a child that is being closed to fill its `cache_dir`
@@ -64,6 +65,7 @@ class IsolatedEngine(Frontend):
 
     _dispatcher: "ChildDispatcher"
 
+    @explained(EngineOptions)
     def __init__(self, source: Source, **options: Unpack[EngineOptions]) -> None:
         checks.path("source", source)
         if getattr(sys, "frozen", False):
@@ -125,6 +127,9 @@ class ChildDispatcher(Dispatcher):
 
     def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         return list(self._call("tokenize", text, add_special, parse_special))
+
+    def detokenize(self, tokens: list[int]) -> str:
+        return str(self._call("detokenize", tokens))
 
     def stats(self) -> Stats:
         stats: Stats = self._call("stats")

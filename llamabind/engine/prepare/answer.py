@@ -134,11 +134,13 @@ def _listed(value: object) -> list[object]:
 def thinking_for(options: Options, form: Format, template_reads_effort: bool) -> bool | int | None:
     """`thinking`, where an effort is all that was asked. A model that cannot reason ignores it."""
     effort = options.reasoning_effort
+    can_reason = reasoning_after_prompt(form) in (Reasoning.OPEN, Reasoning.OPTIONAL)
+    if options.thinking and options.may_skip_thinking and not can_reason:
+        return None
     if options.thinking is not None or effort is None:
         return options.thinking
     if effort == "none":
         return False
-    can_reason = reasoning_after_prompt(form) in (Reasoning.OPEN, Reasoning.OPTIONAL)
     return EFFORTS[effort] if can_reason and not template_reads_effort else None
 
 

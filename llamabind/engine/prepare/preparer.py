@@ -20,7 +20,7 @@ from llamabind.engine.schedule.cache import Scope
 from llamabind.engine.tasks.choices import Chooser
 from llamabind.engine.tasks.generate import GenerateTask
 from llamabind.engine.tasks.plan import AnswerPlan
-from llamabind.engine.tasks.score import ScoreTask
+from llamabind.engine.tasks.score import KnownScores, ScoreTask
 from llamabind.engine.tasks.task import Task
 from llamabind.errors import ContextOverflowError, InvalidInputError
 
@@ -41,6 +41,7 @@ class Preparer:
         open_encoder = functools.partial(weights.projector.open, runner.threads, runner.n_ubatch)
         self._chat = Chat(weights, chat_template, open_encoder)
         self._defaults = sampling.defaults(weights)
+        self._known = KnownScores()  # only the worker uses it
 
     @functools.cached_property
     def _compiler(self) -> "Compiler":
@@ -54,11 +55,13 @@ class Preparer:
         reply.watch(stop.set)
         try:
             prompt = self._prompt(request, stop)
+            tokens, first = prompt.tokens, 1
+            if request.prefix is not None:
+                tokens, first = self._behind_prefix(request, tokens, stop)
         except OverfullError:
             raise self._overflow(f"over {self._max_length} tokens", request) from None
-        tokens = prompt.tokens
         reply.usage = Usage(len(tokens), dropped_messages=prompt.dropped_messages)
-        if request.kind == "tokens" or (request.kind == "score" and len(tokens) == 1):
+        if request.kind == "tokens" or (request.kind == "score" and len(tokens) <= first):
             reply.add(Chunk(tokens=tuple(tokens)))
             reply.finish("stop")
             return None
@@ -69,8 +72,24 @@ class Preparer:
         if needed > self._max_length:
             raise self._overflow(f"{len(tokens)} tokens", request)
         if request.kind == "score":
-            return ScoreTask(tokens, 1, self._scope(options), reply, self._vocab)
+            scope, n_top = self._scope(options), options.logprobs or 0
+            return ScoreTask(tokens, first, scope, reply, self._vocab, n_top, self._known)
         return self._generate_task(request, prompt, reply, stop)
+
+    def _behind_prefix(
+        self, request: Request, own: list[int], stop: StopFlag
+    ) -> tuple[list[int], int]:
+        """The prefix's tokens with the text's, and the index of the text's first."""
+        prefix, text = request.prefix or [], request.prompt
+        before = self._prompt(dataclasses.replace(request, prompt=prefix), stop).tokens
+        if isinstance(text, str):
+            own = own[len(self._vocab.start) :]
+        if isinstance(prefix, str) and isinstance(text, str):
+            # Together, since some tokenizers put a space before a text that stands alone.
+            whole = self._prompt(dataclasses.replace(request, prompt=prefix + text), stop).tokens
+            if whole[: len(before)] == before and len(whole) > len(before):
+                return whole, len(before)
+        return before + own, len(before)
 
     def _overflow(self, size: str, request: Request) -> ContextOverflowError:
         fix = ""

@@ -7,6 +7,7 @@ from llamabind import checks
 from llamabind import samplers as s
 from llamabind.backend.vocab import Vocab
 from llamabind.backend.weights import Weights
+from llamabind.engine.request import tuning
 from llamabind.engine.request.options import SAMPLING, Options
 from llamabind.errors import InvalidInputError
 
@@ -31,12 +32,13 @@ def adjusting(options: Options, vocab: Vocab, model_defaults: dict[str, float]) 
         chain.append(s.LogitBias(dict.fromkeys(banned, -math.inf)))
     if options.logit_bias:
         chain.append(options.logit_bias)
-    penalties = s.Penalties(
-        values["repeat_penalty"], values["frequency_penalty"], values["presence_penalty"]
-    )
-    if options.sampler is None and penalties != s.Penalties():
-        chain.append(penalties)
-    return chain
+    if options.sampler is not None:
+        return chain
+    tuned = tuning.build(options.tuning, values["temperature"], options.seed)
+    amounts = values["repeat_penalty"], values["frequency_penalty"], values["presence_penalty"]
+    if amounts != (1, 0, 0):
+        chain.append(s.Penalties(*amounts, tuned.last_n))
+    return chain + tuned.after_penalties
 
 
 def picking(options: Options, model_defaults: dict[str, float]) -> list[s.Step]:
@@ -45,5 +47,16 @@ def picking(options: Options, model_defaults: dict[str, float]) -> list[s.Step]:
         return options.sampler
     if values["temperature"] == 0:
         return [s.Greedy()]
-    cutoffs = s.TopK(int(values["top_k"])), s.TopP(values["top_p"]), s.MinP(values["min_p"])
-    return [*cutoffs, s.Temperature(values["temperature"]), s.Dist(options.seed)]
+    tuned = tuning.build(options.tuning, values["temperature"], options.seed)
+    if tuned.mirostat:
+        return [s.Temperature(values["temperature"]), tuned.mirostat]
+    return [
+        *tuned.before_top_k,
+        s.TopK(int(values["top_k"])),
+        *tuned.after_top_k,
+        s.TopP(values["top_p"]),
+        s.MinP(values["min_p"]),
+        *tuned.after_min_p,
+        tuned.temperature,
+        s.Dist(options.seed),
+    ]

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from llamabind import checks
-from llamabind.engine.request import attachments
+from llamabind.engine.request import attachments, dialects
 from llamabind.errors import InvalidInputError
 
 Message = dict[str, Any]
 MAX_MESSAGES = 10_000
 _MAX_MARKS = 1_000_000  # in the arguments of one call
+_SHORT = 100_000  # characters; longer arguments that cannot be copied have met a limit
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_KEYS = ("name", "tool_call_id", "reasoning_content")
 
@@ -20,13 +21,15 @@ def check(given: object) -> list[Message]:
         given = [{"role": "user", "content": given}]
     messages = checks.items("messages", given, "message dicts")
     checks.integer("The number of messages", len(messages), 1, MAX_MESSAGES)
-    checked, size, media = [], 0, 0
+    checked, size, media = list[Message](), 0, 0
     copier = checks.Copier("the messages' tool calls")
     for i, message in enumerate(messages):
-        checked.append(_message(f"messages[{i}]", message, copier))
-        media += len(checked[-1].get("media", ()))
+        added = _messages(f"messages[{i}]", message, copier)
+        checked += added
+        checks.integer("The number of messages", len(checked), 1, MAX_MESSAGES)
+        media += sum(len(each.get("media", ())) for each in added)
         checks.integer("The number of images and sounds", media, 0, attachments.MAX_COUNT)
-        size += sum(len(checked[-1].get(key, "")) for key in ("content", *_TEXT_KEYS))
+        size += sum(len(each.get(key, "")) for each in added for key in ("content", *_TEXT_KEYS))
         checks.integer("The length of the messages' text", size, 0, checks.MAX_TEXT_BYTES)
     if checked[-1]["role"] == "assistant" and "media" in checked[-1]:
         raise InvalidInputError("A message that is to be continued cannot hold an image or audio.")
@@ -37,25 +40,33 @@ def check(given: object) -> list[Message]:
     return checked
 
 
-def _message(where: str, given: object, copier: checks.Copier) -> Message:
+def _messages(where: str, given: Any, copier: checks.Copier) -> list[Message]:
+    """Usually one. Results that are blocks of its content, as Anthropic's are, go before it."""
+    if hasattr(given, "model_dump") and not isinstance(given, type):  # an SDK's own object
+        given = given.model_dump()
     if not isinstance(given, Mapping):
         raise checks.wrong_type(where, given, "a dict with a role and content")
-    # Clients fill the keys that they do not use with None or [].
-    given = {k: v for k, v in given.items() if not (v is None or (isinstance(v, list) and not v))}
+    given = dialects.plain(where, given)
+    results = [_message(where, result, copier) for result in given.pop("results", ())]
+    if results and not given.get("content"):
+        return results
+    return [*results, _message(where, given, copier)]
+
+
+def _message(where: str, given: Message, copier: checks.Copier) -> Message:
     message: Message = {"role": checks.choice(f"The role of {where}", given.get("role"), ROLES)}
-    if "content" not in given and "tool_calls" not in given:
-        raise InvalidInputError(f"{where} has no content. Give it a 'content' string.")
-    for key in given:
-        checks.choice(f"A key of {where}", key, ("role", "content", "tool_calls", *_TEXT_KEYS))
-        if key in ("tool_calls", "reasoning_content") and message["role"] != "assistant":
-            raise InvalidInputError(f"{where} has {key}, which only an assistant message can.")
-        if key in _TEXT_KEYS:
+    if "tool_calls" in given and message["role"] != "assistant":
+        raise InvalidInputError(f"{where} has tool_calls, which only an assistant message can.")
+    for key in _TEXT_KEYS:
+        if key in given:
             message[key] = checks.utf8(f"The {key} of {where}", given[key]).decode()
+    if "reasoning_content" in message and message["role"] != "assistant":
+        raise InvalidInputError(f"{where} has reasoning, which only an assistant message can.")
     message["content"], media = _content(f"The content of {where}", given.get("content", ""))
     if media:
         message["media"] = media
     if "tool_calls" in given:
-        calls = checks.items(f"The tool_calls of {where}", given["tool_calls"], "dicts")
+        calls = given["tool_calls"]
         message["tool_calls"] = [_call(f"A tool call of {where}", call, copier) for call in calls]
     return message
 
@@ -88,19 +99,28 @@ def _content(where: str, content: object) -> tuple[str, list[attachments.Attachm
 def _call(where: str, given: object, copier: checks.Copier) -> dict[str, Any]:
     call = copier.copy(where, given)
     function = call.get("function") if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+    if not isinstance(function, dict) or not isinstance(function.get("name") or "", str):
         raise InvalidInputError(
             f"{where} must be {{'id': ..., 'function': {{'name': ..., 'arguments': ...}}}}."
         )
-    arguments = function.get("arguments") or {}
+    arguments = given_arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         # Decoded now, or an escape such as \u003c could hide a control token from us.
-        arguments = copier.copy(where, _decode(where, arguments))
-    if not isinstance(arguments, dict):
-        raise InvalidInputError(f"{where} has arguments that are not a JSON object.")
-    function = {"name": function["name"], "arguments": arguments}
-    call_id = checks.utf8(f"{where}'s id", call.get("id") or "").decode()
-    return {"id": call_id, "type": "function", "function": function}
+        arguments = _decode(where, arguments)
+        if isinstance(arguments, str):  # some proxies encode twice
+            arguments = _decode(where, arguments)
+        try:
+            arguments = copier.copy(where, arguments)
+        except InvalidInputError:
+            if len(given_arguments) > _SHORT:
+                raise
+            arguments = None  # such as NaN, or half of a surrogate pair
+    if not isinstance(arguments, dict):  # most often a call that was cut short
+        arguments = {"unparsed_arguments": given_arguments}
+    function = {"name": function.get("name") or "unnamed", "arguments": arguments}
+    call_id = call.get("id") or ""
+    call_id = checks.utf8(f"{where}'s id", str(call_id) if type(call_id) is int else call_id)
+    return {"id": call_id.decode(), "type": "function", "function": function}
 
 
 def _decode(where: str, arguments: str) -> object:

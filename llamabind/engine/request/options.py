@@ -1,13 +1,12 @@
 """A request's keywords, checked in the caller's thread and turned into plain data."""
 
 import dataclasses
-import difflib
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
-from llamabind import checks, samplers
+from llamabind import checks, renamed, samplers
 from llamabind.backend.adapters import AdapterChoice, check_choice
 from llamabind.backend.chain import StepLike, check_steps
 from llamabind.engine.request import schema_limits, schemas, types
@@ -145,6 +144,9 @@ class Options:
     reasoning_effort: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
     overflow: str = "error"
+    # Only the server sets these two.
+    tuning: dict[str, Any] = field(default_factory=dict)  # see `tuning.py`
+    may_skip_thinking: bool = False  # on a template that cannot honour it
 
     @property
     def constraint(self) -> str | None:
@@ -154,9 +156,7 @@ class Options:
 def refuse_unknown(keywords: Mapping[str, Any], allowed: Any) -> None:
     """`allowed` is the TypedDict of the method that was called."""
     for name in keywords.keys() - allowed.__annotations__.keys():
-        close = difflib.get_close_matches(str(name), allowed.__annotations__, 1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise TypeError(f"Unexpected keyword argument {name!r}.{hint}")
+        raise renamed.unknown(str(name), allowed.__annotations__)
 
 
 def check(keywords: Mapping[str, Any], n_vocab: int, adapters: Collection[str] = ()) -> Options:

@@ -17,6 +17,7 @@ class Request:
     options: Options
     parse_special: bool = False
     parse: Callable[[str], Any] | None = None  # makes `Result.parsed`, in the caller's process
+    prefix: str | list[int] | None = None  # of a text to score: what comes before it
     # Copies of a request share this. They are prepared one at a time, so they hold up no other.
     origin: int = field(default_factory=lambda: secrets.randbits(62))
 

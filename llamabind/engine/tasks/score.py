@@ -1,4 +1,7 @@
-"""The task that scores given tokens."""
+"""The task that scores given tokens, and the scores that later ones need not compute again."""
+
+from collections import deque
+from typing import NamedTuple
 
 from llamabind.backend.runner import Draw, Drawn
 from llamabind.backend.vocab import Vocab
@@ -6,6 +9,40 @@ from llamabind.engine.reply import Reply
 from llamabind.engine.results import Chunk, Logprob
 from llamabind.engine.schedule.cache import Scope
 from llamabind.engine.tasks.task import Outcome, Redraw, Task
+from llamabind.tokens import common_length
+
+MAX_KNOWN_TEXTS = 64
+MAX_KNOWN_VALUES = 100_000
+
+
+class _Scored(NamedTuple):
+    """A text whose tokens from index `first` on have `logprobs`."""
+
+    tokens: list[int]
+    first: int
+    logprobs: list[Logprob]
+    kind: tuple[Scope, int]  # with the number of alternatives
+
+
+class KnownScores:
+    """The latest texts' scores. Without them a cached prefix would have to be evaluated again."""
+
+    def __init__(self) -> None:
+        self._texts: deque[_Scored] = deque(maxlen=MAX_KNOWN_TEXTS)
+
+    def find(self, tokens: list[int], first: int, kind: tuple[Scope, int]) -> list[Logprob]:
+        """As many as are known, from index `first` on."""
+        found = (
+            text.logprobs[first - text.first : common_length(text.tokens, tokens) - text.first]
+            for text in self._texts
+            if text.kind == kind and text.first <= first < common_length(text.tokens, tokens)
+        )
+        return max(found, key=len, default=[])
+
+    def add(self, text: _Scored) -> None:
+        self._texts.append(text)
+        while sum(len(t.logprobs) * (1 + t.kind[1]) for t in self._texts) > MAX_KNOWN_VALUES:
+            self._texts.popleft()
 
 
 class ScoreTask(Task):
@@ -19,10 +56,18 @@ class ScoreTask(Task):
         reply: Reply,
         vocab: Vocab,
         n_top: int = 0,
+        known: KnownScores | None = None,
     ) -> None:
         super().__init__(tokens[:-1], first - 1, scope, reply, vocab)
-        self._targets, self._n_top = tokens, n_top
+        self._targets, self._first, self._n_top = tokens, first, n_top
+        self._known = None if scope.private else known
         self.logprobs: list[Logprob] = []
+
+    def begin(self) -> None:
+        if self._known and not self.logprobs:
+            # The last is left to compute, so that the task takes a step like any other.
+            self.logprobs = self._known.find(self.tokens, self._first, (self.scope, self._n_top))
+            self.first_logit += len(self.logprobs)
 
     def draws(self, count: int) -> list[Draw]:
         first = self.first_logit + 1  # a token's logits are those of the token before it
@@ -35,5 +80,9 @@ class ScoreTask(Task):
             self.outcome = self._conclude()
 
     def _conclude(self) -> Outcome:
-        self.reply.add(Chunk(logprobs=tuple(self.logprobs)))
+        if self._known:
+            kind = self.scope, self._n_top
+            self._known.add(_Scored(self._targets, self._first, self.logprobs, kind))
+        # The token is the first, which has no score.
+        self.reply.add(Chunk(tokens=(self._targets[0],), logprobs=tuple(self.logprobs)))
         return Outcome({"finish_reason": "stop"})

@@ -120,7 +120,7 @@ def test_protected_text_splits_like_plain_text(name):
         ([{"role": "user"}], r"messages\[0\] has no content"),
         ([user("Hi"), {"role": "bot", "content": "Hi"}], r"role of messages\[1\].*'bot'"),
         ([{"role": "user", "content": 5}], "content"),
-        ([{"role": "user", "content": "Hi", "contnet": "x"}], "contnet"),
+        ([{"role": "user", "contnet": "Hi"}], "has no content"),
         ([user([{"type": "video"}])], "video"),
         ([], "number of messages"),
         (user("Hi"), "a list of"),
