@@ -1,5 +1,8 @@
 """`llamabind serve`."""
 
+import contextlib
+import json
+import logging
 import os
 import re
 from typing import Any
@@ -52,6 +55,20 @@ from llamabind.cli.shared import engine_options, given, is_loopback
     help="Unload a model that is unused for this long.",
 )
 @click.option("--max-requests", default=256, help="Requests at once for each model, before a 429.")
+@click.option("--strict", is_flag=True, help="Refuse a field that would not be applied.")
+@click.option(
+    "--parse-special",
+    is_flag=True,
+    help="Read control tokens in /v1/completions, as editors that fill in the middle need.",
+)
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="[NAME.]KEY=VALUE",
+    help="A keyword of Engine, for one model or for all: chat.n_ctx=4096, or "
+    "defaults.temperature=0.2. A value is JSON, or else text.",
+)
 @engine_options
 def command(
     models: tuple[str, ...],
@@ -65,6 +82,9 @@ def command(
     memory_budget: int | None,
     idle_timeout: float | None,
     max_requests: int,
+    strict: bool,
+    parse_special: bool,
+    settings: tuple[str, ...],
     **options: Any,
 ) -> None:
     """Serve models over OpenAI's and Anthropic's HTTP APIs."""
@@ -93,6 +113,9 @@ def command(
             (first, entry) if os.path.exists(entry) or "=" not in entry else _named(entry)
         )
         _spec(specs, name)["projector"] = source
+    for setting in settings:
+        _apply(specs, setting)
+    logging.getLogger("llamabind.server").setLevel(logging.INFO)  # it says what it loads, and how
     budget = memory_budget and memory_budget << 20
     app = create_app(
         specs,
@@ -100,8 +123,25 @@ def command(
         memory_budget=budget,
         idle_timeout=idle_timeout,
         max_requests=max_requests,
+        strict=strict,
+        parse_special=parse_special,
     )
     uvicorn.run(app, host=host, port=port, timeout_graceful_shutdown=300)
+
+
+def _apply(specs: dict[str, dict[str, Any]], setting: str) -> None:
+    key, equals, value = setting.partition("=")
+    if not equals:
+        raise click.UsageError(f"--set {setting} has no value. Write KEY=VALUE.")
+    with contextlib.suppress(ValueError):
+        value = json.loads(value)
+    # A name may itself hold dots.
+    named = max((name for name in specs if key.startswith(f"{name}.")), key=len, default=None)
+    outer, _, inner = key.removeprefix(f"{named}.").replace("-", "_").partition(".")
+    for spec in [specs[named]] if named else specs.values():
+        if inner and not isinstance(spec.setdefault(outer, {}), dict):
+            raise click.UsageError(f"--set {key}: {outer} has no parts.")
+        spec[outer] = spec[outer] | {inner: value} if inner else value
 
 
 def _named(argument: str) -> tuple[str, str]:

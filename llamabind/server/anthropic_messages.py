@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import llamabind as lb
-from llamabind.server import openai_options
+from llamabind.server import anthropic_input, openai_options
 from llamabind.server.bodies import event
 from llamabind.server.call import GENERATORS, Answer, Call
-from llamabind.server.fields import REQUIRED, Fields
+from llamabind.server.fields import REQUIRED
 from llamabind.server.streams import additions, timings
 
 Json = dict[str, Any]
@@ -18,8 +18,19 @@ _DELTAS = {
 }
 
 
+async def _request(call: Call) -> tuple[list[Json], Json]:
+    conversation, options = await call.convert(lambda: anthropic_input.read(call.fields))
+    wishes = ["thinking"] if options.get("thinking", False) is not False else []
+    if openai_options.asks_for_effort(options):
+        wishes.append("output_config.effort")
+    await call.note_reasoning(*wishes)
+    if "thinking" not in options:  # in this protocol it is off unless asked for
+        options["thinking"] = await call.unless_default("thinking", False)
+    return conversation, options
+
+
 async def count_tokens(call: Call) -> Answer:
-    conversation, options = await call.convert(lambda: _request(call.fields))
+    conversation, options = await _request(call)
     engine = await call.model(*GENERATORS)
     tokens = await call.compute(lambda: engine.chat_tokens(conversation, **options))
     return {"input_tokens": len(tokens)}
@@ -27,7 +38,7 @@ async def count_tokens(call: Call) -> Answer:
 
 async def messages(call: Call) -> Answer:
     stream, limit = call.fields.take("stream", bool), call.fields.take("max_tokens", int, REQUIRED)
-    conversation, options = await call.convert(lambda: _request(call.fields))
+    conversation, options = await _request(call)
     generation = await call.chat(conversation, options | {"max_tokens": limit})
     head = {"id": f"msg_{call.id}", "type": "message", "role": "assistant", "model": call.name}
     if stream:
@@ -98,82 +109,3 @@ def _usage(usage: lb.Usage) -> Json:
         "cache_read_input_tokens": usage.cached_tokens,
         "output_tokens": usage.completion_tokens,
     }
-
-
-def _request(fields: Fields) -> tuple[list[Json], Json]:
-    options = fields.same("temperature", "top_p", "top_k") | {
-        "stop": fields.take("stop_sequences", list)
-    }
-    tools = fields.each("tools", fields.take("tools", list, []))
-    options["tools"] = [
-        tool.one_of("type", "custom") and openai_options.tool(tool, "input_schema")
-        for tool in tools
-    ]
-    choice, thinking, output = map(fields.inner, ("tool_choice", "thinking", "output_config"))
-    kind = choice.one_of("type", "auto", "any", "tool", "none")
-    options["tool_choice"] = (
-        {"function": choice.same("name")} if kind == "tool" else kind.replace("any", "required")
-    )
-    options["parallel_tool_calls"] = not choice.take("disable_parallel_tool_use", bool)
-    mode = thinking.one_of("type", "disabled", "enabled", "adaptive")
-    options["thinking"] = (
-        thinking.take("budget_tokens", int, REQUIRED)
-        if mode == "enabled"
-        else None
-        if mode == "adaptive"
-        else False
-    )
-    options["schema"] = openai_options.schema(output.inner("format"), nested=False)
-    for part in (choice, thinking, output):
-        part.done()
-
-    conversation = _turn(fields, "system", "system")
-    for message in fields.each("messages", fields.take("messages", list, REQUIRED)):
-        conversation += _turn(message, "content", message.one_of("role", "user", "assistant")) or [
-            {}
-        ]
-        message.done()
-    fields.done("metadata", "service_tier", "cache_control")
-    return conversation, options
-
-
-def _turn(holder: Fields, key: str, role: str) -> list[Json]:
-    """A turn's blocks as messages: its tool results, and then the rest."""
-    content = holder.take(key, str | list, [])
-    if isinstance(content, str):
-        return [{"role": role, "content": content}]
-    results: list[Json] = []
-    message: Json = {}
-    for block in holder.each(key, content):
-        own = {"user": ["tool_result"], "assistant": ["tool_use", "thinking"]}.get(role, [])
-        kind = block.one_of("type", "text", "image", *own)
-        if kind == "text":
-            message.setdefault("content", []).append(
-                {"type": "text", "text": block.take("text", str, REQUIRED)}
-            )
-        elif kind == "image":
-            source = block.inner("source")
-            source.one_of("type", "base64")
-            url = f"data:;base64,{source.take('data', str, REQUIRED)}"
-            message.setdefault("content", []).append({"type": "image_url", "image_url": url})
-        elif kind == "thinking":
-            message["reasoning_content"] = block.take("thinking", str, REQUIRED)
-        elif kind == "tool_use":
-            function = {"name": block.take("name"), "arguments": block.take("input", dict)}
-            message.setdefault("tool_calls", []).append(
-                {"id": block.take("id"), "function": function}
-            )
-        else:
-            [result] = _turn(block, "content", "tool") or [{"role": "tool", "content": ""}]
-            if block.take("is_error", bool):
-                parts = result["content"]
-                result["content"] = (
-                    f"Error: {parts}"
-                    if isinstance(parts, str)
-                    else [{"type": "text", "text": "Error:"}, *parts]
-                )
-            results.append(result | {"tool_call_id": block.take("tool_use_id", str, REQUIRED)})
-        block.done("cache_control", "signature", "citations", "caller", "parsed_output")
-    if message:
-        results.append({"role": role, "content": "", **message})
-    return results

@@ -13,23 +13,31 @@ from starlette.routing import Route
 
 from llamabind import checks
 from llamabind.errors import InvalidInputError
-from llamabind.server import anthropic_messages, openai_chat, openai_responses, vectors
+from llamabind.server import (
+    anthropic_messages,
+    openai_chat,
+    openai_completions,
+    openai_responses,
+    vectors,
+)
 from llamabind.server.call import Handler, Service
 from llamabind.server.exchange import Endpoint
 from llamabind.server.metrics import Metrics
 from llamabind.server.problems import Problem
 from llamabind.server.registry import Registry
+from llamabind.server.tables import anthropic, openai
+from llamabind.server.tables.rules import Rule
 from llamabind.server.threads import Threads
 
-_ROUTES: dict[str, Handler] = {
-    "/v1/chat/completions": openai_chat.chat,
-    "/v1/completions": openai_chat.completions,
-    "/v1/responses": openai_responses.responses,
-    "/v1/messages": anthropic_messages.messages,
-    "/v1/messages/count_tokens": anthropic_messages.count_tokens,
-    "/v1/embeddings": vectors.embeddings,
-    "/v1/rerank": vectors.rerank,
-    "/tokenize": vectors.tokenize,
+_ROUTES: dict[str, tuple[Handler, Mapping[str, Rule]]] = {
+    "/v1/chat/completions": (openai_chat.chat, openai.CHAT),
+    "/v1/completions": (openai_completions.completions, openai.COMPLETIONS),
+    "/v1/responses": (openai_responses.responses, openai.RESPONSES),
+    "/v1/messages": (anthropic_messages.messages, anthropic.MESSAGES),
+    "/v1/messages/count_tokens": (anthropic_messages.count_tokens, anthropic.MESSAGES),
+    "/v1/embeddings": (vectors.embeddings, openai.EMBEDDINGS),
+    "/v1/rerank": (vectors.rerank, openai.RERANK),
+    "/tokenize": (vectors.tokenize, openai.TOKENIZE),
 }
 
 
@@ -42,6 +50,8 @@ def create_app(
     max_requests: int = 256,
     max_body_bytes: int = 32 << 20,
     stall_timeout: float = 60,
+    strict: bool = False,
+    parse_special: bool = False,
 ) -> FastAPI:
     """An app to run or to mount, which serves each model under its name.
 
@@ -55,6 +65,9 @@ def create_app(
         max_requests: Requests for one model at a time; past it, 429.
         max_body_bytes: The largest body; past it, 413.
         stall_timeout: Seconds after which a client that neither sends nor reads loses its request.
+        strict: Refuse a request that has a field which would not be applied.
+        parse_special: Whether a control token's text in /v1/completions becomes that token, where the
+            request does not say. Editors that fill in the middle need it.
     """
     budget = (
         None if memory_budget is None else checks.integer("memory_budget", memory_budget, 1, 2**62)
@@ -67,6 +80,8 @@ def create_app(
         _digests(api_keys),
         checks.integer("max_body_bytes", max_body_bytes, 1),
         checks.number("stall_timeout", stall_timeout, 0.01),
+        checks.flag("strict", strict),
+        checks.flag("parse_special", parse_special),
     )
 
     @asynccontextmanager
@@ -78,8 +93,10 @@ def create_app(
 
     app = FastAPI(title="llamabind", lifespan=lifespan, openapi_url=None)
     app.router.routes += [
-        Route(path, Endpoint(service, path, h), methods=["POST"]) for path, h in _ROUTES.items()
+        Route(path, Endpoint(service, path, *route), methods=["POST"])
+        for path, route in _ROUTES.items()
     ]
+    app.state.service = service
     _add_status_routes(app, service)
     return app
 
@@ -104,7 +121,14 @@ def _digests(api_keys: str | Iterable[str] | None) -> list[bytes]:
 
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:
-    def describe(name: str) -> dict[str, Any]:
+    def describe(name: str, request: Request) -> dict[str, Any]:
+        if "anthropic-version" in request.headers:
+            facts = {
+                "display_name": name,
+                "created_at": "1970-01-01T00:00:00Z",
+                "lifecycle": "active",
+            }
+            return {"id": name, "type": "model", **facts}
         return {"id": name, "object": "model", "created": 0, "owned_by": "llamabind"}
 
     @app.exception_handler(Problem)
@@ -131,9 +155,13 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
         service.caller(request.headers)
-        return JSONResponse({"object": "list", "data": list(map(describe, service.models.entries))})
+        names = list(service.models.entries)
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return JSONResponse(
+            {"object": "list", "data": [describe(n, request) for n in names], **page}
+        )
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
         service.caller(request.headers)
-        return JSONResponse(describe(service.models.find(name).name))
+        return JSONResponse(describe(service.models.find(name).name, request))

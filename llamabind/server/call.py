@@ -1,17 +1,19 @@
 """One API call, as a handler sees it: its fields, its model and its generations."""
 
+import functools
 import hashlib
 import hmac
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import llamabind as lb
 from llamabind.engine.dispatcher import Dispatcher
 from llamabind.engine.frontend import Started, dispatcher_of, start
+from llamabind.engine.request import tuning
 from llamabind.engine.request.request import Request
 from llamabind.server.bodies import dumps
 from llamabind.server.fields import REQUIRED, Fields
@@ -20,6 +22,7 @@ from llamabind.server.problems import Problem
 from llamabind.server.registry import Registry
 from llamabind.server.threads import Threads
 from llamabind.server.turns import Ticket
+from llamabind.server.unapplied import Unapplied
 
 GENERATORS = (lb.Engine, lb.IsolatedEngine)
 MAX_GENERATIONS = 64  # in one call
@@ -40,6 +43,9 @@ class Service:
     key_digests: list[bytes]
     max_body_bytes: int
     stall_timeout: float
+    strict: bool
+    parse_special: bool
+    logged: set[str] = field(default_factory=set)  # fields that were not applied
 
     def caller(self, headers: Mapping[str, str]) -> str | bool:
         """The cache scope of whoever sent these headers."""
@@ -53,34 +59,45 @@ class Service:
         return digest.hex()
 
 
+class Arrival(NamedTuple):
+    """What a call has from its HTTP exchange."""
+
+    id: str
+    scope: str | bool
+    size: int  # of the body, in bytes
+    unapplied: Unapplied
+    numbers: Iterator[int]  # for a stream's events, the last of which may be an error
+
+
 class Call:
     """What a route's handler works with. All that it holds is released when the request ends."""
 
     def __init__(
-        self,
-        service: Service,
-        call_id: str,
-        scope: str | bool,
-        fields: Fields,
-        size: int,
-        cleanup: ExitStack,
+        self, service: Service, arrival: Arrival, fields: Fields, cleanup: ExitStack
     ) -> None:
-        self.fields, self._size = fields, size  # of the body, in bytes
+        self.id, self._scope, self._size, self.unapplied, self.numbers = arrival
+        self.fields, self.created = fields, int(time.time())
         self.name: str = self.fields.take("model", str, REQUIRED)
-        self.id, self.created = call_id, int(time.time())
-        self._service, self._scope, self._cleanup = service, scope, cleanup
+        self.parse_special = service.parse_special
+        self._service, self._cleanup = service, cleanup
+        self._model: Any = None
         self._entry = service.models.find(self.name)
         self._began = time.monotonic()
+        self._kind = "plain"  # of the threads that it needs
         self._started: list[Started] = []
+        self._counted: list[Started] = []  # those that answer
         self._lock, self._ended = threading.Lock(), False
 
     async def model(self, *kinds: type) -> Any:
         """The model, which stays loaded until the call ends."""
-        ticket = Ticket(self._entry)
-        self._cleanup.callback(self._service.models.release, ticket)
-        model = await self._service.models.acquire(ticket)
-        if probe := self._entry.probe:
-            self._cleanup.push(lambda kind, error, traceback: probe.note(error))
+        if self._model is None:
+            ticket = Ticket(self._entry)
+            self._cleanup.callback(self._service.models.release, ticket)
+            self._model = await self._service.models.acquire(ticket)
+            self._cleanup.callback(self._end)
+            if probe := self._entry.probe:
+                self._cleanup.push(lambda kind, error, traceback: probe.note(error))
+        model = self._model
         if not isinstance(model, kinds):
             raise Problem(
                 400,
@@ -112,14 +129,26 @@ class Call:
             lambda: model.tokenize(text, add_special=add_special, parse_special=parse_special)
         )
 
+    async def dispatcher(self) -> Dispatcher:
+        return dispatcher_of(await self.model(*GENERATORS))
+
+    async def unless_default(self, name: str, value: object) -> Any:
+        """A protocol's own default, which gives way to the engine's."""
+        return None if name in (await self.dispatcher()).defaults.keywords else value
+
+    async def note_reasoning(self, *fields: str) -> None:
+        """These fields ask for reasoning, of which the model may know nothing."""
+        if fields and not (await self.dispatcher()).facts.may_reason:
+            self.unapplied.add(fields)
+
     async def chat(self, messages: Any, options: dict[str, Any]) -> lb.Generation:
-        [generation] = await self.start("chat", [messages], options)
+        [generation] = await self.start(await self.check("chat", [messages], options))
         return generation
 
-    async def start(
+    async def check(
         self, method: Method, prompts: list[Any], options: dict[str, Any], n: int = 1
-    ) -> list[lb.Generation]:
-        """Start `n` generations for each prompt. They are cancelled, and counted, when the call ends."""
+    ) -> list[Request]:
+        """`n` requests for each prompt."""
         if len(prompts) * n > MAX_GENERATIONS:
             raise Problem(400, f"One request can ask for at most {MAX_GENERATIONS} answers.")
         engine = await self.model(*GENERATORS)
@@ -129,36 +158,45 @@ class Call:
                 f"The body's size times n is over the limit of {MAX_COPIED_BYTES:,} bytes.",
                 "request_too_large",
             )
-        dispatcher = dispatcher_of(engine)
-        # A key's own scope comes before the operator's, unless that turns the cache off.
-        if self._scope is not True and dispatcher.defaults.keywords.get("cache") is not False:
-            options = options | {"cache": self._scope}
-
-        def check_and_start() -> None:
-            for request in _check(dispatcher, method, prompts, dict(options)):
-                for index in range(n):
-                    if self._ended:
-                        return
-                    self._adopt(start(engine, request.variant(index)))
-
-        self._cleanup.callback(self._end)
+        dispatcher, options = dispatcher_of(engine), dict(options)
+        # A key's own scope comes before the operator's, unless the cache is turned off.
+        is_off = False in (options.get("cache"), dispatcher.defaults.keywords.get("cache"))
+        if self._scope is not True and not is_off:
+            options["cache"] = self._scope
         # Checking these can be slow however few bytes they take.
         constrained = any(options.get(key) for key in ("schema", "tools", "grammar", "regex"))
-        kind = "constrained" if constrained else "plain"
-        await self._service.threads.run(kind, self._size, check_and_start)
-        return [started.generation for started in self._started]
+        self._kind = "constrained" if constrained else "plain"
+        work = functools.partial(_check, dispatcher, method, prompts, options)
+        requests = await self._service.threads.run(self._kind, self._size, work)
+        return [request.variant(index) for request in requests for index in range(n)]
+
+    async def start(self, requests: list[Request]) -> list[lb.Generation]:
+        """The generations are cancelled, and counted, when the call ends."""
+        engine, before = await self.model(*GENERATORS), len(self._started)
+
+        def start_all() -> None:
+            for request in requests:
+                if not self._ended:
+                    self._adopt(start(engine, request), request.kind != "score")
+
+        await self._service.threads.run(self._kind, self._size, start_all)
+        return [started.generation for started in self._started[before:]]
 
     def usage_so_far(self) -> lb.Usage:
         """Of the call's first generation."""
         return self._started[0].reply.usage
 
-    def _adopt(self, started: Started) -> None:
+    def _adopt(self, started: Started, is_counted: bool) -> None:
         """Runs on the thread that started the generation, which the call's end does not wait for."""
         with self._lock:
             if self._ended:
                 started.generation.cancel()
                 return
             self._started.append(started)
+            if is_counted:
+                self._counted.append(started)
+        if not is_counted:
+            return
         waited = self._service.metrics.first_token.labels(self.name)
         reply, began = started.reply, self._began
 
@@ -173,7 +211,7 @@ class Call:
             self._ended = True
         for started in self._started:
             started.generation.cancel()
-        for started in self._started:
+        for started in self._counted:
             self._service.metrics.count(self.name, started.reply.result().usage)
 
 
@@ -181,11 +219,13 @@ def _check(
     dispatcher: Dispatcher, method: Method, prompts: list[Any], options: dict[str, Any]
 ) -> list[Request]:
     """A request for each prompt. The options, which can be slow to check, are checked once."""
+    parse_special, tuned = options.pop("parse_special", False), options.pop("tuning", {})
+    tuning.build(tuned, 1, 0)
     if method == "chat":
-        [messages] = prompts
-        return [dispatcher.chat_request(messages, options)]
-    parse_special = options.pop("parse_special", False)
-    first = dispatcher.generate_request(prompts[0], options, parse_special)
+        first = dispatcher.chat_request(prompts[0], options)
+    else:
+        first = dispatcher.generate_request(prompts[0], options, parse_special)
+    first.options.tuning, first.options.may_skip_thinking = tuned, True
     seeded = "seed" in options | dispatcher.defaults.keywords
     return [first] + [
         replace(first, prompt=dispatcher.check_prompt(prompt)).variant(

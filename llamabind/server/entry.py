@@ -3,12 +3,13 @@
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import llamabind as lb
 from llamabind import checks
 from llamabind.engine.isolation.engine import EngineOptions
+from llamabind.engine.request.defaults import Defaults
 from llamabind.runtime.lifetime import Handle
 from llamabind.server.probe import Probe
 
@@ -27,7 +28,7 @@ class Entry:
     model: Any = None
     probe: Probe | None = None  # for an `IsolatedEngine`
     size: int | None = None  # in bytes; None until it is measured
-    cache_ram: int | None = None  # the part of that which is for prefixes
+    granted: dict[str, Any] = field(default_factory=dict)  # the options that were measured
     users: int = 0
     last_used: float = 0
     loading: bool = False
@@ -100,4 +101,8 @@ def configure(name: str, model: Any) -> Entry:
             key,
             ["source", "preload", "isolated", *EngineOptions.__annotations__],
         )
+    try:
+        Defaults(spec.get("defaults"))
+    except TypeError as error:
+        raise lb.InvalidInputError(f"The defaults of {name} are wrong. {error}") from None
     return Entry(name, spec)

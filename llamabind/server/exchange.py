@@ -1,22 +1,32 @@
 """One request over ASGI: the key, the body, the handler and the answer, cut short if the client goes."""
 
 import asyncio
+import itertools
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from llamabind.server import problems
-from llamabind.server.bodies import dumps, event, parse
-from llamabind.server.call import Call, Handler, Service
+from llamabind.server.bodies import dumps, parse
+from llamabind.server.call import Arrival, Call, Handler, Service
 from llamabind.server.fields import Fields
 from llamabind.server.problems import Problem
+from llamabind.server.tables.rules import Rule, sift
+from llamabind.server.unapplied import Unapplied
 
 T = TypeVar("T")
+KEEP_ALIVE_SECONDS = 5.0
+_STREAMING = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # or nginx holds the events back
+}
 _WRITE_BYTES = 1 << 20  # at a time, since each layer below copies what it is given
 _ID_HEADERS = ("x-request-id", "request-id")  # where OpenAI's and Anthropic's clients look
 _LONGEST_RUN = 0.005  # seconds that one stream keeps the event loop
@@ -25,8 +35,10 @@ _LONGEST_RUN = 0.005  # seconds that one stream keeps the event loop
 class Endpoint:
     """A route as an ASGI app."""
 
-    def __init__(self, service: Service, route: str, handler: Handler) -> None:
-        self.service, self.route, self.handler = service, route, handler
+    def __init__(
+        self, service: Service, route: str, handler: Handler, table: Mapping[str, Rule]
+    ) -> None:
+        self.service, self.route, self.handler, self.table = service, route, handler, table
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.service.models.start()
@@ -41,7 +53,13 @@ class Exchange:
         self._headers, self._receive, self._send = headers, receive, send
         self._id = secrets.token_hex(12)
         self._status = 0  # until the response starts
+        self._is_complete = False
+        self._wrote_at = time.monotonic()
+        self._writing = asyncio.Lock()
+        self._numbers = itertools.count()  # of a stream's events
+        self._unapplied = Unapplied(self._service.strict, self._service.logged)
         self._watcher: asyncio.Task[None] | None = None
+        self._beats: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
         self._work = asyncio.ensure_future(self._answer())
@@ -53,12 +71,12 @@ class Exchange:
                 )
         finally:
             self._work.cancel()
-            if self._watcher:
-                self._watcher.cancel()
+            for task in filter(None, (self._watcher, self._beats)):
+                task.cancel()
             self._service.metrics.requests.labels(self._endpoint.route, self._status).inc()
 
     async def _answer(self) -> None:
-        anthropic = self._endpoint.route.startswith("/v1/messages")
+        route = self._endpoint.route
         try:
             with ExitStack() as cleanup:
                 scope = self._service.caller(self._headers)
@@ -68,33 +86,58 @@ class Exchange:
             if isinstance(answer, dict | bytes):
                 await self._json(200, answer, {})
             else:
-                await self._write(b"")
+                await self._event("", more=False)
         except Exception as error:
-            problem = problems.from_error(error, f"req_{self._id}")
-            if not self._status:
-                await self._json(problem.status, problem.body(anthropic), problem.headers)
-            elif not isinstance(error, OSError):  # which is how ASGI says that the client has gone
-                text = event(problem.body(anthropic), "error" if anthropic else None)
-                await self._write(text.encode())
+            problem = problems.from_error(error, f"req_{self._id}", route)
+            async with self._writing:
+                if not self._status:
+                    body = problem.body(route.startswith("/v1/messages"))
+                    await self._json(problem.status, body, problem.headers)
+                    return
+            if not isinstance(error, OSError):  # which is how ASGI says that the client has gone
+                await self._event(problem.event(route, next(self._numbers)), more=False)
 
     async def _call(self, scope: str | bool, cleanup: ExitStack) -> Call:
         data = await self._body()
         self._watcher = asyncio.ensure_future(self._cancel_on_disconnect())
-        fields = await self._service.threads.convert(len(data), lambda: Fields(parse(data)))
-        return Call(self._service, self._id, scope, fields, len(data), cleanup)
+        body, unapplied = await self._service.threads.convert(len(data), lambda: self._read(data))
+        self._unapplied.add(unapplied)
+        self._wrote_at = time.monotonic()
+        if body.get("stream") is True and self._endpoint.route in _STREAMING:
+            self._beats = asyncio.ensure_future(self._keep_alive())
+        arrival = Arrival(self._id, scope, len(data), self._unapplied, self._numbers)
+        return Call(self._service, arrival, Fields(body), cleanup)
+
+    def _read(self, data: bytearray) -> tuple[dict[str, Any], list[str]]:
+        if not isinstance(body := parse(data), dict):
+            raise Problem(400, "The body must be a JSON object.")
+        return sift(body, self._endpoint.table)
 
     async def _stream(self, events: AsyncIterator[str]) -> None:
         pause_at = time.monotonic() + _LONGEST_RUN
         async for text in events:
-            if not self._status:  # only now, so that a refusal has its own status
-                await self._begin(
-                    200, {"content-type": "text/event-stream", "cache-control": "no-cache"}
-                )
-            await self._write(text.encode(), more=True)
+            await self._event(text)
             # While chunks are at hand and the client keeps up, nothing above suspends this task.
             if time.monotonic() > pause_at:
                 await asyncio.sleep(0)
                 pause_at = time.monotonic() + _LONGEST_RUN
+
+    async def _keep_alive(self) -> None:
+        """A proxy drops a connection that is silent through a long load, queue or prompt."""
+        with suppress(OSError):
+            while not self._is_complete:
+                await asyncio.sleep(self._wrote_at + KEEP_ALIVE_SECONDS - time.monotonic())
+                if time.monotonic() >= self._wrote_at + KEEP_ALIVE_SECONDS:
+                    await self._event(": keep-alive\n\n")
+
+    async def _event(self, text: str, more: bool = True) -> None:
+        async with self._writing:
+            if self._is_complete:
+                return
+            if not self._status:  # only now, so that a quick refusal has its own status
+                await self._begin(200, _STREAM_HEADERS)
+            self._wrote_at, self._is_complete = time.monotonic(), not more
+            await self._write(text.encode(), more)
 
     async def _body(self) -> bytearray:
         limit, data = self._service.max_body_bytes, bytearray()
@@ -129,7 +172,7 @@ class Exchange:
 
     async def _begin(self, status: int, headers: dict[str, str]) -> None:
         self._status = status
-        headers = headers | dict.fromkeys(_ID_HEADERS, f"req_{self._id}")
+        headers = headers | self._unapplied.headers | dict.fromkeys(_ID_HEADERS, f"req_{self._id}")
         pairs = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
@@ -141,6 +184,7 @@ class Exchange:
     async def _json(
         self, status: int, value: dict[str, Any] | bytes, headers: dict[str, str]
     ) -> None:
+        self._is_complete = True
         data = value if isinstance(value, bytes) else dumps(value).encode()
         await self._begin(
             status,

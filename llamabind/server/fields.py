@@ -1,4 +1,4 @@
-"""Reading a JSON object so that every key is used, known to be harmless, or refused."""
+"""Reading a JSON object that a table has sifted, with errors that say where a value is wrong."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,7 @@ REQUIRED: Any = object()
 
 
 class Fields:
-    """A JSON object whose keys are taken one by one, so that `done` sees what is left."""
+    """A JSON object whose keys are taken one by one. Null is the same as absent."""
 
     def __init__(self, value: Any, where: str = "") -> None:
         if not isinstance(value, dict):
@@ -47,9 +47,3 @@ class Fields:
     def same(self, *keys: str) -> dict[str, Any]:
         """Keys that the engine takes under the same names, and checks itself."""
         return {key: self._left.pop(key) for key in keys if key in self._left}
-
-    def done(self, *harmless: str) -> None:
-        """`harmless` keys do not change the answer."""
-        for key in self._left:
-            if key not in harmless:
-                raise self.refuse(key, "is not supported by this server")

@@ -3,13 +3,17 @@
 from typing import Any
 
 import llamabind as lb
+from llamabind.backend import system
+from llamabind.backend.settings import DEFAULT_N_CTX
 from llamabind.backend.weights import Kind, kind_of
 from llamabind.core.loading import LoadOptions
 from llamabind.engine.tiers import limits, ram
 from llamabind.files import source
 from llamabind.files.header import read_model
+from llamabind.runtime import devices, host
 
 Spec = dict[str, Any]
+ROOMY_N_CTX = 32768  # an agent's first message can take 12,000 tokens
 _WARM_UP = "a few words to run the kernels on"
 
 
@@ -26,6 +30,32 @@ def _kind(spec: Spec) -> Kind:
     if spec.get("sha256"):
         verify(spec)  # before anything parses the file
     return kind_of(read_model(source.locate(spec["source"], spec.get("revision")).path(None)))
+
+
+def _roomy_n_ctx(spec: Spec, budget: int | None) -> int | None:
+    """The longest context, up to `ROOMY_N_CTX`, that leaves memory to spare. None: the engine's own."""
+    info = lb.inspect(spec["source"], **_only(spec, "revision"))
+    device = spec.get("device", "auto")
+    if spec.get("rpc") or (spec.get("isolated") and device != "cpu" and system.build().has_gpu):
+        return None  # its memory cannot be asked for from here
+    gpus = [devices.describe(*pair) for pair in devices.select(device).items()]
+    free = sum(gpu.memory_free for gpu in gpus) if gpus else host.available_memory() or 0
+    options = _only(spec, "kv_type", "flash_attention", "revision")
+    n_ctx = min(ROOMY_N_CTX, info.n_ctx_train or 0)
+    while n_ctx > DEFAULT_N_CTX:
+        needs = lb.estimate(spec["source"], n_ctx=n_ctx, device="cpu", **options)
+        leaves_half = 2 * (needs.kv_cache + needs.compute) <= free - needs.weights
+        if leaves_half and (budget is None or needs.total <= budget):
+            return n_ctx
+        n_ctx //= 2
+    return None
+
+
+def chosen(spec: Spec, budget: int | None) -> Spec:
+    """The context's length, where the spec leaves that to us."""
+    if spec.get("n_ctx") is not None or _kind(spec) is not Kind.GENERATOR:
+        return {}
+    return {"n_ctx": _roomy_n_ctx(spec, budget)}
 
 
 def size(spec: Spec) -> int:

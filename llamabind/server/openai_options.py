@@ -2,65 +2,92 @@
 
 from typing import Any
 
+from llamabind.engine.request import tuning
 from llamabind.server.fields import REQUIRED, Fields
 
-# Bookkeeping, which changes no answer.
-HARMLESS = (
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-)
-_THINKING = {
-    None: None,
-    "none": False,
-    "minimal": 128,
-    "low": 1024,
-    "medium": 4096,
-    "high": True,
-    "xhigh": True,
-}
+Json = dict[str, Any]
+# vLLM's and llama-server's names for the engine's constraints.
+_CONSTRAINTS = {"json": "schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
 
 
-def sampling(fields: Fields) -> dict[str, Any]:
-    options = fields.same("temperature", "top_p", "frequency_penalty", "presence_penalty", "stop")
-    options |= fields.same(
-        "top_k", "min_p", "repeat_penalty", "ignore_eos", "grammar", "regex", "adapter"
-    )
-    if (seed := fields.take("seed", int)) is not None:
+def sampling(fields: Fields) -> Json:
+    options = fields.same("temperature", "top_p", "frequency_penalty", "presence_penalty", "min_p")
+    options |= fields.same("repeat_penalty", "ignore_eos", "grammar", "regex", "adapter", "top_k")
+    options["tuning"] = fields.same(*tuning.FIELDS)
+    if options.get("top_k") == -1:
+        options["top_k"] = 0
+    if options.get("grammar") == "":
+        del options["grammar"]
+    if (penalty := fields.take("repetition_penalty")) is not None:
+        options["repeat_penalty"] = penalty
+    stop = fields.take("stop", str | list)
+    if stop is not None:
+        options["stop"] = [
+            text for text in ([stop] if isinstance(stop, str) else stop) if text != ""
+        ]
+    if (seed := fields.take("seed", int, -1)) != -1:
         options["seed"] = seed % 2**64
-    biases = fields.take("logit_bias", dict, {})
-    if not all(token.isdecimal() and len(token) < 10 for token in biases):
+    if not fields.take("cache_prompt", bool, True):
+        options["cache"] = False
+    return options | {"logit_bias": _biases(fields) or None} | _constraints(fields)
+
+
+def _biases(fields: Fields) -> dict[int, Any]:
+    given = fields.take("logit_bias", dict | list, {})
+    if isinstance(given, list) and all(isinstance(p, list) and len(p) == 2 for p in given):
+        given = {str(token): -float("inf") if bias is False else bias for token, bias in given}
+    if isinstance(given, list) or not all(key.isdecimal() and len(key) < 10 for key in given):
         raise fields.refuse("logit_bias", "must have token ids for keys")
-    return options | {"logit_bias": {int(token): bias for token, bias in biases.items()} or None}
+    return {int(token): bias for token, bias in given.items()}
 
 
-def thinking(fields: Fields, key: str) -> bool | int | None:
-    return _THINKING[fields.one_of(key, *_THINKING)]
+def _constraints(fields: Fields) -> Json:
+    inner, found = fields.inner("structured_outputs"), fields.same("json_schema")
+    options = {"schema": found["json_schema"]} if found else {}
+    for theirs, ours in _CONSTRAINTS.items():
+        if (value := inner.take(theirs, default=fields.take(f"guided_{theirs}"))) is not None:
+            options[ours] = value
+    return options
 
 
-def schema(wanted: Fields, nested: bool) -> dict[str, Any] | None:
-    """From a `response_format`, or with `nested` false a `text.format`."""
-    kind, found = wanted.one_of("type", "text", "json_object", "json_schema"), None
+def max_tokens(fields: Fields, *keys: str) -> Json:
+    """From the first of these keys that is there. -1 sets no limit."""
+    limits = [limit for key in keys if (limit := fields.take(key, int)) is not None]
+    return {"max_tokens": None if limits[0] == -1 else limits[0]} if limits else {}
+
+
+def effort(fields: Fields, key: str) -> Json:
+    level = fields.take(key, str)
+    return {} if level is None else {"reasoning_effort": level}
+
+
+def asks_for_effort(options: Json) -> bool:
+    return options.get("reasoning_effort") not in (None, "none")
+
+
+def schema(wanted: Fields) -> Json:
+    """From a `response_format` or a `text.format`."""
+    kind = wanted.one_of("type", "text", "json_object", "json_schema")
+    if kind == "text":
+        return {}
+    found = wanted.take("schema", dict)
     if kind == "json_object":
-        found = wanted.take("schema", dict, {"type": "object"})
-    elif kind == "json_schema":
-        holder = wanted.inner("json_schema") if nested else wanted
-        found = holder.take("schema", dict, REQUIRED)
-        holder.same("name", "strict", "description")  # it is always enforced
-        holder.done()
-    wanted.done()
-    return found
+        return {"schema": {"type": "object"} if found is None else found}
+    if found is None:
+        found = wanted.inner("json_schema").take("schema", dict, REQUIRED)
+    return {"schema": found}
 
 
-def tool(function: Fields, parameters_key: str = "parameters") -> dict[str, Any]:
+def tool(function: Fields, parameters_key: str = "parameters") -> Json:
     """In both protocols a tool is strict only if it says so."""
-    described = function.same("name", "description") | {
-        "parameters": function.take(parameters_key, dict)
-    }
+    described = function.same("name", "description")
+    described["parameters"] = function.take(parameters_key, dict)
     described["strict"] = function.take("strict", bool, False)
-    function.done("cache_control", "eager_input_streaming")
     return {"type": "function", "function": described}
+
+
+def offering(tools: list[Json], choice: object, allowed: list[str] | None = None) -> Json:
+    """The engine's options. `allowed` names the only tools that may be called this time."""
+    if allowed is not None:
+        tools = [tool for tool in tools if tool["function"].get("name") in allowed]
+    return {"tools": tools or None, "tool_choice": choice}

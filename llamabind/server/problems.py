@@ -1,5 +1,6 @@
 """Errors as HTTP statuses, in the shape of each protocol."""
 
+import json
 import logging
 from typing import Any
 
@@ -42,15 +43,40 @@ class Problem(Exception):
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
 
+    def event(self, route: str, number: int) -> str:
+        """As the last event of a stream."""
+        if route == "/v1/messages":
+            return f"event: error\ndata: {json.dumps(self.body(True))}\n\n"
+        body = self.body(False)
+        if route != "/v1/responses":
+            return f"data: {json.dumps(body)}\n\n"
+        # The protocol's own event, and beside it the key by which the SDK knows to raise.
+        body |= body["error"] | {"type": "error", "sequence_number": number}
+        return f"event: error\ndata: {json.dumps(body)}\n\n"
 
-def from_error(error: BaseException, request_id: str) -> Problem:
+
+def _overflow(message: str, route: str) -> str:
+    """The engine's advice is for Python. A client has other means, and looks for certain words."""
+    facts, _, advice = message.partition(" Shorten it")
+    if not advice:
+        return message
+    if "truncate" in advice:
+        return f'{facts} Shorten it, or send "truncate": true.'
+    if route.startswith("/v1/messages"):
+        return f"prompt is too long: {facts} Send fewer or shorter messages."
+    option = ', or send "truncation": "auto"' if route == "/v1/responses" else ""
+    return f"{facts} Shorten it{option}."
+
+
+def from_error(error: BaseException, request_id: str, route: str) -> Problem:
     if isinstance(error, Problem):
         return error
     if isinstance(error, lb.AnswerError):  # it quotes only what the client would have got
         return Problem(500, str(error), "invalid_answer")
+    if isinstance(error, lb.ContextOverflowError):
+        return Problem(400, _overflow(str(error), route), "context_length_exceeded")
     if isinstance(error, lb.InvalidInputError):
-        overflow = isinstance(error, lb.ContextOverflowError)
-        return Problem(400, str(error), "context_length_exceeded" if overflow else None)
+        return Problem(400, str(error))
     if isinstance(error, lb.OverloadedError):
         return Problem(429, str(error), "overloaded")
     # The rest can name paths and quote logs, which are the operator's to read.

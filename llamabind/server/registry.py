@@ -209,9 +209,10 @@ class Registry:
     def _measure(self, entry: Entry) -> None:
         assert entry.spec
         assert self._budget is not None
-        size = loading.size(entry.spec)
-        # What one model leaves of a shared budget is for the others, not for its cache.
+        # What one model leaves of a shared budget is for the others, not for its context or cache.
         is_shared = sum(other.spec is not None for other in self.entries.values()) > 1
+        granted = {} if is_shared else loading.chosen(entry.spec, self._budget)
+        size = loading.size(entry.spec | granted)
         cache_ram = loading.cache_ram(entry.spec, 0 if is_shared else self._budget - size)
         size += cache_ram
         if size > self._budget:
@@ -219,12 +220,14 @@ class Registry:
                 f"{entry.name} needs {size >> 20} MiB, over the budget of {self._budget >> 20} MiB."
             )
         with self._changed:
-            entry.size, entry.cache_ram = size, cache_ram
+            entry.size, entry.granted = size, granted | {"cache_ram": cache_ram}
 
     def _load(self, entry: Entry) -> None:
         assert entry.spec
-        granted = {} if entry.cache_ram is None else {"cache_ram": entry.cache_ram}
+        granted = loading.chosen(entry.spec, None) if self._budget is None else entry.granted
         model = loading.load(entry.spec | granted)
+        if isinstance(model, lb.Engine | lb.IsolatedEngine):
+            _logger.info("%s is loaded, with a context of %d tokens.", entry.name, model.n_ctx)
         with self._changed:
             entry.loaded(model)
             self._turns.admit(entry)

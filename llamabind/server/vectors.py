@@ -94,10 +94,19 @@ async def embeddings(call: Call) -> Answer:
         fields.take("truncate", bool, False),
     )
     embedder = await call.model(lb.Embedder)
-    fields.one_of("dimensions", embedder.dim)
-    fields.done("user")
+    dimensions = checks.integer(
+        "dimensions", fields.take("dimensions", int, embedder.dim), 1, embedder.dim
+    )
     texts = await call.compute(functools.partial(_fit, embedder, texts, truncate))
-    rows = await _each(call, functools.partial(embedder.embed, truncate=truncate), texts)
+    rows = await _each(
+        call,
+        functools.partial(
+            embedder.embed,
+            truncate=truncate,
+            dimensions=None if dimensions == embedder.dim else dimensions,
+        ),
+        texts,
+    )
     count = await call.compute(
         lambda: sum(min(embedder.count_tokens(t), embedder.max_tokens) for t in texts)
     )
@@ -126,7 +135,6 @@ async def rerank(call: Call) -> Answer:
         fields.take("return_documents", bool),
         fields.take("truncate", bool, False),
     )
-    fields.done()
     reranker = await call.model(lb.Reranker)
 
     def fit() -> list[str]:
@@ -134,7 +142,17 @@ async def rerank(call: Call) -> Answer:
         return _fit(reranker, texts, truncate)
 
     score = functools.partial(reranker.score, query, truncate=truncate)
-    scores = await _each(call, score, await call.compute(fit), query)
+    fitted = await call.compute(fit)
+    scores = await _each(call, score, fitted, query)
+
+    def count_tokens() -> int:
+        own, lengths = (
+            len(reranker.model.tokenize(query)),
+            map(len, map(reranker.model.tokenize, fitted)),
+        )
+        return sum(min(own + length - 1, reranker.max_tokens) for length in lengths)  # one start
+
+    count = await call.compute(count_tokens)
     results = [
         {
             "index": i,
@@ -144,14 +162,15 @@ async def rerank(call: Call) -> Answer:
         for i in sorted(range(len(texts)), key=lambda i: -scores[i])[:top_n]
     ]
     size = 64 * len(results) + (sum(map(len, texts)) if with_text else 0)
-    return await call.encode(size, {"object": "list", "model": call.name, "results": results})
+    usage = {"prompt_tokens": count, "total_tokens": count}
+    answer = {"object": "list", "model": call.name, "results": results, "usage": usage}
+    return await call.encode(size, answer)
 
 
 async def tokenize(call: Call) -> Answer:
     fields = call.fields
     text = fields.take("content", str, REQUIRED)
     add, parse = fields.take("add_special", bool, False), fields.take("parse_special", bool, False)
-    fields.done()
     if len(text) > MAX_TOKENIZE_BYTES or len(checks.utf8("content", text)) > MAX_TOKENIZE_BYTES:
         raise Problem(
             413,

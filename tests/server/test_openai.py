@@ -40,6 +40,7 @@ def test_chat_streamed_and_not(client):
         "n": 2,
         "logprobs": True,
         "top_logprobs": 2,
+        "logit_bias": {"2": 2},  # after the first sentence, ending and going on are a near tie
     }
     whole = client.chat.completions.create(**options)
     with client.chat.completions.stream(
@@ -184,7 +185,7 @@ def test_refusals(client, service):
     for problem, extra in {
         "audio": {"audio": {"voice": "alloy", "format": "wav"}},
         "temperature": {"temperature": -1},
-        "ignores tools": {"tools": [{"type": "function", "function": WEATHER}], "stream": True},
+        "cannot be enforced": {"extra_body": {"regex": "(a"}, "stream": True},
         "no projector": {"messages": [{"role": "user", "content": [image]}]},
         "context holds": {"messages": [{"role": "user", "content": " a" * 5000}], "stream": True},
         "Embedder": {"model": "embed"},

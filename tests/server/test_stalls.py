@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 
 import llamabind as lb
-from llamabind.engine.request import schemas
+from llamabind.engine.request import types
 from llamabind.server import (
-    anthropic_messages,
+    anthropic_input,
     bodies,
     call,
     create_app,
-    openai_chat,
+    openai_completions,
     openai_options,
-    openai_responses,
+    responses_input,
 )
 from llamabind.server.problems import Problem
 from tests.embed.test_embedder import MINILM
@@ -64,13 +64,13 @@ def holding(owner, name, when=lambda *args: True):
 @pytest.mark.parametrize(
     ("owner", "name", "route", "body"),
     [
-        (schemas, "json_schema", "/v1/completions", PLAIN | SCHEMA),
-        (schemas, "json_schema", "/v1/chat/completions", {"messages": HI} | SCHEMA),
-        (anthropic_messages, "_turn", "/v1/messages", {"system": LONG, "max_tokens": 1}),
-        (anthropic_messages, "_turn", "/v1/messages/count_tokens", {"system": LONG}),
-        (openai_responses, "_messages", "/v1/responses", {"input": LONG}),
-        (openai_options, "thinking", "/v1/chat/completions", {"user": LONG}),
-        (openai_chat, "_top_by_text", "/v1/completions", PLAIN | {"logprobs": 100, "n": 4}),
+        (types, "json_schema", "/v1/completions", PLAIN | SCHEMA),
+        (types, "json_schema", "/v1/chat/completions", {"messages": HI} | SCHEMA),
+        (anthropic_input, "_turn", "/v1/messages", {"system": LONG, "max_tokens": 1}),
+        (anthropic_input, "_turn", "/v1/messages/count_tokens", {"system": LONG}),
+        (responses_input, "_messages", "/v1/responses", {"input": LONG}),
+        (openai_options, "effort", "/v1/chat/completions", {"user": LONG, "messages": []}),
+        (openai_completions, "_top_by_text", "/v1/completions", PLAIN | {"logprobs": 100, "n": 4}),
     ],
 )
 def test_many_slow_requests_hold_up_no_plain_one(http, owner, name, route, body):
@@ -84,8 +84,8 @@ def test_many_slow_requests_hold_up_no_plain_one(http, owner, name, route, body)
 
 
 def test_options_are_checked_once_and_too_many_prompts_never(http, monkeypatch):
-    checked, check = [], schemas.json_schema
-    monkeypatch.setattr(schemas, "json_schema", lambda value: checked.append(1) or check(value))
+    checked, check = [], types.json_schema
+    monkeypatch.setattr(types, "json_schema", lambda value: checked.append(1) or check(value))
     response = http.post("/v1/completions", json=PLAIN | SCHEMA | {"prompt": [[1]] * 65})
     assert (response.status_code, "64 answers" in response.text, checked) == (400, True, [])
     http.post("/v1/completions", json=PLAIN | SCHEMA | {"prompt": [[1], [2]], "n": 32})

@@ -1,0 +1,92 @@
+"""The list of choices that /v1/chat/completions and /v1/completions both answer with."""
+
+import functools
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+
+import llamabind as lb
+from llamabind import checks
+from llamabind.engine.request.request import Request
+from llamabind.server.bodies import event
+from llamabind.server.call import MAX_GENERATIONS, Answer, Call
+from llamabind.server.streams import merged, timings
+
+# Given a choice's index, what it has gained or its whole result, and whether it is streamed.
+Render = Callable[[int, lb.Chunk | lb.Result, bool], dict[str, Any]]
+
+
+def count(call: Call) -> int:
+    """The answers that are wanted for each prompt."""
+    return checks.integer("n", call.fields.take("n", int, 1), 1, MAX_GENERATIONS)
+
+
+async def answer(
+    call: Call, requests: list[Request], n: int, render: Render, extra_size: int = 0
+) -> Answer:
+    fields, method = call.fields, requests[0].kind
+    stream = fields.take("stream", bool)
+    with_usage = fields.inner("stream_options").take("include_usage", bool)
+    generations = await call.start(requests)
+
+    kind = "text_completion"
+    if method == "chat":
+        kind = "chat.completion.chunk" if stream else "chat.completion"
+    prefix = "chatcmpl" if method == "chat" else "cmpl"
+    head = {
+        "id": f"{prefix}-{call.id}",
+        "object": kind,
+        "created": call.created,
+        "model": call.name,
+    }
+
+    def choice(index: int, item: lb.Chunk | lb.Result) -> dict[str, Any]:
+        reason = item.finish_reason if isinstance(item, lb.Result) else None
+        return {"index": index, **render(index, item, bool(stream)), "finish_reason": reason}
+
+    async def events() -> AsyncIterator[str]:
+        unnamed = set(range(len(generations))) if method == "chat" else set()
+        async for index, item in merged(generations):
+            if index in unnamed:  # on its own: clients count a first chunk's logprobs twice
+                unnamed.remove(index)
+                first = {
+                    "index": index,
+                    "delta": {"role": "assistant", "content": ""},
+                    "finish_reason": None,
+                }
+                yield event(head | {"choices": [first]})
+            extra = timings(item) if isinstance(item, lb.Result) else {}
+            yield event(head | {"choices": [choice(index, item)]} | extra)
+        if with_usage:
+            yield event(head | {"choices": [], "usage": _usage([await g for g in generations], n)})
+        yield "data: [DONE]\n\n"
+
+    if stream:
+        return events()
+    results = [await generation for generation in generations]
+    choices = [functools.partial(choice, *pair) for pair in enumerate(results)]
+    whole = head | {"choices": choices, "usage": _usage(results, n)}
+    whole |= timings(max(results, key=lambda result: result.timings.total))
+    return await call.encode(extra_size + sum(map(_size, results)), whole)
+
+
+def _size(result: lb.Result) -> int:
+    """Roughly how many bytes of JSON it makes."""
+    logprobs = len(result.logprobs) * (1 + len(result.logprobs[0].top)) if result.logprobs else 0
+    return 4 * len(result.tokens) + 64 * logprobs
+
+
+def _usage(results: Sequence[lb.Result], n: int) -> dict[str, Any]:
+    """A prompt counts once, however many answers it has."""
+    prompt = sum(result.usage.prompt_tokens for result in results[::n])
+    completion = sum(result.usage.completion_tokens for result in results)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {
+            "cached_tokens": sum(result.usage.cached_tokens for result in results[::n])
+        },
+        "completion_tokens_details": {
+            "reasoning_tokens": sum(result.usage.reasoning_tokens for result in results)
+        },
+    }

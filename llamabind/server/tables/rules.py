@@ -1,0 +1,100 @@
+"""The rules of a table, and sifting a body with them. A list's items follow the list's rule."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from llamabind.checks import show
+from llamabind.server.problems import Problem
+
+MAX_NAMED = 50  # fields that are reported for one request
+
+
+class Simple(enum.Enum):
+    """Rules for a field's whole value."""
+
+    HONOURED = enum.auto()  # by the handler; or it is our own bookkeeping, sent back
+    AS_TEXT = enum.auto()  # another provider's item in a history, which the model gets as JSON
+
+
+HONOURED, AS_TEXT = Simple.HONOURED, Simple.AS_TEXT
+
+
+@dataclass(frozen=True)
+class NotApplied:
+    """A hint, bookkeeping or an offer. An empty or `neutral` value asks for nothing."""
+
+    neutral: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class Refused:
+    """It would shape the answer, and we cannot honour it."""
+
+    why: str
+    neutral: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class Kinds:
+    """Objects that are told apart by their "type". One without any is of the `default` kind."""
+
+    rules: Mapping[str, "Rule"]
+    default: str | None = None
+    unknown: "Rule" = NotApplied()
+    by_stem: bool = False  # whether a type may end in a date, which names its version
+
+    def rule_for(self, kind: str) -> "Rule | None":
+        stem, _, date = kind.rpartition("_")
+        return self.rules.get(stem if self.by_stem and date.isdecimal() else kind)
+
+
+Rule: TypeAlias = Simple | NotApplied | Refused | Kinds | Mapping[str, "Rule"]
+NOT_APPLIED = NotApplied()
+_GONE: Any = object()
+
+
+def each(rule: Rule, names: str) -> dict[str, Rule]:
+    """The same rule for all of these, which white space separates."""
+    return dict.fromkeys(names.split(), rule)
+
+
+def sift(body: dict[str, Any], table: Mapping[str, Rule]) -> tuple[dict[str, Any], list[str]]:
+    """The body with only what is honoured, and the names of what is not applied."""
+    unapplied: dict[str, None] = {}
+    return _sift(body, table, "", unapplied), list(unapplied)
+
+
+def _sift(value: Any, rule: Rule, name: str, unapplied: dict[str, None]) -> Any:
+    if isinstance(rule, Simple):
+        return value
+    if isinstance(rule, NotApplied | Refused):
+        if value and value not in rule.neutral:
+            if isinstance(rule, Refused):
+                shown = f" ({show(value)})" if isinstance(value, str | int | float) else ""
+                raise Problem(400, f"{name}{shown} cannot be honoured: {rule.why}.", param=name)
+            if len(unapplied) < MAX_NAMED:
+                unapplied[name] = None
+        return _GONE
+    if isinstance(value, list):
+        items = (_sift(v, rule, name, unapplied) if isinstance(v, dict) else v for v in value)
+        return [item for item in items if item is not _GONE]
+    if not isinstance(
+        value, dict
+    ):  # a text in place of its parts, or a fault for the handler to name
+        return value
+    if isinstance(rule, Kinds):
+        kind = value.get("type") or rule.default
+        if not isinstance(kind, str):
+            raise Problem(400, f"{name} needs a type, as a string.", param=name)
+        own = rule.rule_for(kind) or rule.unknown
+        if isinstance(own, Mapping):
+            return _sift(value | {"type": kind}, {"type": HONOURED, **own}, name, unapplied)
+        return _sift(value, own, f"{name}:{kind[:64]}", unapplied)
+    kept = {}
+    for key, item in value.items():
+        if item is not None:
+            inner = f"{name}.{key[:64]}" if name else key[:64]
+            kept[key] = _sift(item, rule.get(key, NOT_APPLIED), inner, unapplied)
+    return {key: item for key, item in kept.items() if item is not _GONE}
