@@ -8,7 +8,7 @@ LIB := $(CURDIR)/build/$(PRESET)/lib
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/build/tools/bin:$(PATH)
 
-.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE
+.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE test-frameworks test-convert
 
 demo: install
 	$(BIN)/llamabind chat $(MODEL) "Why is the sky blue?" --max-tokens 120 </dev/null
@@ -102,6 +102,15 @@ test-examples: install
 
 test-hosts: install
 	$(BIN)/pytest -m slow tests/test_hosts.py
+
+# In an environment of their own, since they pin the SDKs. The variables turn their telemetry off.
+test-frameworks: install
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/frameworks
+	LLAMABIND_LIB_DIR=$(LIB) $(BIN)/uv pip install --quiet --python build/frameworks --editable '.[server]' \
+		pytest pytest-timeout hypothesis psutil langchain langchain-openai llama-index-llms-openai-like \
+		llama-index-embeddings-openai-like 'pydantic-ai-slim[openai]' openai-agents instructor
+	OTEL_SDK_DISABLED=true LANGSMITH_TRACING=false build/frameworks/bin/python -m pytest -m slow tests/frameworks
 
 build/reference/bin/python:
 	$(PYTHON) -m venv build/reference

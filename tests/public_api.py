@@ -5,7 +5,7 @@ import inspect
 import re
 
 import llamabind as lb
-from llamabind import samplers
+from llamabind import samplers, server
 from llamabind.cli import main
 from llamabind.core.loading import LoadOptions
 from llamabind.core.memory import Memory
@@ -27,7 +27,8 @@ def things():
         ("Context.memory", Memory)
     ]
     named += [(f"samplers.{name}", getattr(samplers, name)) for name in samplers.__all__]
-    for name, thing in [*named, ("server.create_app", create_app)]:
+    named += [(f"server.{name}", getattr(server, name)) for name in server.__all__]
+    for name, thing in named:
         yield name, thing, False
         if isinstance(thing, type) and not issubclass(thing, BaseException):
             for member in dir(thing):
