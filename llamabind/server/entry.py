@@ -101,8 +101,5 @@ def configure(name: str, model: Any) -> Entry:
             key,
             ["source", "preload", "isolated", *EngineOptions.__annotations__],
         )
-    try:
-        Defaults(spec.get("defaults"))
-    except TypeError as error:
-        raise lb.InvalidInputError(f"The defaults of {name} are wrong. {error}") from None
+    Defaults(spec.get("defaults"))  # refuses a typo now, and not at the first request
     return Entry(name, spec)

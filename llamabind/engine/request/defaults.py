@@ -6,7 +6,7 @@ from typing import Any
 
 from llamabind import checks
 from llamabind.engine.request.options import ChatOptions, Options, refuse_unknown
-from llamabind.errors import InvalidInputError
+from llamabind.errors import InvalidInputError, WrongTypeError
 
 Keywords = dict[str, Any]
 
@@ -18,7 +18,10 @@ class Defaults:
         if not isinstance(given, Mapping | None):
             raise checks.wrong_type("defaults", given, "a dict of chat's keywords")
         given = given or {}
-        refuse_unknown(given, ChatOptions)
+        try:
+            refuse_unknown(given, ChatOptions)
+        except TypeError as error:
+            raise WrongTypeError(f"The defaults are wrong. {error}") from None
         # In the order of `ChatOptions`, where what others depend on comes first.
         self.keywords: Keywords = {
             name: _copy(given[name])
