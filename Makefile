@@ -112,6 +112,13 @@ test-frameworks: install
 		llama-index-embeddings-openai-like 'pydantic-ai-slim[openai]' openai-agents instructor
 	OTEL_SDK_DISABLED=true LANGSMITH_TRACING=false build/frameworks/bin/python -m pytest -m slow tests/frameworks
 
+test-convert: install
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/convert
+	LLAMABIND_LIB_DIR=$(LIB) $(BIN)/uv pip install --quiet --python build/convert --editable '.[convert,server]' \
+		pytest pytest-timeout hypothesis psutil peft
+	build/convert/bin/python -m pytest -m slow tests/files/test_upstream.py
+
 build/reference/bin/python:
 	$(PYTHON) -m venv build/reference
 	build/reference/bin/pip install --quiet torch==2.13.0 transformers sentencepiece protobuf sentence-transformers

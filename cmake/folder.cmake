@@ -64,3 +64,11 @@ configure_file("${LLAMA_DIR}/licenses/LICENSE-jsonhpp" "${notices}/nlohmann-json
 configure_file("${LLAMA_DIR}/vendor/hash/xxhash/LICENSE" "${notices}/xxhash" COPYONLY)
 configure_file("${LLAMA_DIR}/vendor/hash/sha256/LICENSE" "${notices}/sha256" COPYONLY)
 configure_file("${LLAMA_DIR}/vendor/hash/rotate-bits/LICENSE.md" "${notices}/rotate-bits" COPYONLY)
+
+# Upstream's converter, for the extra `convert`, with the templates that it reads.
+set(scripts "${LLAMABIND_LIB_DIR}/scripts")
+file(COPY "${LLAMA_DIR}/convert_hf_to_gguf.py" "${LLAMA_DIR}/convert_lora_to_gguf.py" "${LLAMA_DIR}/conversion"
+  DESTINATION "${scripts}" FILES_MATCHING PATTERN "*.py" PATTERN __pycache__ EXCLUDE)
+file(COPY "${LLAMA_DIR}/gguf-py/gguf" DESTINATION "${scripts}/gguf-py"
+  FILES_MATCHING PATTERN "*.py" PATTERN scripts EXCLUDE PATTERN __pycache__ EXCLUDE)
+file(COPY "${LLAMA_DIR}/models/templates" DESTINATION "${scripts}/models" FILES_MATCHING PATTERN "*.jinja")

@@ -17,7 +17,9 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append((self.command, path))
         info = re.fullmatch(r"/api/models/(\w+/\w+)(?:/revision/(.+))?", path)
         match = info or re.fullmatch(r"/(\w+/\w+)/resolve/([^/]+)/(.+)", path)
-        if not match or not (folder := self.server.root / match[1]).is_dir():
+        if self.server.failures:
+            self.reply(self.server.failures.pop(), b"{}", {"Retry-After": "0"})
+        elif not match or not (folder := self.server.root / match[1]).is_dir():
             self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         elif match[2] not in (None, "main", COMMIT):
             self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
@@ -53,9 +55,9 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serve(root):
-    """Yields the server, with `requests` and the `env` that points a process at it."""
+    """Yields the server, with `requests`, the `failures` to answer next, and the `env` that points a process at it."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.root, server.requests = root, []
+        server.root, server.requests, server.failures = root, [], []
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(root / "home"),

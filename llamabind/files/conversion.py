@@ -1,19 +1,22 @@
 """Run the converter and the quantizer, into a file or into the cache."""
 
+import functools
+import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llamabind import checks
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import ModelLoadError
 from llamabind.files.repository import Folder
-from llamabind.files.storage import cache_path, replacing, scratch_beside
+from llamabind.files.storage import cache_path, remove, replacing, scratch_beside
 from llamabind.runtime import host, native
 
-CONVERTER_VERSION = 1  # raise it when the converter's output changes, to convert again
+ADAPTER = "adapter_model.safetensors"  # as PEFT saves one
+CONVERTER_VERSION = 2  # raise it when the converter's output changes, to convert again
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # Those that need no importance matrix.
 QUANTIZED_TYPES = (
@@ -28,11 +31,12 @@ def check_type(name: object) -> str:
 
 
 def weight_files(repository: Folder) -> list[str]:
-    if "config.json" not in repository.files:
-        return []
-    if "model.safetensors" in repository.files:
-        return ["model.safetensors"]
-    return [f for f in repository.files if re.fullmatch(r"model-\d+-of-\d+\.safetensors", f)]
+    files = repository.files
+    whole = [f for f in files if f == "model.safetensors"]
+    whole = whole or [f for f in files if re.fullmatch(r"model-\d+-of-\d+\.safetensors", f)]
+    if whole and "config.json" in files:
+        return whole
+    return [ADAPTER] if {ADAPTER, "adapter_config.json"} <= set(files) else []
 
 
 def sees_images(repository: Folder) -> bool:
@@ -49,38 +53,85 @@ def _writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+def place(name: str, version: object, kind: str, projector: bool, converter: int) -> Path:
+    """Where the cache keeps a conversion. `version` is the repository's."""
+    label = f"{'mmproj-' if projector else ''}{Path(name).name[:50]}-{kind}.gguf"
+    return cache_path("models", label, converter, version, kind)
+
+
 def cached(repository: Folder, kind: str, progress: bool | None, projector: bool = False) -> Path:
     """The converted file, made by whichever process asks first."""
     inputs = [f for f in repository.files if f.endswith((".json", ".jinja", ".safetensors"))]
-    label = f"{'mmproj-' * projector}{Path(repository.name).name[:50]}-{kind}.gguf"
-    path = cache_path("models", label, CONVERTER_VERSION, repository.version(inputs), kind)
-    if not path.exists():
-        from filelock import FileLock
-
-        with _writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_name("lock")):
-                for leftover in path.parent.glob(".*.tmp"):  # of a process that was killed
-                    leftover.unlink()
-                if not path.exists():
-                    from_safetensors(repository, path, kind, progress, projector)
+    where = functools.partial(place, repository.name, repository.version(inputs), kind, projector)
+    path, earlier = where(CONVERTER_VERSION), where(1)
+    if path.exists():
+        return path
+    try:
+        if earlier.exists() and (projector or not _tokenizer_has_changed(repository)):
+            with suppress(OSError):  # it spares the next start this check
+                path.parent.mkdir(parents=True, exist_ok=True)
+                os.link(earlier, path)
+            return path if path.exists() else earlier
+        _convert_once(repository, path, kind, progress, projector)
+    except ModelLoadError as error:
+        if not earlier.exists():
+            raise
+        logging.getLogger("llamabind").info("An earlier release's conversion is used: %s", error)
+        return earlier
     return path
+
+
+def _tokenizer_has_changed(repository: Folder) -> bool:
+    """Whether version 1 of the converter left something out of this model."""
+    from llamabind.files.converter import tokenizer
+    from llamabind.files.converter.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint(repository, [])
+    has_more_endings = len(tokenizer.endings(checkpoint)) > 1
+    return has_more_endings or tokenizer.composes(checkpoint.json("tokenizer.json"))
+
+
+def _convert_once(
+    repository: Folder, path: Path, kind: str, progress: bool | None, projector: bool
+) -> None:
+    from filelock import FileLock
+
+    with _writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name("lock")):
+            for leftover in path.parent.glob(".*.tmp"):  # of a process that was killed
+                remove(leftover)
+            if not path.exists():
+                from_safetensors(repository, path, kind, progress, projector)
 
 
 def from_safetensors(
     repository: Folder, path: Path, kind: str, progress: bool | None, projector: bool = False
 ) -> None:
-    from llamabind.files.converter import write_gguf
-
-    weights = weight_files(repository)
     with _writing(path):
         if kind in FLOAT_TYPES:
             with replacing(path) as scratch:
-                write_gguf(repository, weights, scratch, kind, progress, projector)
+                _write(repository, scratch, kind, progress, projector)
         else:
             with scratch_beside(path) as exact:
-                write_gguf(repository, weights, exact, None, progress)
+                _write(repository, exact, None, progress, False)
                 quantize(exact, path, kind)
+
+
+def _write(
+    repository: Folder, path: Path, kind: str | None, progress: bool | None, projector: bool
+) -> None:
+    from llamabind.files import upstream
+    from llamabind.files.converter import write_gguf
+    from llamabind.files.converter.checkpoint import ForeignError
+
+    weights = weight_files(repository)
+    if weights == [ADAPTER]:
+        return upstream.convert_adapter(repository, path, kind)
+    try:
+        write_gguf(repository, weights, path, kind, progress, projector)
+    except ForeignError as refusal:
+        upstream.convert_model(repository, weights, path, kind, projector, refusal)
 
 
 def quantize(source: Path, path: Path, kind: str) -> None:

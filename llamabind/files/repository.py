@@ -4,15 +4,22 @@ A hub repository's listing is remembered, so a model that was fetched once opens
 and without importing the hub's client.
 """
 
+import functools
 import json
 import os
+import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from llamabind.errors import ModelLoadError
 from llamabind.files.progress import bar_class
 from llamabind.files.storage import cache_path, replacing
+
+_COMMIT = re.compile("[0-9a-f]{40}")
+_PAUSES = (0.5, 1, 2)  # seconds before each further try of a busy hub
 
 
 class Folder:
@@ -27,10 +34,6 @@ class Folder:
     def fetch(self, file: str) -> Path:
         return self.path / file
 
-    def refresh(self) -> bool:
-        """List the files again if the listing was an old one. Returns whether it was."""
-        return False
-
     def version(self, files: list[str]) -> object:
         """A value that changes when any of these files does."""
         stats = {file: (self.path / file).stat() for file in files}
@@ -42,25 +45,65 @@ class HubRepository(Folder):
 
     def __init__(self, name: str, revision: str | None, progress: bool | None) -> None:
         self.name, self._revision, self._progress = name, revision, progress
+        self._remembered, self._is_new = True, False
+        if not (self._recall(revision) or (revision == "main" and self._recall(None))):
+            self._list()
+        elif revision is not None and not _COMMIT.fullmatch(revision):
+            self.refresh()  # a branch that is asked for by name may have moved
+
+    def _record(self, revision: str | None) -> Path:
         settings = [os.environ.get(key) for key in ("HF_ENDPOINT", "HF_HOME", "HF_HUB_CACHE")]
-        self._record = cache_path("listings", "listing.json", name, revision, settings)
-        self._remembered = True
+        return cache_path("listings", "listing.json", self.name, revision, settings)
+
+    def _recall(self, revision: str | None) -> bool:
         try:
-            record = json.loads(self._record.read_text())
+            record = json.loads(self._record(revision).read_text())
             self.path, self.files = Path(record["snapshot"]), list(record["files"])
         except (OSError, ValueError, KeyError, TypeError):
-            self._list()
+            return False
+        self._write_reference(replace=False)  # an earlier release wrote none
+        return True
+
+    def _remember(self) -> None:
+        """Not before a file is here, so that a listing alone never hides what was downloaded."""
+        self._is_new = False
+        self._write_reference(replace=True)
+        for revision in {self._revision, None if self._revision == "main" else self._revision}:
+            with suppress(OSError):  # a read-only cache costs a request next time
+                self._record(revision).parent.mkdir(parents=True, exist_ok=True)
+                with replacing(self._record(revision)) as scratch:
+                    scratch.write_text(
+                        json.dumps({"snapshot": str(self.path), "files": self.files})
+                    )
+
+    def _write_reference(self, replace: bool) -> None:
+        """By this other programs find the files offline, and know that they are in use."""
+        name = self._revision or "main"
+        if _COMMIT.fullmatch(name) or ".." in name or os.path.isabs(name) or not self.path.is_dir():
+            return
+        reference = self.path.parents[1] / "refs" / name
+        with suppress(OSError):
+            if replace or not reference.exists():
+                reference.parent.mkdir(parents=True, exist_ok=True)
+                with replacing(reference) as scratch:
+                    scratch.write_text(self.path.name)
 
     def fetch(self, file: str) -> Path:
-        if (self.path / file).exists():
-            return self.path / file
-        from huggingface_hub import hf_hub_download
+        path = self.path / file
+        if not path.exists():
+            from huggingface_hub import hf_hub_download
 
-        with self._explaining():
-            bar = bar_class(self._progress)
-            return Path(hf_hub_download(self.name, file, revision=self.path.name, tqdm_class=bar))
+            with self._explaining():
+                bar = bar_class(self._progress)
+                path = Path(
+                    hf_hub_download(self.name, file, revision=self.path.name, tqdm_class=bar)
+                )
+        if self._is_new and file.endswith((".gguf", ".safetensors")):
+            self._remember()
+        return path
 
     def refresh(self) -> bool:
+        """List the files again if the listing was an old one. Returns whether it was."""
         if not self._remembered:
             return False
         try:
@@ -73,29 +116,46 @@ class HubRepository(Folder):
         return self.name, self.path.name
 
     def _list(self, cached_will_do: bool = True) -> None:
-        from huggingface_hub import HfApi, constants
+        from huggingface_hub import constants
 
         self._remembered = False
         cache = Path(constants.HF_HUB_CACHE, "models--" + self.name.replace("/", "--")).absolute()
         try:
             with self._explaining():
-                info = HfApi().model_info(self.name, revision=self._revision, timeout=30)
+                info = self._ask()
         except ModelLoadError:
-            # Another tool may have downloaded the files.
-            commit = self._revision or "main"
-            with suppress(OSError):
-                commit = (cache / "refs" / commit).read_text().strip()
-            cached = Folder(cache / "snapshots" / commit)
+            # Another tool may have downloaded the files, or the cache was copied here.
+            cached = Folder(self._snapshot(cache))
             if not (cached_will_do and cached.files):
                 raise
             self.path, self.files = cached.path, cached.files
             return
         self.path = cache / "snapshots" / str(info.sha)
         self.files = sorted(sibling.rfilename for sibling in info.siblings or ())
-        with suppress(OSError):  # a read-only cache costs a request next time
-            self._record.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self._record) as scratch:
-                scratch.write_text(json.dumps({"snapshot": str(self.path), "files": self.files}))
+        self._is_new = True
+        if any((self.path / file).exists() for file in self.files):
+            self._remember()
+
+    def _snapshot(self, cache: Path) -> Path:
+        commit = self._revision or "main"
+        with suppress(OSError):
+            return cache / "snapshots" / (cache / "refs" / commit).read_text().strip()
+        unnamed = list(cache.glob("snapshots/*")) if commit == "main" else []
+        return max(unnamed, key=os.path.getmtime, default=cache / "snapshots" / commit)
+
+    def _ask(self) -> Any:
+        from huggingface_hub import HfApi, errors
+
+        ask = functools.partial(HfApi().model_info, self.name, revision=self._revision, timeout=30)
+        for pause in _PAUSES:
+            try:
+                return ask()
+            except errors.HfHubHTTPError as error:
+                if error.response.status_code not in (429, 500, 502, 503, 504):
+                    raise
+                wished = error.response.headers.get("Retry-After", "")
+                time.sleep(min(int(wished), 10) if wished.isdecimal() else pause)
+        return ask()
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

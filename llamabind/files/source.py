@@ -5,17 +5,16 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TypeAlias
 
 from llamabind import checks
 from llamabind.errors import InvalidInputError, ModelLoadError
-from llamabind.files import conversion
+from llamabind.files import choosing, conversion, names
 from llamabind.files.header import shard_names
 from llamabind.files.repository import Folder, HubRepository
 
 Source: TypeAlias = str | os.PathLike[str]
-_HUB_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.A)
 
 
 @dataclass(frozen=True)
@@ -30,10 +29,10 @@ class Located:
         """The weight files as they were published, downloaded if need be."""
         if self.repository is None:
             return [Path(name) for name in shard_names(str(self.gguf))]
-        names = shard_names(self.gguf) if self.gguf else conversion.weight_files(self.repository)
-        if missing := [name for name in names if name not in self.repository.files]:
+        wanted = shard_names(self.gguf) if self.gguf else conversion.weight_files(self.repository)
+        if missing := [name for name in wanted if name not in self.repository.files]:
             raise ModelLoadError(f"A shard is missing: {self.repository.name} has no {missing[0]}.")
-        return [self.repository.fetch(name) for name in names]
+        return [self.repository.fetch(name) for name in wanted]
 
     def path(self, progress: bool | None) -> Path:
         if self.repository is None:
@@ -45,71 +44,80 @@ class Located:
     def projector(self, progress: bool | None) -> Path | None:
         """The projector that was published with the model, if one was."""
         if self.repository is None:
-            beside = projector_beside(Path(str(self.gguf)))
-            return beside if os.path.exists(beside) else None
+            model = Path(str(self.gguf))
+            beside = [path.name for path in model.parent.glob("*mmproj*")]
+            beside = [name for name in beside if choosing.may_belong(name, model.name)]
+            chosen = choosing.projector(beside, model.name, lambda name: True)
+            return model.with_name(chosen) if chosen else None
         if not self.gguf:
             seeing = conversion.sees_images(self.repository)
             return conversion.cached(self.repository, "F16", progress, True) if seeing else None
-        files = [f for f in self.repository.files if re.search(r"mmproj.*\.gguf$", f, re.I)]
-        # Its own if it has one, else at 16 bits: projectors suffer from quantization.
-        own = projector_beside(Path(self.gguf)).as_posix()
-        files.sort(
-            key=lambda file: (file != own, not re.search("(?<!b)f16", file, re.I), "16" not in file)
+        folder = self.repository.path
+        chosen = choosing.projector(
+            self.repository.files, self.gguf, lambda f: (folder / f).exists()
         )
-        return self.repository.fetch(files[0]) if files else None
+        return self.repository.fetch(chosen) if chosen else None
 
 
 def projector_beside(model: Path) -> Path:
     return model.with_name(f"mmproj-{model.name}")
 
 
-def locate(source: Source, revision: str | None = None, progress: bool | None = None) -> Located:
+def hub_name(source: Source) -> names.HubName | None:
+    """What a source means on the hub, unless it means a path."""
     path = checks.path("source", source)
-    name, selector = str(path), ""
-    if isinstance(source, str) and not os.path.exists(path):
-        name, colon, selector = source.rpartition(":")
-        if not colon or not (_HUB_NAME.fullmatch(name) or os.path.isdir(os.path.expanduser(name))):
-            name, selector = source, ""
-        path = checks.path("source", name)
-    local = (
-        os.path.exists(path)
-        or not _HUB_NAME.fullmatch(name)
-        or (name.lower().endswith(".gguf") and not selector)
-    )
+    if not isinstance(source, str) or os.path.exists(path) or _folder_with_selector(source):
+        return None
+    name = names.parse(source)
+    if name and not name.is_link and source.lower().endswith(".gguf") and ":" not in source:
+        is_a_mistyped_path = os.path.isdir(source.partition("/")[0])
+        return None if is_a_mistyped_path else name
+    return name
+
+
+def _folder_with_selector(source: str) -> tuple[Path, str] | None:
+    name, colon, selector = source.rpartition(":")
+    is_folder = colon and os.path.isdir(os.path.expanduser(name))
+    return (checks.path("source", name), selector) if is_folder else None
+
+
+def locate(source: Source, revision: str | None = None, progress: bool | None = None) -> Located:
     if revision is not None:
         checks.c_string("revision", revision)
-        if local:
-            raise InvalidInputError(f"revision applies to hub names, and {name} is a local path.")
-    if local and not os.path.isdir(path):
-        return Located(None, str(path))
-    repository = Folder(path) if local else HubRepository(name, revision, progress)
-    try:
-        return _choose(repository, selector)
-    except ModelLoadError:
-        if not repository.refresh():
-            raise
-    return _choose(repository, selector)
+    if name := hub_name(source):
+        if revision is not None and name.revision not in (None, revision):
+            raise InvalidInputError(
+                f"The source names the revision {name.revision}, and revision= {revision}. Give one."
+            )
+        repository = HubRepository(name.repository, revision or name.revision, progress)
+        try:
+            return _choose(repository, name.selector)
+        except ModelLoadError:
+            if not repository.refresh():
+                raise
+        return _choose(repository, name.selector)
+    if revision is not None:
+        raise InvalidInputError(f"revision applies to hub names, and {source} is a local path.")
+    path, selector = checks.path("source", source), ""
+    if isinstance(source, str) and not os.path.exists(path):
+        path, selector = _folder_with_selector(source) or (path, "")
+    return _choose(Folder(path), selector) if os.path.isdir(path) else Located(None, str(path))
 
 
 def _choose(repository: Folder, selector: str) -> Located:
-    ggufs = sorted({shard_names(f)[0] for f in repository.files if f.lower().endswith(".gguf")})
-    models = [file for file in ggufs if "mmproj" not in file.lower()]
-    if selector.lower().endswith(".gguf"):
-        wanted = shard_names(selector)[0]
-        matches = [f for f in ggufs if f == wanted] or [
-            f for f in ggufs if PurePosixPath(f).name == wanted
-        ]
-    else:
-        word = re.compile(rf"(?<![a-z0-9]){re.escape(selector)}(?![a-z0-9_])", re.I)
-        matches = [file for file in models if not selector or word.search(file)]
+    matches = choosing.matching(repository.files, selector)
     if len(matches) == 1:
         return Located(repository, matches[0])
     if not matches and conversion.weight_files(repository):
         return Located(repository, None, conversion.check_type(selector) if selector else None)
+    ggufs = choosing.ggufs(repository.files)
+    if not selector and len(ggufs) == 1 and "mmproj" not in ggufs[0].lower():
+        return Located(repository, ggufs[0])
     if not ggufs:
         raise ModelLoadError(f"{repository.name} holds no GGUF file and no safetensors model.")
     problem = "is ambiguous" if matches else "matches no file"
-    choices = "".join(f"\n  {repository.name}:{file}" for file in matches or models or ggufs)
+    listed = matches or choosing.models(ggufs) or ggufs
+    choices = "".join(f"\n  {repository.name}:{file}" for file in listed)
     asked = f"{repository.name}:{selector}".rstrip(":")
     raise ModelLoadError(f"{asked} {problem}. Choose one of:{choices}")
 

@@ -1,33 +1,65 @@
 """Where llamabind keeps files, and writing them so that no reader sees half of one."""
 
+import functools
 import hashlib
 import os
 import re
 import secrets
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 SCRATCH_NAME = re.compile(r"\.llamabind-[0-9a-f]{16}\.tmp")
 
 
-def cache_path(kind: str, label: str, *key: object) -> Path:
-    """A file of our cache, which lies beside the Hugging Face cache unless it is told otherwise."""
+_clean_ups: list[Callable[[], object]] = []
+
+
+def cache_root() -> Path:
+    """Our cache, which lies beside the Hugging Face cache unless it is told otherwise."""
     env = os.environ.get
     home = env("HF_HOME") or Path(env("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    root = Path(env("LLAMABIND_CACHE") or Path(home, "assets", "llamabind")).expanduser()
+    root = env("LLAMABIND_CACHE") or Path(home, "assets", "llamabind")
+    return Path(root).expanduser().absolute()
+
+
+def cache_path(kind: str, label: str, *key: object) -> Path:
     digest = hashlib.sha256(ascii(key).encode()).hexdigest()[:16]
-    return root.absolute() / kind / digest / label
+    return cache_root() / kind / digest / label
+
+
+@contextmanager
+def if_abandoned(clean_up: Callable[[], object]) -> Iterator[None]:
+    _clean_ups.append(clean_up)
+    try:
+        yield
+    finally:
+        _clean_ups.remove(clean_up)
+
+
+def abandon() -> None:
+    """The process is about to end without unwinding: undo what any thread has under way."""
+    for clean_up in reversed(list(_clean_ups)):
+        clean_up()
+
+
+def remove(path: Path) -> None:
+    """A file or a folder, as far as it can be."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
 
 
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".llamabind-{secrets.token_hex(8)}.tmp")
     try:
-        yield scratch
+        with if_abandoned(functools.partial(remove, scratch)):
+            yield scratch
     finally:
-        with suppress(OSError):
-            scratch.unlink()
+        remove(scratch)
 
 
 @contextmanager

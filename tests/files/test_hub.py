@@ -47,14 +47,10 @@ def test_selectors_download_only_what_they_name(server):
 
 
 def test_bad_names_are_answered(server):
-    bare, unknown, absent, revision = open_models(
-        server, "acme/tiny", "acme/tiny:Q4_K", "acme/absent", "acme/tiny@v9"
-    )
-    assert "is ambiguous" in bare
+    unknown, absent, revision = open_models(server, "acme/tiny:Q4_K", "acme/absent", "acme/tiny@v9")
     assert "matches no file" in unknown
-    for message in (bare, unknown):
-        assert "acme/tiny:tiny-Q8_0.gguf" in message
-        assert "mmproj" not in message
+    assert "acme/tiny:tiny-Q8_0.gguf" in unknown
+    assert "mmproj" not in unknown
     assert "no such path or repository" in absent
     assert "no revision 'v9'" in revision
     assert downloads(server) == []

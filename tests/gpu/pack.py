@@ -15,7 +15,7 @@ from tests.gpu.check import ROOT, TOOLS
 LIMIT = 55_000_000  # bytes
 ARCHIVE = ROOT / "dist" / "gpu-check.tar.gz"
 UPSTREAM = "vendor/llama.cpp"
-NOT_NEEDED = ("docs/", "models/", "media/", "benches/", "examples/", "conversion/", "gguf-py/")
+NOT_NEEDED = ("docs/", "models/ggml-", "media/", "benches/", "examples/")
 # pip takes only the tags that it is given.
 PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(17, 36)] + ["manylinux2014_x86_64"]
 

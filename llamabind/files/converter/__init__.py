@@ -25,8 +25,8 @@ def write_gguf(
     try:
         checkpoint = Checkpoint(repository, weights)
         if checkpoint.architecture not in ARCHITECTURES:
-            raise checkpoint.unsupported(
-                f"its architecture is {checkpoint.architecture}, and llamabind converts only "
+            raise checkpoint.foreign(
+                f"its architecture is {checkpoint.architecture}, and llamabind itself converts only "
                 + ", ".join(ARCHITECTURES)
             )
         describe = (

@@ -17,6 +17,10 @@ MAX_JSON_BYTES = 100 << 20
 _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
+class ForeignError(ModelLoadError):
+    """An architecture or a tokenizer that we do not know, and that upstream's scripts may."""
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     """Where a tensor lies in a safetensors file."""
@@ -44,11 +48,16 @@ class Checkpoint:
         self.architecture = str((self.config.get("architectures") or ["not stated"])[0])
 
     def unsupported(self, why: str) -> ModelLoadError:
+        return ModelLoadError(self._refusal(why))
+
+    def foreign(self, why: str) -> ForeignError:
+        return ForeignError(self._refusal(why))
+
+    def _refusal(self, why: str) -> str:
         name = Path(self.repository.name).name
-        return ModelLoadError(
+        return (
             f"{self.repository.name} cannot be converted: {why}. Look for a GGUF of it at "
-            f"https://huggingface.co/models?library=gguf&search={name}, or make one with "
-            "llama.cpp's convert_hf_to_gguf.py."
+            f"https://huggingface.co/models?library=gguf&search={name}."
         )
 
     def text(self, name: str) -> str | None:

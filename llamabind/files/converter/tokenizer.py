@@ -26,13 +26,15 @@ _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>")
 def add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) -> None:
     spec = checkpoint.json("tokenizer.json")
     if not spec:
-        raise checkpoint.unsupported("it has no tokenizer.json")
+        raise checkpoint.foreign("it has no tokenizer.json")
     tokens, types = _tokens(checkpoint, spec, size)
     model = spec["model"]
     if model.get("type", "BPE") != "BPE":
-        raise checkpoint.unsupported(f"its tokenizer is of type {model['type']}")
+        raise checkpoint.foreign(f"its tokenizer is of type {model['type']}")
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     _add_special_tokens(writer, checkpoint, spec, {token: i for i, token in enumerate(tokens)})
+    if composes(spec):
+        writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
     if model.get("byte_fallback"):
         # SentencePiece merges the pair whose result scores highest, so a rank serves as a score.
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
@@ -54,6 +56,20 @@ def add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) -
     writer.add_token_types(types)
 
 
+def composes(spec: Any) -> bool:
+    """Whether a tokenizer puts its text into NFC."""
+    return any(rule["type"] == "NFC" for rule in _rules(spec.get("normalizer")))
+
+
+def endings(checkpoint: Checkpoint) -> list[int]:
+    """The tokens at which transformers stops."""
+    found: list[Any] = []
+    for config in (checkpoint.json("generation_config.json"), checkpoint.config):
+        listed = config.get("eos_token_id") if isinstance(config, dict) else None
+        found += listed if isinstance(listed, list) else [listed]
+    return list(dict.fromkeys(token for token in found if isinstance(token, int)))
+
+
 def add_word_pieces(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) -> None:
     spec = checkpoint.json("tokenizer.json")
     normalizer = spec.get("normalizer") or {}
@@ -61,7 +77,7 @@ def add_word_pieces(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) 
         normalizer.get("type") != "BertNormalizer"
         or spec["model"].get("type", "WordPiece") != "WordPiece"
     ):
-        raise checkpoint.unsupported("it has no tokenizer.json of BERT's WordPiece kind")
+        raise checkpoint.foreign("it has no tokenizer.json of BERT's WordPiece kind")
     tokens, types = _tokens(checkpoint, spec, size)
     for role, token in {
         "bos": "[CLS]",
@@ -124,9 +140,7 @@ def _splitter(checkpoint: Checkpoint, spec: Any) -> str:
         or unusual
         or any(r["type"] != "NFC" for r in _rules(spec["normalizer"]))
     ):
-        raise checkpoint.unsupported(
-            "its tokenizer splits text in a way that llamabind does not know"
-        )
+        raise checkpoint.foreign("its tokenizer splits text in a way that llamabind does not know")
     return _SPLITTERS[key]
 
 
@@ -142,6 +156,13 @@ def _add_special_tokens(
         if isinstance(token, int) and 0 <= token < len(ids):
             special[role] = token
             getattr(writer, f"add_{role}_token_id")(token)
+
+    # GGUF has keys for two more. llama.cpp knows the usual ones by their text besides.
+    further = [t for t in endings(checkpoint) if t != special.get("eos") and 0 <= t < len(ids)]
+    for add, token in zip(
+        (writer.add_eot_token_id, writer.add_eom_token_id), further, strict=False
+    ):
+        add(token)
 
     # What the tokenizer puts around a text is in its post-processor.
     templates = [r["single"] for r in _rules(spec["post_processor"]) if "single" in r]

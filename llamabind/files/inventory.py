@@ -1,0 +1,104 @@
+"""What is kept on this machine: downloads in the Hugging Face cache, and our conversions."""
+
+import contextlib
+import itertools
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from llamabind.files import choosing, conversion
+from llamabind.files.header import shard_names
+from llamabind.files.source import hub_name
+from llamabind.files.storage import cache_root, remove
+
+
+class Kept(NamedTuple):
+    """A model's files. `name` loads it, unless it is a conversion of a local folder."""
+
+    name: str
+    is_download: bool
+    files: list[Path]
+
+    @property
+    def size(self) -> int:
+        """A file under several names counts once."""
+        facts = [file.stat() for file in self.files if file.exists()]
+        return sum({(each.st_dev, each.st_ino): each.st_size for each in facts}.values())
+
+
+def _hub_cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).absolute()
+
+
+def _repository(snapshot: Path) -> str:
+    return snapshot.parents[1].name.removeprefix("models--").replace("--", "/")
+
+
+def everything() -> list[Kept]:
+    snapshots = sorted(_hub_cache().glob("models--*/snapshots/*"))
+    found: dict[tuple[str, bool], list[Path]] = {}
+    for snapshot in snapshots:
+        files = [p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()]
+        for first in choosing.ggufs(files):
+            shards = [snapshot / name for name in shard_names(first)]
+            found.setdefault((f"{_repository(snapshot)}:{first}", True), []).extend(shards)
+        if any(file.endswith(".safetensors") for file in files):
+            rest = [snapshot / file for file in files if not file.lower().endswith(".gguf")]
+            found.setdefault((_repository(snapshot), True), []).extend(rest)
+    names = _conversions_of({*snapshots, *_remembered()})
+    for file in sorted(cache_root().glob("models/*/*.gguf")):
+        found.setdefault((names.get(file, file.name), False), []).append(file)
+    return sorted(Kept(*key, files) for key, files in found.items())
+
+
+def _remembered() -> Iterable[Path]:
+    """Snapshots that were listed. A conversion outlives the download that it was made from."""
+    for record in cache_root().glob("listings/*/listing.json"):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            yield Path(json.loads(record.read_text())["snapshot"])
+
+
+def _conversions_of(snapshots: set[Path]) -> dict[Path, str]:
+    kinds = conversion.FLOAT_TYPES + conversion.QUANTIZED_TYPES
+    versions = range(1, conversion.CONVERTER_VERSION + 1)
+    names = {}
+    for snapshot, kind, converter in itertools.product(snapshots, kinds, versions):
+        name = _repository(snapshot)
+        for is_projector, label in ((False, kind), (True, "mmproj")):
+            path = conversion.place(name, (name, snapshot.name), kind, is_projector, converter)
+            names[path] = f"{name}:{label}"
+    return names
+
+
+def named(text: str) -> list[Kept]:
+    """A line of the list, all of a repository, or what a quantization would choose from it."""
+    kept, name = everything(), hub_name(text)
+    if name is None:
+        return [each for each in kept if each.name == text]
+    own = {e.name.partition(":")[2]: e for e in kept if e.name.partition(":")[0] == name.repository}
+    if not name.selector:
+        return list(own.values())
+    chosen = choosing.matching(own, name.selector)
+    return [e for key, e in own.items() if key in chosen or key.lower() == name.selector.lower()]
+
+
+def delete(kept: Kept) -> None:
+    """Raises `OSError`."""
+    for file in kept.files:
+        blob = file.resolve()
+        file.unlink(missing_ok=True)
+        if not kept.is_download:
+            if not any(file.parent.glob("*.gguf")) and not any(file.parent.glob(".*.tmp")):
+                remove(file.parent)
+            continue
+        folder = next(parent for parent in file.parents if parent.name.startswith("models--"))
+        left = [path for path in folder.glob("snapshots/**/*") if path.is_file()]
+        is_its_own = blob.is_relative_to(folder.resolve())
+        if is_its_own and not any(os.path.samefile(blob, path) for path in left if blob.exists()):
+            blob.unlink(missing_ok=True)
+        if not left:
+            remove(folder)

@@ -1,0 +1,90 @@
+"""Hub names as people spell them, and what is kept on this machine."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from llamabind.files import choosing, names
+from tests.files.test_hub import open_models, server  # noqa: F401
+from tests.support import run_python
+
+
+@pytest.fixture
+def hub(request):
+    return request.getfixturevalue("server")
+
+
+def command(hub, *arguments, answer=""):
+    line = [sys.executable, "-m", "llamabind", *arguments]
+    options = {"env": os.environ | hub.env, "capture_output": True, "text": True}
+    return subprocess.run(line, input=answer, check=True, **options).stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "selector", "revision"),
+    [
+        ("hf.co/o/r:Q4_K_M", "Q4_K_M", None),
+        ("https://huggingface.co/o/r", "", None),
+        ("https://huggingface.co/o/r/resolve/main/a%20b.gguf?download=true", "a b.gguf", None),
+        ("https://huggingface.co/o/r/blob/v2/sub/m.gguf", "sub/m.gguf", "v2"),
+        ("hf://o/r@v2/m.gguf", "m.gguf", "v2"),
+        ("o/r/m.gguf", "m.gguf", None),
+    ],
+)
+def test_spellings(text, selector, revision):
+    assert names.parse(text)[:3] == ("o/r", selector, revision)
+
+
+def test_a_model_and_its_projector_are_told_from_the_other_files():
+    others = ["imatrix.gguf", "mtp-m-Q8_0.gguf", "mmproj-F16.gguf", "m-F16.gguf"]
+    assert choosing.matching([*others, "m-Q8_0.gguf"], "Q8_0") == ["m-Q8_0.gguf"]
+    assert choosing.matching([*others, "m-Q8_0.gguf", "m-Q4_K_M.gguf"], "") == ["m-Q4_K_M.gguf"]
+    assert choosing.matching(others, "") == ["m-F16.gguf"]
+    nested = [f"{size}/{name}" for size in "ab" for name in ("m.gguf", "mmproj.gguf")]
+    assert choosing.projector(nested, "b/m.gguf", lambda file: False) == "b/mmproj.gguf"
+
+
+def test_a_busy_hub_is_asked_again(hub):
+    hub.failures += [429, 503]
+    assert (
+        open_models(hub, "hf.co/acme/tiny:Q8_0", "acme/tiny/tiny-Q8_0.gguf")
+        == ["tiny-Q8_0.gguf"] * 2
+    )
+
+
+def test_what_was_pulled_opens_from_a_copy_offline(hub, tmp_path):
+    assert "mmproj-Q8_0.gguf" in command(hub, "pull", "acme/tiny:Q8_0")
+    copy = shutil.move(hub.env["HF_HOME"], tmp_path / "elsewhere")
+    assert (copy / "hub/models--acme--tiny/refs/main").is_file()
+    env = {"HF_HOME": str(copy), "HF_HUB_CACHE": str(copy / "hub"), "HF_HUB_OFFLINE": "1"}
+    assert open_models(hub, "acme/tiny:Q8_0", **env) == ["tiny-Q8_0.gguf"]
+
+
+def test_list_shows_what_rm_frees_and_downloads_go_only_when_asked(hub):
+    def kinds():
+        return sorted(line.split()[1] for line in command(hub, "list").splitlines())
+
+    command(hub, "pull", "acme/raw")
+    assert kinds() == ["conversion", "download"]
+    command(hub, "rm", "acme/raw", answer="n\n")
+    assert kinds() == ["download"]
+    command(hub, "rm", "acme/raw", answer="y\n")
+    assert kinds() == []
+    assert not list(hub.root.glob("home/hub/models--*"))
+
+
+FIRST_VERSION = """
+    from llamabind.files import conversion
+    conversion.CONVERTER_VERSION = 1
+    print(lb.Model("acme/raw").path)
+"""
+
+
+def test_a_conversion_of_the_first_version_opens_offline_without_its_source(hub):
+    earlier = run_python(FIRST_VERSION, env=hub.env).strip()
+    shutil.rmtree(hub.env["HF_HOME"])
+    now = run_python('print(lb.Model("acme/raw").path)', env=hub.env | {"HF_HUB_OFFLINE": "1"})
+    assert os.path.samefile(now.strip(), earlier)

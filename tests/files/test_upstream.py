@@ -1,0 +1,60 @@
+"""What upstream's scripts convert, against transformers. Run `make test-convert`."""
+
+import numpy as np
+import pytest
+
+import llamabind as lb
+from tests.support import SMOL
+
+pytestmark = pytest.mark.slow
+TEXT = "The ferry to the island leaves at six, and takes forty minutes."
+
+
+def scores(model, tokens):
+    import torch
+
+    with torch.no_grad():
+        logprobs = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+    return np.array([logprobs[i, token] for i, token in enumerate(tokens[1:])])
+
+
+def test_gpt2(tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "openai-community/gpt2"
+    tokens = AutoTokenizer.from_pretrained(name)(TEXT).input_ids
+    with lb.Engine(lb.convert(name, tmp_path / "m.gguf"), n_ctx=256) as llm:
+        assert llm.score(TEXT) == pytest.approx(
+            scores(AutoModelForCausalLM.from_pretrained(name), tokens), abs=0.05
+        )
+
+
+def test_a_multilingual_embedder(tmp_path):
+    from transformers import AutoModel, AutoTokenizer
+
+    name = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
+    with lb.Embedder(lb.convert(name, tmp_path / "m.gguf")) as embedder:
+        for text in (TEXT, "船は六時に出ます。", "Паром уходит в шесть."):
+            theirs = model(**tokenizer(text, return_tensors="pt"))[0][0].mean(0).detach().numpy()
+            assert embedder.embed(text)[0] @ theirs / np.linalg.norm(theirs) > 0.999
+
+
+def test_a_peft_adapter(tmp_path):
+    import peft
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        r=4, lora_alpha=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False
+    )
+    theirs = peft.get_peft_model(
+        AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32), config
+    )
+    theirs.save_pretrained(tmp_path / "lora")
+    adapter = lb.convert(tmp_path / "lora", tmp_path / "lora.gguf")
+    with lb.Model(SMOL, adapters={"a": adapter}) as model, lb.Engine(model, n_ctx=256) as llm:
+        expected = scores(theirs, model.tokenize(TEXT))
+        assert llm.score(TEXT, adapter="a") == pytest.approx(expected, abs=0.05)
+        assert llm.score(TEXT) != pytest.approx(expected, abs=0.2)
