@@ -1,23 +1,27 @@
 """Answer a question from a folder of text files. Usage: python search_folder.py FOLDER QUESTION"""
 
 import sys
-import textwrap
 from pathlib import Path
 
 import llamabind as lb
 
-folder, question = Path(sys.argv[1]), sys.argv[2]
-passages = [
-    (path, passage)
-    for path in sorted([*folder.rglob("*.txt"), *folder.rglob("*.md")])
-    for passage in textwrap.wrap(path.read_text("utf-8-sig", errors="replace"), 800)
-]
-if not passages:
-    sys.exit(f"{folder} has no .txt or .md files.")
+# This model wants none of these. E5 wants "query: " and "passage: ", and some allow shorter vectors.
+QUERY, PASSAGE, DIMENSIONS = "", "", None
 
-with lb.Embedder("sentence-transformers/all-MiniLM-L6-v2") as embedder:
-    vectors = embedder.embed([text for _, text in passages], truncate=True)
-    similarity = vectors @ embedder.embed(question)[0]
+folder, question = Path(sys.argv[1]), sys.argv[2]
+files = sorted([*folder.rglob("*.txt"), *folder.rglob("*.md")])
+
+# 256 is where sentence-transformers cuts for this model, which was trained on short texts.
+with lb.Embedder("sentence-transformers/all-MiniLM-L6-v2", max_tokens=256) as embedder:
+    passages = [
+        (path, passage)
+        for path in files
+        for passage in embedder.split(path.read_text("utf-8-sig", errors="replace"), overlap=32)
+    ]
+    if not passages:
+        sys.exit(f"{folder} has no text in .txt or .md files.")
+    vectors = embedder.embed([text for _, text in passages], prompt=PASSAGE, dimensions=DIMENSIONS)
+    similarity = vectors @ embedder.embed(question, prompt=QUERY, dimensions=DIMENSIONS)[0]
 candidates = [passages[i] for i in similarity.argsort()[::-1][:20]]
 
 with lb.Reranker("cross-encoder/ms-marco-MiniLM-L6-v2") as reranker:

@@ -6,6 +6,7 @@ import re
 
 import llamabind as lb
 from llamabind import samplers, server
+from llamabind.backend.detokenizer import Detokenizer
 from llamabind.cli import main
 from llamabind.core.loading import LoadOptions
 from llamabind.core.memory import Memory
@@ -18,13 +19,14 @@ SNAPSHOT, PAGE = ROOT / "tests" / "fixtures" / "api.txt", ROOT / "docs" / "api.m
 KEYWORDS = {
     kind.__name__: kind for kind in (EngineOptions, ChatOptions, GenerateOptions, LoadOptions)
 }
-MADE_FOR_YOU = (lb.Context, lb.Sampler, lb.Generation, Memory)
+MADE_FOR_YOU = (lb.Context, lb.Sampler, lb.Generation, Memory, Detokenizer)
 
 
 def things():
     """Each public name with its object, and whether it is a member of the one before."""
     named = [(f"lb.{name}", getattr(lb, name)) for name in lb.__all__] + [
-        ("Context.memory", Memory)
+        ("Context.memory", Memory),
+        ("Model.detokenizer()", Detokenizer),
     ]
     named += [(f"samplers.{name}", getattr(samplers, name)) for name in samplers.__all__]
     named += [(f"server.{name}", getattr(server, name)) for name in server.__all__]

@@ -1,7 +1,9 @@
 """Text and tokens for a loaded model. Callers keep the model alive."""
 
 import functools
-from typing import Any
+import unicodedata
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,17 +13,21 @@ from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError
 from llamabind.runtime import native
 
+if TYPE_CHECKING:
+    from llamabind.backend.word_pieces import WordPieces
+
 MAX_SPECIAL_TOKENS = 40_000  # in one text; llama.cpp takes quadratic time over them
 
 
 class Vocab:
     """A model's tokenizer, and what it knows of each token."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, metadata: Mapping[str, Any]) -> None:
+        self._model, self._metadata = model, metadata
         self.raw = lib.llama_model_get_vocab(model)
         self.size: int = lib.llama_vocab_n_tokens(self.raw)
         self.has_text: bool = lib.llama_vocab_type(self.raw) != lib.LLAMA_VOCAB_TYPE_NONE
+        self._has_word_pieces = lib.llama_vocab_type(self.raw) == lib.LLAMA_VOCAB_TYPE_WPM
         self._pieces: dict[tuple[int, bool], bytes] = {}
         self._endings: dict[int, bool] = {}
 
@@ -29,6 +35,49 @@ class Vocab:
         data = checks.utf8("The text", text)
         if len(data) > MAX_SPECIAL_TOKENS:
             self._check_specials(data, parse_special)
+        if self._has_word_pieces and not text.isascii():
+            tokens = list(self._word_pieces.tokenize(text, self._specials[parse_special]))
+            ends = self.tokenize("", add_special, False)
+            return [*ends[: len(self.start)], *tokens, *ends[len(self.start) :]]
+        if self._metadata.get(
+            "tokenizer.ggml.normalizer.nfc"
+        ):  # llama.cpp reads it for Unigram alone
+            data = unicodedata.normalize("NFC", text).encode()
+        return self._tokenize(data, add_special, parse_special)
+
+    @functools.cached_property
+    def _word_pieces(self) -> "WordPieces":
+        from llamabind.backend.word_pieces import WordPieces
+
+        pieces = {piece.decode(errors="replace"): i for i, piece in enumerate(self.pieces())}
+        lowercase = self._metadata.get("tokenizer.ggml.normalizer.lowercase", True)
+        strips = self._metadata.get("tokenizer.ggml.normalizer.strip_accents", lowercase)
+        [unknown, *_] = np.flatnonzero(self.attributes & lib.LLAMA_TOKEN_ATTR_UNKNOWN).tolist() or [
+            0
+        ]
+        unknown = self._metadata.get(
+            "tokenizer.ggml.unknown_token_id", pieces.get("[UNK]", unknown)
+        )
+        return WordPieces(pieces, unknown, lowercase, strips)
+
+    @functools.cached_property
+    def _specials(self) -> dict[bool, dict[str, int]]:
+        """The tokens that are matched by their text, for each value of `parse_special`."""
+        own = lib.LLAMA_TOKEN_ATTR_USER_DEFINED
+        kinds = {
+            False: own,
+            True: own | lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN,
+        }
+        return {
+            parse: {
+                text: token
+                for token in np.flatnonzero(self.attributes & kind).tolist()
+                if (text := self.piece(token, True).decode(errors="replace"))
+            }
+            for parse, kind in kinds.items()
+        }
+
+    def _tokenize(self, data: bytes, add_special: bool, parse_special: bool) -> list[int]:
         count = -(len(data) + 8)
         while count < 0:  # a negative count is the room needed
             tokens = ffi.new("llama_token[]", -count)
@@ -40,14 +89,9 @@ class Vocab:
         return list(ffi.unpack(tokens, count))
 
     def _check_specials(self, data: bytes, parse_special: bool) -> None:
-        matched = lib.LLAMA_TOKEN_ATTR_USER_DEFINED
-        if parse_special:
-            matched |= lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
-        pieces = (
-            self.piece(token, True) for token in np.flatnonzero(self.attributes & matched).tolist()
-        )
+        pieces = [text.encode() for text in self._specials[parse_special]]
         found = 0
-        for piece in sorted(filter(None, pieces), key=len, reverse=True):
+        for piece in sorted(pieces, key=len, reverse=True):
             if count := data.count(piece):
                 found, data = found + count, data.replace(piece, b"\xff")
         if found > MAX_SPECIAL_TOKENS:
@@ -56,6 +100,19 @@ class Vocab:
             )
 
     def detokenize(self, tokens: list[int], special: bool) -> str:
+        if self._has_word_pieces or not self.has_text:
+            return self._tidied_text(tokens, special)
+        text = b"".join(self.piece(token, special) for token in tokens).decode(errors="replace")
+        return text.removeprefix(self._added_space)
+
+    @functools.cached_property
+    def _added_space(self) -> str:
+        """What the tokenizer puts before a text."""
+        first = self.tokenize("a", False, False)[:1]
+        return " " if first and self.piece(first[0]).startswith(b" ") else ""
+
+    def _tidied_text(self, tokens: list[int], special: bool) -> str:
+        """llama.cpp's own, which removes spaces before punctuation, whether or not the text had them."""
         size = -(8 * len(tokens) + 8)
         while size < 0:
             text = ffi.new("char[]", -size)

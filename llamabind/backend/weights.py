@@ -77,7 +77,7 @@ class Weights:
                 f"{headers[0].path.name} has no prediction heads that llama.cpp can run. Use a GGUF "
                 "that was converted with them, or speculate='ngram' in place of 'mtp'."
             )
-        self.vocab = Vocab(self.raw)
+        self.vocab = Vocab(self.raw, self.metadata)
         self.adapters = Adapters(self.raw, adapters)
         self.projector = Projector(life, self.raw, placement, find_projector)
         self.creating = threading.RLock()  # a new context can write to the model

@@ -9,6 +9,7 @@ from llamabind import checks
 from llamabind.backend.adapters import AdapterChoice
 from llamabind.backend.adapters import find as find_adapters
 from llamabind.backend.chain import StepLike
+from llamabind.backend.detokenizer import Detokenizer
 from llamabind.backend.offload import Demand
 from llamabind.backend.placement import Placement, SplitMode
 from llamabind.backend.settings import KVType, RopeScaling, Settings
@@ -172,6 +173,10 @@ class Model(Handle):
         """The text of `tokens`. With `special`, control tokens are written out."""
         ids = checks.tokens(tokens, self.n_vocab)
         return self._weights.vocab.detokenize(ids, checks.flag("special", special))
+
+    def detokenizer(self, *, special: bool = False) -> Detokenizer:
+        """For tokens that come one at a time. With `special`, control tokens are written out."""
+        return Detokenizer(self._life, self._open.vocab, special)
 
     @keeps_open
     def is_eog(self, token: int) -> bool:
