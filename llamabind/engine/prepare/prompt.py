@@ -16,6 +16,7 @@ from llamabind.backend.stopping import StopFlag
 from llamabind.backend.template import Format, Template
 from llamabind.backend.weights import Weights
 from llamabind.engine.prepare import call_grammars, history, plain_tools, probing, turns
+from llamabind.engine.request.attachments import prepared
 from llamabind.engine.request.messages import Message
 from llamabind.engine.request.options import Options
 from llamabind.errors import InvalidInputError
@@ -119,7 +120,7 @@ class Chat:
         chat = list(_with_placeholders(messages, template.escaper))
         variables, render = _variables(options, template), self._renderer(options, stop)
         way = self._prober.reshaping(chat, bool(options.tools), variables, render)
-        chat = way.apply(chat, options.tools)
+        chat = way.apply(chat, options.tools, options.schema)
         return chat, dataclasses.replace(options, tools=[]) if way.plain else options, way.plain
 
     def _size(self, text: str, budget: int, stop: StopFlag) -> int:
@@ -202,7 +203,8 @@ class Chat:
         attached = []
         for attachment in attachments:
             stop.check()
-            attached.append(expand(self._open_encoder(), attachment.data, attachment.audio, blocks))
+            encoder = self._open_encoder()
+            attached.append(expand(encoder, prepared(attachment), attachment.audio, blocks))
         if any(escaper.placeholder(i) not in text for i in range(len(attached))):
             raise InvalidInputError(
                 "The chat template leaves out a message with an image or audio. Move it to a user's turn."

@@ -20,6 +20,16 @@ class Attachment(NamedTuple):
     offset: int  # in its message's text
     audio: bool
     data: bytes
+    web_only: bool = False  # whether it came as a URL, and so perhaps from a stranger
+
+
+def prepared(attachment: Attachment) -> bytes:
+    """Its data as llama.cpp is to get it. This decodes an image, so it is not for a caller's thread."""
+    if attachment.audio:
+        return attachment.data
+    from llamabind.engine.request import images
+
+    return images.decode(attachment.data, attachment.web_only)
 
 
 def read(where: str, part: Mapping[str, Any], offset: int) -> Attachment:
@@ -37,10 +47,19 @@ def read(where: str, part: Mapping[str, Any], offset: int) -> Attachment:
         value = _decode(where, value.get("data") if isinstance(value, Mapping) else None)
     elif isinstance(value, os.PathLike):
         value = _load(where, value)
+    elif hasattr(value, "read"):
+        value = _read_file(where, value)
     if not isinstance(value, bytes | bytearray | memoryview):
-        raise checks.wrong_type(where, value, "bytes or a pathlib.Path")
+        if kind != "image":
+            raise checks.wrong_type(where, value, "bytes, a pathlib.Path or a binary file")
+        from llamabind.engine.request import images  # slow to import
+
+        if (pixels := images.encode(value)) is None:
+            wanted = "bytes, a pathlib.Path, a binary file, a PIL image or an array"
+            raise checks.wrong_type(where, value, wanted)
+        return Attachment(offset, False, pixels)
     _check_size(where, memoryview(value).nbytes)
-    return Attachment(offset, "audio" in kind, bytes(value))
+    return Attachment(offset, "audio" in kind, bytes(value), kind == "image_url")
 
 
 def _check_size(where: str, size: int) -> None:
@@ -56,6 +75,22 @@ def _decode(where: str, text: object) -> bytes:
         return base64.b64decode("".join(text.split()), validate=True)
     except (binascii.Error, ValueError):
         raise InvalidInputError(f"{where} is not valid base64.") from None
+
+
+def _read_file(where: str, file: Any) -> object:
+    """All of it where it can be rewound, since a chat's history is sent again and again."""
+    try:
+        if getattr(file, "seekable", bool)():
+            file.seek(0)
+        parts, size = [], 0
+        while size <= MAX_BYTES and (part := file.read(MAX_BYTES + 1)):
+            parts.append(part)
+            size += len(part)
+        return b"".join(parts)
+    except (OSError, ValueError, TypeError) as error:
+        raise InvalidInputError(
+            f"{where} cannot be read: {error}. Give an open binary file."
+        ) from None
 
 
 def _load(where: str, given: os.PathLike[str]) -> bytes:

@@ -79,7 +79,7 @@ def test_the_projector_is_found_by_name_and_loads_on_first_use():
 
 def test_bad_images(seeing):
     for part, problem in [
-        (image(b"plain text"), "not PNG"),
+        (image(b"plain text"), "not in a format that Pillow reads"),
         (image(square((0, 0, 0), claimed=10_000)), "10000 by 10000 pixels"),
         ({"type": "audio", "audio": b"RIFF"}, "takes no audio"),
     ]:

@@ -1,0 +1,93 @@
+"""Any image as upright pixels on white, through Pillow."""
+
+import io
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from llamabind.backend.media import MAX_PIXELS
+from llamabind.errors import InvalidInputError
+
+WEB_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_DRAWN_BY_PROGRAMS = ("EPS", "WMF")  # Pillow would hand these to Ghostscript, or to Windows
+
+
+def decode(data: bytes, web_only: bool) -> bytes:
+    """A file's first frame, as a BMP, which llama.cpp reads with no decoder to speak of."""
+    Image.init()
+    formats = WEB_FORMATS if web_only else [f for f in Image.ID if f not in _DRAWN_BY_PROGRAMS]
+    try:
+        with Image.open(io.BytesIO(data), formats=tuple(formats)) as image:
+            return _bitmap(image)
+    except InvalidInputError:
+        raise
+    except UnidentifiedImageError:
+        kinds = "PNG, JPEG, WebP, GIF or BMP" if web_only else "in a format that Pillow reads"
+        raise _unusable(f"it is not {kinds}. Convert it") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise _unusable(f"its pixels are over the limit of {MAX_PIXELS}. Scale it down") from None
+    except Exception as error:  # a decoder may raise anything
+        raise _unusable(f"it is damaged ({error})") from None
+
+
+def encode(value: object) -> bytes | None:
+    """The same for a PIL image or an array. None for anything else."""
+    if not isinstance(value, Image.Image) and not hasattr(value, "__array__"):
+        return None
+    try:
+        return _bitmap(value if isinstance(value, Image.Image) else _from_array(np.asarray(value)))
+    except InvalidInputError:
+        raise
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise _unusable(str(error)) from None
+
+
+def _unusable(why: str) -> InvalidInputError:
+    return InvalidInputError(f"The image cannot be used: {why}.")
+
+
+def _check_size(width: int, height: int) -> None:
+    if not 0 < width * height <= MAX_PIXELS:
+        raise _unusable(
+            f"it has {width} by {height} pixels, and the limit is {MAX_PIXELS}. Scale it down"
+        )
+
+
+def _from_array(array: Any) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    if array.ndim != 2 and (array.ndim != 3 or array.shape[2] > 4):
+        raise _unusable(f"an array must be height by width by up to 4 channels, not {array.shape}")
+    _check_size(array.shape[1], array.shape[0])
+    return Image.fromarray(_eight_bits(array))
+
+
+def _eight_bits(array: Any) -> Any:
+    if array.dtype == np.uint8:
+        return array
+    if array.dtype.kind not in "biuf" or not 0 <= array.min() <= array.max() <= 65535:
+        raise _unusable("its values must be from 0 to 1, to 255, or for 16 bits to 65,535")
+    if array.dtype.kind in "bf" and array.max() <= 1:
+        white = 1
+    else:
+        white = (
+            65535 if (array.dtype.kind, array.itemsize) == ("u", 2) or array.max() > 255 else 255
+        )
+    return np.rint(array.astype(np.float32) * (255 / white)).astype(np.uint8)
+
+
+def _bitmap(image: Image.Image) -> bytes:
+    _check_size(*image.size)  # from its header, before it is decoded
+    image.load()
+    try:
+        image = ImageOps.exif_transpose(image) or image
+    except Exception:  # broken EXIF leaves the pixels as good as they were
+        image = image.copy()
+    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+        image = Image.fromarray(_eight_bits(np.asarray(image)))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    file = io.BytesIO()
+    image.convert("RGB").save(file, "BMP")
+    return file.getvalue()

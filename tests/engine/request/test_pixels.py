@@ -1,0 +1,56 @@
+"""What llama.cpp gets of an image."""
+
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import llamabind as lb
+from llamabind.engine.request import attachments
+
+PICTURE = np.full((2, 3, 3), 255, np.uint8)
+PICTURE[0, 0] = 0
+UPRIGHT = Image.fromarray(PICTURE)
+
+
+def saved(image, kind, **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file
+
+
+def rotated():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return saved(UPRIGHT.rotate(90, expand=True), "PNG", exif=exif)
+
+
+def pixels(attachment):
+    return np.asarray(Image.open(io.BytesIO(attachments.prepared(attachment))))
+
+
+FORMS = {
+    "PIL": lambda: UPRIGHT,
+    "array": lambda: PICTURE,
+    "floats": lambda: PICTURE / 255,
+    "WebP": lambda: saved(UPRIGHT, "WEBP", lossless=True).getvalue(),
+    "EXIF": rotated,
+    "transparent": lambda: saved(
+        Image.fromarray(np.dstack([0 * PICTURE, 255 - PICTURE[..., 0]])), "PNG"
+    ),
+    "palette": lambda: saved(UPRIGHT.convert("P"), "GIF"),
+    "CMYK": lambda: saved(UPRIGHT.convert("CMYK"), "TIFF"),
+    "16 bits": lambda: saved(Image.fromarray(PICTURE[..., 0].astype(np.uint16) * 257), "PNG"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_pixels(form):
+    attachment = attachments.read("It", {"type": "image", "image": FORMS[form]()}, 0)
+    assert np.array_equal(pixels(attachment), PICTURE)
+
+
+def test_a_url_holds_only_a_web_format():
+    with pytest.raises(lb.InvalidInputError, match="not PNG, JPEG"):
+        pixels(attachments.Attachment(0, False, saved(UPRIGHT, "TIFF").getvalue(), web_only=True))
