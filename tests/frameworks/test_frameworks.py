@@ -113,5 +113,5 @@ def test_instructor(app):
     client = instructor.from_openai(openai.OpenAI(api_key="unused", http_client=http_client(app)))
     messages = [{"role": "user", "content": "It is 21 degrees in Paris."}]
     request = {"model": "chat", "messages": messages, "response_model": Report}
-    assert client.create(**request) == Report(city="Paris", degrees=21)
+    assert client.create(**request).model_dump() == {"city": "Paris", "degrees": 21}
     assert list(client.create_partial(**request))[-1].degrees == 21

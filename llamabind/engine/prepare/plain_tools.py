@@ -37,13 +37,19 @@ def _json(value: Any) -> str:
     return _OUR_TAGS.sub(r"\\u003c", json.dumps(value, ensure_ascii=False))
 
 
-def into_turns(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+def into_turns(
+    messages: list[Message], tools: list[dict[str, Any]], schema: object
+) -> list[Message]:
     """The chat with nothing but text from the system, the user and the assistant."""
     turns = list(map(_as_text, messages))
     if not tools:
         return turns
     shown = ({k: v for k, v in tool["function"].items() if k != "strict"} for tool in tools)
     instructions = _INSTRUCTIONS.format("\n".join(map(_json, shown)))
+    if schema is not None:  # a model that meant to answer in prose would be steered to another call
+        instructions += (
+            f"\nWrite your answer as JSON, with nothing around it, in this schema: {_json(schema)}"
+        )
     if turns[0]["role"] == "system":
         instructions = f"{turns.pop(0)['content']}\n\n{instructions}"
     return [{"role": "system", "content": instructions}, *turns]

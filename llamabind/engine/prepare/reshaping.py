@@ -103,10 +103,12 @@ class Reshaping(NamedTuple):
     plain: bool = False
     tidies: bool = True
 
-    def apply(self, messages: Messages, tools: list[dict[str, Any]]) -> Messages:
+    def apply(
+        self, messages: Messages, tools: list[dict[str, Any]], schema: object = None
+    ) -> Messages:
         messages = tidy(messages) if self.tidies else messages
         if self.plain:
-            messages = plain_tools.into_turns(messages, tools)
+            messages = plain_tools.into_turns(messages, tools, schema)
         for step in self.steps:
             messages = step(messages)
         return messages
