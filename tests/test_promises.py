@@ -75,6 +75,13 @@ def test_batch_output_resumes(model, tmp_path):
     assert [json.loads(line)["id"] for line in out.read_text().splitlines()] == ["a", "b"]
 
 
+def test_batch_output_with_a_run_resumes(model, tmp_path):
+    (tmp_path / "in").write_text('{"id": "a", "text": "Hi"}\n{"id": "b", "text": "Ho"}\n')
+    out = shutil.copy(FIXTURES / "batch-output-v2.jsonl", tmp_path / "out")
+    assert run("batch", model.path, tmp_path / "in", "-o", out, "-n", 1, "--keep").exit_code == 0
+    assert [json.loads(line)["id"] for line in out.read_text().splitlines()] == ["a", "b"]
+
+
 def test_pickled_values_load(tiny, tmp_path):
     *values, batch, error = pickle.loads(unpacked("pickled-values", tmp_path).read_bytes())
     logprob = lb.Logprob(5, b"a", -0.5, (lb.Logprob(6, b"b", -1.0),))

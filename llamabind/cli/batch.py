@@ -1,25 +1,55 @@
 """`llamabind batch`."""
 
 import dataclasses
+import hashlib
+import json
+import shutil
+import sys
+import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
 import llamabind as lb
-from llamabind.cli.batch_files import Line, Output, read_lines
+from llamabind.cli.batch_input import Line, read_lines
+from llamabind.cli.batch_output import Output, Record
 from llamabind.cli.shared import engine_options, given, projector_option, sampling_options
 from llamabind.files.progress import bar_class
 
 _AHEAD = 256  # lines in the engine, or waiting for an earlier one, at a time
+_SHAPING = ("chat_template", "kv_type")  # the engine's flags that change an answer
+# A column of one of these names is carried as "input_NAME".
+_OURS = {"line", "input", "run", "error", "text", "reasoning", "tool_calls", "logprobs", "usage"}
+_OURS |= {"finish_reason", "seed", "stop", "parsed", "choice_probs", "timings"}
+
+
+class _Job(NamedTuple):
+    """What the flags ask of every line."""
+
+    template: str | None
+    system: str | None
+    defaults: dict[str, Any]
+
+
+def _schema(context: click.Context, option: click.Parameter, value: str | None) -> Any:
+    if value is None:
+        return None
+    try:
+        return json.loads(value if value.lstrip()[:1] == "{" else Path(value).read_bytes())
+    except (OSError, ValueError) as error:
+        raise click.BadParameter(f"It must be JSON, or a file of JSON: {error}.") from None
 
 
 @click.command("batch")
 @click.argument("model")
 @click.argument(
-    "source", metavar="INPUT", type=click.Path(exists=True, dir_okay=False, path_type=Path)
+    "source",
+    metavar="INPUT",
+    type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path),
 )
 @click.option(
     "-o",
@@ -28,6 +58,15 @@ _AHEAD = 256  # lines in the engine, or waiting for an earlier one, at a time
     type=click.Path(dir_okay=False, path_type=Path),
     help="The results, as JSON lines.",
 )
+@click.option("-s", "--system", help="A system message for every line.")
+@click.option("--schema", callback=_schema, help="A JSON Schema for the answers, or its file.")
+@click.option("--template", help="A prompt that names columns, such as 'Summarise: {body}'.")
+@click.option("--encoding", help="A table's encoding, where the guess is wrong.")
+@click.option("--retry-failed", is_flag=True, help="Answer again the lines that have an error.")
+@click.option(
+    "--keep", is_flag=True, help="Resume over answers from another model or other options."
+)
+@click.option("--overwrite", is_flag=True, help="Start again, whatever the output holds.")
 @click.option("--progress/--no-progress", default=None, help="The default is a bar on a terminal.")
 @sampling_options
 @engine_options
@@ -36,76 +75,129 @@ def command(
     model: str,
     source: Path,
     output: Path,
+    system: str | None,
+    template: str | None,
+    encoding: str | None,
+    retry_failed: bool,
+    keep: bool,
+    overwrite: bool,
     progress: bool | None,
-    max_tokens: int | None,
-    temperature: float | None,
-    seed: int | None,
-    **engine: Any,
+    **flags: Any,
 ) -> None:
-    """Answer each line of INPUT, a file of JSON lines.
+    """Answer each line of INPUT: JSON lines, OpenAI's batch lines or CSV. "-" is standard input.
 
     A line has "messages" or "prompt" (one user message) to chat, or "text" to continue; an optional
-    "id"; and any of chat()'s options. Run it again to resume. A line that fails gets an "error".
+    "id"; and any of chat()'s options. Other columns are carried to the output. Run it again to
+    resume. A line that fails gets an "error".
     """
-    defaults = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    defaults = {name: flags.pop(name) for name in ("max_tokens", "temperature", "seed", "schema")}
+    job = _Job(template, system, defaults)
+    _check_flags(job, encoding)
+    with ExitStack() as stack:
+        if str(source) == "-" or not source.is_file():  # it is read more than once
+            source = _spooled(source, stack)
+        elif output.exists() and output.samefile(source):
+            raise click.UsageError("INPUT must not be the output.")
+        total, lines = _count(read_lines(source, encoding), job), read_lines(source, encoding)
+        out = stack.enter_context(Output(output, lines, _run_of(model, job, flags), overwrite))
+        _check_resumed(out, keep)
+        earlier = list(out.failures.values()) if retry_failed else []
+        bar = stack.enter_context(bar_class(progress)(total=total, initial=out.done, unit="line"))
+        if out.done < total or earlier:
+            llm = stack.enter_context(lb.Engine(model, **given(flags)))
+            if defaults["schema"] is not None:  # it is compiled now, or every line would fail
+                llm.generate([0], schema=defaults["schema"], max_tokens=0).result()
+            for line, record in _answers(llm, lines, job):
+                out.write(line, record)
+                bar.update()
+            if earlier:
+                out.mend(_answers(llm, list(out.failures.values()), job))
+    failed = len(out.failures)
+    click.echo(f"{total} lines, {failed} with an error: {click.format_filename(output)}", err=True)
+    if failed and failed == total:
+        raise click.ClickException("Every line failed. Once that is mended, give --retry-failed.")
+
+
+def _check_flags(job: _Job, encoding: str | None) -> None:
+    from llamabind.engine.request import options
+
+    options.check(job.defaults, 1)
     try:
-        if not source.is_file() or (output.exists() and output.samefile(source)):
-            raise click.UsageError("INPUT must be a regular file, and not the output.")
-        total, lines = sum(1 for _ in read_lines(source)), read_lines(source)
-        with (
-            Output(output, lines) as out,
-            bar_class(progress)(total=total, initial=out.done, unit="line") as bar,
-        ):
-            if out.done < total:
-                with lb.Engine(model, **given(engine)) as llm:
-                    for line, record in _answers(llm, lines, defaults):
-                        out.write(line, record)
-                        bar.update()
-    except OSError as error:
-        raise click.ClickException(str(error)) from None
-    click.echo(
-        f"{total} lines, {out.failed} with an error: {click.format_filename(output)}", err=True
-    )
+        "".encode(encoding or "utf-8")
+    except LookupError:
+        raise click.UsageError(f"--encoding {encoding} is not a text encoding.") from None
 
 
-def _answers(
-    llm: "lb.Engine", lines: Iterator[Line], defaults: dict[str, Any]
-) -> Iterator[tuple[Line, dict[str, Any]]]:
+def _spooled(source: Path, stack: ExitStack) -> Path:
+    copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "input")
+    stream = sys.stdin.buffer if str(source) == "-" else stack.enter_context(source.open("rb"))
+    with copy.open("wb") as file:
+        shutil.copyfileobj(stream, file)
+    return copy
+
+
+def _count(lines: Iterator[Line], job: _Job) -> int:
+    """A table's columns are known at once, so a wrong one fails before any work."""
+    from llamabind.cli.batch_requests import columns_of
+
+    first = next(lines, None)
+    if first and first.is_row and first.text.startswith("{"):
+        names = list(first.parse())
+        known, listed = set(map(str.lower, names)), ", ".join(names)
+        if job.template is None and known.isdisjoint({"prompt", "text", "messages"}):
+            raise click.UsageError(f"No column is named prompt. Give a --template over: {listed}.")
+        if missing := [n for n in columns_of(job.template or "") if n.lower() not in known]:
+            raise click.UsageError(f"--template names {{{missing[0]}}}. The columns are: {listed}.")
+    return 0 if first is None else 1 + sum(1 for _ in lines)
+
+
+def _run_of(model: str, job: _Job, flags: dict[str, Any]) -> str:
+    from llamabind.files.header import fingerprint, read_model
+    from llamabind.files.source import locate
+
+    weights = fingerprint(read_model(locate(model).path(None)))
+    shaping = {name: flags[name] for name in _SHAPING if flags[name] not in (None, "f16")}
+    return hashlib.sha256(json.dumps([weights, job, shaping]).encode()).hexdigest()[:12]
+
+
+def _check_resumed(out: Output, keep: bool) -> None:
+    if out.foreign and not keep:
+        raise click.ClickException(
+            f"The output has {out.foreign} answers from another model or other options. "
+            "Give --overwrite to start again, --keep to go on, or name another output."
+        )
+    if out.unmarked:
+        note = f"Keeping {out.unmarked} answers of an earlier release, whose model is not recorded."
+        click.echo(note, err=True)
+
+
+def _answers(llm: "lb.Engine", lines: Iterable[Line], job: _Job) -> Iterator[tuple[Line, Record]]:
     """In the order of the input."""
-    started: deque[tuple[Line, dict[str, Any], lb.Generation | None]] = deque()
+    started: deque[tuple[Line, Record, lb.Generation | None]] = deque()
     for line in lines:
-        record: dict[str, Any] = {}
-        started.append((line, record, _start(llm, line, defaults, record)))
+        started.append((line, *_start(llm, line, job)))
         while started and (len(started) >= _AHEAD or not started[0][2] or started[0][2].done):
             yield _finish(*started.popleft())
     while started:
         yield _finish(*started.popleft())
 
 
-def _start(
-    llm: "lb.Engine", line: Line, defaults: dict[str, Any], record: dict[str, Any]
-) -> "lb.Generation | None":
+def _start(llm: "lb.Engine", line: Line, job: _Job) -> tuple[Record, "lb.Generation | None"]:
+    from llamabind.cli import batch_requests
+
+    carried: Record = {}
+    generation, failure = None, {}
     try:
-        request = line.parse()
-        if "id" in request:
-            record["id"] = request.pop("id")
-        keys = [key for key in ("messages", "prompt", "text") if key in request]
-        if len(keys) != 1:
-            raise lb.InvalidInputError("A line needs one of 'messages', 'prompt' and 'text'.")
-        given = request.pop(keys[0])
-        if isinstance(biases := request.get("logit_bias"), dict):  # JSON keys are strings
-            request["logit_bias"] = {int(token): bias for token, bias in biases.items()}
-        start: Any = llm.generate if keys == ["text"] else llm.chat
-        generation: lb.Generation = start(given, **defaults | request)
-        return generation
+        asked = batch_requests.read(line, job.template, job.system, carried)
+        start: Any = llm.generate if asked.continues else llm.chat
+        generation = start(asked.prompt, **job.defaults | asked.options)
     except (lb.InvalidInputError, TypeError, ValueError, RecursionError) as error:
-        record["error"] = str(error)
-        return None
+        failure = {"error": str(error)}
+    record = {f"input_{name}" if name in _OURS else name: value for name, value in carried.items()}
+    return record | failure, generation
 
 
-def _finish(
-    line: Line, record: dict[str, Any], generation: "lb.Generation | None"
-) -> tuple[Line, dict[str, Any]]:
+def _finish(line: Line, record: Record, generation: "lb.Generation | None") -> tuple[Line, Record]:
     try:
         if generation:
             fields = dataclasses.asdict(generation.result())
