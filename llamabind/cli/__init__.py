@@ -1,12 +1,15 @@
 """The `llamabind` command."""
 
+import errno
 import logging
+import os
+import sys
 from typing import Any
 
 import click
 
 import llamabind as lb
-from llamabind.cli import batch, chat, complete, convert, doctor, inspect, rpc_worker, serve
+from llamabind.cli import batch, chat, complete, convert, doctor, inspect, rpc_worker, serve, stored
 from llamabind.cli.shared import spell_out_flags
 
 
@@ -21,6 +24,19 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except lb.Error as error:
             raise click.ClickException(str(error)) from None
+        except OSError as error:  # such as a full disk
+            if error.errno == errno.EPIPE:  # click ends quietly
+                raise
+            _drop_unwritten_output()
+            raise click.ClickException(str(error)) from None
+
+
+def _drop_unwritten_output() -> None:
+    """Or Python would try again at exit, and print a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -42,3 +58,5 @@ def main(verbose: bool) -> None:
 
 for _module in (batch, chat, complete, convert, doctor, inspect, rpc_worker, serve):
     main.add_command(_module.command)
+for _command in (stored.pull, stored.list_, stored.remove):
+    main.add_command(_command)

@@ -1,20 +1,29 @@
 """`llamabind chat`."""
 
-import contextlib
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
 import llamabind as lb
 from llamabind.checks import MAX_TEXT_BYTES
-from llamabind.cli.shared import engine_options, given, projector_option, sampling_options, write
+from llamabind.cli.conversation import Conversation
+from llamabind.cli.shared import engine_options, given, projector_option, sampling_options
 
 
 @click.command("chat")
 @click.argument("model")
 @click.argument("prompt", required=False)
 @click.option("-s", "--system", help="A system message.")
+@click.option(
+    "--image",
+    "images",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="An image for the first message. Repeatable.",
+)
+@click.option("--stats", is_flag=True, help="Show each answer's speed.")
 @sampling_options
 @engine_options
 @projector_option
@@ -22,6 +31,8 @@ def command(
     model: str,
     prompt: str | None,
     system: str | None,
+    images: tuple[Path, ...],
+    stats: bool,
     max_tokens: int | None,
     temperature: float | None,
     seed: int | None,
@@ -31,16 +42,20 @@ def command(
 
     Text from a pipe or a file is the prompt, or follows PROMPT.
     """
-    messages = [{"role": "system", "content": system}] if system else []
     options: Any = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     text = "\n\n".join(filter(None, [prompt, _piped()]))
     if not text and (prompt is not None or not sys.stdin.isatty()):
         raise click.UsageError("The prompt is empty.")
     with lb.Engine(model, **given(engine)) as llm:
+        conversation = Conversation(llm, system, options, stats)
+        for image in images:
+            conversation.attach(image)
         if text:
-            _show(llm.chat([*messages, {"role": "user", "content": text}], **options))
+            conversation.answer(text)
         else:
-            _converse(llm, messages, options)
+            from llamabind.cli.terminal import converse  # slow to import
+
+            converse(conversation)
 
 
 def _piped() -> str:
@@ -53,34 +68,3 @@ def _piped() -> str:
         ).strip()
     except UnicodeDecodeError:
         raise click.UsageError("The input is not UTF-8 text.") from None
-
-
-def _show(generation: "lb.Generation") -> "lb.Result":
-    """The answer goes to stdout, and the reasoning to stderr."""
-    with generation:
-        for chunk in generation:
-            if chunk.reasoning:
-                click.secho(chunk.reasoning, nl=False, err=True, dim=True)
-            write(chunk.text)
-    write("\n")
-    return generation.result()
-
-
-def _converse(llm: "lb.Engine", messages: list[Any], options: Any) -> None:
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401 - gives input() editing and history
-    click.echo("Ctrl-C stops an answer. Ctrl-D leaves.", err=True)
-    while True:
-        try:
-            line = input("> ").strip()
-        except (EOFError, KeyboardInterrupt):
-            return write("\n")
-        if not line:
-            continue
-        asked = [*messages, {"role": "user", "content": line}]
-        try:
-            messages = [*asked, _show(llm.chat(asked, overflow="drop_oldest", **options)).message]
-        except KeyboardInterrupt:
-            write("\n")
-        except lb.ContextOverflowError as error:
-            click.echo(f"Error: {error}", err=True)

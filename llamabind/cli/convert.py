@@ -3,6 +3,7 @@
 import click
 
 import llamabind as lb
+from llamabind.cli.shared import until_stopped
 
 
 @click.command("convert")
@@ -12,6 +13,5 @@ import llamabind as lb
 @click.option("--revision", help="A branch, tag or commit on the hub.")
 def command(model: str, output: str, quantize: str | None, revision: str | None) -> None:
     """Write MODEL to OUTPUT as a GGUF file."""
-    click.echo(
-        click.format_filename(lb.convert(model, output, quantize=quantize, revision=revision))
-    )
+    path = until_stopped(lambda: lb.convert(model, output, quantize=quantize, revision=revision))
+    click.echo(click.format_filename(path))

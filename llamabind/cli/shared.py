@@ -1,13 +1,17 @@
 """Options and output that several commands have in common."""
 
 import ipaddress
+import os
 import re
+import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -116,6 +120,36 @@ def write(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
     sys.stdout.flush()
+
+
+def until_stopped(work: Callable[[], T]) -> T:
+    """Run long work that writes files. SIGTERM or Ctrl-C ends it at once, and leaves no scratch file.
+
+    It gets a thread of its own, since a signal's handler cannot run during a native call.
+    """
+    from llamabind.files import storage
+    from llamabind.runtime.threads import Future, start_thread
+
+    def stop(number: int, frame: object) -> None:
+        storage.abandon()
+        os._exit(128 + number)
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.fail(error)
+
+    if threading.current_thread() is not threading.main_thread():
+        return work()
+    future: Future[T] = Future()
+    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        start_thread("command", run)
+        return future.result(lambda: None)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def is_loopback(host: str) -> bool:

@@ -1,0 +1,110 @@
+"""The messages of `llamabind chat`, and showing its answers."""
+
+import base64
+import binascii
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+import llamabind as lb
+from llamabind.cli.shared import write
+from llamabind.files.storage import replacing
+
+VERSION = 1  # of a saved conversation
+MAX_FILE_BYTES = 1 << 30
+
+
+class Conversation:
+    """A history that changes only when an answer has been given."""
+
+    def __init__(
+        self, llm: "lb.Engine", system: str | None, options: dict[str, Any], shows_speed: bool
+    ) -> None:
+        self._llm, self._options, self.shows_speed = llm, options, shows_speed
+        self._messages: list[Any] = [{"role": "system", "content": system}] if system else []
+        self._images: list[dict[str, Any]] = []  # for the next message
+        trial: dict[str, Any] = options | {"max_tokens": 0}
+        llm.generate([0], **trial).cancel()  # refuses a wrong flag now
+
+    def clear(self) -> None:
+        self._messages = [m for m in self._messages[:1] if m["role"] == "system"]
+        self._images = []
+
+    def attach(self, path: Path) -> None:
+        from llamabind.engine.request import attachments
+
+        data = attachments.read("The image", {"type": "image", "image": path}, 0).data
+        part = {"type": "image", "image": data}
+        self._llm.chat_tokens([{"role": "user", "content": [part]}])  # refuses it now
+        self._images.append(part)
+
+    def answer(self, text: str, overflow: Any = None) -> None:
+        """The answer goes to stdout, and the reasoning and any remarks to stderr."""
+        content = [*self._images, {"type": "text", "text": text}] if self._images else text
+        asked = [*self._messages, {"role": "user", "content": content}]
+        with self._llm.chat(asked, overflow=overflow, **self._options) as generation:
+            for chunk in generation:
+                if chunk.reasoning:
+                    click.secho(chunk.reasoning, nl=False, err=True, dim=True)
+                write(chunk.text)
+        write("\n")
+        result = generation.result()
+        self._messages, self._images = [*asked, result.message], []
+        for remark in self._remarks(result):
+            click.secho(f"[{remark}]", err=True, dim=True)
+
+    def _remarks(self, result: "lb.Result") -> list[str]:
+        usage, timings, remarks = result.usage, result.timings, []
+        if usage.dropped_messages:
+            remarks.append(
+                f"The oldest {usage.dropped_messages} messages no longer fit. See --n-ctx."
+            )
+        if result.finish_reason == "length":
+            flag = (
+                "--max-tokens"
+                if usage.completion_tokens == self._options["max_tokens"]
+                else "--n-ctx"
+            )
+            remarks.append(f"The answer was cut at {usage.completion_tokens} tokens. See {flag}.")
+        if self.shows_speed:
+            read = usage.prompt_tokens - usage.cached_tokens
+            remarks.append(
+                f"Read {read} tokens in {timings.prompt:.2f} s, and wrote {usage.completion_tokens} "
+                f"at {timings.tokens_per_second:.1f} tokens/s."
+            )
+        return remarks
+
+    def save(self, path: Path) -> None:
+        saved = {"version": VERSION, "messages": self._messages}
+        text = json.dumps(saved, ensure_ascii=False, indent=1, default=_as_base64)
+        with replacing(path, 0o600) as scratch:
+            scratch.write_text(text + "\n", "utf-8")
+
+    def load(self, path: Path) -> int:
+        """Also takes a bare list of messages. Returns how many there are."""
+        from llamabind.engine.request import messages as message_checks
+
+        if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+            raise lb.InvalidInputError(f"{path} is no file, or over {MAX_FILE_BYTES >> 30} GiB.")
+        try:
+            saved = json.loads(path.read_bytes(), object_hook=_with_bytes)
+            saved = {"messages": saved} if isinstance(saved, list) else saved
+            is_newer, messages = saved.get("version", VERSION) > VERSION, list(saved["messages"])
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, binascii.Error):
+            raise lb.InvalidInputError(f"{path} is not a saved conversation.") from None
+        if is_newer:
+            raise lb.InvalidInputError(f"{path} is from a later llamabind. Upgrade to read it.")
+        message_checks.check([*messages, {"role": "user", "content": ""}])
+        self._messages, self._images = messages, []
+        return len(messages)
+
+
+def _as_base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _with_bytes(found: dict[str, Any]) -> dict[str, Any]:
+    is_image = found.get("type") == "image" and isinstance(found.get("image"), str)
+    return found | {"image": base64.b64decode(found["image"])} if is_image else found

@@ -1,0 +1,80 @@
+"""`llamabind chat` in a pseudo-terminal, and commands that are stopped."""
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, SMOL, until
+
+pytestmark = pytest.mark.posix
+LLAMABIND = [sys.executable, "-m", "llamabind"]
+READY = b"\x1b[?2004h"  # a prompt turns bracketed pastes on
+
+
+def test_a_conversation(quick, tmp_path):
+    ours, theirs = os.openpty()
+
+    def say(keys, expected=b""):
+        os.write(ours, keys.encode())
+        seen = b""
+        while READY not in seen.partition(expected or READY)[2] and (expected or READY not in seen):
+            assert select.select([ours], [], [], 60)[0], seen
+            seen += os.read(ours, 4096)
+
+    env = os.environ | {
+        "LLAMABIND_CACHE": str(tmp_path),
+        "TERM": "xterm",
+        "PROMPT_TOOLKIT_NO_CPR": "1",
+    }
+    command = [*LLAMABIND, "chat", quick.path, "-n", "2", "--n-ctx", "512", "--temperature", "0"]
+    process = subprocess.Popen(
+        command, stdin=theirs, stdout=theirs, stderr=theirs, env=env, cwd=tmp_path
+    )
+    try:
+        say("")
+        say("/help\r", b"Forget the conversation")
+        say("/stats\r", b"is shown")
+        say("Forget me\r", b"tokens/s")
+        say("/clear\r", b"Cleared")
+        say(f"/load {ROOT}/tests/fixtures/conversation-v1.json\r", b"Loaded 2")
+        say("never sent\x03")
+        say("\x1b[200~Tell me\ra story\x1b[201~\r", b"was cut at 2 tokens")
+        say("/save talk.json\r", b"Saved")
+        os.write(ours, b"/bye\r")
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
+        os.close(ours)
+        os.close(theirs)
+    messages = json.loads((tmp_path / "talk.json").read_text())["messages"]
+    assert [m["content"] for m in messages if m["role"] == "user"] == ["Hi", "Tell me\na story"]
+    assert "Forget me" in (tmp_path / "chat-history").read_text()
+
+
+def test_a_terminated_conversion_leaves_nothing(smol, tmp_path):
+    with subprocess.Popen(
+        [*LLAMABIND, "convert", SMOL, tmp_path / "m.gguf", "--quantize", "Q4_K_M"]
+    ) as process:
+        until(lambda: any(tmp_path.iterdir()))
+        process.terminate()
+    assert (process.returncode, list(tmp_path.iterdir())) == (128 + signal.SIGTERM, [])
+
+
+@pytest.mark.linux
+def test_a_full_disk_is_a_plain_error(quick):
+    with open("/dev/full", "w") as full:
+        command = [*LLAMABIND, "chat", quick.path, "Hi", "-n", "2", "--n-ctx", "256"]
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=full,
+            stderr=subprocess.PIPE,
+            text=True,
+            check=False,
+        )
+    assert (done.returncode, done.stderr) == (1, "Error: [Errno 28] No space left on device\n")
