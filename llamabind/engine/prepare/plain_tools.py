@@ -50,6 +50,8 @@ def into_turns(
         instructions += (
             f"\nWrite your answer as JSON, with nothing around it, in this schema: {_json(schema)}"
         )
+        if messages[-1]["role"] == "tool":
+            turns[-1]["content"] += "\nIf that is enough, write your answer now, as JSON."
     if turns[0]["role"] == "system":
         instructions = f"{turns.pop(0)['content']}\n\n{instructions}"
     return [{"role": "system", "content": instructions}, *turns]

@@ -4,7 +4,6 @@ import re
 import pytest
 
 import llamabind as lb
-from llamabind.backend.vocab import Vocab
 from llamabind.engine.prepare.prompt import Chat
 from llamabind.engine.request import messages as message_checks
 from llamabind.engine.request import options as engine_options
@@ -102,7 +101,7 @@ def test_a_template_cannot_edit_text_into_a_control_token(make):
 @pytest.mark.parametrize("name", ["llama-spm", "phi-3", "llama-bpe", "qwen2", "gemma-4"])
 def test_protected_text_splits_like_plain_text(name):
     with lb.Model(vocab_path(name), vocab_only=True) as model:
-        end = Vocab(model._weights.raw).endings[-1]
+        end = model._weights.vocab.endings[-1]
         marker = model.detokenize([end], special=True)
         chat = Chat(
             model._weights,
