@@ -5,6 +5,7 @@ Usage: python upstream_main.py SCRIPT ARGUMENT... Several of the scripts pass `t
 
 import functools
 import importlib
+import json
 import os
 import runpy
 import sys
@@ -19,14 +20,45 @@ def _refuse(*arguments: Any, **options: Any) -> None:
     raise RuntimeError("This model needs code from its repository, which llamabind never runs.")
 
 
+def _mend_gpt2() -> None:
+    """The scripts mean to leave out its stored attention masks, and fail on them."""
+    kind = importlib.import_module("conversion.gpt2").GPT2Model
+    theirs = kind.modify_tensors
+
+    def without_masks(self: Any, data: Any, name: str, layer: int | None) -> Any:
+        is_mask = name.endswith((".attn.bias", ".attn.masked_bias"))
+        return [] if is_mask else theirs(self, data, name, layer)
+
+    kind.modify_tensors = without_masks
+
+
+def _mend_bert() -> None:
+    """Multilingual BERTs have XLM-RoBERTa's tokenizer, which the scripts look for only in others."""
+    kind = importlib.import_module("conversion.bert").BertModel
+    theirs = kind.set_vocab
+
+    def by_tokenizer(self: Any) -> None:
+        file = self.dir_model / "tokenizer.json"
+        model = json.loads(file.read_bytes())["model"] if file.exists() else {}
+        if model.get("type") == "Unigram" or isinstance(model.get("vocab"), list):
+            self._xlmroberta_set_vocab()
+        else:
+            theirs(self)
+
+    kind.set_vocab = by_tokenizer
+
+
 def main() -> None:
     sys.argv = sys.argv[1:]
-    sys.path[0] = os.path.dirname(sys.argv[0])  # in place of this file's folder
+    scripts = os.path.dirname(sys.argv[0])
+    sys.path[:1] = [scripts, os.path.join(scripts, "gguf-py")]  # in place of this file's folder
     transformers = importlib.import_module("transformers")
     for kind in (transformers.AutoConfig, transformers.AutoTokenizer):
         kind.from_pretrained = functools.partial(_distrusting, kind.from_pretrained)
     loader: Any = importlib.import_module("transformers.dynamic_module_utils")
     loader.get_cached_module_file = loader.get_class_in_module = _refuse
+    _mend_gpt2()
+    _mend_bert()
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 

@@ -47,7 +47,7 @@ def test_a_peft_adapter(tmp_path):
 
     torch.manual_seed(0)
     config = peft.LoraConfig(
-        r=4, lora_alpha=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False
+        r=4, lora_alpha=16, target_modules=["q_proj", "v_proj"], init_lora_weights=False
     )
     theirs = peft.get_peft_model(
         AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32), config
