@@ -42,6 +42,10 @@ def into_turns(
 ) -> list[Message]:
     """The chat with nothing but text from the system, the user and the assistant."""
     turns = list(map(_as_text, messages))
+    if messages[-1]["role"] == "tool":  # a small model would otherwise repeat its call
+        form = "in plain words" if schema is None else "as JSON"
+        ask = "If that is enough, write" if tools else "From that, write"
+        turns[-1]["content"] += f"\n{ask} your answer now, {form}."
     if not tools:
         return turns
     shown = ({k: v for k, v in tool["function"].items() if k != "strict"} for tool in tools)
@@ -50,8 +54,6 @@ def into_turns(
         instructions += (
             f"\nWrite your answer as JSON, with nothing around it, in this schema: {_json(schema)}"
         )
-        if messages[-1]["role"] == "tool":
-            turns[-1]["content"] += "\nIf that is enough, write your answer now, as JSON."
     if turns[0]["role"] == "system":
         instructions = f"{turns.pop(0)['content']}\n\n{instructions}"
     return [{"role": "system", "content": instructions}, *turns]
