@@ -1,3 +1,4 @@
+import threading
 from collections import Counter
 
 import pytest
@@ -5,7 +6,7 @@ import pytest
 import llamabind as lb
 from llamabind.engine.speculation.planner import Planner
 from tests.engine.schedule.test_cache import P, checked, error_of, start
-from tests.support import MEMORY_KINDS, TOLERANCE, tiny_path, worker_of
+from tests.support import MEMORY_KINDS, TOLERANCE, prepared, tiny_path, worker_of
 
 TEXT = "The keeper trimmed the lamp every evening and wrote the weather in a book. "
 CPU_COSTS = {1: 15, 2: 35, 4: 47, 8: 55, 16: 88, 32: 150}
@@ -111,9 +112,11 @@ def test_a_draft_model_with_another_vocabulary_is_refused(quick):
 def test_drafting_goes_on_while_a_prompt_is_read(always, kind):
     with lb.Model(tiny_path(kind)) as model, lb.Engine(model, speculate="ngram", n_batch=64) as llm:
         runner, mixed = worker_of(llm).runner, []
-        step = runner.step
+        step, has_arrived = runner.step, threading.Event()
 
         def watched(spans):
+            if spans[0].n_outputs > 1:  # or the stream could end before the prompt comes
+                has_arrived.wait(60)
             if len(spans) == 2 and max(span.n_outputs for span in spans) > 1:
                 mixed.append(spans)
             return step(spans)
@@ -122,6 +125,8 @@ def test_drafting_goes_on_while_a_prompt_is_read(always, kind):
         stream = llm.generate(short, max_tokens=200, logprobs=5, logit_bias={5: 50})
         next(stream)
         reading = llm.generate(long, max_tokens=1, logprobs=5)
+        prepared([reading])
+        has_arrived.set()
         assert error_of(model, long, reading.result()) < TOLERANCE
         assert error_of(model, short, stream.result()) < TOLERANCE
         assert mixed
