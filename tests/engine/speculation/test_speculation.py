@@ -130,3 +130,27 @@ def test_drafting_goes_on_while_a_prompt_is_read(always, kind):
         assert error_of(model, long, reading.result()) < TOLERANCE
         assert error_of(model, short, stream.result()) < TOLERANCE
         assert mixed
+
+
+def test_drafts_cost_a_windowed_hybrid_none_of_its_window(always):
+    """Requests that arrive a step apart come to steps of uneven lengths, once the window has moved."""
+    with (
+        lb.Model(tiny_path("lfm2")) as model,
+        lb.Engine(model, n_ctx=512, speculate="ngram") as llm,
+    ):
+        runner, waiting, gate = (
+            worker_of(llm).runner,
+            threading.Semaphore(0),
+            threading.Semaphore(0),
+        )
+        step, prompts, generations = runner.step, [P[i : i + 30] for i in range(4)], []
+        runner.step = lambda spans: (waiting.release(), gate.acquire(timeout=60), step(spans))[2]
+        for prompt in prompts:
+            options = {"seed": prompt[0], "temperature": 1, "logit_bias": {5: 50, 6: 50}}
+            generations += prepared([start(llm, prompt, **options)])
+            if len(generations) > 1:
+                gate.release()
+            assert waiting.acquire(timeout=60)
+        gate.release(1000)
+        for prompt, generation in zip(prompts, generations, strict=True):
+            checked(model, prompt, generation)
