@@ -1,0 +1,28 @@
+"""The flags of `llamabind serve`, on the app that it would run."""
+
+import uvicorn
+
+from llamabind.server import http_client
+from tests.cli.test_commands import run
+
+
+def test_settings_reach_one_model_or_all(quick, monkeypatch):
+    apps = []
+    monkeypatch.setattr(uvicorn, "run", lambda app, **options: apps.append(app))
+    flags = ["--set", "small.n_ctx=256", "--set", "defaults.max_tokens=2", "--parse-special"]
+    assert run("serve", f"small={quick.path}", f"roomy={quick.path}", *flags).exit_code == 0
+    models = apps[0].state.service.models
+    try:
+        with http_client(apps[0]) as http:
+
+            def ask(model, prompt):
+                return http.post(
+                    "/v1/completions", json={"model": model, "prompt": prompt, "ignore_eos": True}
+                )
+
+            usage = ask("roomy", "<|im_start|>").json()["usage"]
+            assert (usage["prompt_tokens"], usage["completion_tokens"]) == (1, 2)
+            assert "holds 256" in ask("small", " a" * 300).text
+            assert "holds 8192" in ask("roomy", " a" * 9000).text  # all that it was trained for
+    finally:
+        models.close()
