@@ -4,15 +4,14 @@ from llamabind.server.tables.rules import (
     AS_TEXT,
     HONOURED,
     NOT_APPLIED,
+    STATELESS,
     Kinds,
     NotApplied,
     Refused,
-    Rule,
+    Table,
     each,
 )
 
-Table = dict[str, Rule]
-_STATELESS = Refused("this server stores nothing, so send the whole conversation")
 _NOT_FETCHED = Refused("this server fetches nothing, so send the data itself")
 _BLOCK = each(NOT_APPLIED, "cache_control citations")
 _TEXT: Table = {**each(HONOURED, "text parsed_output"), **_BLOCK}
@@ -110,7 +109,7 @@ MESSAGES: Table = {
     "output_format": Kinds(
         {"json_schema": {"schema": HONOURED}}, unknown=Refused("use json_schema")
     ),
-    "thread": Kinds({"create": NOT_APPLIED, "continue": _STATELESS}),
+    "thread": Kinds({"create": NOT_APPLIED, "continue": STATELESS}),
     "resumption": NotApplied(({"type": "disabled"},)),
     "service_tier": NotApplied(("auto", "standard_only")),
     "speed": NotApplied(("standard",)),

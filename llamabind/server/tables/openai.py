@@ -5,15 +5,14 @@ from llamabind.server.tables.rules import (
     AS_TEXT,
     HONOURED,
     NOT_APPLIED,
+    STATELESS,
     Kinds,
     NotApplied,
     Refused,
-    Rule,
+    Table,
     each,
 )
 
-Table = dict[str, Rule]
-_STATELESS = Refused("this server stores nothing, so send the whole conversation")
 _NO_FILES = Refused("this server reads no files, so send the text")
 _HOSTED = Refused("this server runs no tools of its own, so none can be forced")
 _TEXT_ONLY = Refused("this server answers only in text", (["text"],))
@@ -80,7 +79,7 @@ CHAT: Table = {
             },
             "function",
         ),
-        "audio": _STATELESS,
+        "audio": STATELESS,
         "images": Refused("send images as parts of the content"),
     },
     "response_format": _RESPONSE_FORMAT,
@@ -185,7 +184,7 @@ RESPONSES: Table = {
             **each(AS_TEXT, _HOSTED_ITEMS),
             **each(NOT_APPLIED, "configuration_update reasoning_deadline image_generation_call"),
             **each(NOT_APPLIED, "compaction compaction_trigger"),
-            "item_reference": _STATELESS,
+            "item_reference": STATELESS,
         },
         "message",
     ),
@@ -209,5 +208,5 @@ RESPONSES: Table = {
     },
     **each(NOT_APPLIED, "include top_logprobs max_tool_calls context_management client_metadata"),
     **each(NOT_APPLIED, "access_programs background_options image storage_routing"),
-    **each(_STATELESS, "previous_response_id conversation prompt background"),
+    **each(STATELESS, "previous_response_id conversation prompt background"),
 }

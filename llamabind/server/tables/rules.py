@@ -51,11 +51,13 @@ class Kinds:
 
 
 Rule: TypeAlias = Simple | NotApplied | Refused | Kinds | Mapping[str, "Rule"]
+Table: TypeAlias = dict[str, Rule]
 NOT_APPLIED = NotApplied()
+STATELESS = Refused("this server stores nothing, so send the whole conversation")
 _GONE: Any = object()
 
 
-def each(rule: Rule, names: str) -> dict[str, Rule]:
+def each(rule: Rule, names: str) -> Table:
     """The same rule for all of these, which white space separates."""
     return dict.fromkeys(names.split(), rule)
 
