@@ -34,9 +34,6 @@ class Speculator:
         self._drafter, self._cache = drafter, cache
         self._n_outputs, self._undoable = runner.n_outputs, runner.undoable
         self._n_batch, self._rest = runner.n_batch, 0
-        # llama.cpp splits a hybrid's step of uneven lengths into passes. With a sliding window, planning
-        # a later pass can drop cells that an earlier one needs, if two sequences have several tokens.
-        self._one_long_span = runner.recurrent and bool(runner.weights.window)
 
     def rest(self) -> None:
         """Drafts did not fit, or were in a step that failed."""
@@ -60,10 +57,9 @@ class Speculator:
         size = sum(part.end - part.start for part in plan.values())
         expected = float(len(streams))  # tokens that the step should yield
         rows = self._n_outputs - sum(max(1, part.n_outputs) for part in plan.values())
-        long = {task for task, part in plan.items() if part.end - part.start > 1}
         for task, part in streams.items():
             kind = None if task.checkpoints_due else self._drafter.kind(task)
-            if kind is None or (self._one_long_span and long - {task}):
+            if kind is None:
                 continue
             limit = max(0, min(rows, self._n_batch - size, task.room - 1, self._drafter.longest))
             per_token = self._drafter.seconds_per_token
@@ -75,7 +71,6 @@ class Speculator:
             if pool.forgets and part.end - part.start + len(tokens) > self._undoable:
                 state = pool.snapshot(task.seq, partial=True)
             drafts[task] = Draft(tokens, kind, state)
-            long.add(task)
             size, expected, rows = size + len(tokens), expected + gain, rows - len(tokens)
         return drafts
 
