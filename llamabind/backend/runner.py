@@ -245,6 +245,14 @@ class Runner:
         lib.llama_memory_seq_rm(self._memory, seq, -1, -1)
         return 0
 
+    def keeps_earlier_states(self, lengths: Collection[int]) -> bool:
+        """Whether `undoable` holds after a step whose spans have these lengths.
+
+        A recurrent model takes several passes for uneven ones. A later pass may move a sequence's
+        state without the earlier ones, and llama.cpp would then go back to another sequence's.
+        """
+        return not self.recurrent or (len(set(lengths)) == 1 and sum(lengths) <= self.n_ubatch)
+
     def moves_idle_states(self, seqs: Collection[int]) -> bool:
         """Whether a step over these sequences may move the recurrent states of others.
 

@@ -22,7 +22,7 @@ class Draft(NamedTuple):
 
     tokens: list[int]
     kind: Hashable
-    state: Any  # from before the step, for a model that cannot take the step back
+    state: Any = None  # from before the step, for a model that cannot take the step back
 
 
 class Speculator:
@@ -31,7 +31,7 @@ class Speculator:
     def __init__(self, drafter: Drafter, cache: Cache, runner: Runner) -> None:
         self.planner = Planner()
         self.accepted = 0
-        self._drafter, self._cache = drafter, cache
+        self._drafter, self._cache, self._runner = drafter, cache, runner
         self._n_outputs, self._undoable = runner.n_outputs, runner.undoable
         self._n_batch, self._rest = runner.n_batch, 0
 
@@ -53,7 +53,7 @@ class Speculator:
         streams = {task: part for task, part in plan.items() if task.decoding and part.n_outputs}
         if self._rest or not streams:
             return {}
-        drafts, pool = {}, self._cache.pool
+        drafts = {}
         size = sum(part.end - part.start for part in plan.values())
         expected = float(len(streams))  # tokens that the step should yield
         rows = self._n_outputs - sum(max(1, part.n_outputs) for part in plan.values())
@@ -67,12 +67,22 @@ class Speculator:
             tokens = self._drafter.draft(task, length) if length else []
             if not tokens:
                 continue
-            state = None
-            if pool.forgets and part.end - part.start + len(tokens) > self._undoable:
-                state = pool.snapshot(task.seq, partial=True)
-            drafts[task] = Draft(tokens, kind, state)
+            drafts[task] = Draft(tokens, kind)
             size, expected, rows = size + len(tokens), expected + gain, rows - len(tokens)
+        if self._cache.pool.forgets:
+            self._take_checkpoints(plan, drafts)
         return drafts
+
+    def _take_checkpoints(self, plan: dict[Task, Slice], drafts: dict[Task, Draft]) -> None:
+        """Give a state to each draft that the model could not take back."""
+        lengths = {task: part.end - part.start for task, part in plan.items()}
+        for task, draft in drafts.items():
+            lengths[task] += len(draft.tokens)
+        undoable = self._undoable if self._runner.keeps_earlier_states(lengths.values()) else 0
+        for task, draft in drafts.items():
+            if lengths[task] > undoable:
+                state = self._cache.pool.snapshot(task.seq, partial=True)
+                drafts[task] = draft._replace(state=state)
 
     def settle(self, task: Task, part: Slice, draft: Draft) -> None:
         """Leave the slot with the confirmed part of the draft, once the task has drawn its tokens."""

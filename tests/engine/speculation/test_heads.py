@@ -1,5 +1,7 @@
 """`speculate="mtp"`, on tiny models that are given heads whose right guesses are known."""
 
+import random
+
 import gguf
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import llamabind as lb
 from llamabind.engine.speculation.planner import Planner
 from llamabind.tokens import common_length
 from tests.engine.schedule.test_cache import P, assert_history_shows, cached, checked, start
-from tests.support import rewrite_gguf, tiny_path, worker_of
+from tests.support import prepared, rewrite_gguf, tiny_path, worker_of
 
 KINDS = {
     "plain": tiny_path("glm4moe", "moe"),
@@ -91,6 +93,26 @@ def test_wrong_guesses_are_taken_back(model, llm):
     assert breaks > 20
     assert worker_of(llm).speculator.accepted > 20
     assert worker_of(llm).speculator._undoable  # no rollback had to start a sequence again
+
+
+@pytest.mark.parametrize("seed", [0, 32])  # the second moves a state that has a wrong guess
+def test_guesses_of_uneven_lengths_are_taken_back(model, llm, monkeypatch, seed):
+    """Such a step takes a hybrid several passes, and a later one may move an earlier one's state."""
+    chance = random.Random(seed)
+    monkeypatch.setattr(
+        Planner, "length", lambda self, kind, limit, *_: (chance.choice([0, limit]), 1.0)
+    )
+    prompts = [P[i : i + 30] for i in range(8)]
+
+    def arrive():
+        return prepared(
+            [start(llm, p, seed=p[0], max_tokens=chance.randint(30, 70), **FREE) for p in prompts]
+        )
+
+    running = worker_of(llm).call(arrive)
+    for pair in zip(prompts, running, strict=True):
+        checked(model, *pair)
+    assert worker_of(llm).speculator.accepted > 20
 
 
 def test_after_a_wrong_guess_the_heads_read_the_last_right_row(model, llm):
