@@ -8,7 +8,7 @@ LIB := $(CURDIR)/build/$(PRESET)/lib
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/build/tools/bin:$(PATH)
 
-.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE test-frameworks test-convert
+.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE test-frameworks test-convert test-evaluation
 
 demo: install
 	$(BIN)/llamabind chat $(MODEL) "Why is the sky blue?" --max-tokens 120 </dev/null
@@ -112,12 +112,14 @@ test-frameworks: install
 		llama-index-embeddings-openai-like 'pydantic-ai-slim[openai]' openai-agents instructor
 	OTEL_SDK_DISABLED=true LANGSMITH_TRACING=false build/frameworks/bin/python -m pytest -m slow tests/frameworks
 
-test-convert: install
+test-convert: TESTS = tests/files/test_upstream.py
+test-evaluation: TESTS = tests/test_evaluation.py
+test-convert test-evaluation: install
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/convert
 	LLAMABIND_LIB_DIR=$(LIB) $(BIN)/uv pip install --quiet --python build/convert --editable '.[convert,server]' \
-		pytest pytest-timeout hypothesis psutil peft
-	build/convert/bin/python -m pytest -m slow tests/files/test_upstream.py
+		pytest pytest-timeout hypothesis psutil httpx peft 'lm-eval[api]' sentence-transformers
+	build/convert/bin/python -m pytest -m slow $(TESTS)
 
 build/reference/bin/python:
 	$(PYTHON) -m venv build/reference
