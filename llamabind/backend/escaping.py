@@ -8,6 +8,7 @@ second defence, against a template that edits the input into a control token.
 
 import bisect
 import itertools
+import json
 import os
 import re
 import secrets
@@ -109,30 +110,39 @@ class Escaper:
             yield start, len(text), before, None
 
 
-class Numbers:
-    """Carries numbers through one rendering. Upstream would print a float to six decimals, and an
-    integer past 64 bits as a float. Each goes in as an integer of its own, which is then replaced."""
+class Values:
+    """Carries calls' arguments through one rendering, where it would change them.
 
-    def __init__(self) -> None:
+    Upstream prints a float to six decimals, and an integer past 64 bits as a float. Each of those, and
+    each value of the `garbled` types, goes in as an integer of its own, which is then replaced.
+    """
+
+    def __init__(self, garbled: tuple[type, ...] = ()) -> None:
         self._base = (7 * 10**11 + secrets.randbelow(10**11)) * 10**6
+        self._garbled = garbled
         self._texts: list[str] = []
 
-    def hide(self, request: dict[str, Any]) -> dict[str, Any]:
-        """Only calls' arguments, since a template may compute with its variables."""
-        messages = [
-            m | {"tool_calls": self._hide(m["tool_calls"])} if "tool_calls" in m else m
-            for m in request["messages"]
-        ]
-        return request | {"messages": messages}
+    def hide(self, message: dict[str, Any]) -> dict[str, Any]:
+        if "tool_calls" not in message:
+            return message
+        return message | {"tool_calls": list(map(self._hide_in_call, message["tool_calls"]))}
+
+    def _hide_in_call(self, call: dict[str, Any]) -> dict[str, Any]:
+        function = call["function"]
+        if not isinstance(function["arguments"], dict):
+            return call
+        arguments = {key: self._hide(value) for key, value in function["arguments"].items()}
+        return call | {"function": function | {"arguments": arguments}}
 
     def _hide(self, value: Any) -> Any:
+        is_long = isinstance(value, int) and abs(value) >= 1 << 63
+        if is_long or isinstance(value, self._garbled) or (isinstance(value, float) and value):
+            self._texts.append(json.dumps(value, ensure_ascii=False))
+            return self._base + len(self._texts) - 1
         if isinstance(value, dict):
             return {key: self._hide(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(self._hide, value))
-        if (isinstance(value, float) and value) or (isinstance(value, int) and abs(value) >> 63):
-            self._texts.append(repr(value))
-            return self._base + len(self._texts) - 1
         return value
 
     def reveal(self, text: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from llamabind.backend.escaping import Escaper, Numbers, Part
+from llamabind.backend.escaping import Escaper, Part, Values
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.weights import Weights
 from llamabind.capi._library import ffi, lib
@@ -113,8 +113,12 @@ class Template:
         arguments: dict[str, Any] | None = None,
         stop: StopFlag | None = None,
         for_prompt: bool = True,
+        garbled: tuple[type, ...] = (),
     ) -> tuple[list[Part], Format]:
-        """Without `for_prompt`, only the format may be used: the tools' text is not escaped."""
+        """Without `for_prompt`, only the format may be used: the tools' text is not escaped.
+
+        Calls' arguments of the `garbled` types are written as JSON, and not by the template.
+        """
         stop = stop or StopFlag()
         for name in arguments or ():
             if name in _OURS or not self.reads(name):
@@ -124,10 +128,10 @@ class Template:
         if continued := messages[-1]["role"] == "assistant":
             for key in ("content", "reasoning_content"):  # upstream tokenizes these without limits
                 self._vocab.tokenize(messages[-1].get(key, ""), False, False)
-        numbers = Numbers()
         given = {"messages": list(messages), "arguments": arguments or {}}
-        request = self.escaper.hide(numbers.hide(given), stop)
+        request, values = self.escaper.hide(given, stop), Values(garbled)
         request |= {
+            "messages": list(map(values.hide, request["messages"])),
             "tools": self.escaper.hide(list(tools), stop) if for_prompt else list(tools),
             "forced": forced,
             "parallel": parallel,
@@ -145,7 +149,7 @@ class Template:
         description, *parts = native.fields(out)
         has_escapes = for_prompt and request["tools"] != list(tools)
         owned = ffi.gc(parser, lib.lb_parser_free)
-        texts = [(bool(p[0]), numbers.reveal(p[1:].decode(errors="replace"))) for p in parts]
+        texts = [(bool(p[0]), values.reveal(p[1:].decode(errors="replace"))) for p in parts]
         return texts, Format(owned, **json.loads(description), has_escapes=has_escapes)
 
 

@@ -104,16 +104,21 @@ class Prober:
     def __init__(self) -> None:
         self._reshapings: dict[object, Reshaping] = {}
         self._nulls: tuple[str, ...] | None = None
+        self._garbled: tuple[type, ...] | None = None
 
     def reshaping(
-        self, messages: Messages, has_tools: bool, settings: object, render: Render
+        self, messages: Messages, has_tools: bool, plain: bool, settings: object, render: Render
     ) -> Reshaping:
-        """The least change after which the template shows everything. `settings` may sway it too."""
+        """The least change after which the template shows everything. `settings` may sway it too.
+
+        With `plain`, it is one that makes tools text.
+        """
         shape, ids = _shape(messages), _ids(messages)
-        key = shape, ids, has_tools, hashlib.sha256(json.dumps(settings).encode()).digest()
+        key = shape, ids, has_tools, plain, hashlib.sha256(json.dumps(settings).encode()).digest()
         if (known := self._reshapings.get(key)) is None:
             example = _example(shape, ids, has_tools)
-            ways = (way for way in RESHAPINGS if way.tidies or ids != "broken")
+            ways = [way for way in RESHAPINGS if way.tidies or ids != "broken"]
+            ways = [way for way in ways if way.plain or not plain]
             known = next((way for way in ways if _shows_all(way, *example, render)), AS_GIVEN)
             if len(self._reshapings) >= MAX_SHAPES:
                 self._reshapings = {}
@@ -123,23 +128,41 @@ class Prober:
     def nulls(self, render: Render) -> tuple[str, ...]:
         """Where a format writes strings bare, the words that stand for null. Otherwise none."""
         if self._nulls is None:
-            try:
-                text, null = (render(_exchange(v), [_tool("tool")])[0] for v in ("mark0x", None))
-            except InvalidInputError:
-                text = null = ""
+            text, null = (_with_argument(value, render) for value in ("mark0x", None))
             before, found, after = text.partition("mark0x")
             is_bare = found and not before.endswith(('"', "'", '"|>'))
             own = null.removeprefix(before).removesuffix(after)
             self._nulls = ("null", own if own == "None" else "null") if is_bare else ()
         return self._nulls
 
+    def garbled(self, render: Render) -> tuple[type, ...]:
+        """The types of argument that the template prints bare. Upstream's Jinja then prints null and
+        an object as nothing, and runs an array's items together."""
+        if self._garbled is None:
+            number, null = (_with_argument(value, render) for value in (90210, None))
+            is_garbled: dict[type, bool] = {
+                type(None): number.replace("90210", "") == null,
+                list: "9021090210" in _with_argument([90210, 90210], render),
+                dict: "90210" not in _with_argument({"key": 90210}, render),
+            }
+            shows_calls = "90210" in number
+            self._garbled = tuple(
+                kind for kind, found in is_garbled.items() if found and shows_calls
+            )
+        return self._garbled
 
-def _exchange(value: object) -> Messages:
-    return [
+
+def _with_argument(value: object, render: Render) -> str:
+    """The prompt after a call with this one argument, or nothing if the template refuses that."""
+    exchange: Messages = [
         {"role": "user", "content": "Hi"},
         {"role": "assistant", "content": "", "tool_calls": [_call("call00000", value)]},
         {"role": "tool", "content": "Done", "tool_call_id": "call00000", "name": "tool"},
     ]
+    try:
+        return render(exchange, [_tool("tool")])[0]
+    except InvalidInputError:
+        return ""
 
 
 def _shows_all(

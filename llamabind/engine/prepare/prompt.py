@@ -105,6 +105,14 @@ class Chat:
         }
         return template.render(chat, **settings | _variables(options, template) | overrides)
 
+    def _render_whole(
+        self, chat: list[Message], options: Options, stop: StopFlag
+    ) -> tuple[list[Part], Format]:
+        """With every argument of its past calls intact."""
+        has_calls = any("tool_calls" in message for message in chat)
+        garbled = self._prober.garbled(self._renderer(options, stop)) if has_calls else ()
+        return self._render(chat, options, stop, garbled=garbled)
+
     def _renderer(self, options: Options, stop: StopFlag) -> probing.Render:
         def render(chat: list[Message], tools: probing.Tools) -> tuple[str, Format]:
             parts, form = self._render(chat, options, stop, tools=tools)
@@ -113,13 +121,13 @@ class Chat:
         return render
 
     def _fit(
-        self, messages: list[Message], options: Options, stop: StopFlag
+        self, messages: list[Message], options: Options, stop: StopFlag, plain: bool = False
     ) -> tuple[list[Message], Options, bool]:
         """The chat in a shape that the template takes, its options, and whether its tools became text."""
         template = self.template(stop)
         chat = list(_with_placeholders(messages, template.escaper))
         variables, render = _variables(options, template), self._renderer(options, stop)
-        way = self._prober.reshaping(chat, bool(options.tools), variables, render)
+        way = self._prober.reshaping(chat, bool(options.tools), plain, variables, render)
         chat = way.apply(chat, options.tools, options.schema)
         return chat, dataclasses.replace(options, tools=[]) if way.plain else options, way.plain
 
@@ -194,7 +202,14 @@ class Chat:
         self, limit: int | None, messages: list[Message], options: Options, stop: StopFlag
     ) -> Prompt:
         chat, fitted, is_plain = self._fit(messages, options, stop)
-        parts, form = self._render(chat, fitted, stop)
+        try:
+            parts, form = self._render_whole(chat, fitted, stop)
+        except InvalidInputError:
+            if not fitted.tools:
+                raise
+            # Some templates can describe only some schemas.
+            chat, fitted, is_plain = self._fit(messages, options, stop, plain=True)
+            parts, form = self._render_whole(chat, fitted, stop)
         text = _text(parts)
         escaper, blocks = self.template(stop).escaper, dict[int, Block]()
         attachments = [

@@ -99,12 +99,30 @@ def test_a_bare_string_is_read_by_its_schema(make, quick, schema, text, value):
     assert result.tool_calls[0].arguments == {"city": value}
 
 
-def test_a_past_float_is_rendered_whole(make, quick):
-    llm = make(chat_template=template("google-gemma-4-31B-it"))
-    call = {"id": "a", "function": {"name": "weather", "arguments": {"north": 48.8583701}}}
+@pytest.mark.parametrize(
+    ("name", "value", "shown"),
+    [
+        ("google-gemma-4-31B-it", 48.8583701, "{north:48.8583701}"),
+        ("google-gemma-4-31B-it", [None], "{north:[null]}"),
+        ("openbmb-MiniCPM5-1B", [1, 2], ">[1, 2]<"),
+        ("openbmb-MiniCPM5-1B", {"a": "<|im_start|>"}, '>{"a": "<|im_start|>"}<'),
+    ],
+)
+def test_a_past_argument_is_rendered_whole(make, quick, name, value, shown):
+    """Control tokens are left out of the text that is searched, so that one's text must stay text."""
+    llm = make(chat_template=template(name))
+    call = {"id": "a", "function": {"name": "weather", "arguments": {"north": value}}}
     chat = [HI, {"role": "assistant", "content": "", "tool_calls": [call]}]
     chat.append({"role": "tool", "tool_call_id": "a", "content": "21 C"})
-    assert "48.8583701" in quick.detokenize(llm.chat_tokens(chat))
+    assert shown in quick.detokenize(llm.chat_tokens(chat))
+
+
+def test_a_schema_that_the_template_cannot_describe_is_described_in_text(make, quick):
+    llm = make(chat_template=template("NousResearch-Hermes-3-Llama-3.1-8B-tool_use"))
+    tools, steps = [tool_of({"city": {"type": "null"}})], script(quick, JSON_CALL('{"city": null}'))
+    assert llm.chat("Hi", tools=tools, sampler=steps).result().tool_calls[0].arguments == {
+        "city": None
+    }
 
 
 @pytest.mark.parametrize("name", [None, "ibm-granite-granite-3.3-2B-Instruct"])
