@@ -1,10 +1,12 @@
+import re
 import sys
 
+import gguf
 import pytest
 from hypothesis import HealthCheck, settings
 
 import llamabind as lb
-from tests.support import SMOL, tiny_path
+from tests.support import SMOL, rewrite_gguf, tiny_path
 
 settings.register_profile(
     "seeded",
@@ -48,4 +50,15 @@ def quick():
 def tiny():
     """A random Llama of two layers and 128 tokens."""
     with lb.Model(tiny_path("llama"), device="cpu") as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def shallow(quick, tmp_path_factory):
+    """Its first layer alone, for replies that a test dictates."""
+    names = [tensor.name for tensor in gguf.GGUFReader(quick.path).tensors]
+    later = dict.fromkeys(name for name in names if re.match(r"blk\.[1-9]", name))
+    path = tmp_path_factory.mktemp("shallow") / "m.gguf"
+    rewrite_gguf(quick.path, path, {"llama.block_count": 1}, later)
+    with lb.Model(path, device="cpu") as model:
         yield model

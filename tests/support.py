@@ -129,9 +129,10 @@ def rewrite_gguf(source, target, metadata=None, tensors=None, **options):
             writer.add_key_value(
                 key, value, gguf.GGUFValueType.UINT32 if type(value) is int else kind
             )
+    types = {t.name: t.tensor_type for t in reader.tensors if t.data.dtype == np.uint8}  # quantized
     for name, data in ({t.name: t.data for t in reader.tensors} | (tensors or {})).items():
         if data is not None:
-            writer.add_tensor(name, data)
+            writer.add_tensor(name, data, raw_dtype=types[name] if data.dtype == np.uint8 else None)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
