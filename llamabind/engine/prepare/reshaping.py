@@ -1,4 +1,4 @@
-"""Ways to say a chat in a shape that a stricter template takes. None of them loses any text."""
+"""Ways to say a chat in a shape that a stricter template takes. None loses any text but past reasoning."""
 
 import hashlib
 import re
@@ -96,6 +96,12 @@ def without_system(messages: Messages) -> Messages:
     return [m | {"role": "user"} if m["role"] == "system" else m for m in messages]
 
 
+def without_reasoning(messages: Messages) -> Messages:
+    """For a template that would show a past turn's reasoning in place of its text."""
+    *past, last = messages
+    return [*({k: v for k, v in m.items() if k != "reasoning_content"} for m in past), last]
+
+
 class Reshaping(NamedTuple):
     """Steps to take after `tidy`. With `plain`, tools and calls first become text."""
 
@@ -115,9 +121,7 @@ class Reshaping(NamedTuple):
 
 
 AS_GIVEN = Reshaping(tidies=False)
-# From the least change to the most.
-RESHAPINGS = (
-    AS_GIVEN,
+_WAYS = (
     Reshaping(),
     Reshaping((alternate,)),
     Reshaping((one_call_each,)),
@@ -126,4 +130,10 @@ RESHAPINGS = (
     Reshaping((without_system, alternate, one_call_each)),
     Reshaping((alternate,), plain=True),
     Reshaping((without_system, alternate), plain=True),
+)
+# From the least change to the most.
+RESHAPINGS = (
+    AS_GIVEN,
+    *_WAYS,
+    *(way._replace(steps=(without_reasoning, *way.steps)) for way in _WAYS),
 )

@@ -50,14 +50,14 @@ class Speculator:
     def drafts(self, plan: dict[Task, Slice]) -> dict[Task, Draft]:
         self._rest = max(0, self._rest - 1)
         self.planner.age()
-        streams = {task: part for task, part in plan.items() if task.decoding and part.n_outputs}
+        streams = [task for task, part in plan.items() if task.decoding and part.n_outputs]
         if self._rest or not streams:
             return {}
         drafts = {}
         size = sum(part.end - part.start for part in plan.values())
         expected = float(len(streams))  # tokens that the step should yield
         rows = self._n_outputs - sum(max(1, part.n_outputs) for part in plan.values())
-        for task, part in streams.items():
+        for task in streams:
             kind = None if task.checkpoints_due else self._drafter.kind(task)
             if kind is None:
                 continue

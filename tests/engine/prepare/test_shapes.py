@@ -1,5 +1,7 @@
 """A chat with tools shows all of its text, on each template that upstream ships."""
 
+import random
+
 import pytest
 
 from llamabind.engine.prepare.prompt import Chat
@@ -30,3 +32,47 @@ def test_no_text_is_dropped(quick, path):
     options = Options(0, tools=tool_specs.check([weather]))
     prompt = quick.detokenize(chat.prompt(message_checks.check(CHAT), options, 8192).tokens)
     assert [text for text in TEXTS if text not in prompt] == []
+
+
+def irregular_history(rng):
+    """Turns in any order, as providers and proxies leave them. Also returns the texts that must show."""
+    texts, messages, open_ids = [], [], []
+
+    def text():
+        texts.append(f"text{len(texts)}q")
+        return texts[-1]
+
+    def call():
+        open_ids.append(rng.choice(["", "call_9", f"toolu_{len(texts)}", f"id{len(texts):07}"]))
+        arguments = rng.choice(['{"city": "%s"}', '{"city": "%s', '["%s"]']) % text()
+        return {"id": open_ids[-1], "function": {"name": "weather", "arguments": arguments}}
+
+    for _ in range(rng.randint(2, 7)):
+        role = rng.choice(["system", "developer", "user", "user", "assistant", "assistant", "tool"])
+        role = "tool" if open_ids and rng.random() < 0.7 else role
+        message = {
+            "role": role,
+            "content": text() if rng.random() < 0.8 else rng.choice(["", None]),
+        }
+        if role == "tool":
+            message["tool_call_id"] = open_ids.pop(0) if open_ids else "lost"
+        elif role == "assistant":
+            message[rng.choice(["reasoning", "reasoning_content"])] = rng.choice(["Hm.", "", None])
+            message["tool_calls"] = [call() for _ in range(rng.choice([0, 0, 1, 2]))]
+        messages.append(message)
+    if messages[-1]["role"] == "assistant":  # that one would be continued
+        messages.append({"role": "user", "content": text()})
+    return messages, texts
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_no_text_of_an_irregular_history_is_dropped(quick, path):
+    chat, rng = (
+        Chat(quick._weights, path.read_text(encoding="utf-8"), None),
+        random.Random(path.stem),
+    )
+    for _ in range(6):
+        messages, texts = irregular_history(rng)
+        options = Options(0, tools=tool_specs.check(rng.choice([[weather], []])))
+        prompt = quick.detokenize(chat.prompt(message_checks.check(messages), options, 8192).tokens)
+        assert [text for text in texts if text not in prompt] == [], messages
