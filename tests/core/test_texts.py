@@ -10,9 +10,21 @@ from hypothesis import strategies as st
 import llamabind as lb
 from tests import checkpoints
 from tests.embed.test_embedder import MINILM
-from tests.support import SMOL, vocab_path
+from tests.support import SMOL, UPSTREAM, vocab_path
 
-LOSSLESS = ["llama-spm", "llama-bpe", "gpt-2", "qwen2", "deepseek-llm", "falcon", "gemma-4"]
+# WordPiece and Unigram normalize what they read.
+LOSSLESS = sorted(
+    path.stem.removeprefix("ggml-vocab-")
+    for path in UPSTREAM.glob("models/ggml-vocab-*.gguf")
+    if "bert" not in path.name
+)
+# SentencePiece's space is U+2581. Some byte-level vocabularies lack control bytes, and those of the last planes.
+CHARACTERS = st.characters(
+    max_codepoint=0x1FFFF, exclude_categories=["Cc", "Cs"], exclude_characters="▁"
+)
+FRAGMENTS = (
+    st.sampled_from([*" \n\t\r!=.,'/abs1", "    ", "<s>", "<0x41>", "<|endoftext|>"]) | CHARACTERS
+)
 SCRIPTS = [
     *("café Straße", "산 손 안녕하세요", "東京は晴れ、がんばる", "Привет, йод", "Καλημέρα ΟΔΟΣ"),
     *("مَرْحَبًا", "שָׁלוֹם", "हिन्दी भाषा", "தமிழ் மொழி", "ภาษาไทย น้ำ", "Tiếng Việt", "বাংলা 🙂"),
@@ -25,7 +37,7 @@ def test_detokenize_undoes_tokenize(name):
     with lb.Model(vocab_path(name), vocab_only=True) as model:
 
         @settings(max_examples=100, derandomize=True, deadline=None)
-        @given(st.text(" \n\t!=.,'/abé東산🙂1"))
+        @given(st.lists(FRAGMENTS).map("".join))
         @example("a != b: run ./tool")
         def check(text):
             assert model.detokenize(model.tokenize(text, add_special=False)) == text
