@@ -113,7 +113,8 @@ def command(
             if earlier:
                 out.mend(_answers(llm, list(out.failures.values()), job))
     failed = len(out.failures)
-    click.echo(f"{total} lines, {failed} with an error: {click.format_filename(output)}", err=True)
+    counted = "1 line" if total == 1 else f"{total} lines"
+    click.echo(f"{counted}, {failed} with an error: {click.format_filename(output)}", err=True)
     if failed and failed == total:
         raise click.ClickException("Every line failed. Once that is mended, give --retry-failed.")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llamabind.checks import MAX_TEXT_BYTES
+from llamabind.cli import code_pages
 from llamabind.errors import InvalidInputError
 
 _SEPARATORS = ",;\t|"
@@ -81,7 +82,6 @@ def _text_lines(path: Path) -> Iterator[Line]:
 
 
 def _table_encoding(path: Path) -> str:
-    """A spreadsheet that writes no Unicode writes its system's code page, which has to be guessed."""
     encoding = _encoding(path)
     if encoding != "utf-8":
         return encoding
@@ -91,19 +91,8 @@ def _table_encoding(path: Path) -> str:
             try:
                 decoder.decode(block)
             except UnicodeDecodeError:
-                return _code_page(block)
+                return code_pages.guess(block)
     return encoding
-
-
-def _code_page(sample: bytes) -> str:
-    """Western text has few characters beyond ASCII, and too few to tell its code page by."""
-    if 5 * sum(byte > 127 for byte in sample) < len(sample):
-        return "cp1252"
-    import charset_normalizer
-
-    usual = ["cp1252", "cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "cp949", "cp950"]
-    best = charset_normalizer.from_bytes(sample, cp_isolation=[*usual, "gb18030"]).best()
-    return best.encoding if best else "cp1252"
 
 
 def _rows(path: Path, encoding: str | None) -> Iterator[Line]:
