@@ -10,7 +10,7 @@ import pytest
 import llamabind as lb
 from llamabind.server import async_http_client, create_app, exchange, http_client
 from tests.embed.test_embedder import MINILM
-from tests.support import template
+from tests.support import rewrite_gguf, template
 
 HI = [{"role": "user", "content": "What is the weather in Paris?"}]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
@@ -143,6 +143,21 @@ def test_echo_and_a_prefix_give_the_scores_of_the_whole_text(http, engine):
         assert (choice["text"], first) == (question + answer, None)
         assert echoed[-len(scores) :] == pytest.approx(scores, abs=0.3)
     assert behind[0][0] > -2 > sum(behind[1])
+
+
+def test_a_suffix_is_put_between_the_model_s_marks(http, shallow, tmp_path):
+    body = {"model": "m", "prompt": "def f(", "suffix": "):", "max_tokens": 4, "temperature": 0}
+    assert "filling in the middle" in http.post("/v1/completions", json=body).text
+    marks = {
+        f"tokenizer.ggml.fim_{name}_token_id": i for i, name in enumerate(["pre", "suf", "mid"], 3)
+    }
+    path = rewrite_gguf(shallow.path, tmp_path / "m.gguf", marks)
+    with lb.Engine(path, n_ctx=256) as llm, http_client({"m": llm}) as filling:
+        answer = filling.post("/v1/completions", json=body).json()
+        prompt = [3, *shallow.tokenize("def f("), 4, *shallow.tokenize("):"), 5]
+        expected = llm.generate(prompt, max_tokens=4, temperature=0).result()
+    assert answer["choices"][0]["text"] == expected.text
+    assert answer["usage"]["prompt_tokens"] == len(prompt) == expected.usage.cached_tokens + 1
 
 
 def test_a_stream_that_waits_is_kept_alive(http, monkeypatch):
