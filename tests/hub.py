@@ -21,18 +21,23 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(self.server.failures.pop(), b"{}", {"Retry-After": "0"})
         elif not match or not (folder := self.server.root / match[1]).is_dir():
             self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
-        elif match[2] not in (None, "main", COMMIT):
+        elif match[2] not in (None, "main", self.server.commit):
             self.reply(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         elif info:
             files = [
                 {"rfilename": str(p.relative_to(folder))} for p in folder.rglob("*") if p.is_file()
             ]
             self.reply(
-                200, json.dumps({"id": match[1], "sha": COMMIT, "siblings": files}).encode(), {}
+                200,
+                json.dumps({"id": match[1], "sha": self.server.commit, "siblings": files}).encode(),
+                {},
             )
         else:
             data = (folder / match[3]).read_bytes()
-            headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+            headers = {
+                "X-Repo-Commit": self.server.commit,
+                "ETag": f'"{hashlib.sha256(data).hexdigest()}"',
+            }
             if resumed := re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", "")):
                 headers["Content-Range"] = f"bytes {resumed[1]}-{len(data) - 1}/{len(data)}"
                 self.reply(206, data[int(resumed[1]) :], headers)
@@ -55,9 +60,10 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serve(root):
-    """Yields the server, with `requests`, the `failures` to answer next, and the `env` that points a process at it."""
+    """Yields the server, with `requests`, its `commit`, the `failures` to answer next, and the `env` that points a process at it."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.root, server.requests, server.failures = root, [], []
+        server.commit = COMMIT
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(root / "home"),

@@ -9,7 +9,7 @@ import pytest
 
 from llamabind.files import choosing, names
 from tests.files.test_hub import open_models, server  # noqa: F401
-from tests.support import run_python
+from tests.support import rewrite_gguf, run_python, tiny_path
 
 
 @pytest.fixture
@@ -53,6 +53,24 @@ def test_a_busy_hub_is_asked_again(hub):
         open_models(hub, "hf.co/acme/tiny:Q8_0", "acme/tiny/tiny-Q8_0.gguf")
         == ["tiny-Q8_0.gguf"] * 2
     )
+
+
+def test_main_moves_to_a_new_upload_when_it_is_asked_for(hub):
+    def name_at(revision):
+        code = (
+            f'print(lb.inspect("acme/tiny:Q8_0", revision={revision!r}).metadata["general.name"])'
+        )
+        return run_python(code, env=hub.env)
+
+    def upload(name, commit):
+        path = hub.root / "acme/tiny/tiny-Q8_0.gguf"
+        rewrite_gguf(tiny_path("llama"), path, {"general.name": name})
+        hub.commit = commit * 40
+
+    upload("first", "a")
+    assert name_at(None) == "first"
+    upload("second", "b")
+    assert [name_at(None), name_at("main"), name_at(None)] == ["first", "second", "second"]
 
 
 def test_what_was_pulled_opens_from_a_copy_offline(hub, tmp_path):
