@@ -1,5 +1,7 @@
 """`llamabind chat` in a pseudo-terminal, and commands that are stopped."""
 
+import base64
+import contextlib
 import json
 import os
 import select
@@ -8,15 +10,18 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
-from tests.support import ROOT, SMOL, until
+from tests.support import ROOT, SMOL, random_projector, until
 
 pytestmark = pytest.mark.posix
 LLAMABIND = [sys.executable, "-m", "llamabind"]
 READY = b"\x1b[?2004h"  # a prompt turns bracketed pastes on
 
 
-def test_a_conversation(quick, tmp_path):
+@contextlib.contextmanager
+def chatting(folder, *arguments):
+    """Yields a function that types keys, and waits for the next prompt after an expected text."""
     ours, theirs = os.openpty()
 
     def say(keys, expected=b""):
@@ -27,16 +32,27 @@ def test_a_conversation(quick, tmp_path):
             seen += os.read(ours, 4096)
 
     env = os.environ | {
-        "LLAMABIND_CACHE": str(tmp_path),
+        "LLAMABIND_CACHE": str(folder),
         "TERM": "xterm",
         "PROMPT_TOOLKIT_NO_CPR": "1",
     }
-    command = [*LLAMABIND, "chat", quick.path, "-n", "2", "--n-ctx", "512", "--temperature", "0"]
+    command = [*LLAMABIND, "chat", *arguments, "-n", "2", "--n-ctx", "512", "--temperature", "0"]
     process = subprocess.Popen(
-        command, stdin=theirs, stdout=theirs, stderr=theirs, env=env, cwd=tmp_path
+        command, stdin=theirs, stdout=theirs, stderr=theirs, env=env, cwd=folder
     )
     try:
         say("")
+        yield say
+        os.write(ours, b"/bye\r")
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
+        os.close(ours)
+        os.close(theirs)
+
+
+def test_a_conversation(quick, tmp_path):
+    with chatting(tmp_path, quick.path) as say:
         say("/help\r", b"Forget the conversation")
         say("/stats\r", b"is shown")
         say("Forget me\r", b"tokens/s")
@@ -45,15 +61,24 @@ def test_a_conversation(quick, tmp_path):
         say("never sent\x03")
         say("\x1b[200~Tell me\ra story\x1b[201~\r", b"was cut at 2 tokens")
         say("/save talk.json\r", b"Saved")
-        os.write(ours, b"/bye\r")
-        assert process.wait(60) == 0
-    finally:
-        process.kill()
-        os.close(ours)
-        os.close(theirs)
     messages = json.loads((tmp_path / "talk.json").read_text())["messages"]
     assert [m["content"] for m in messages if m["role"] == "user"] == ["Hi", "Tell me\na story"]
     assert "Forget me" in (tmp_path / "chat-history").read_text()
+
+
+def test_an_image_goes_with_the_next_message_and_is_saved(shallow, tmp_path):
+    projector = random_projector(tmp_path / "p.gguf", shallow.metadata["llama.embedding_length"])
+    Image.new("RGB", (48, 48), "red").save(tmp_path / "red square.webp")
+    with chatting(tmp_path, shallow.path, "--projector", projector) as say:
+        say("/image absent.png\r", b"Error")
+        say("/image red\\ square.webp\r", b"It goes with")  # as a terminal types a dropped file
+        say("What is it?\r", b"was cut")
+        say("/save talk.json\r", b"Saved")
+        say("/load talk.json\r", b"Loaded 2")
+        say("And now?\r", b"was cut")
+    image, text = json.loads((tmp_path / "talk.json").read_text())["messages"][0]["content"]
+    assert base64.b64decode(image["image"]) == (tmp_path / "red square.webp").read_bytes()
+    assert text["text"] == "What is it?"
 
 
 def test_a_terminated_conversion_leaves_nothing(smol, tmp_path):

@@ -1,9 +1,11 @@
 import base64
+import io
 import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image, ImageDraw
 
 import llamabind as lb
 from llamabind.tokens import position
@@ -65,6 +67,20 @@ def test_naming_colours_and_encoding_each_image_once(seeing, tmp_path):
             again = llm.chat(messages, choices=[" Red", " Blue"], temperature=0).result()
             assert again.text == " Red"
             assert again.usage.prompt_tokens - again.usage.cached_tokens < 12
+
+
+def test_a_word_is_read_from_a_turned_photo_and_from_a_transparent_drawing(seeing):
+    drawing = Image.new("RGBA", (400, 200))
+    ImageDraw.Draw(drawing).text((40, 50), "HARBOUR", fill="black", font_size=70)
+    photo, exif = io.BytesIO(), Image.Exif()
+    exif[0x0112] = 3  # upside down
+    on_white = Image.alpha_composite(Image.new("RGBA", drawing.size, "white"), drawing)
+    on_white.convert("RGB").rotate(180).save(photo, "JPEG", exif=exif)
+    for picture in (drawing, photo.getvalue()):
+        messages = asking(image(picture), "What word is written?")
+        assert (
+            "harbour" in seeing.chat(messages, temperature=0, max_tokens=16).result().text.lower()
+        )
 
 
 def test_the_projector_is_found_by_name_and_loads_on_first_use():
