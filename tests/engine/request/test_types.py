@@ -2,6 +2,7 @@
 
 import datetime
 import enum
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -141,16 +142,17 @@ async def use(llm: lb.Engine) -> None:
 """
 
 
-def test_a_type_checker_knows_what_is_parsed():
-    pytest.importorskip("mypy")
-    command = [
-        sys.executable,
-        "-m",
-        "mypy",
-        "--config-file=",
-        "--follow-imports=silent",
-        "-c",
-        TYPED,
-    ]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+@pytest.mark.parametrize(
+    ("checker", "flags"),
+    [
+        ("mypy", ["--config-file=", "--follow-imports=silent"]),
+        ("pyright", ["--pythonpath", sys.executable]),
+    ],
+)
+def test_a_type_checker_knows_what_is_parsed(tmp_path, checker, flags):
+    pytest.importorskip(checker)
+    (tmp_path / "typed.py").write_text(TYPED)
+    command = [sys.executable, "-m", checker, *flags, tmp_path / "typed.py"]
+    env = os.environ | {"PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"}  # or it looks for a newer release
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
