@@ -8,7 +8,7 @@ LIB := $(CURDIR)/build/$(PRESET)/lib
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/build/tools/bin:$(PATH)
 
-.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE test-frameworks test-convert test-evaluation
+.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE test-frameworks test-convert test-evaluation test-templates
 
 demo: install
 	$(BIN)/llamabind chat $(MODEL) "Why is the sky blue?" --max-tokens 120 </dev/null
@@ -80,6 +80,9 @@ gpu-check:
 soak: build/tiny/done
 	$(BIN)/pytest -m slow tests/test_soak.py tests/engine/test_machine.py tests/core/test_interrupts.py \
 		tests/files/test_headers.py tests/kernels
+
+test-templates: install
+	$(BIN)/pytest -m "" tests/engine/request/test_round_trips.py
 
 test-architectures: build/tiny/done
 	$(BIN)/pytest -m slow tests/backend/test_architectures.py

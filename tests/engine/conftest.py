@@ -17,10 +17,10 @@ def build(engine_class, model, **options):
 
 @pytest.fixture
 def make(engine_class, quick):
-    """Makes engines on the quick model, and closes them."""
+    """Makes engines, on the quick model unless given another, and closes them."""
     with contextlib.ExitStack() as stack:
-        yield lambda **options: stack.enter_context(
-            build(engine_class, quick, **{"n_ctx": 2048} | options)
+        yield lambda model=quick, **options: stack.enter_context(
+            build(engine_class, model, **{"n_ctx": 2048} | options)
         )
 
 

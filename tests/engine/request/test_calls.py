@@ -69,8 +69,8 @@ def history(result):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_random_arguments_survive_a_round_trip(make, quick, name):
-    llm, rng = make(chat_template=name and template(name)), random.Random(str(name))
+def test_random_arguments_survive_a_round_trip(make, quick, shallow, name):
+    llm, rng = make(shallow, chat_template=name and template(name)), random.Random(str(name))
     for _ in range(3):
         kinds = dict(zip("abc", rng.sample(list(KINDS), 3), strict=True))
         tools = [tool_of({k: {"type": v} for k, v in kinds.items()}, rng.sample("abc", 2))]

@@ -13,6 +13,7 @@ import pytest
 import llamabind as lb
 from tests.engine.prepare.test_shapes import TEMPLATES
 from tests.engine.request.test_calls import HI, KINDS, tool_of
+from tests.engine.request.test_tools import FAMILIES
 from tests.support import script
 
 NESTED = {
@@ -39,6 +40,18 @@ RESPELLINGS = {
     "LFM2.5-VL": ('="a "b" \\c"', '="a \\"b\\" \\\\c"'),
 }
 LEAVES_OUT_NULL = {"MiniMax-M3"}
+
+# The rest run in `make test-templates`.
+ALWAYS = {
+    *FAMILIES,
+    "openbmb-MiniCPM5-1B",
+    "CohereForAI-c4ai-command-r-plus-tool_use",
+    "LFM2.5-8B-A1B",
+}
+CASES = [
+    pytest.param(path, id=path.stem, marks=() if path.stem in ALWAYS else pytest.mark.slow)
+    for path in TEMPLATES
+]
 
 
 def random_call(rng, kinds):
@@ -72,7 +85,7 @@ def reply_between(prompt, later, arguments):
     return reply.rstrip()
 
 
-@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", CASES)
 def test_nothing_changes_on_the_way(shallow, path):
     """A value that the template garbles cannot come back from the reply that is cut from its prompt."""
     kinds = [kind for kind in KINDS | NESTED if kind != "null" or path.stem not in LEAVES_OUT_NULL]

@@ -114,9 +114,9 @@ def test_every_split_point_gives_the_same_reply(quick, name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_calls_through_the_engine_and_back_into_history(make, quick, name):
+def test_calls_through_the_engine_and_back_into_history(make, quick, shallow, name):
     text, reasoning, n_calls = FAMILIES[name]
-    llm, messages = make(chat_template=template(name)), [{"role": "user", "content": "Hi"}]
+    llm, messages = make(shallow, chat_template=template(name)), [{"role": "user", "content": "Hi"}]
     generation = llm.chat(messages, tools=TOOLS, sampler=script(quick, text))
     deltas, result = (
         [delta for chunk in generation for delta in chunk.tool_calls],
