@@ -60,7 +60,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serve(root):
-    """Yields the server, with `requests`, its `commit`, the `failures` to answer next, and the `env` that points a process at it."""
+    """Yields the server, with `requests`, its `commit`, the `failures` to answer next, and an `env` to reach it."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.root, server.requests, server.failures = root, [], []
         server.commit = COMMIT

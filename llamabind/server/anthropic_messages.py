@@ -4,10 +4,11 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import llamabind as lb
-from llamabind.server import anthropic_input, openai_options
+from llamabind.protocols import openai_options
+from llamabind.protocols.fields import REQUIRED
+from llamabind.server import anthropic_input
 from llamabind.server.bodies import event
 from llamabind.server.call import GENERATORS, Answer, Call
-from llamabind.server.fields import REQUIRED
 from llamabind.server.streams import additions, timings
 
 Json = dict[str, Any]

@@ -13,6 +13,9 @@ from starlette.routing import Route
 
 from llamabind import checks
 from llamabind.errors import InvalidInputError
+from llamabind.protocols.problems import Problem
+from llamabind.protocols.tables import anthropic, openai
+from llamabind.protocols.tables.rules import Rule
 from llamabind.server import (
     anthropic_messages,
     openai_chat,
@@ -23,10 +26,7 @@ from llamabind.server import (
 from llamabind.server.call import Handler, Service
 from llamabind.server.exchange import Endpoint
 from llamabind.server.metrics import Metrics
-from llamabind.server.problems import Problem
 from llamabind.server.registry import Registry
-from llamabind.server.tables import anthropic, openai
-from llamabind.server.tables.rules import Rule
 from llamabind.server.threads import Threads
 
 _ROUTES: dict[str, tuple[Handler, Mapping[str, Rule]]] = {

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from llamabind.server.problems import Problem
+from llamabind.protocols.problems import Problem
 
 MAX_VALUES = 1_000_000  # a key counts too, and an array twice: arrays are the slowest to read
 MAX_NUMBER_LENGTH = 1000  # reading an integer takes time in the square of its length

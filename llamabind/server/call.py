@@ -7,28 +7,26 @@ import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import llamabind as lb
 from llamabind.engine.dispatcher import Dispatcher
 from llamabind.engine.frontend import Started, dispatcher_of, start
-from llamabind.engine.request import tuning
 from llamabind.engine.request.request import Request
+from llamabind.protocols.fields import REQUIRED, Fields
+from llamabind.protocols.problems import Problem
+from llamabind.protocols.requests import MAX_GENERATIONS, Method, requests_for
 from llamabind.server.bodies import dumps
-from llamabind.server.fields import REQUIRED, Fields
 from llamabind.server.metrics import Metrics
-from llamabind.server.problems import Problem
 from llamabind.server.registry import Registry
 from llamabind.server.threads import Threads
 from llamabind.server.turns import Ticket
 from llamabind.server.unapplied import Unapplied
 
 GENERATORS = (lb.Engine, lb.IsolatedEngine)
-MAX_GENERATIONS = 64  # in one call
 MAX_COPIED_BYTES = 256 << 20  # each answer sends an `IsolatedEngine` its own copy of the request
 T = TypeVar("T")
-Method = Literal["chat", "generate"]
 Answer = dict[str, Any] | bytes | AsyncIterator[str]
 Handler = Callable[["Call"], Awaitable[Answer]]
 
@@ -166,7 +164,7 @@ class Call:
         # Checking these can be slow however few bytes they take.
         constrained = any(options.get(key) for key in ("schema", "tools", "grammar", "regex"))
         self._kind = "constrained" if constrained else "plain"
-        work = functools.partial(_check, dispatcher, method, prompts, options)
+        work = functools.partial(requests_for, dispatcher, method, prompts, options)
         requests = await self._service.threads.run(self._kind, self._size, work)
         return [request.variant(index) for request in requests for index in range(n)]
 
@@ -213,23 +211,3 @@ class Call:
             started.generation.cancel()
         for started in self._counted:
             self._service.metrics.count(self.name, started.reply.result().usage)
-
-
-def _check(
-    dispatcher: Dispatcher, method: Method, prompts: list[Any], options: dict[str, Any]
-) -> list[Request]:
-    """A request for each prompt. The options, which can be slow to check, are checked once."""
-    parse_special, tuned = options.pop("parse_special", False), options.pop("tuning", {})
-    tuning.build(tuned, 1, 0)
-    if method == "chat":
-        first = dispatcher.chat_request(prompts[0], options)
-    else:
-        first = dispatcher.generate_request(prompts[0], options, parse_special)
-    first.options.tuning, first.options.may_skip_thinking = tuned, True
-    seeded = "seed" in options | dispatcher.defaults.keywords
-    return [first] + [
-        replace(first, prompt=dispatcher.check_prompt(prompt)).variant(
-            0 if seeded else MAX_GENERATIONS * i
-        )
-        for i, prompt in enumerate(prompts[1:], 1)
-    ]

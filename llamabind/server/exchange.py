@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
-from llamabind.server import problems
+from llamabind.protocols import problems
+from llamabind.protocols.fields import Fields
+from llamabind.protocols.problems import Problem
+from llamabind.protocols.tables.rules import Rule, sift
 from llamabind.server.bodies import dumps, parse
 from llamabind.server.call import Arrival, Call, Handler, Service
-from llamabind.server.fields import Fields
-from llamabind.server.problems import Problem
-from llamabind.server.tables.rules import Rule, sift
 from llamabind.server.unapplied import Unapplied
 
 T = TypeVar("T")

@@ -4,35 +4,18 @@ import functools
 from typing import Any
 
 import llamabind as lb
-from llamabind.server import openai_choices, openai_options
+from llamabind.protocols import openai_options
+from llamabind.protocols.fields import REQUIRED
+from llamabind.server import openai_choices
 from llamabind.server.call import Answer, Call
-from llamabind.server.fields import REQUIRED, Fields
-
-
-def _options(fields: Fields) -> dict[str, Any]:
-    options = openai_options.sampling(fields) | fields.same("parallel_tool_calls")
-    options |= openai_options.max_tokens(fields, "max_completion_tokens", "max_tokens", "n_predict")
-    options |= openai_options.schema(fields.inner("response_format"))
-    options |= openai_options.effort(fields.inner("reasoning"), "effort")
-    options |= openai_options.effort(fields, "reasoning_effort")
-    options["template_args"] = fields.take("chat_template_kwargs", dict)
-    n_top = fields.take("top_logprobs", int, 0)
-    options["logprobs"] = n_top if fields.take("logprobs", bool) or n_top else None
-    listed = fields.each("tools", fields.take("tools", list, []))
-    tools = [openai_options.tool(tool.inner("function")) for tool in listed]
-    choice = fields.take("tool_choice", str | dict)
-    if not isinstance(choice, dict) or choice["type"] != "allowed_tools":
-        return options | openai_options.offering(tools, choice)
-    limit = Fields(choice, "tool_choice").inner("allowed_tools")
-    names = [
-        t.inner("function").take("name") for t in limit.each("tools", limit.take("tools", list, []))
-    ]
-    return options | openai_options.offering(tools, limit.one_of("mode", "auto", "required"), names)
 
 
 async def chat(call: Call) -> Answer:
     messages = call.fields.take("messages", list, REQUIRED)
-    options, n = await call.convert(lambda: _options(call.fields)), openai_choices.count(call)
+    options, n = (
+        await call.convert(lambda: openai_options.of_chat(call.fields)),
+        openai_choices.count(call),
+    )
     if openai_options.asks_for_effort(options):
         await call.note_reasoning("reasoning_effort")
     if options["template_args"]:

@@ -7,8 +7,9 @@ from typing import Any
 import llamabind as lb
 from llamabind import checks
 from llamabind.engine.request.request import Request
+from llamabind.protocols.requests import MAX_GENERATIONS
 from llamabind.server.bodies import event
-from llamabind.server.call import MAX_GENERATIONS, Answer, Call
+from llamabind.server.call import Answer, Call
 from llamabind.server.streams import merged, timings
 
 # Given a choice's index, what it has gained or its whole result, and whether it is streamed.

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import llamabind as lb
 from llamabind.engine.request.request import Request
-from llamabind.server import openai_choices, openai_options
+from llamabind.protocols import openai_options
+from llamabind.protocols.fields import REQUIRED
+from llamabind.server import openai_choices
 from llamabind.server.call import Answer, Call
-from llamabind.server.fields import REQUIRED
 
 _SHARED = (
     16  # tokens or characters at the start, for which a prompt waits to reuse another's scores
@@ -25,11 +26,10 @@ class _Echo(NamedTuple):
 
 async def completions(call: Call) -> Answer:
     fields = call.fields
-    options = await call.convert(lambda: openai_options.sampling(fields))
-    options |= fields.same("logprobs") | openai_options.schema(fields.inner("response_format"))
+    options = await call.convert(lambda: openai_options.of_completion(fields))
     options["parse_special"] = fields.take("parse_special", bool, call.parse_special)
-    limit = openai_options.max_tokens(fields, "max_tokens", "n_predict")
-    options |= limit or {"max_tokens": await call.unless_default("max_tokens", 16)}
+    if "max_tokens" not in options:
+        options["max_tokens"] = await call.unless_default("max_tokens", 16)
     prompt = fields.take("prompt", str | list, REQUIRED)
     is_many = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
     prompts, n = prompt if is_many else [prompt], openai_choices.count(call)

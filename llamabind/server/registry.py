@@ -14,10 +14,10 @@ from typing import Any
 
 import llamabind as lb
 from llamabind import checks
+from llamabind.protocols.problems import Problem
 from llamabind.runtime.lifetime import Handle
 from llamabind.server import loading
 from llamabind.server.entry import Entry, configure
-from llamabind.server.problems import Problem
 from llamabind.server.turns import Ticket, Turns
 
 _logger = logging.getLogger("llamabind.server")

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from llamabind.engine.request.dialects import as_text
-from llamabind.server import openai_options
-from llamabind.server.fields import REQUIRED, Fields
+from llamabind.protocols import openai_options
+from llamabind.protocols.fields import REQUIRED, Fields
 
 Json = dict[str, Any]
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from urllib.parse import quote
 
-from llamabind.server.problems import Problem
+from llamabind.protocols.problems import Problem
 
 HEADER = "llamabind-not-applied"
 _MAX_HEADER_BYTES = 2000  # proxies refuse much more

@@ -7,9 +7,9 @@ from typing import Any
 
 import llamabind as lb
 from llamabind import checks
+from llamabind.protocols.fields import REQUIRED
+from llamabind.protocols.problems import Problem
 from llamabind.server.call import Answer, Call
-from llamabind.server.fields import REQUIRED
-from llamabind.server.problems import Problem
 
 MAX_TEXTS = 2048
 MAX_TOKENIZE_BYTES = 4 << 20

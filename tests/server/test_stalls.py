@@ -11,6 +11,7 @@ import pytest
 
 import llamabind as lb
 from llamabind.engine.request import types
+from llamabind.protocols.problems import Problem
 from llamabind.server import (
     anthropic_input,
     bodies,
@@ -20,7 +21,6 @@ from llamabind.server import (
     openai_options,
     responses_input,
 )
-from llamabind.server.problems import Problem
 from tests.embed.test_embedder import MINILM
 from tests.support import TOLERANCE, serving, tiny_path, until, worker_of
 

@@ -10,8 +10,8 @@ from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 
-from llamabind.server.tables import anthropic, openai
-from llamabind.server.tables.rules import Kinds
+from llamabind.protocols.tables import anthropic, openai
+from llamabind.protocols.tables.rules import Kinds
 
 
 def objects(hint):

@@ -1,7 +1,7 @@
 """OpenAI's routes, with the fields that llama-server and vLLM add."""
 
 from llamabind.engine.request import tuning
-from llamabind.server.tables.rules import (
+from llamabind.protocols.tables.rules import (
     AS_TEXT,
     HONOURED,
     NOT_APPLIED,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from llamabind.checks import show
-from llamabind.server.problems import Problem
+from llamabind.protocols.problems import Problem
 
 REQUIRED: Any = object()
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from llamabind.checks import show
-from llamabind.server.problems import Problem
+from llamabind.protocols.problems import Problem
 
 MAX_NAMED = 50  # fields that are reported for one request
 

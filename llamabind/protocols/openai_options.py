@@ -1,13 +1,39 @@
-"""Parameters that OpenAI's routes have in common."""
+"""The fields of OpenAI's routes, as the engine's options."""
 
 from typing import Any
 
 from llamabind.engine.request import tuning
-from llamabind.server.fields import REQUIRED, Fields
+from llamabind.protocols.fields import REQUIRED, Fields
 
 Json = dict[str, Any]
 # vLLM's and llama-server's names for the engine's constraints.
 _CONSTRAINTS = {"json": "schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
+
+
+def of_chat(fields: Fields) -> Json:
+    options = sampling(fields) | fields.same("parallel_tool_calls")
+    options |= max_tokens(fields, "max_completion_tokens", "max_tokens", "n_predict")
+    options |= schema(fields.inner("response_format"))
+    options |= effort(fields.inner("reasoning"), "effort")
+    options |= effort(fields, "reasoning_effort")
+    options["template_args"] = fields.take("chat_template_kwargs", dict)
+    n_top = fields.take("top_logprobs", int, 0)
+    options["logprobs"] = n_top if fields.take("logprobs", bool) or n_top else None
+    listed = fields.each("tools", fields.take("tools", list, []))
+    tools = [tool(each.inner("function")) for each in listed]
+    choice = fields.take("tool_choice", str | dict)
+    if not isinstance(choice, dict) or choice["type"] != "allowed_tools":
+        return options | offering(tools, choice)
+    limit = Fields(choice, "tool_choice").inner("allowed_tools")
+    names = [
+        t.inner("function").take("name") for t in limit.each("tools", limit.take("tools", list, []))
+    ]
+    return options | offering(tools, limit.one_of("mode", "auto", "required"), names)
+
+
+def of_completion(fields: Fields) -> Json:
+    options = sampling(fields) | fields.same("logprobs") | schema(fields.inner("response_format"))
+    return options | max_tokens(fields, "max_tokens", "n_predict")
 
 
 def sampling(fields: Fields) -> Json:

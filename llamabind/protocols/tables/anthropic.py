@@ -1,6 +1,6 @@
 """Anthropic's routes."""
 
-from llamabind.server.tables.rules import (
+from llamabind.protocols.tables.rules import (
     AS_TEXT,
     HONOURED,
     NOT_APPLIED,

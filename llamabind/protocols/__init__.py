@@ -1,0 +1,1 @@
+"""OpenAI's and Anthropic's requests as the engine's, with no HTTP. The server and `batch` share it."""
