@@ -24,7 +24,7 @@ _AHEAD = 256  # lines in the engine, or waiting for an earlier one, at a time
 _SHAPING = ("chat_template", "kv_type")  # the engine's flags that change an answer
 # A column of one of these names is carried as "input_NAME".
 _OURS = {"line", "input", "run", "error", "text", "reasoning", "tool_calls", "logprobs", "usage"}
-_OURS |= {"finish_reason", "seed", "stop", "parsed", "choice_probs", "timings"}
+_OURS |= {"finish_reason", "seed", "stop", "parsed", "choice_probs", "timings", "not_applied"}
 
 
 class _Job(NamedTuple):
@@ -187,15 +187,16 @@ def _start(llm: "lb.Engine", line: Line, job: _Job) -> tuple[Record, "lb.Generat
     from llamabind.cli import batch_requests
 
     carried: Record = {}
-    generation, failure = None, {}
+    generation = None
+    remarks: Record
     try:
         asked = batch_requests.read(line, job.template, job.system, carried)
-        start: Any = llm.generate if asked.continues else llm.chat
-        generation = start(asked.prompt, **job.defaults | asked.options)
+        generation = batch_requests.start(llm, asked, job.defaults)
+        remarks = {"not_applied": asked.not_applied} if asked.not_applied else {}
     except (lb.InvalidInputError, TypeError, ValueError, RecursionError) as error:
-        failure = {"error": str(error)}
+        remarks = {"error": str(error)}
     record = {f"input_{name}" if name in _OURS else name: value for name, value in carried.items()}
-    return record | failure, generation
+    return record | remarks, generation
 
 
 def _finish(line: Line, record: Record, generation: "lb.Generation | None") -> tuple[Line, Record]:

@@ -7,8 +7,17 @@ import re
 from typing import Any, NamedTuple
 
 from llamabind.cli.batch_input import Line
+from llamabind.engine import frontend
+from llamabind.engine.engine import Engine
+from llamabind.engine.generation import Generation
 from llamabind.engine.request.options import SAMPLING, ChatOptions
 from llamabind.errors import InvalidInputError
+from llamabind.protocols import openai_options
+from llamabind.protocols.fields import REQUIRED, Fields
+from llamabind.protocols.problems import Problem
+from llamabind.protocols.requests import Method, requests_for
+from llamabind.protocols.tables import openai
+from llamabind.protocols.tables.rules import sift
 
 Json = dict[str, Any]
 _PROMPTS = ("messages", "prompt", "text")
@@ -16,8 +25,11 @@ _OPTIONS = (*ChatOptions.__annotations__, "parse_special")
 _INTEGERS = ("max_tokens", "top_k", "seed", "logprobs", "thinking")
 _TEXTS = ("prompt", "text", "regex", "grammar", "id")  # cells that are never JSON
 _PLACE = re.compile(r"\{\{|\}\}|\{(\w[\w -]*)\}")
-# Of OpenAI's body: what changes no answer here.
-_BOOKKEEPING = ("model", "stream", "user", "metadata", "store", "service_tier", "prompt_cache_key")
+_ROUTES = {
+    "/v1/chat/completions": (openai.CHAT, openai_options.of_chat, "messages"),
+    "/v1/completions": (openai.COMPLETIONS, openai_options.of_completion, "prompt"),
+}
+_OF_THE_SERVER = {"n": 1, "echo": False, "suffix": ""}  # with the value that asks for nothing
 
 
 class Asked(NamedTuple):
@@ -26,6 +38,8 @@ class Asked(NamedTuple):
     prompt: Any
     continues: bool
     options: Json
+    is_openai: bool  # whether the options are a protocol's, and not the method's keywords
+    not_applied: list[str]
 
 
 def columns_of(template: str) -> list[str]:
@@ -34,10 +48,11 @@ def columns_of(template: str) -> list[str]:
 
 def read(line: Line, template: str | None, system: str | None, carried: Json) -> Asked:
     """The id and the columns that are no options go into `carried`, even if it then raises."""
-    fields = line.parse()
-    if "custom_id" in fields and "body" in fields:
+    fields, not_applied = line.parse(), list[str]()
+    is_openai = "custom_id" in fields and "body" in fields
+    if is_openai:
         carried["id"] = carried["custom_id"] = fields["custom_id"]
-        request = _from_openai(fields)
+        request, not_applied = _from_openai(fields)
     elif template is not None:  # every column is data, even one named "temperature"
         carried |= {"id" if name.lower() == "id" else name: v for name, v in fields.items()}
         request = {"prompt": _filled(template, fields)}
@@ -57,7 +72,19 @@ def read(line: Line, template: str | None, system: str | None, carried: Json) ->
             raise InvalidInputError("A system message needs 'prompt' or 'messages', not 'text'.")
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         prompt = [{"role": "system", "content": system}, *turns]
-    return Asked(prompt, continues, request)
+    return Asked(prompt, continues, request, is_openai, not_applied)
+
+
+def start(llm: Engine, asked: Asked, defaults: Json) -> Generation:
+    options = defaults | asked.options
+    if not asked.is_openai:
+        method: Any = llm.generate if asked.continues else llm.chat
+        generation: Generation = method(asked.prompt, **options)
+        return generation
+    options = {name: value for name, value in options.items() if value is not None}
+    kind: Method = "generate" if asked.continues else "chat"
+    [request] = requests_for(frontend.dispatcher_of(llm), kind, [asked.prompt], options)
+    return frontend.start(llm, request).generation
 
 
 def _filled(template: str, fields: Json) -> str:
@@ -72,13 +99,9 @@ def _filled(template: str, fields: Json) -> str:
                 f"The template names {found[0]}, and the line has no such column."
             )
         value = by_name[found[1].lower()]
-        return (
-            value
-            if isinstance(value, str)
-            else ""
-            if value is None
-            else json.dumps(value, ensure_ascii=False)
-        )
+        if value is None:
+            return ""
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
     return _PLACE.sub(value_for, template)
 
@@ -113,28 +136,22 @@ def _from_cell(key: str, text: str) -> Any:
     return text
 
 
-def _from_openai(fields: Json) -> Json:
-    url, body = fields.get("url") or "/v1/chat/completions", fields["body"]
-    if url not in ("/v1/chat/completions", "/v1/completions") or not isinstance(body, dict):
-        raise InvalidInputError(
-            "A line of OpenAI's needs a body for /v1/chat/completions or /v1/completions."
-        )
-    request = {k: v for k, v in body.items() if v is not None and k not in _BOOKKEEPING}
-    if request.pop("n", 1) != 1:
-        raise InvalidInputError("A line gets one answer. Repeat it, in place of n.")
-    for theirs, ours in (("max_completion_tokens", "max_tokens"), ("prompt", "text")):
-        if theirs in request:
-            request[ours] = request.pop(theirs)
-    if isinstance(request.get("logprobs", False), bool):
-        wanted, n_top = request.pop("logprobs", False), request.pop("top_logprobs", 0)
-        request |= {"logprobs": n_top} if wanted else {}
-    form = request.pop("response_format", {"type": "text"})
+def _from_openai(line: Json) -> tuple[Json, list[str]]:
+    """The request, as the server would read it, and the names of the fields that are not applied."""
+    url, body = line.get("url") or "/v1/chat/completions", line["body"]
+    if not isinstance(url, str) or url not in _ROUTES or not isinstance(body, dict):
+        raise InvalidInputError(f"A line of OpenAI's needs a body for {' or '.join(_ROUTES)}.")
+    table, read_options, key = _ROUTES[url]
     try:
-        if form["type"] != "text":
-            is_free = form["type"] == "json_object"
-            request["schema"] = {"type": "object"} if is_free else form["json_schema"]["schema"]
-    except (KeyError, TypeError):
-        raise InvalidInputError(
-            "response_format must be text, json_object or json_schema."
-        ) from None
-    return request
+        body, not_applied = sift(body, table)
+        fields = Fields(body)
+        for name, neutral in _OF_THE_SERVER.items():
+            if body.get(name, neutral) != neutral:
+                raise fields.refuse(name, "works only in `llamabind serve`")
+        options = read_options(fields) | fields.same("parse_special")
+        prompt = {"messages" if key == "messages" else "text": fields.take(key, default=REQUIRED)}
+    except Problem as problem:
+        raise InvalidInputError(str(problem)) from None
+    # A limit of None is one that the line lifts.
+    given = {k: v for k, v in options.items() if v is not None or k == "max_tokens"}
+    return given | prompt, not_applied

@@ -39,6 +39,24 @@ def test_lines_of_pandas_and_of_openai(batch):
     assert rows[2]["custom_id"] == "a"
 
 
+def test_a_line_of_openai_s_is_read_as_the_server_reads_it(batch):
+    bodies = [
+        {"stop": "", "seed": -1, "top_k": -1, "repetition_penalty": 1.1, "typical_p": 0.9},
+        {"safety_identifier": "a", "never_heard": 1, "modalities": ["text"]},
+        {"modalities": ["text", "audio"]},
+        {"n": 2},
+    ]
+    common = {"model": "gpt", "messages": [{"role": "user", "content": QUESTION}]}
+    lines = [{"custom_id": "a", "body": common | body} for body in bodies]
+    lines.append({"custom_id": "b", "url": "/v1/completions", "body": {"prompt": "1, 2, 3,"}})
+    _, (tuned, hinted, spoken, twice, continued) = batch("\n".join(map(json.dumps, lines)), "-n", 2)
+    assert (tuned["usage"]["completion_tokens"], "not_applied" in tuned) == (2, False)
+    assert hinted["not_applied"] == ["safety_identifier", "never_heard"]
+    assert spoken["error"].startswith("modalities cannot be honoured")
+    assert twice["error"].startswith("n works only")
+    assert continued["text"] == " 4"
+
+
 def test_a_schema_binds_every_line(batch):
     _, [row] = batch("Prompt\nYes, or no?\n", "--schema", '{"type": "boolean"}')
     assert isinstance(row["parsed"], bool)

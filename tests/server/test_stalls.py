@@ -11,6 +11,7 @@ import pytest
 
 import llamabind as lb
 from llamabind.engine.request import types
+from llamabind.protocols import openai_options
 from llamabind.protocols.problems import Problem
 from llamabind.server import (
     anthropic_input,
@@ -18,7 +19,6 @@ from llamabind.server import (
     call,
     create_app,
     openai_completions,
-    openai_options,
     responses_input,
 )
 from tests.embed.test_embedder import MINILM
