@@ -5,6 +5,7 @@ within one. Whatever happens to the others, each answer must be a lone fresh con
 """
 
 import contextlib
+import itertools
 import time
 from collections import Counter
 from typing import NamedTuple
@@ -26,6 +27,7 @@ from llamabind.engine.speculation.planner import Planner
 from llamabind.engine.tiers import mover
 from llamabind.engine.tiers.saved import Speed
 from tests.engine.schedule.test_cache import error_of
+from tests.engine.speculation.test_heads import counting_model
 from tests.engine.test_harm import Interposer
 from tests.support import (
     MEMORY_KINDS,
@@ -40,6 +42,7 @@ from tests.support import (
 
 LONGEST_PROMPT = 200
 LABELS = ["yes", "no", "it depends on the weather", "it depends on the tide", "perhaps not"]
+WITH_HEADS = "qwen35 with prediction heads"
 ANY = st.integers(0, 999)
 
 
@@ -73,8 +76,9 @@ class Asked(NamedTuple):
 
 
 class Requests(RuleBasedStateMachine):
-    def __init__(self, model, folder, compared):
+    def __init__(self, model, folder, compared, has_heads):
         super().__init__()
+        self.has_heads = has_heads
         self.model, self.folder, self.compared = model, folder, compared
         self.llm, self.asked, self.cancelled = None, [], set()
 
@@ -83,16 +87,18 @@ class Requests(RuleBasedStateMachine):
         parallel=st.sampled_from([4, 2, 6]),
         drafts=st.sampled_from([None, "ngram", "model"]),
         tiers=st.sampled_from(["ram", "disk", "both", "none"]),
+        n_ubatch=st.sampled_from([None, 32]),
         seed=ANY,
     )
-    def begin(self, n_ctx, parallel, drafts, tiers, seed):
+    def begin(self, n_ctx, parallel, drafts, tiers, n_ubatch, seed):
         self.random = np.random.default_rng(seed)
         speculate = self.model.path if drafts == "model" else drafts
         self.llm = lb.Engine(
             self.model,
             n_ctx=n_ctx,
             max_parallel=parallel,
-            speculate=speculate,
+            speculate="mtp" if self.has_heads else speculate,
+            n_ubatch=n_ubatch,
             threads=1,
             cache_ram=None if tiers in ("ram", "both") else 0,
             cache_dir=self.folder / "prefixes" if tiers in ("disk", "both") else None,
@@ -304,14 +310,18 @@ class Requests(RuleBasedStateMachine):
 
 
 def run_machine(kind, folder, monkeypatch, examples, steps, **load):
-    monkeypatch.setattr(Planner, "length", lambda self, kind, limit, *_: (min(limit, 3), 1.0))
-    adapter = random_adapter(folder / "a.gguf", tiny_path(kind), "attn_v|ffn_up|ssm_in", 1e20)
+    lengths, has_heads = itertools.cycle([3, 3, 0, 3, 1, 0, 0]), kind == WITH_HEADS
+    monkeypatch.setattr(
+        Planner, "length", lambda _, kind, limit, *rest: (min(limit, next(lengths)), 1.0)
+    )
+    path = counting_model(tiny_path("qwen35"), folder / "m.gguf") if has_heads else tiny_path(kind)
+    adapter = random_adapter(folder / "a.gguf", path, "attn_v|ffn_up|ssm_in", 1e20)
     monkeypatch.setattr(Speed, "seconds", lambda self, size: 0.0)
     monkeypatch.setattr(mover, "MIN_ON_DISK", 16)
     compared = Counter()
-    with lb.Model(tiny_path(kind), adapters={"overflowing": adapter}, **load) as model:
+    with lb.Model(path, adapters={"overflowing": adapter}, mtp=has_heads, **load) as model:
         run_state_machine_as_test(
-            lambda: Requests(model, folder, compared),
+            lambda: Requests(model, folder, compared, has_heads),
             # Threads make a failure too unsteady to shrink.
             settings=settings(
                 max_examples=examples, stateful_step_count=steps, phases=[Phase.generate]
@@ -328,6 +338,6 @@ def test_briefly(kind, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("kind", MEMORY_KINDS)
+@pytest.mark.parametrize("kind", [*MEMORY_KINDS, WITH_HEADS])
 def test_at_length(kind, tmp_path, monkeypatch):
     run_machine(kind, tmp_path, monkeypatch, examples=40, steps=30)
