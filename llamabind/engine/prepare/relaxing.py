@@ -17,6 +17,7 @@ from llamabind.engine.request.schemas import Schema, children, walk
 
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _FOURS = "(0[48]|[2468][048]|[13579][26])"
+_UUID_VERSIONS = {f"uuid{version}" for version in range(1, 9)}
 _REAL_DATE = f"^({_YEAR}-(0[13-9]|1|02-([01]|2[0-8]))|([0-9][0-9]{_FOURS}|{_FOURS}00)-02-29)"
 _UNENFORCED = (
     *("not", "if", "then", "else", "uniqueItems", "contains", "minContains", "maxContains"),
@@ -66,6 +67,9 @@ def _relax(node: Schema, references: schema_limits.References, drop: tuple[str, 
     if isinstance(node.get("oneOf"), list):
         _add(node, "anyOf", node.pop("oneOf"))
         is_looser = True
+    if str(node.get("format")) in _UUID_VERSIONS:  # pydantic's own formats
+        _add(node, "pattern", f"^.{{14}}{node['format'][-1]}.{{4}}[89ab]")
+        node["format"] = "uuid"
     if "format" in node and not _is_known(str(node["format"])):
         del node["format"]
     # llguidance's dates include the year 0 and every 29 February, which no parser takes.

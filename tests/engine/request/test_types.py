@@ -125,6 +125,10 @@ def test_run_tools_converts_calls_and_reports(name, arguments, content):
     assert message["content"].startswith(content)
 
 
+def test_a_uuid_has_its_version(llm):
+    assert llm.chat("An id?", schema=pydantic.UUID4, seed=1).result().parsed.version == 4
+
+
 TYPED = """
 from dataclasses import dataclass
 from typing import Any
