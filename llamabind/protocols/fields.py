@@ -9,6 +9,15 @@ from llamabind.protocols.problems import Problem
 REQUIRED: Any = object()
 
 
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, and a client's slider may write 40 as 40.0."""
+    return (
+        int(value)
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+        else value
+    )
+
+
 class Fields:
     """A JSON object whose keys are taken one by one. Null is the same as absent."""
 
@@ -22,7 +31,9 @@ class Fields:
         return Problem(400, f"{self._prefix}{key[:100]} {why}.", param=self._prefix + key[:100])
 
     def take(self, key: str, kind: Any = object, default: Any = None) -> Any:
-        value = self._left.pop(key, default)
+        value = (
+            _whole(self._left.pop(key, default)) if kind is int else self._left.pop(key, default)
+        )
         if value is REQUIRED:
             raise self.refuse(key, "is required")
         if value is not default and (
@@ -46,4 +57,4 @@ class Fields:
 
     def same(self, *keys: str) -> dict[str, Any]:
         """Keys that the engine takes under the same names, and checks itself."""
-        return {key: self._left.pop(key) for key in keys if key in self._left}
+        return {key: _whole(self._left.pop(key)) for key in keys if key in self._left}
