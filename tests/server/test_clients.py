@@ -1,6 +1,7 @@
 """The SDKs on an engine in the same process. They validate every response against their own types."""
 
 import asyncio
+import json
 import time
 
 import anthropic
@@ -90,6 +91,8 @@ def test_what_is_not_applied_is_named_or_refused(http, engine):
         ("messages", {"thinking": {"type": "adaptive", "display": "omitted"}}),
         ("chat/completions", {"repetition_penalty": 1.1, "top_k": -1, "stop": ""}),
         ("chat/completions", {"stop": "x", "response_format": {"type": "json_object"}}),
+        ("chat/completions", {"top_k": 40.0, "max_tokens": 2.0, "seed": 1.0, "mirostat": 0.0}),
+        ("messages", {"top_k": 40.0, "max_tokens": 2.0}),
         ("chat/completions", {"mirostat": 2, "dry_multiplier": 0.8, "reasoning_effort": "low"}),
         ("chat/completions", {"typical_p": 0.9, "xtc_probability": 0.5, "dynatemp_range": 0.2}),
     ],
@@ -123,6 +126,19 @@ def test_a_foreign_history_keeps_its_text(engine, quick):
     ]
     prompt = quick.detokenize(engine.chat_tokens(history))
     assert [text for text in ('\\"Par', "Rain", "And now?") if text not in prompt] == []
+
+
+@pytest.mark.parametrize("result", [{"degrees": None}, [{"degrees": 21}], 21.5, False])
+def test_a_result_that_is_data_is_shown_as_json(http, engine, quick, result):
+    call = {"id": 1, "function": {"name": "weather", "arguments": {}}}
+    history = [*HI, {"role": "assistant", "tool_calls": [call]}]
+    history.append({"role": "tool", "tool_call_id": 1, "content": result})
+    tokens = engine.chat_tokens(history)
+    assert json.dumps(result) in quick.detokenize(tokens)
+    answer = http.post(
+        "/v1/chat/completions", json={"model": "m", "messages": history, "max_tokens": 1}
+    )
+    assert answer.json()["usage"]["prompt_tokens"] == len(tokens)
 
 
 def test_an_effort_reaches_the_template_that_reads_it(quick):

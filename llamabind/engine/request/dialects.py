@@ -27,6 +27,8 @@ def plain(where: str, given: Mapping[str, Any]) -> Message:
     message = {key: given[key] for key in _KEPT if key in given}
     if isinstance(role := given.get("role"), str):
         message["role"] = _ROLES.get(role, role)
+    if type(message.get("tool_call_id")) is int:
+        message["tool_call_id"] = str(message["tool_call_id"])
     if not has_content and message.get("role") not in ("assistant", "tool"):
         raise InvalidInputError(f"{where} has no content. Give it a 'content' string.")
     for key in ("audio", "images"):

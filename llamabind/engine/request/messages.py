@@ -22,7 +22,7 @@ def check(given: object) -> list[Message]:
     messages = checks.items("messages", given, "message dicts")
     checks.integer("The number of messages", len(messages), 1, MAX_MESSAGES)
     checked, size, media = list[Message](), 0, 0
-    copier = checks.Copier("the messages' tool calls")
+    copier = checks.Copier("the messages' tool calls and results")
     for i, message in enumerate(messages):
         added = _messages(f"messages[{i}]", message, copier)
         checked += added
@@ -62,13 +62,23 @@ def _message(where: str, given: Message, copier: checks.Copier) -> Message:
             message[key] = checks.utf8(f"The {key} of {where}", given[key]).decode()
     if "reasoning_content" in message and message["role"] != "assistant":
         raise InvalidInputError(f"{where} has reasoning, which only an assistant message can.")
-    message["content"], media = _content(f"The content of {where}", given.get("content", ""))
+    name, content = f"The content of {where}", given.get("content", "")
+    if message["role"] == "tool" and _is_data(content):
+        content = json.dumps(copier.copy(name, content), ensure_ascii=False)
+    message["content"], media = _content(name, content)
     if media:
         message["media"] = media
     if "tool_calls" in given:
         calls = given["tool_calls"]
         message["tool_calls"] = [_call(f"A tool call of {where}", call, copier) for call in calls]
     return message
+
+
+def _is_data(content: object) -> bool:
+    """Whether it is what a function returned, and neither text nor a list of parts."""
+    if isinstance(content, list) and content:
+        return not any(isinstance(part, Mapping) and "type" in part for part in content)
+    return isinstance(content, dict | int | float)
 
 
 def _content(where: str, content: object) -> tuple[str, list[attachments.Attachment]]:

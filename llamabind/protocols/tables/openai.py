@@ -60,7 +60,8 @@ _CHAT_PARTS = Kinds(
         **each(HONOURED, "thinking reasoning redacted_thinking tool_use tool_result tool_call"),
         "file": _NO_FILES,
         **each(Refused("send it as a data: URL in image_url"), "image video video_url audio_url"),
-    }
+    },
+    takes_untyped=True,  # a tool's result may be any data
 )
 CHAT: Table = {
     **_COMMON,

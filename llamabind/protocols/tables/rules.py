@@ -43,6 +43,9 @@ class Kinds:
     rules: Mapping[str, "Rule"]
     default: str | None = None
     unknown: "Rule" = NotApplied()
+    takes_untyped: bool = (
+        False  # whether, with no default, such an object is for the handler to read
+    )
     by_stem: bool = False  # whether a type may end in a date, which names its version
 
     def rule_for(self, kind: str) -> "Rule | None":
@@ -88,6 +91,8 @@ def _sift(value: Any, rule: Rule, name: str, unapplied: dict[str, None]) -> Any:
         return value
     if isinstance(rule, Kinds):
         kind = value.get("type") or rule.default
+        if kind is None and rule.takes_untyped:
+            return value
         if not isinstance(kind, str):
             raise Problem(400, f"{name} needs a type, as a string.", param=name)
         own = rule.rule_for(kind) or rule.unknown
