@@ -48,7 +48,9 @@ def _unusable(why: str) -> InvalidInputError:
 
 
 def _check_size(width: int, height: int) -> None:
-    if not 0 < width * height <= MAX_PIXELS:
+    if not width * height:
+        raise _unusable("it has no pixels")
+    if width * height > MAX_PIXELS:
         raise _unusable(
             f"it has {width} by {height} pixels, and the limit is {MAX_PIXELS}. Scale it down"
         )
@@ -66,7 +68,7 @@ def _from_array(array: Any) -> Image.Image:
 def _eight_bits(array: Any) -> Any:
     if array.dtype == np.uint8:
         return array
-    if array.dtype.kind not in "biuf" or not 0 <= array.min() <= array.max() <= 65535:
+    if array.dtype.kind not in "biuf" or not 0 <= array.min() <= float(array.max()) <= 65535:
         raise _unusable("its values must be from 0 to 1, to 255, or for 16 bits to 65,535")
     if array.dtype.kind in "bf" and array.max() <= 1:
         white = 1

@@ -34,6 +34,7 @@ FORMS = {
     "PIL": lambda: UPRIGHT,
     "array": lambda: PICTURE,
     "floats": lambda: PICTURE / 255,
+    "half floats": lambda: (PICTURE / 255).astype(np.float16),
     "WebP": lambda: saved(UPRIGHT, "WEBP", lossless=True).getvalue(),
     "EXIF": rotated,
     "transparent": lambda: saved(
@@ -45,6 +46,7 @@ FORMS = {
 }
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_pixels(form):
     attachment = attachments.read("It", {"type": "image", "image": FORMS[form]()}, 0)
@@ -54,3 +56,8 @@ def test_every_form_gives_the_same_pixels(form):
 def test_a_url_holds_only_a_web_format():
     with pytest.raises(lb.InvalidInputError, match="not PNG, JPEG"):
         pixels(attachments.Attachment(0, False, saved(UPRIGHT, "TIFF").getvalue(), web_only=True))
+
+
+def test_an_empty_array_is_refused_as_such():
+    with pytest.raises(lb.InvalidInputError, match="no pixels"):
+        pixels(attachments.read("It", {"type": "image", "image": PICTURE[:0]}, 0))
