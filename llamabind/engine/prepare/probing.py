@@ -140,15 +140,14 @@ class Prober:
         an object as nothing, and runs an array's items together."""
         if self._garbled is None:
             number, null = (_with_argument(value, render) for value in (90210, None))
+            if "90210" not in number:  # perhaps by the fault of this request's options
+                return ()
             is_garbled: dict[type, bool] = {
                 type(None): number.replace("90210", "") == null,
                 list: "9021090210" in _with_argument([90210, 90210], render),
                 dict: "90210" not in _with_argument({"key": 90210}, render),
             }
-            shows_calls = "90210" in number
-            self._garbled = tuple(
-                kind for kind, found in is_garbled.items() if found and shows_calls
-            )
+            self._garbled = tuple(kind for kind, found in is_garbled.items() if found)
         return self._garbled
 
 

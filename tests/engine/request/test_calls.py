@@ -114,6 +114,8 @@ def test_a_past_argument_is_rendered_whole(make, quick, name, value, shown):
     call = {"id": "a", "function": {"name": "weather", "arguments": {"north": value}}}
     chat = [HI, {"role": "assistant", "content": "", "tool_calls": [call]}]
     chat.append({"role": "tool", "tool_call_id": "a", "content": "21 C"})
+    with pytest.raises(lb.InvalidInputError):  # which must teach the engine nothing of its template
+        llm.chat_tokens(chat, template_args={"never_read": 1})
     assert shown in quick.detokenize(llm.chat_tokens(chat))
 
 
