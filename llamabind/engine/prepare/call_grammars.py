@@ -20,6 +20,21 @@ _NAME = re.compile(r'(?<!")[A-Za-z][\w-]*')
 _TAG = r"(?:tool-(\d+)-arg|ling3-arg-(\d+))-\d+"
 _TAG_RULE = re.compile(rf"^{_TAG} ::= ", re.MULTILINE)
 _TAGS = re.compile(rf"\((?P<space>space \()?(?P<names>{_TAG}(?: \| [\w-]+)+)(?(space)\))\)\*")
+_OPENING, _COMMA = '"{" space ', '"," space'
+_LITERAL = r'"(?:[^"\\]|\\.)*"'
+_GEMMA_MEMBER = re.compile(rf'\(\((?:{_LITERAL}|\((?:{_LITERAL}|[ |])+\)) ":"\) space [\w-]+\)')
+_GEMMA_EXTRA_MEMBER = "gemma4-dict-kv"
+
+
+def has_sorted_members(gbnf: str) -> bool:
+    """Whether the format is Gemma 4's. Its parser too holds the members of every object to the
+    alphabet's order, unless it is made for tools that take anything."""
+    return f"\n{_GEMMA_EXTRA_MEMBER} ::= " in gbnf
+
+
+def taking_anything(tools: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    anything = {"type": "object", "additionalProperties": True}
+    return [tool | {"function": tool["function"] | {"parameters": anything}} for tool in tools]
 
 
 def has_tagged_arguments(gbnf: str) -> bool:
@@ -49,7 +64,10 @@ def mend(gbnf: str, tools: Sequence[dict[str, Any]], only_declared: bool = False
     for name, body in rules.items():
         body = _with_whole_numbers(name, body)
         body = _TAGS.sub(lambda found: _tags_in_any_order(found, tools, added), body)
-        rules[name] = _object_in_any_order(body, rules, added)
+        if _GEMMA_EXTRA_MEMBER in rules:
+            rules[name] = _sorted_members_in_any_order(name, body, rules, added)
+        else:
+            rules[name] = _object_in_any_order(body, rules, added)
     return "".join(f"{name} ::= {body}\n" for name, body in (rules | added).items())
 
 
@@ -94,8 +112,29 @@ def _object_in_any_order(body: str, rules: Rules, added: Rules) -> str:
     is_known = all(_MEMBER.fullmatch(rules.get(name, "")) for name in required)
     if not is_known or len(required + optional + extra) < 2:
         return body
-    first, _ = _in_any_order(required, optional, extra, '"," space', added)
-    return f'"{{" space {first}{"" if required else "?"} space "}}"'
+    return _object_of(required, optional, extra, added)
+
+
+def _sorted_members_in_any_order(name: str, body: str, rules: Rules, added: Rules) -> str:
+    """An object's first member is in its own rule, and each later one opens a numbered rule."""
+    if not body.startswith(_OPENING) or len(added) > MAX_ADDED:
+        return body
+    parts = [body.removeprefix(_OPENING)]
+    while (rest := rules.get(f"{name}-rest-{len(parts)}")) is not None:
+        parts.append(rest.removeprefix(f"{_COMMA} "))
+    required, optional = list[str](), list[str]()
+    for part in parts:
+        if not (member := _GEMMA_MEMBER.search(part)):
+            return body
+        is_required = part.startswith(member[0]) and not part.startswith(f"{member[0]}?")
+        (required if is_required else optional).append(member[0])
+    extra = [_GEMMA_EXTRA_MEMBER] if _GEMMA_EXTRA_MEMBER in parts[-1] else []
+    return _object_of(required, optional, extra, added)
+
+
+def _object_of(required: list[str], optional: list[str], extra: list[str], added: Rules) -> str:
+    first, _ = _in_any_order(required, optional, extra, _COMMA, added)
+    return f'{_OPENING}{first}{"" if required else "?"} space "}}"'
 
 
 def _tags_in_any_order(found: re.Match[str], tools: Sequence[dict[str, Any]], added: Rules) -> str:

@@ -284,6 +284,10 @@ def _format_of_calls(
         form = render(forced=True)[1]
     # Only a request that must call, or may, uses the grammar of calls alone.
     calls = form.calls_grammar if forced or options.schema is not None else ""
+    if call_grammars.has_sorted_members(form.grammar):
+        form = dataclasses.replace(
+            form, parser=render(tools=call_grammars.taking_anything(tools))[1].parser
+        )
     return dataclasses.replace(
         form,
         grammar=call_grammars.mend(form.grammar, tools),

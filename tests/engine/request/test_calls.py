@@ -48,6 +48,15 @@ def as_llama(arguments):
     return json.dumps({"name": "weather", "parameters": arguments}, ensure_ascii=False)
 
 
+def as_gemma(arguments):
+    def value(item):
+        if isinstance(item, dict):
+            return "{" + ",".join(f"{k}:{value(v)}" for k, v in item.items()) + "}"
+        return f'<|"|>{item}<|"|>' if isinstance(item, str) else json.dumps(item)
+
+    return f"<|tool_call>call:weather{value(arguments)}<tool_call|>"
+
+
 WRITERS = {
     None: as_json,  # the model's own template, which has no tools
     QWEN: as_json,
@@ -55,6 +64,7 @@ WRITERS = {
     "GLM-4.7-Flash": as_glm,
     "mistralai-Ministral-3-14B-Reasoning-2512": as_mistral,
     "meta-llama-Llama-3.1-8B-Instruct": as_llama,
+    "google-gemma-4-31B-it": as_gemma,
 }
 
 
@@ -82,6 +92,30 @@ def test_random_arguments_survive_a_round_trip(make, quick, shallow, name):
         for value in arguments.values():
             if not isinstance(value, bool | None):  # templates spell these in their own ways
                 assert written(value) in prompt or json.dumps(value, ensure_ascii=False) in prompt
+
+
+def test_gemma_s_members_are_free_in_their_order_alone(make, shallow):
+    llm = make(shallow, chat_template=template("google-gemma-4-31B-it"))
+    number = {"type": "integer"}
+    members = {"x": number, "y": number, "z": {"type": "object", "properties": {"k": number}}}
+    inner = {"type": "object", "properties": members, "required": ["x"]}
+    tools = [tool_of({"a": number, "b": inner, "c d": {"type": "string"}}, "b")]
+
+    def call(arguments):
+        steps = script(shallow, as_gemma(arguments))
+        return (
+            llm.chat("Hi", tools=tools, sampler=steps, max_tokens=99)
+            .result()
+            .tool_calls[0]
+            .arguments
+        )
+
+    arguments = {"c d": "e", "b": {"y": 1, "x": 2}, "a": 3}
+    assert json.dumps(call(arguments)) == json.dumps(arguments)
+    assert call({"b": {"x": 1, "z": {}}}) == {"b": {"x": 1, "z": {}}}
+    for forbidden in ({"a": 1}, {"b": {"y": 1}}, {"b": {"x": 1}, "z": 1}):
+        with pytest.raises(lb.InvalidInputError, match="ruled out every token"):
+            call(forbidden)
 
 
 @pytest.mark.parametrize(
