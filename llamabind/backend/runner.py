@@ -173,7 +173,7 @@ class Runner:
     ) -> list[list[Drawn]]:
         """Run one batch, and make each span's draws. With `logits`, every row is copied there.
 
-        After a failure other than `PoolFull`, see `spoilt_by`.
+        After a failure other than `PoolFull`, see `spoils_all`.
         """
         wanted: list[tuple[int, Draw]] = []
         row = 0
@@ -260,14 +260,17 @@ class Runner:
         """
         return self.recurrent and len(seqs) > 1
 
-    def spoilt_by(self, error: BaseException, seqs: Collection[int]) -> Collection[int]:
-        """The sequences to mend after a step over `seqs` has failed.
+    def spoils_all(self, error: BaseException, seqs: Collection[int]) -> bool:
+        """Whether the pool must be `clear`ed after a step over `seqs` has failed.
 
-        Each must be truncated to what it held before. A recurrent state cannot be, and is lost.
+        Otherwise each of those is to be truncated to what it held. A recurrent state cannot be, and is lost.
         """
-        if self.moves_idle_states(seqs) and not isinstance(error, NotFinite):
-            return range(self.n_seq)
-        return seqs
+        return self.moves_idle_states(seqs) and not isinstance(error, NotFinite | PoolFull)
+
+    def clear(self) -> None:
+        """Empty the pool. Truncating each sequence would leave a broken step's notes on the free
+        places of recurrent states, and a new sequence would take what lies there for zeros."""
+        lib.llama_memory_clear(self._memory, False)
 
     def share(self, source: int, target: int) -> None:
         """Let `target` refer to all of `source`."""

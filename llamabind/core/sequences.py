@@ -34,6 +34,8 @@ class Sequences:
 
     def recover(self) -> None:
         """Drop the caches that an interrupted edit was changing."""
+        if len(self._unsettled) == self.runner.n_seq:
+            self.runner.clear()
         for seq in self._unsettled:
             self.cached[seq] = self.runner.truncate(seq, 0)
         self._unsettled = ()
@@ -71,7 +73,9 @@ class Sequences:
                 self.runner.step(batch, logits=logits[row:])
                 row += sum(span.n_outputs for span in batch)
         except (PoolFull, Stopped, NativeError) as error:
-            for seq in ends if isinstance(error, PoolFull) else self.runner.spoilt_by(error, ends):
+            if self.runner.spoils_all(error, ends):
+                self.recover()
+            for seq in ends:
                 kept = 0 if self.runner.recurrent else self.cached[seq]
                 self.cached[seq] = self.runner.truncate(seq, kept)
             self._unsettled = ()

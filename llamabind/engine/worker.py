@@ -205,8 +205,13 @@ class Worker:
         except PoolFull:
             self._make_room(bool(drafts))
         except (Stopped, NativeError) as error:
-            for seq in self.runner.spoilt_by(error, seqs):
-                self.cache.repair(self.cache.slots[seq])
+            if self.runner.spoils_all(error, seqs):
+                self.runner.clear()
+                for slot in self.cache.slots:
+                    self.cache.clear(slot)
+            else:
+                for seq in seqs:
+                    self.cache.repair(self.cache.slots[seq])
             if isinstance(error, NativeError):
                 self._blame(list(plan), error)
         finally:

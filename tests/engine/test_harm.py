@@ -7,6 +7,7 @@ import weakref
 import pytest
 
 import llamabind as lb
+from llamabind.backend.runner import Stopped
 from llamabind.capi._library import ffi, lib
 from llamabind.engine import frontend
 from llamabind.engine.prepare.preparer import Preparer
@@ -14,6 +15,9 @@ from llamabind.samplers import Greedy
 from tests.engine.schedule.test_cache import P, cached, checked, start
 from tests.support import (
     MEMORY_KINDS,
+    TOLERANCE,
+    fresh_logprobs,
+    log_softmax,
     prepared,
     random_adapter,
     template,
@@ -67,6 +71,32 @@ def test_a_cancel_within_a_step_spares_an_idle_recurrent_state(kind):
                 generation.result()
         held = len(chats["c"]) - 1
         assert extend("c", [1, 2]) == held
+
+
+@pytest.mark.parametrize("kind", ["mamba", "lfm2", "qwen35"])
+def test_an_interrupted_step_leaves_no_state_for_a_new_sequence_to_inherit(kind):
+    """Sequence 2's place is empty, and lies among those that the step was to move and to zero."""
+
+    with lb.Model(tiny_path(kind)) as model, model.context(n_ctx=256, n_seq=3, threads=1) as ctx:
+        interposer = Interposer(ctx._runner)
+
+        def decode(*seqs):
+            batch = lb.Batch()
+            for seq in seqs:
+                batch.add(P[seq : seq + 20], seq=seq)
+            ctx.decode(batch)
+
+        for seq in (0, 2, 1):
+            decode(seq)
+        ctx.memory.remove(2)
+        interposer.after(1, ctx._runner.stop.set)  # as Ctrl-C does
+        with pytest.raises(Stopped):
+            decode(0, 1)
+        ctx.memory.clear()
+        for seq in range(3):
+            decode(seq)
+            [expected] = fresh_logprobs(model, P[seq : seq + 20], [0])
+            assert log_softmax(ctx.logits()) == pytest.approx(expected, abs=TOLERANCE)
 
 
 @pytest.mark.parametrize("kind", MEMORY_KINDS)
