@@ -73,6 +73,7 @@ def test_soak(tmp_path, caplog):
     checkpoints.make(tmp_path)
     path, outcomes = lb.convert(tmp_path, tmp_path / "m.gguf"), Counter()
     options = {"n_ctx": 512, "max_parallel": 6, "threads": 1, "chat_template": TEMPLATE}
+    options["cache_ram"] = 1 << 20  # so that it is full before the first measurement
     with (
         lb.Engine(path, speculate="ngram", **options) as here,
         lb.IsolatedEngine(path, **options) as child,
