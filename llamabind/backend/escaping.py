@@ -129,8 +129,6 @@ class Values:
 
     def _hide_in_call(self, call: dict[str, Any]) -> dict[str, Any]:
         function = call["function"]
-        if not isinstance(function["arguments"], dict):
-            return call
         arguments = {key: self._hide(value) for key, value in function["arguments"].items()}
         return call | {"function": function | {"arguments": arguments}}
 

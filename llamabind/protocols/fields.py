@@ -11,11 +11,8 @@ REQUIRED: Any = object()
 
 def _whole(value: Any) -> Any:
     """JSON has one kind of number, and a client's slider may write 40 as 40.0."""
-    return (
-        int(value)
-        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-        else value
-    )
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
 
 
 class Fields:
@@ -31,9 +28,9 @@ class Fields:
         return Problem(400, f"{self._prefix}{key[:100]} {why}.", param=self._prefix + key[:100])
 
     def take(self, key: str, kind: Any = object, default: Any = None) -> Any:
-        value = (
-            _whole(self._left.pop(key, default)) if kind is int else self._left.pop(key, default)
-        )
+        value = self._left.pop(key, default)
+        if kind is int:
+            value = _whole(value)
         if value is REQUIRED:
             raise self.refuse(key, "is required")
         if value is not default and (

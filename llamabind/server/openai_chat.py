@@ -12,10 +12,8 @@ from llamabind.server.call import Answer, Call
 
 async def chat(call: Call) -> Answer:
     messages = call.fields.take("messages", list, REQUIRED)
-    options, n = (
-        await call.convert(lambda: openai_options.of_chat(call.fields)),
-        openai_choices.count(call),
-    )
+    options = await call.convert(lambda: openai_options.of_chat(call.fields))
+    n = openai_choices.count(call)
     if openai_options.asks_for_effort(options):
         await call.note_reasoning("reasoning_effort")
     if options["template_args"]:

@@ -43,9 +43,7 @@ class Kinds:
     rules: Mapping[str, "Rule"]
     default: str | None = None
     unknown: "Rule" = NotApplied()
-    takes_untyped: bool = (
-        False  # whether, with no default, such an object is for the handler to read
-    )
+    takes_untyped: bool = False  # with no default: whether the handler reads such an object
     by_stem: bool = False  # whether a type may end in a date, which names its version
 
     def rule_for(self, kind: str) -> "Rule | None":
