@@ -6,6 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import llamabind as lb
+from llamabind.capi import _loader
+from tests.gpu import stand_in
 from tests.support import SMOL, rewrite_gguf, tiny_path
 
 settings.register_profile(
@@ -62,3 +64,24 @@ def shallow(quick, tmp_path_factory):
     rewrite_gguf(quick.path, path, {"llama.block_count": 1}, later)
     with lb.Model(path, device="cpu") as model:
         yield model
+
+
+@pytest.fixture(scope="session")
+def built_stand_in(tmp_path_factory):
+    if sys.platform != "linux":
+        pytest.skip("needs Linux")
+    return stand_in.build(tmp_path_factory.mktemp("stand-in"))
+
+
+@pytest.fixture
+def gpu(built_stand_in, monkeypatch):
+    """Makes the stand-in the GPU of this process and of those that it starts."""
+    _loader.load()
+    built_stand_in.reset()
+    monkeypatch.setenv("LLAMABIND_LIB_DIR", str(built_stand_in.folder))
+    monkeypatch.setenv("STAND_IN_CONTROLS", str(built_stand_in.file))
+    others = [a for a in _loader.attempts if a.backend not in _loader.GPU_BACKENDS]
+    monkeypatch.setattr(_loader, "attempts", others)
+    monkeypatch.setattr(_loader, "_gpu_starters", {})
+    monkeypatch.setattr(_loader, "_gpus_are_registered", True)  # it would stay in ggml's list
+    return built_stand_in

@@ -1,6 +1,7 @@
 """Names and helpers that the tests share."""
 
 import functools
+import io
 import itertools
 import json
 import os
@@ -17,6 +18,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from PIL import Image
 
 import llamabind as lb
 from llamabind.engine.frontend import dispatcher_of
@@ -29,6 +31,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # One of each kind of memory: plain, sliding-window, recurrent, and two hybrids.
 MEMORY_KINDS = ["llama", "gemma2", "mamba", "lfm2", "qwen35"]
 TOLERANCE = 0.005  # for a tiny model's log-probabilities, however they were batched
+PLAIN_TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}"
 # A shell makes its background jobs ignore SIGINT, and Python would inherit that.
 _PRELUDE = """\
 import os, signal, sys, time, threading
@@ -279,3 +282,10 @@ def random_projector(path, n_embd, width=32):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def picture(shade=0):
+    """A part of a message, with a small image of one colour."""
+    file = io.BytesIO()
+    Image.new("RGB", (96, 96), (shade, 90, 200)).save(file, "PNG")
+    return {"type": "image", "image": file.getvalue()}

@@ -1,35 +1,27 @@
-"""Placement on a device with little room. An RPC worker stands in for the GPU."""
+"""Placement on a device with little room. The stand-in is the GPU."""
 
 import logging
 
 import pytest
 
 import llamabind as lb
-from llamabind.backend import offload
 from llamabind.backend.runner import Runner
 from llamabind.capi._library import lib
 from llamabind.engine.schedule.scheduler import CPU_STEPS
 from llamabind.runtime import devices
 from tests.engine.schedule.test_cache import error_of
 from tests.engine.speculation.test_heads import counting_model
-from tests.support import TOLERANCE, random_projector, rpc_workers, run_python, tiny_path, worker_of
+from tests.gpu.stand_in import GPU
+from tests.support import (
+    TOLERANCE,
+    random_projector,
+    rpc_workers,
+    run_python,
+    tiny_path,
+    worker_of,
+)
 
-GPU = "cuda:0"
 LLAMA = tiny_path("llama")
-
-
-@pytest.fixture(scope="module")
-def handle():
-    with rpc_workers(1) as workers:
-        yield devices.remote(list(workers))["rpc:0"]
-
-
-@pytest.fixture
-def leave(handle, monkeypatch):
-    """Makes the worker the machine's GPU. Call it with the bytes that the GPU has room for."""
-    monkeypatch.setattr(devices, "select", lambda name: {} if name == "cpu" else {GPU: handle})
-    free = devices.describe(GPU, handle).memory_free
-    return lambda room: monkeypatch.setattr(offload, "MARGIN", free - int(room))
 
 
 def need(path, **options):
@@ -41,8 +33,8 @@ def layers(path, **options):
         return llm.model.layer_devices
 
 
-def test_layers_move_to_ram_for_a_long_context_and_one_line_says_so(leave, caplog, tiny):
-    leave(need(LLAMA, n_ctx=65536) * 0.9)
+def test_layers_move_to_ram_for_a_long_context_and_one_line_says_so(gpu, caplog, tiny):
+    gpu.leave(need(LLAMA, n_ctx=65536) * 0.9)
     assert layers(LLAMA, n_ctx=8192) == (GPU, GPU)
     assert layers(LLAMA, n_ctx=65536, kv_type="q4_0") == (GPU, GPU)
     assert not [record for record in caplog.records if record.name == "llamabind"]
@@ -57,37 +49,37 @@ def test_layers_move_to_ram_for_a_long_context_and_one_line_says_so(leave, caplo
     assert "65536 tokens, so 1 of its 2 layers" in record.message
 
 
-def test_a_recurrent_model_is_planned_with_its_sequences(leave):
+def test_a_recurrent_model_is_planned_with_its_sequences(gpu):
     path = tiny_path("mamba")
-    leave((need(path, n_ctx=512, n_seq=9) + need(path, n_ctx=512, n_seq=256)) / 2)
+    gpu.leave((need(path, n_ctx=512, n_seq=9) + need(path, n_ctx=512, n_seq=256)) / 2)
     assert "cpu" not in layers(path, n_ctx=512)
     assert "cpu" in layers(path, n_ctx=512, max_parallel=250)
 
 
-def test_room_is_left_for_a_draft_model(leave):
-    leave(need(LLAMA, n_ctx=65536) * 1.7)
+def test_room_is_left_for_a_draft_model(gpu):
+    gpu.leave(need(LLAMA, n_ctx=65536) * 1.7)
     assert layers(LLAMA, n_ctx=65536) == (GPU, GPU)
     with lb.Engine(LLAMA, n_ctx=65536, threads=1, speculate=LLAMA) as llm:
         assert "cpu" in llm.model.layer_devices
         assert worker_of(llm).speculator._drafter._runner.weights.layer_devices() == (GPU, GPU)
 
 
-def test_room_is_left_for_prediction_heads(leave, tmp_path):
+def test_room_is_left_for_prediction_heads(gpu, tmp_path):
     headless = tiny_path("glm4moe", "moe")
     path = counting_model(headless, tmp_path / "m.gguf")
-    leave(need(headless, n_ctx=65536) * 1.2)
+    gpu.leave(need(headless, n_ctx=65536) * 1.2)
     assert "cpu" not in layers(path, n_ctx=65536, mtp=True)
     assert "cpu" in layers(path, n_ctx=65536, speculate="mtp")
 
 
-def test_room_is_left_for_a_projector(leave, tiny, tmp_path):
+def test_room_is_left_for_a_projector(gpu, tiny, tmp_path):
     projector = random_projector(tmp_path / "p", tiny.metadata["llama.embedding_length"], 1024)
-    leave(need(LLAMA, n_ctx=2048, n_seq=48) + projector.stat().st_size / 2)
+    gpu.leave(need(LLAMA, n_ctx=2048, n_seq=48) + projector.stat().st_size / 2)
     assert layers(LLAMA, n_ctx=2048) == (GPU, GPU)
     assert "cpu" in layers(LLAMA, n_ctx=2048, projector=projector)
 
 
-def test_only_a_model_that_computes_on_the_cpu_takes_turns(leave):
+def test_only_a_model_that_computes_on_the_cpu_takes_turns(gpu):
     for options, expected in [
         ({}, False),
         ({"gpu_layers": 2}, True),
@@ -98,7 +90,7 @@ def test_only_a_model_that_computes_on_the_cpu_takes_turns(leave):
             assert ("cpu" in model.layer_devices) is ("gpu_layers" in options)
 
 
-def test_steps_follow_the_device_and_a_gpu_is_warmed_up(leave, monkeypatch):
+def test_steps_follow_the_device_and_a_gpu_is_warmed_up(gpu, monkeypatch):
     sizes, step = [], Runner.step
 
     def record(self, spans):
@@ -121,7 +113,7 @@ def test_steps_follow_the_device_and_a_gpu_is_warmed_up(leave, monkeypatch):
     assert steps(device="cpu", n_batch=32) == ([], 32)
 
 
-def test_what_a_device_lacks_is_an_error(leave):
+def test_what_a_device_lacks_is_an_error(gpu):
     with pytest.raises(lb.InvalidInputError, match="splits by 'row'"):
         lb.Model(LLAMA, split_mode="row")
     assert lib.lb_device_can_cache(devices.cpu(), lib.GGML_TYPE_Q8_0)

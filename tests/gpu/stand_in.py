@@ -1,0 +1,73 @@
+"""A GPU for machines that have none: stand_in.cpp, as the `cuda` module of a library folder."""
+
+import ctypes
+import enum
+import mmap
+import subprocess
+from pathlib import Path
+
+from llamabind.backend.offload import MARGIN
+from llamabind.capi import _loader
+from tests.support import UPSTREAM
+
+GPU = "cuda:0"
+
+
+class Fault(enum.IntEnum):
+    NONE = 0
+    NO_DEVICE = 1
+    BUSY = 2
+    ALLOCATION = 3
+    ABORT = 4
+    AT_SYNCHRONIZATION = 5
+
+
+class Controls(ctypes.Structure):
+    """The module's `controls`, with the `folder` that holds it and the `file` that they lie in."""
+
+    _fields_ = [
+        (name, ctypes.c_int64)
+        for name in (
+            *("memory", "fault", "spared", "smallest_head"),
+            *("copies_to_host", "bytes_to_host", "synchronizations"),
+        )
+    ]
+
+    def reset(self):
+        ctypes.memset(ctypes.addressof(self), 0, ctypes.sizeof(self))
+        self.memory = 4 << 30
+
+    def leave(self, room):
+        """Give it this many bytes beyond the margin that placement keeps."""
+        self.memory = MARGIN + int(room)
+
+    def fail(self, fault, after=0):
+        self.spared, self.fault = after, fault
+
+    def cost_of(self, work):
+        """The copies to the host, their bytes and the synchronizations."""
+        self.copies_to_host = self.bytes_to_host = self.synchronizations = 0
+        work()
+        return self.copies_to_host, self.bytes_to_host, self.synchronizations
+
+
+def build(folder):
+    """Fill a folder with links to our libraries, the module, and a driver that does nothing."""
+    ours = _loader.folder()
+    for path in ours.iterdir():
+        if not path.name.startswith(("libggml-cuda", "libggml-vulkan")):
+            (folder / path.name).symlink_to(path)
+    compiler = ["c++", "-shared", "-fPIC", "-std=c++17"]
+    module = [Path(__file__).with_suffix(".cpp"), "-o", folder / "libggml-cuda.so"]
+    module += [f"-I{ours / 'include'}", f"-I{UPSTREAM / 'ggml/src'}", f"-L{ours}"]
+    driver = ["-xc++", "/dev/null", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1"]
+    libraries = ["-lllamabind-ggml", "-lllamabind-ggml-base", "-Wl,--no-as-needed,-rpath,$ORIGIN"]
+    subprocess.run([*compiler, *driver], check=True)
+    subprocess.run([*compiler, *module, *libraries, folder / "libcuda.so.1"], check=True)
+
+    file = folder / "controls"
+    file.write_bytes(bytes(ctypes.sizeof(Controls)))
+    with file.open("r+b") as opened:
+        controls = Controls.from_buffer(mmap.mmap(opened.fileno(), 0))
+    controls.folder, controls.file = folder, file
+    return controls
