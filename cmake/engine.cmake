@@ -23,6 +23,8 @@ if(MSVC)
   string(REPLACE "/EHsc" "/EHs" CMAKE_CXX_FLAGS "${CMAKE_CXX_FLAGS}")
   # Or a mutex crashes where the process has loaded an older msvcp140.dll, as many wheels do.
   add_compile_definitions(_DISABLE_CONSTEXPR_MUTEX_CONSTRUCTOR)
+  # Visual Studio's generator, which pip takes by default, would compile one file at a time.
+  list(APPEND CMAKE_VS_GLOBALS UseMultiToolTask=true EnforceProcessCountAcrossBuilds=true)
 endif()
 
 set(GGML_BACKEND_DL ON)
@@ -54,6 +56,9 @@ endif()
 
 add_subdirectory("${LLAMA_DIR}" llama.cpp EXCLUDE_FROM_ALL)
 choose_cpu_variants()
+if(GGML_CUDA)
+  target_include_directories(ggml-cuda SYSTEM PRIVATE "${CUBLAS_INCLUDE_DIR}" "${NVML_INCLUDE_DIR}")
+endif()
 
 if(MINGW)  # its older headers have only the process's form of this structure, which is the same
   include(CheckSymbolExists)

@@ -55,7 +55,8 @@ if(LLAMABIND_BACKEND STREQUAL "cuda")
   set(cuda "${CUDAToolkit_VERSION_MAJOR}.${CUDAToolkit_VERSION_MINOR}")
 endif()
 file(CONFIGURE OUTPUT "${LLAMABIND_LIB_DIR}/build.json" @ONLY CONTENT
-  [[{"pin": "@LLAMA_PIN@", "backend": "@LLAMABIND_BACKEND@", "cuda": "@cuda@", "headers": "@headers@"}
+  [[{"pin": "@LLAMA_PIN@", "backend": "@LLAMABIND_BACKEND@", "headers": "@headers@",
+ "cuda": "@cuda@", "cuda_architectures": "@CMAKE_CUDA_ARCHITECTURES@", "toolkit": "@LLAMABIND_TOOLKIT_DIRS@"}
 ]])
 
 set(notices "${LLAMABIND_LIB_DIR}/licenses")

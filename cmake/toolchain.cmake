@@ -38,20 +38,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "MSVC" AND CMAKE_CXX_COMPILER_ARCHITECTURE_ID 
 endif()
 
 if(LLAMABIND_BACKEND STREQUAL "cuda")
-  find_package(CUDAToolkit QUIET)
-  find_path(NVML_INCLUDE_DIR nvml.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
-  if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
-    message(FATAL_ERROR "The cuda backend needs the CUDA Toolkit, and nvcc was not found. "
-      "Install NVIDIA's cuda-toolkit package, then put nvcc on PATH or set CUDAToolkit_ROOT.")
-  elseif(NOT TARGET CUDA::cublas)
-    message(FATAL_ERROR "The CUDA Toolkit at ${CUDAToolkit_BIN_DIR} has no cuBLAS. "
-      "Install NVIDIA's libcublas-dev package of the same version.")
-  elseif(NOT NVML_INCLUDE_DIR)
-    message(FATAL_ERROR "The CUDA Toolkit at ${CUDAToolkit_BIN_DIR} has no nvml.h. "
-      "Install NVIDIA's cuda-nvml-dev package of the same version.")
-  elseif(NOT TARGET CUDA::cuda_driver)
-    set(GGML_CUDA_NO_VMM ON)  # the one feature that links the driver, whose stub some toolkits lack
-  endif()
+  include("${CMAKE_CURRENT_LIST_DIR}/cuda.cmake")
 elseif(LLAMABIND_BACKEND STREQUAL "vulkan")
   find_package(Vulkan QUIET)
   find_package(SPIRV-Headers CONFIG QUIET)

@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,12 +27,14 @@ def find_modules(folder: Path) -> dict[str, list[Path]]:
     return modules
 
 
-def start_best(backend: str, paths: list[Path], mode: int, ffi: Any, shim: Any) -> list[Attempt]:
+def start_best(
+    backend: str, paths: list[Path], mode: int, ffi: Any, shim: Any, toolkit: Sequence[Path] = ()
+) -> list[Attempt]:
     """Python opens the files: ggml would read a path in Windows' code page, and not as UTF-8."""
     attempts, modules, scores = [], {}, {}
     for path in paths:
         try:
-            module = modules[path] = _open(path, mode)
+            module = modules[path] = _open(path, mode, toolkit)
         except OSError as error:
             attempts.append(Attempt(backend, path, str(error)))
             continue
@@ -61,14 +64,14 @@ def missing_library(problem: str) -> str | None:
     return match[1] if match else None
 
 
-def _open(path: Path, mode: int) -> ctypes.CDLL:
-    """Load a module, with NVIDIA's libraries from pip's packages if the system lacks them."""
-    wheels = [Path(entry, "nvidia") for entry in sys.path if os.path.isabs(entry)]
+def _open(path: Path, mode: int, toolkit: Sequence[Path]) -> ctypes.CDLL:
+    """Load a module. NVIDIA's libraries that the system lacks come from the folders of the toolkit
+    that built it, or else from pip's packages."""
+    packages = [Path(entry, "nvidia") for entry in sys.path if os.path.isabs(entry)]
     if sys.platform == "win32" and "cuda" in path.name:
-        toolkit = [Path(root) for root in [os.environ.get("CUDA_PATH")] if root]
-        for folder in {
-            dll.parent for root in wheels + toolkit for dll in root.rglob("cu*64_*.dll")
-        }:
+        current = [Path(root) for root in [os.environ.get("CUDA_PATH")] if root]
+        roots = [*toolkit, *packages, *current]
+        for folder in {dll.parent for root in roots for dll in root.rglob("cu*64_*.dll")}:
             os.add_dll_directory(str(folder))
     tried = set()
     while True:
@@ -76,8 +79,9 @@ def _open(path: Path, mode: int) -> ctypes.CDLL:
             return ctypes.CDLL(str(path), mode)
         except OSError as error:
             name = missing_library(str(error))
-            found = [file for root in wheels for file in root.glob(f"*/lib/{name}")]
+            folders = [*toolkit, *(folder for root in packages for folder in root.glob("*/lib"))]
+            found = [folder / name for folder in folders if name and (folder / name).exists()]
             if not found or name in tried:
                 raise
             tried.add(name)
-            _open(found[0], mode)  # once loaded, it is found by name
+            _open(found[0], mode, toolkit)  # once loaded, it is found by name

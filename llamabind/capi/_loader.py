@@ -73,7 +73,8 @@ def start_gpu(backend: str) -> Any:
     with _lock:
         if backend not in _gpu_starters:
             paths = find_modules(folder()).get(backend, [])
-            attempts.extend(start_best(backend, paths, _mode, ffi, _libraries[_SHIM]))
+            toolkit = [Path(entry) for entry in build_info().get("toolkit", "").split(";") if entry]
+            attempts.extend(start_best(backend, paths, _mode, ffi, _libraries[_SHIM], toolkit))
             _gpu_starters[backend] = os.getpid()
         registry = next((a.registry for a in attempts if a.backend == backend and a.registry), None)
     forked = _gpu_starters[backend] != os.getpid()

@@ -75,13 +75,22 @@ def why_missing(backend: str) -> str:
             "there is no NVIDIA driver. Install it; in a container, pass the GPU in (--gpus all)."
         )
     if missing:
-        fix = {"cuda": "the CUDA Toolkit, or `pip install nvidia-cuda-runtime nvidia-cublas`"}
-        return f"the library {missing} is missing. Install {fix.get(backend, 'the Vulkan loader (libvulkan1)')}."
+        fix = _cuda_libraries() if backend == "cuda" else "the Vulkan loader (libvulkan1)"
+        return f"the library {missing} is missing. Install {fix}."
     hider = {"cuda": "CUDA_VISIBLE_DEVICES", "vulkan": "GGML_VK_VISIBLE_DEVICES"}.get(backend)
     advice = (
         f" Check that the GPU's driver is installed and recent, and check {hider}." if hider else ""
     )
     return f"{attempt.problem or 'it found no device'}.{advice}"
+
+
+def _cuda_libraries() -> str:
+    """Those of the major version that built the backend, since no other will load."""
+    major = _loader.build_info().get("cuda", "").partition(".")[0]
+    names = [f"nvidia-{name}" for name in ("cuda-runtime", "cublas")]
+    # NVIDIA dropped the suffix with version 13.
+    packages = [f"{name}-cu12" if major == "12" else f'"{name}=={major}.*"' for name in names]
+    return f"the CUDA {major} Toolkit, or run `pip install {' '.join(packages)}`"
 
 
 def _has_nvidia_driver() -> bool:
