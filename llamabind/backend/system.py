@@ -38,6 +38,12 @@ def kernels() -> str:
     return str(in_use().decode())
 
 
+def available_kernels() -> list[str]:
+    """The values of LLAMABIND_KERNELS that mean something for this CPU and build."""
+    has_ours = hasattr(ctypes.CDLL(str(_cpu_module())), "lb_kernels_in_use")
+    return ["avx2", "upstream"] if has_ours else ["upstream"]
+
+
 def _cpu_module() -> Path:
     _loader.load()
     return next(a.path for a in _loader.attempts if a.backend == "cpu" and not a.problem)

@@ -9,7 +9,18 @@ from typing import Any
 import click
 
 import llamabind as lb
-from llamabind.cli import batch, chat, complete, convert, doctor, inspect, rpc_worker, serve, stored
+from llamabind.cli import (
+    batch,
+    bench,
+    chat,
+    complete,
+    convert,
+    doctor,
+    inspect,
+    rpc_worker,
+    serve,
+    stored,
+)
 from llamabind.cli.shared import spell_out_flags
 
 
@@ -56,7 +67,7 @@ def main(verbose: bool) -> None:
     click.get_current_context().call_on_close(lambda: logger.removeHandler(handler))
 
 
-for _module in (batch, chat, complete, convert, doctor, inspect, rpc_worker, serve):
+for _module in (batch, bench, chat, complete, convert, doctor, inspect, rpc_worker, serve):
     main.add_command(_module.command)
 for _command in (stored.pull, stored.list_, stored.remove):
     main.add_command(_command)

@@ -67,7 +67,7 @@ model_options = _combine(
     click.option("--n-ctx", type=int, help="Tokens of context."),
     click.option("--threads", type=int, help="CPU threads."),
 )
-engine_options = _combine(
+placement_options = _combine(
     model_options,
     click.option(
         "--gpu-layers", type=int, help="Layers on the GPU; -1 is all. By default, as many as fit."
@@ -79,6 +79,9 @@ engine_options = _combine(
         callback=_cpu_experts,
         help="Keep mixture-of-experts weights in RAM: all, or those of this many layers.",
     ),
+)
+engine_options = _combine(
+    placement_options,
     click.option("--speculate", help="ngram, mtp, or a smaller model to draft with."),
     click.option("--max-parallel", type=int, help="Requests that run at once."),
     click.option(
