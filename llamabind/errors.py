@@ -41,7 +41,7 @@ class ModelLoadError(Error):
 
 
 class BackendError(Error):
-    """The native libraries, a device or enough memory could not be had."""
+    """The native libraries did not load, a device is missing or failed, or memory ran out."""
 
 
 class OverloadedError(Error):

@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <exception>
 #include <mutex>
+#include <regex>
 #include <thread>
 #include <vector>
 
@@ -16,6 +17,12 @@ std::string without_folder(const std::string & message) {
     return slash == std::string::npos ? message : message.substr(slash + 1);
 }
 
+// Each backend has a folder of its own, such as ggml-cuda.
+bool is_in_gpu_backend(const std::string & message) {
+    static const std::regex folder(R"(ggml-(cuda|metal|vulkan)[/\\][^/\\]*:\d+$)");
+    return std::regex_search(message.substr(0, message.find(": ")), folder);
+}
+
 } // namespace
 
 namespace lb {
@@ -27,6 +34,10 @@ assertions_throw::~assertions_throw() { open_scopes--; }
 void on_assertion(const char * message) {
     // A second exception, from a destructor, would end the process without this message.
     if (open_scopes > 0 && std::uncaught_exceptions() == 0) {
+        if (is_in_gpu_backend(message)) {
+            blame_device();
+            throw failure(LB_DEVICE, without_folder(message));
+        }
         throw failure(LB_INVALID, "llama.cpp cannot use these values (" + without_folder(message) + ")");
     }
     fprintf(stderr, "llama.cpp aborted: %s\n", message);

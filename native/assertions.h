@@ -5,7 +5,8 @@
 
 namespace lb {
 
-// While one of these lives, a failed ggml assertion on its thread throws lb::failure(LB_INVALID).
+// While one of these lives, a failed ggml assertion on its thread throws lb::failure: LB_DEVICE if it
+// lies in a GPU's backend, else LB_INVALID.
 // Never hold one around computing: the other threads of the pool would wait for this one for good.
 class assertions_throw {
   public:

@@ -13,6 +13,7 @@ namespace {
 
 thread_local std::string last_reason;
 thread_local lb_status   last_status = LB_OK;
+thread_local bool        device_failed;
 
 struct stack_job {
     const std::function<void()> & body;
@@ -56,8 +57,11 @@ std::string & logged_errors() {
     return errors;
 }
 
+void blame_device() { device_failed = true; }
+
 void begin_call() {
-    last_status = LB_OK;
+    last_status   = LB_OK;
+    device_failed = false;
     logged_errors().clear();
 }
 
@@ -80,7 +84,7 @@ lb_status record_exception(lb_status status) {
         status      = LB_FAILED; // upstream's parsers report it as an error in their input
         last_reason = "out of memory";
     }
-    return last_status = status;
+    return last_status = device_failed ? LB_DEVICE : status;
 }
 
 void on_stack(size_t bytes, const std::function<void()> & body) {

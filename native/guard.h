@@ -18,6 +18,9 @@ struct failure : std::runtime_error {
 // The errors logged on this thread during the current call. Often the only reason there is.
 std::string & logged_errors();
 
+// Gives the current call LB_DEVICE if it fails, since llama.cpp catches what we throw, and returns NULL.
+void blame_device();
+
 void begin_call();
 // Records the exception being handled. One that is not an lb::failure gets `status`.
 lb_status record_exception(lb_status status);

@@ -28,6 +28,7 @@ enum lb_status {
     LB_FULL       = -3, // no room in the KV cache; nothing was added
     LB_ABORTED    = -4, // the caller's stop flag was set
     LB_NOT_FINITE = -5, // the step ran whole and gave NaN or infinities, which are gone from the cache
+    LB_DEVICE     = -6, // a GPU or its driver failed
 };
 
 // A list of byte strings, each behind its uint32 length. Valid until this thread's next list.
@@ -76,6 +77,8 @@ LB_API int32_t lb_measure(const char ** paths, size_t n_paths, const struct llam
 LB_API int32_t lb_fit(const char ** paths, size_t n_paths, struct llama_model_params * model,
                       struct llama_context_params context, size_t * margins, float * tensor_split,
                       struct llama_model_tensor_buft_override * overrides);
+// CUDA makes its context here, which fails on a card that is taken or full.
+LB_API int32_t lb_device_memory(ggml_backend_dev_t device, size_t * free, size_t * total);
 // Whether a device can write keys and values of this type into a cache.
 LB_API bool lb_device_can_cache(ggml_backend_dev_t device, enum ggml_type type);
 // The name of the device that holds each layer, empty for RAM.

@@ -33,6 +33,11 @@ int32_t lb_fit(const char ** paths, size_t n_paths, llama_model_params * model, 
     });
 }
 
+int32_t lb_device_memory(ggml_backend_dev_t device, size_t * free, size_t * total) {
+    const lb::assertions_throw scope;
+    return lb::guard([&] { ggml_backend_dev_memory(device, free, total); });
+}
+
 bool lb_device_can_cache(ggml_backend_dev_t device, ggml_type type) {
     constexpr int64_t      width = 256; // a whole number of blocks of every type
     const ggml_context_ptr graph(ggml_init({4 * ggml_tensor_overhead(), nullptr, /* no_alloc */ true}));

@@ -26,7 +26,12 @@ void check_vocabulary(const gguf_context * gguf) {
 } // namespace
 
 ggml_backend_reg_t lb_backend_start(ggml_backend_reg_t (*init)(void)) {
-    return lb::guard_new([&] { return init(); });
+    const lb::assertions_throw scope;
+    return lb::guard_new([&] {
+        const ggml_backend_reg_t registry = init();
+        // CUDA says only in the log why it has no device.
+        return registry && !ggml_backend_reg_dev_count(registry) && !lb::logged_errors().empty() ? nullptr : registry;
+    });
 }
 
 gguf_context * lb_gguf_open(const char * path) {

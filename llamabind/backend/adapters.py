@@ -59,7 +59,9 @@ class Adapters:
             self.ids[name] = f"{fingerprint([header])}/{header.metadata.get('adapter.lora.alpha')}"
             raw = self.raw[self.ids[name]] = lib.lb_adapter_load(model, os.fsencode(header.path))
             if not raw:
-                raise ModelLoadError(f"Could not load the adapter {header.path}: {native.reason()}")
+                doing, reason = f"load the adapter {header.path}", native.reason()
+                native.refuse_machine_fault(doing, reason)
+                raise ModelLoadError(f"Could not {doing}: {reason}")
 
     def blend(self, choice: AdapterChoice) -> Blend:
         totals: dict[str, float] = {}

@@ -40,6 +40,7 @@ def measure(headers: Sequence[Header], placement: Placement, params: Any) -> dic
     status = lib.lb_measure(paths, len(paths), placement.params, params, packed)
     if status != lib.LB_OK:
         reason = native.reason()
+        native.refuse_machine_fault("plan a context", reason)
         if status != lib.LB_INVALID:
             raise NativeError(f"Could not plan a context: {reason}")
         raise fault_of_file(headers, placement, reason) or InvalidInputError(

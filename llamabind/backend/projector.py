@@ -81,6 +81,8 @@ class Projector:
             name += f" in {limit} tokens"
         raw = lib.lb_projector_new(os.fsencode(header.path), self._model, params)
         if not raw:
-            raise ModelLoadError(f"Could not load the projector {header.path}: {native.reason()}")
+            doing, reason = f"load the projector {header.path}", native.reason()
+            native.refuse_machine_fault(doing, reason)
+            raise ModelLoadError(f"Could not {doing}: {reason}")
         self._life.on_free.append(lambda: lib.mtmd_free(raw))
         return Encoder(raw, name)

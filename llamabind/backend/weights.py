@@ -100,6 +100,7 @@ class Weights:
                 native.sync_logs()
                 return raw
             reason = native.reason()
+            native.refuse_machine_fault(f"load {self.headers[0].path}", reason)
             architecture = self.metadata.get("general.architecture")
             if "unknown model architecture" in reason:
                 reason = (
@@ -179,6 +180,7 @@ class Weights:
     def context_error(self) -> Error:
         """Why this thread's `lb_context_new` failed: the machine, the file or the options."""
         status, reason = lib.lb_error_status(), native.reason()
+        native.refuse_machine_fault("create a context", reason)
         if status == lib.LB_FAILED:
             return BackendError(f"Could not create a context: {reason}")
         if error := fault_of_file(self.headers, self.placement, reason):

@@ -25,15 +25,17 @@ def command() -> None:
     build = system.build()
     write(f"llama.cpp  {build.pin}\n")
     write(f"libraries  {build.folder}\n")
-    found = lb.devices()
     write(f"CPU        {system.describe_cpu()}\n")
     write(f"kernels    {_KERNELS[system.kernels()]}\n")
     write(f"threads    {host.default_threads()}\n\n")
     for backend in ("cpu", *devices.GPU_BACKENDS):
-        mine = [device for device in found if device.backend == backend]
-        write(
-            f"{backend:<10} {'loaded' if mine else 'not available: ' + devices.why_missing(backend)}\n"
-        )
-        for device in mine:
-            memory = f"{device.memory_free >> 20:,} of {device.memory_total >> 20:,} MiB free"
-            write(f"{'':<10} {device.name}: {device.description}, {memory}\n")
+        handles = devices.handles(backend)
+        state = "loaded" if handles else f"not available: {devices.why_missing(backend)}"
+        write(f"{backend:<10} {state}\n")
+        for name, handle in handles.items():
+            try:
+                device = devices.describe(name, handle)
+                memory = f"{device.memory_free >> 20:,} of {device.memory_total >> 20:,} MiB free"
+                write(f"{'':<10} {name}: {device.description}, {memory}\n")
+            except lb.BackendError as error:
+                write(f"{'':<10} {error}\n")

@@ -46,18 +46,25 @@ def _gpus(backends: Sequence[str]) -> dict[str, Any]:
     return found
 
 
+def handles(backend: str) -> dict[str, Any]:
+    return {"cpu": cpu()} if backend == "cpu" else _gpus([backend])
+
+
 def describe(name: str, handle: Any) -> Device:
     """Asking a CUDA device for its free memory takes some of it, until the process ends."""
     free, total = ffi.new("size_t *"), ffi.new("size_t *")
-    lib.ggml_backend_dev_memory(handle, free, total)
+    if lib.lb_device_memory(handle, free, total) != lib.LB_OK:
+        why = native.reason()
+        native.refuse_machine_fault(f"use {name}", why)
+        raise BackendError(f"Could not use {name}: {why}")
     description = native.text(lib.ggml_backend_dev_description(handle)).strip()
     return Device(name, name.partition(":")[0], total[0], free[0], description)
 
 
 def devices() -> list[Device]:
     """Every device that this installation can use on this machine. It starts the GPUs' drivers."""
-    handles = {"cpu": cpu(), **_gpus(GPU_BACKENDS)}
-    return [describe(name, handle) for name, handle in handles.items()]
+    backends = ("cpu", *GPU_BACKENDS)
+    return [describe(*device) for backend in backends for device in handles(backend).items()]
 
 
 def why_missing(backend: str) -> str:

@@ -5,19 +5,23 @@ import contextlib
 import functools
 import logging
 import queue
+import re
 import struct
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from llamabind.capi._library import ffi, lib
-from llamabind.errors import InvalidInputError, NativeError
+from llamabind.errors import BackendError, InvalidInputError, NativeError
 
 T = TypeVar("T")
 
 logging.getLogger("llamabind").addHandler(logging.NullHandler())
 _logger = logging.getLogger("llamabind.native")
 _LEVELS = {1: logging.DEBUG, 2: logging.INFO, 3: logging.WARNING, 4: logging.ERROR}
+# llama.cpp tells these two apart from bad input only in its log.
+_OUT_OF_MEMORY = re.compile(r"(failed|unable) to allocate")
+_NO_BACKEND = re.compile(r"failed to initialize \S+ backend")
 
 
 @functools.cache
@@ -60,6 +64,23 @@ def reason() -> str:
     lines = text(lib.lb_error()).splitlines()
     sync_logs()
     return "; ".join(dict.fromkeys(filter(None, map(str.strip, lines)))) or "no reason was given"
+
+
+def is_out_of_memory(why: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(why))
+
+
+def refuse_machine_fault(doing: str, why: str) -> None:
+    """Raise `BackendError` if this thread's last shim call failed for a GPU or for memory."""
+    if lib.lb_error_status() == lib.LB_DEVICE or _NO_BACKEND.search(why):
+        raise BackendError(
+            f"Could not {doing}: the GPU failed: {why}. "
+            "See whether another process holds or fills it, or pass device='cpu'."
+        )
+    if is_out_of_memory(why):
+        raise BackendError(
+            f"Could not {doing}: out of memory: {why}. Free some, or lower n_ctx or gpu_layers."
+        )
 
 
 def check(status: int, doing: str) -> None:
