@@ -40,7 +40,8 @@ void on_assertion(const char * message) {
         }
         throw failure(LB_INVALID, "llama.cpp cannot use these values (" + without_folder(message) + ")");
     }
-    fprintf(stderr, "llama.cpp aborted: %s\n", message);
+    // CUDA logs its cause first, and Python will not live to empty the queue.
+    fprintf(stderr, "%sllama.cpp aborted: %s\n", logged_errors().c_str(), message);
 }
 
 void require_threads(int count) {

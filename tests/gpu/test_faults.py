@@ -108,3 +108,10 @@ def test_a_model_stays_usable_after_its_cache_did_not_fit(gpu, tiny):
             model.context()
         with lb.Engine(model, n_ctx=256) as llm:
             assert error_of(tiny, PROMPT, ask(llm).result()) < TOLERANCE
+
+
+def test_an_abort_prints_its_cause(gpu):
+    gpu.fail(Fault.ABORT)
+    done = run_to_its_end("lb.Model(sys.argv[1]).context().decode([1]); print('went on')", LLAMA)
+    assert (done.returncode, done.stdout) == (-6, "")
+    assert "an illegal memory access" in done.stderr

@@ -38,7 +38,7 @@ class Child:
         self._pending: dict[int, Pending] = {0: self.ready}
         self._untaken: dict[int, Callable[[], None]] = {}
         self._lock = threading.Lock()
-        self._lines: deque[str] = deque(maxlen=20)
+        self._lines: deque[str] = deque(maxlen=40)  # a cause, and the stack that follows it
         self._show_progress = show_progress
         paths = [os.path.join(cwd, path) for path in sys.path if isinstance(path, str)]
         try:
