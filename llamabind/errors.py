@@ -64,6 +64,14 @@ class NativeError(Error):
     """llama.cpp failed while it was computing."""
 
 
+class OutOfMemoryError(BackendError, NativeError):
+    """A step could not allocate its buffers. A later one may."""
+
+
+class DeviceLostError(BackendError, NativeError):
+    """A GPU failed while it was computing, and its context cannot run again."""
+
+
 class AnswerError(Error):
     """The model's answer broke its schema or its format. `partial` is what it wrote."""
 

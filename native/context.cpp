@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <system_error>
 
 #include "assertions.h"
 #include "finite.h"
@@ -21,6 +22,8 @@ namespace {
 // Past this scale an adapter may overflow the cache, and the logits need not show it: rounding for
 // a quantized matrix turns NaN into 0.
 constexpr float max_trusted_scale = 8;
+
+constexpr int32_t compute_failed = -3; // a code of llama_process
 
 // llama.cpp clears a row of logits for every sequence. Linux gives zeros back for the rows that get used.
 void release_logits([[maybe_unused]] const lb_context & context) {
@@ -96,11 +99,33 @@ void lb_context::process() {
     }
     attach();
     // Only the CPU backend stops within a graph.
-    check(stop_requested(stop) ? 2 : llama_process(raw.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()));
+    compute([&] { return stop_requested(stop) ? 2 : llama_process(raw.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()); });
     pools.erase(pools.begin(), pools.end() - 1);
     if (cpus) {
         crew->end();
     }
+}
+
+void lb_context::compute(const std::function<int32_t()> & work) {
+    if (!device_error.empty()) {
+        throw lb::failure(LB_DEVICE, device_error);
+    } else if (llama_model_n_devices(llama_get_model(raw.get())) == 0) {
+        return check(work());
+    }
+    int32_t code = compute_failed;
+    try {
+        const int32_t returned = work();
+        llama_synchronize(raw.get());
+        code = returned;
+    } catch (const std::system_error & error) { // Vulkan's way
+        lb::logged_errors() += error.what();
+    }
+    // Metal's way is to log the failure when it is waited for, and to leave the last step's outputs in place.
+    if (code == compute_failed || (code == 0 && !lb::logged_errors().empty())) {
+        device_error = "\n" + lb::logged_errors();
+        throw lb::failure(LB_DEVICE, "");
+    }
+    check(code);
 }
 
 void lb_context::fail_not_finite() {

@@ -78,12 +78,17 @@ int32_t lb_media_step(lb_context * context, mtmd_context * projector, const mtmd
         // A batch has its own output, so engines can share the projector.
         const std::unique_ptr<mtmd_batch, decltype(&mtmd_batch_free)> batch(mtmd_batch_init(projector), mtmd_batch_free);
         lb_context::check(*context->stop ? 2 : 0);
-        if (mtmd_batch_add_chunk(batch.get(), chunk) != 0 || mtmd_batch_encode(batch.get()) != 0) {
-            throw lb::failure(LB_FAILED, "the projector failed");
-        }
+        context->compute([&] {
+            if (mtmd_batch_add_chunk(batch.get(), chunk) != 0 || mtmd_batch_encode(batch.get()) != 0) {
+                throw lb::failure(LB_FAILED, "the projector failed");
+            }
+            return 0;
+        });
         context->outputs.clear();
-        lb_context::check(mtmd_helper_decode_image_chunk(projector, raw, chunk, mtmd_batch_get_output_embd(batch.get(), chunk),
-                                                         pos, seq, int32_t(llama_n_batch(raw)), &pos, nullptr, nullptr));
+        context->compute([&] {
+            return mtmd_helper_decode_image_chunk(projector, raw, chunk, mtmd_batch_get_output_embd(batch.get(), chunk),
+                                                  pos, seq, int32_t(llama_n_batch(raw)), &pos, nullptr, nullptr);
+        });
         if (!lb::is_finite(raw, seq)) { // a chunk has no logits that would show it
             context->fail_not_finite();
         }

@@ -15,7 +15,7 @@ from llamabind.backend.settings import Settings
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.weights import Kind, Weights
 from llamabind.capi._library import ffi, lib
-from llamabind.errors import InvalidInputError, NativeError
+from llamabind.errors import DeviceLostError, InvalidInputError, NativeError, OutOfMemoryError
 from llamabind.runtime import host, native
 from llamabind.runtime.lifetime import Lifetime
 
@@ -226,8 +226,15 @@ class Runner:
                 "The model gave no usable logits: its values are not finite. Lower the scale of "
                 "any adapter; otherwise its weights may be damaged."
             )
+        if status == lib.LB_DEVICE:
+            raise DeviceLostError(
+                f"The GPU failed while it was computing: {native.reason()}. Load the model again; "
+                "if the GPU ran out of memory, with a lower n_ctx or gpu_layers."
+            )
         if status != lib.LB_OK:
-            raise NativeError(f"The model failed to run: {native.reason()}")
+            reason = native.reason()
+            kind = OutOfMemoryError if native.is_out_of_memory(reason) else NativeError
+            raise kind(f"The model failed to run: {reason}")
         native.sync_logs()
 
     def length(self, seq: int) -> int:

@@ -13,7 +13,7 @@ from llamabind.backend.runner import Stopped
 from llamabind.backend.settings import Settings
 from llamabind.core.loading import LoadOptions, load_for
 from llamabind.core.model import Model
-from llamabind.errors import ContextOverflowError, NativeError
+from llamabind.errors import ContextOverflowError, DeviceLostError, NativeError
 from llamabind.files.progress import bar_class
 from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Source
@@ -126,6 +126,10 @@ class Encoder(Handle):
                 return pooler.life.run(work)
             except Stopped:
                 self._life.check()
+                raise
+            except DeviceLostError:  # the next call makes a new context
+                self._pooler = None
+                pooler.life.close(wait=False)
                 raise
 
     def _pooler_for(self, size: int) -> Pooler:

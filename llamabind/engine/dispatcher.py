@@ -151,5 +151,8 @@ class OpenReplies:
     def _close(self) -> None:
         with self._lock:
             replies = self.list()
+        error = self._life.failure or ClosedError(
+            "The engine was closed before this generation ended."
+        )
         for reply in replies:
-            reply.fail(ClosedError("The engine was closed before this generation ended."))
+            reply.fail(type(error)(*error.args))  # a copy, since each gets its own `partial`

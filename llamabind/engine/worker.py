@@ -24,7 +24,7 @@ from llamabind.engine.tasks.task import Outcome, Task
 from llamabind.engine.tiers.disk import Disk
 from llamabind.engine.tiers.mover import Mover
 from llamabind.engine.tiers.ram import Ram
-from llamabind.errors import ClosedError, ContextOverflowError, NativeError
+from llamabind.errors import ClosedError, ContextOverflowError, DeviceLostError, NativeError
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import Future, refuse_deadlock, start_thread
 
@@ -115,6 +115,9 @@ class Worker:
             self._life.run(self._loop)
         except ClosedError:
             pass
+        except DeviceLostError as error:
+            self._life.failure = DeviceLostError(*error.args)  # without the frames of this thread
+            self._life.close(wait=False)
         except BaseException:
             # Closing fails every open request, where a dead thread would leave them waiting.
             logging.getLogger("llamabind").exception("The engine's worker failed")
@@ -204,6 +207,8 @@ class Worker:
             return self._run_evicting(plan, draws, drafts)
         except PoolFull:
             self._make_room(bool(drafts))
+        except DeviceLostError:
+            raise
         except (Stopped, NativeError) as error:
             if self.runner.spoils_all(error, seqs):
                 self.runner.clear()

@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 import llamabind as lb
+from llamabind.errors import DeviceLostError
 
 _ANTHROPIC_TYPES = {
     400: "invalid_request_error",
@@ -81,7 +82,7 @@ def from_error(error: BaseException, request_id: str, route: str) -> Problem:
         return Problem(429, str(error), "overloaded")
     # The rest can name paths and quote logs, which are the operator's to read.
     logging.getLogger("llamabind.server").error("Request %s failed", request_id, exc_info=error)
-    passing = isinstance(error, lb.WorkerCrashedError | lb.ClosedError)
+    passing = isinstance(error, lb.WorkerCrashedError | lb.ClosedError | DeviceLostError)
     return Problem(
         503 if passing else 500,
         f"The model failed ({type(error).__name__}). The server's log has the reason.",

@@ -21,7 +21,7 @@ from typing import Concatenate, NoReturn, ParamSpec, TypeVar
 
 from typing_extensions import Self
 
-from llamabind.errors import BusyError, ClosedError, ForkError, WrongTypeError
+from llamabind.errors import BusyError, ClosedError, Error, ForkError, WrongTypeError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -42,6 +42,7 @@ class Lifetime:
     ) -> None:
         self.what = what
         self.closed = False
+        self.failure: Error | None = None  # what made it close itself
         self.survives_fork = False
         self.may_straggle = False  # whether `close` may give up on its users, who then free it
         self.on_close: list[Callable[[], object]] = []  # ask running work to stop; may be repeated
@@ -65,6 +66,8 @@ class Lifetime:
                 f"This {self.what} was made before the process forked. Make a new one in the "
                 "child; only a Model on the CPU can be inherited."
             )
+        if self.closed and self.failure:
+            raise ClosedError(f"This {self.what} has closed itself. {self.failure}")
         if self.closed:
             raise ClosedError(f"This {self.what} is closed. Make a new one.")
 

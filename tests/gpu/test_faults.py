@@ -2,11 +2,13 @@
 
 import subprocess
 
+import httpx
 import pytest
 
 import llamabind as lb
+from llamabind.server import create_app
 from tests.engine.schedule.test_cache import error_of
-from tests.gpu.stand_in import Fault
+from tests.gpu.stand_in import GPU, Fault
 from tests.support import (
     PLAIN_TEMPLATE,
     TOLERANCE,
@@ -15,7 +17,9 @@ from tests.support import (
     random_adapter,
     random_projector,
     run_python,
+    serving,
     tiny_path,
+    until,
 )
 
 LLAMA = tiny_path("llama")
@@ -110,8 +114,108 @@ def test_a_model_stays_usable_after_its_cache_did_not_fit(gpu, tiny):
             assert error_of(tiny, PROMPT, ask(llm).result()) < TOLERANCE
 
 
+@pytest.mark.parametrize("options", [{}, {"gpu_layers": 2}, {"speculate": "ngram"}], ids=str)
+@pytest.mark.parametrize("good_steps", [0, 2])
+def test_a_failure_at_synchronization_closes_the_engine(gpu, tiny, options, good_steps):
+    with lb.Engine(LLAMA, n_ctx=512, **options) as llm:
+        ask(llm, PROMPT[::-1]).result()  # whose logits would be taken for the next request's
+        gpu.fail(Fault.AT_SYNCHRONIZATION, after=good_steps)
+        with pytest.raises(lb.BackendError, match=LOST) as failure:
+            ask(llm, max_tokens=50).result()
+        assert isinstance(failure.value, lb.NativeError)
+        partial = failure.value.partial
+        assert bool(partial.tokens) == bool(good_steps)
+        assert not good_steps or error_of(tiny, PROMPT, partial) < TOLERANCE
+        assert llm.closed
+        with pytest.raises(lb.ClosedError, match=LOST):
+            ask(llm)
+    assert lb.devices()[1].memory_free == gpu.memory
+
+
+def test_a_broken_context_stays_broken_and_a_new_one_works(gpu):
+    with lb.Model(LLAMA) as model, model.context(n_ctx=256) as ctx:
+        ctx.decode([1, 2])
+        gpu.fail(Fault.AT_SYNCHRONIZATION)
+        for _ in range(2):
+            with pytest.raises(lb.BackendError, match=LOST):
+                ctx.decode([3])
+        assert ctx.memory.tokens() == [1, 2]
+        model.context(n_ctx=256).decode([1, 2, 3])
+
+
+def test_an_embedder_gives_no_stale_vector_and_recovers(gpu):
+    with lb.Embedder(LLAMA, pooling="mean") as embedder:
+        first, _ = embedder.embed(["a cat"]), embedder.embed(["a dog"])
+        gpu.fail(Fault.AT_SYNCHRONIZATION)
+        with pytest.raises(lb.BackendError, match=LOST):
+            embedder.embed(["a cat"])
+        assert embedder.embed(["a cat"]) == pytest.approx(first)
+
+
+@pytest.mark.parametrize("good_graphs", [1, 2], ids=["the encoder", "the model"])
+def test_a_failure_in_an_image_gives_no_token(gpu, tiny, tmp_path, good_graphs):
+    projector = random_projector(tmp_path / "p", tiny.metadata["llama.embedding_length"])
+    with lb.Engine(LLAMA, n_ctx=512, projector=projector, chat_template=PLAIN_TEMPLATE) as llm:
+
+        def look(shade):
+            content = [{"type": "text", "text": "See"}, picture(shade)]
+            return llm.chat([{"role": "user", "content": content}], max_tokens=1, cache=False)
+
+        look(0).result()
+        gpu.fail(Fault.AT_SYNCHRONIZATION, after=good_graphs)
+        with pytest.raises(lb.BackendError, match=LOST) as failure:
+            look(255).result()
+        assert not failure.value.partial.tokens
+
+
+def test_nothing_from_a_broken_gpu_is_kept_on_disk(gpu, tmp_path):
+    with lb.Engine(LLAMA, n_ctx=1024, cache_dir=tmp_path) as llm:
+        gpu.fail(Fault.AT_SYNCHRONIZATION)
+        with pytest.raises(lb.BackendError):
+            ask(llm, PROMPT * 20).result()
+    assert not list(tmp_path.glob("*.prefix"))
+
+
 def test_an_abort_prints_its_cause(gpu):
     gpu.fail(Fault.ABORT)
     done = run_to_its_end("lb.Model(sys.argv[1]).context().decode([1]); print('went on')", LLAMA)
     assert (done.returncode, done.stdout) == (-6, "")
     assert "an illegal memory access" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "cause"),
+    [
+        (Fault.ABORT, lb.WorkerCrashedError, "an illegal memory access"),
+        (Fault.AT_SYNCHRONIZATION, lb.BackendError, LOST),
+    ],
+)
+def test_an_isolated_engine_names_the_cause_and_starts_again(gpu, tiny, fault, error, cause):
+    with lb.IsolatedEngine(LLAMA, n_ctx=512, device=GPU) as llm:
+        ask(llm, PROMPT[::-1]).result()
+        pid = llm.pid
+        gpu.fail(fault)
+        with pytest.raises(error, match=cause) as failure:
+            ask(llm).result()
+        assert not failure.value.partial.tokens
+        assert error_of(tiny, PROMPT, ask(llm).result()) < TOLERANCE
+        assert llm.pid != pid
+
+
+@pytest.mark.parametrize(
+    ("fault", "isolated"),
+    [(Fault.AT_SYNCHRONIZATION, False), (Fault.AT_SYNCHRONIZATION, True), (Fault.ABORT, True)],
+)
+def test_the_server_answers_503_and_loads_the_model_again(gpu, fault, isolated):
+    spec = {"source": LLAMA, "n_ctx": 512, "isolated": isolated}
+    with serving(create_app({"a": spec})) as url:
+
+        def complete():
+            body = {"model": "a", "prompt": PROMPT, "max_tokens": 3, "temperature": 0}
+            return httpx.post(f"{url}/v1/completions", json=body, timeout=60)
+
+        expected = complete().json()["choices"]
+        gpu.fail(fault)
+        assert complete().status_code == 503
+        assert complete().json()["choices"] == expected
+        until(lambda: httpx.get(f"{url}/readyz").status_code == 200)

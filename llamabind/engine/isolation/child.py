@@ -90,6 +90,9 @@ def _answer_call(send: Send, dispatcher: Dispatcher, method: str, arguments: tup
 def _serve(incoming: IO[bytes], send: Send, dispatcher: Dispatcher) -> None:
     replies: dict[int, Relay] = {}
     while message := wire.read(incoming):
+        if dispatcher.life.failure:  # the parent gives a message that was not taken to a new child
+            dispatcher.life.close()
+            return
         number, verb, *rest = message
         answer = functools.partial(send, number)
         if verb == "start":
