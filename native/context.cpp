@@ -66,7 +66,7 @@ bool is_usable(const float * row, int32_t n) {
     return row[0] < INFINITY && std::any_of(row, row + n, [](float logit) { return logit != 0; });
 }
 
-void check_finite(lb_context & context, const std::vector<int32_t> & rows, const lb_span * spans, int32_t n_spans) {
+void check_finite(lb_context & context, const std::vector<int32_t> & rows, const std::vector<lb::new_cells> & written) {
     for (const int32_t index : rows) {
         const float * row = llama_get_logits_ith(context.raw.get(), index);
         if (!row) {
@@ -75,8 +75,8 @@ void check_finite(lb_context & context, const std::vector<int32_t> & rows, const
             context.fail_not_finite();
         }
     }
-    for (int32_t i = 0; context.strong_adapters && i < n_spans; i++) {
-        if (!lb::is_finite(context.raw.get(), spans[i].seq)) {
+    for (const lb::new_cells & cells : written) {
+        if (!cells.are_finite()) {
             context.fail_not_finite();
         }
     }
@@ -188,8 +188,12 @@ int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_spans, co
             llama_batch_ext_set_output_logits(context->batch.get(), silent[i], true);
             rows.push_back(silent[i]);
         }
+        std::vector<lb::new_cells> written;
+        for (int32_t i = 0; context->strong_adapters && i < n_spans; i++) {
+            written.emplace_back(context->raw.get(), spans[i].seq);
+        }
         context->process();
-        check_finite(*context, rows, spans, n_spans);
+        check_finite(*context, rows, written);
         for (size_t i = 0; logits && i < context->outputs.size(); i++) {
             std::copy_n(lb_logits(context, int32_t(i)), context->n_vocab, logits + i * context->n_vocab);
         }

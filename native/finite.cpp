@@ -10,12 +10,9 @@
 
 namespace {
 
-constexpr size_t blocks_at_once = 1 << 14;
+using lb::range;
 
-struct range {
-    ggml_tensor * tensor;
-    size_t        offset, size;
-};
+constexpr size_t values_at_once = 1 << 18; // each copy from a GPU waits for it
 
 // Every kind of memory tells a writer of saved state where its data lies. This one only takes notes.
 struct range_list : llama_io_write_i {
@@ -26,11 +23,39 @@ struct range_list : llama_io_write_i {
     size_t n_bytes() override { return 0; }
 };
 
-std::vector<range> ranges_of(llama_context * context, llama_seq_id seq) {
+bool comes_before(const range & a, const range & b) {
+    return a.tensor != b.tensor ? std::less<>()(a.tensor, b.tensor) : a.offset < b.offset;
+}
+
+std::vector<range> ranges_of(llama_context * context, llama_seq_id seq, llama_state_seq_flags flags = 0) {
     range_list list;
-    llama_synchronize(context);
-    llama_get_memory(context)->state_write(list, seq);
+    llama_get_memory(context)->state_write(list, seq, flags);
+    std::sort(list.ranges.begin(), list.ranges.end(), comes_before);
     return std::move(list.ranges);
+}
+
+// The parts of `ranges` that lie in no `hole`. Both lists are sorted, and neither overlaps itself.
+std::vector<range> without(const std::vector<range> & ranges, const std::vector<range> & holes) {
+    std::vector<range> left;
+    auto               hole = holes.begin();
+    for (auto [tensor, start, size] : ranges) {
+        const size_t end = start + size;
+        for (; hole != holes.end() && comes_before(*hole, {tensor, end, 0}); ++hole) {
+            if (hole->tensor != tensor) {
+                continue;
+            } else if (hole->offset > start) {
+                left.push_back({tensor, start, hole->offset - start});
+            }
+            start = std::max(start, hole->offset + hole->size);
+            if (start > end) {
+                break; // it may reach the next range too
+            }
+        }
+        if (start < end) {
+            left.push_back({tensor, start, end - start});
+        }
+    }
+    return left;
 }
 
 // Whether the range was finite. With `repair`, each block that was not is zeroed.
@@ -47,7 +72,7 @@ bool scan(const range & range, bool repair) {
     std::vector<char>  bytes;
     std::vector<float> values;
     for (size_t done = 0; done < range.size; done += bytes.size()) {
-        bytes.resize(std::min(range.size - done, blocks_at_once * type.type_size));
+        bytes.resize(std::min(range.size - done, values_at_once / type.blck_size * type.type_size));
         const size_t n_blocks = bytes.size() / type.type_size;
         values.resize(n_blocks * type.blck_size);
         if (is_f32) {
@@ -79,8 +104,14 @@ bool scan(const range & range, bool repair) {
 
 namespace lb {
 
-bool is_finite(llama_context * context, llama_seq_id seq) {
-    const auto ranges = ranges_of(context, seq);
+// The partial state is the part that steps overwrite: a sliding window, or a recurrent state.
+new_cells::new_cells(llama_context * context, llama_seq_id seq) :
+    context(context),
+    seq(seq),
+    lasting(without(ranges_of(context, seq), ranges_of(context, seq, LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY))) {}
+
+bool new_cells::are_finite() const {
+    const auto ranges = without(ranges_of(context, seq), lasting);
     return std::all_of(ranges.begin(), ranges.end(), [](const range & range) { return scan(range, false); });
 }
 

@@ -85,11 +85,12 @@ int32_t lb_media_step(lb_context * context, mtmd_context * projector, const mtmd
             return 0;
         });
         context->outputs.clear();
+        const lb::new_cells written(raw, seq);
         context->compute([&] {
             return mtmd_helper_decode_image_chunk(projector, raw, chunk, mtmd_batch_get_output_embd(batch.get(), chunk),
                                                   pos, seq, int32_t(llama_n_batch(raw)), &pos, nullptr, nullptr);
         });
-        if (!lb::is_finite(raw, seq)) { // a chunk has no logits that would show it
+        if (!written.are_finite()) { // a chunk has no logits that would show it
             context->fail_not_finite();
         }
     });
