@@ -20,7 +20,8 @@ class assertions_throw {
 void on_assertion(const char * message);
 
 // Throws lb::failure(LB_INVALID) if a new context's graph would fail an assertion once it is computed.
-void check_graph(llama_context * context, const llama_context_params & params);
+// Otherwise it returns that graph.
+ggml_cgraph * check_graph(llama_context * context, const llama_context_params & params);
 
 // Throws lb::failure(LB_FAILED) unless this many more threads can run at once. ggml asserts that
 // they start, and cannot stop those that it has started by then.

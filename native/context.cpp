@@ -38,6 +38,14 @@ void release_logits([[maybe_unused]] const lb_context & context) {
 #endif
 }
 
+// ggml names a tensor that it copies between devices after the one that gets it.
+bool copies_keys_to_cpu(ggml_cgraph * graph) {
+    ggml_tensor ** nodes = ggml_graph_nodes(graph);
+    return std::any_of(nodes, nodes + ggml_graph_n_nodes(graph), [](const ggml_tensor * node) {
+        return node->op == GGML_OP_FLASH_ATTN_EXT && std::string_view(node->src[1]->name).rfind("CPU#cache_", 0) == 0;
+    });
+}
+
 bool stop_requested(void * stop) { return *static_cast<volatile int32_t *>(stop) != 0; }
 
 // Returns the batch index of the span's last token.
@@ -151,7 +159,7 @@ lb_context * lb_context_new(llama_model * model, llama_context_params params, in
         if (!context->raw) {
             return nullptr;
         }
-        lb::check_graph(context->raw.get(), params);
+        context->attends_on_cpu = copies_keys_to_cpu(lb::check_graph(context->raw.get(), params));
         context->crew = partner ? partner->crew : std::make_shared<lb::crew>(params.n_threads);
         context->attach();
         context->batch.reset(llama_batch_ext_init(context->raw.get()), llama_batch_ext_free);
@@ -169,6 +177,8 @@ lb_context * lb_context_new(llama_model * model, llama_context_params params, in
 void lb_context_free(lb_context * context) { delete context; }
 
 llama_context * lb_context_raw(lb_context * context) { return context->raw.get(); }
+
+bool lb_attends_on_cpu(const lb_context * context) { return context->attends_on_cpu; }
 
 int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_spans, const llama_token * tokens,
                 lb_draw * draws, int32_t n_draws, float * logits) {

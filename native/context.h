@@ -21,6 +21,7 @@ struct lb_context {
     int32_t                          n_vocab;
     std::vector<int32_t>             outputs; // the batch index of each output of the last step
     bool                             strong_adapters = false;
+    bool                             attends_on_cpu  = false;
     std::string                      device_error; // why its GPU failed, after which nothing runs
 
     // Has llama.cpp use the threads that the crew has now.

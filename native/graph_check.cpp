@@ -101,7 +101,7 @@ bool declares_empty_rope(const llama_model * model) {
 
 } // namespace
 
-void lb::check_graph(llama_context * context, const llama_context_params & params) {
+ggml_cgraph * lb::check_graph(llama_context * context, const llama_context_params & params) {
     // These are the sizes that llama.cpp has just reserved for, so no buffer changes.
     const uint32_t n_tokens  = std::min(llama_n_ctx(context), llama_n_ubatch(context));
     const bool     limited   = params.n_outputs_max && !llama_model_has_encoder(llama_get_model(context));
@@ -120,4 +120,5 @@ void lb::check_graph(llama_context * context, const llama_context_params & param
     if (!rotates && declares_empty_rope(llama_get_model(context))) {
         refuse("its RoPE rotates no dimensions");
     }
+    return graph;
 }

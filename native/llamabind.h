@@ -79,7 +79,7 @@ LB_API int32_t lb_fit(const char ** paths, size_t n_paths, struct llama_model_pa
                       struct llama_model_tensor_buft_override * overrides);
 // CUDA makes its context here, which fails on a card that is taken or full.
 LB_API int32_t lb_device_memory(ggml_backend_dev_t device, size_t * free, size_t * total);
-// Whether a device can write keys and values of this type into a cache.
+// Whether a device can write keys and values of this type into a cache, and attend to them there.
 LB_API bool lb_device_can_cache(ggml_backend_dev_t device, enum ggml_type type);
 // The name of the device that holds each layer, empty for RAM.
 LB_API lb_fields lb_layer_devices(const struct llama_model * model);
@@ -171,6 +171,8 @@ LB_API lb_context * lb_context_new(struct llama_model * model, struct llama_cont
                                    int32_t * stop, int32_t cpus, const lb_context * partner);
 LB_API void                   lb_context_free(lb_context * context);
 LB_API struct llama_context * lb_context_raw(lb_context * context);
+// Whether attention to a cache on a GPU is left to the CPU, which copies that cache in every step.
+LB_API bool lb_attends_on_cpu(const lb_context * context);
 // Fills a batch with the spans, whose tokens lie end to end, runs it and makes the draws.
 // Unless `logits` is NULL, every output is copied there. It checks a row of logits for each span,
 // so callers leave room for one even where they want none.

@@ -137,6 +137,12 @@ class Runner:
             raise weights.context_error()
         life.on_free.append(lambda: (lib.lb_context_free(context), stop))  # it reads the flag
         native.sync_logs()
+        if lib.lb_attends_on_cpu(context):
+            logging.getLogger("llamabind").warning(
+                "The GPU has no flash attention for %s with these options, so attention runs on the "
+                "CPU, which is much slower. Use kv_type='f16', and leave out flash_attention.",
+                weights.headers[0].path.name,
+            )
 
         self.raw = lib.lb_context_raw(context)
         self._memory = lib.llama_get_memory(self.raw)

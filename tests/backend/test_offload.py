@@ -49,6 +49,22 @@ def test_layers_move_to_ram_for_a_long_context_and_one_line_says_so(gpu, caplog,
     assert "65536 tokens, so 1 of its 2 layers" in record.message
 
 
+def test_a_cache_that_the_gpu_cannot_attend_to_is_refused(gpu):
+    with pytest.raises(lb.InvalidInputError, match="cuda:0 lacks kv_type='iq4_nl'"):
+        lb.Engine(LLAMA, kv_type="iq4_nl")
+    assert layers(LLAMA, kv_type="iq4_nl", device="cpu") == ("cpu", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("options", "warns"),
+    [({"kv_type": "q8_0"}, True), ({"flash_attention": True}, True), ({}, False)],
+)
+def test_attention_that_falls_back_to_the_cpu_is_reported(gpu, shallow, caplog, options, warns):
+    gpu.smallest_head = 128  # and this model's has 64
+    assert layers(shallow.path, n_ctx=256, **options) == (GPU,)
+    assert ("attention runs on the CPU" in caplog.text) is warns
+
+
 def test_a_recurrent_model_is_planned_with_its_sequences(gpu):
     path = tiny_path("mamba")
     gpu.leave((need(path, n_ctx=512, n_seq=9) + need(path, n_ctx=512, n_seq=256)) / 2)
