@@ -16,8 +16,9 @@ from llamabind.errors import BackendError, InvalidInputError, NativeError
 
 T = TypeVar("T")
 
-logging.getLogger("llamabind").addHandler(logging.NullHandler())
+# Where a program sets up no logging, Python prints our own warnings, and llama.cpp's stay quiet.
 _logger = logging.getLogger("llamabind.native")
+_logger.addHandler(logging.NullHandler())
 _LEVELS = {1: logging.DEBUG, 2: logging.INFO, 3: logging.WARNING, 4: logging.ERROR}
 # llama.cpp tells these two apart from bad input only in its log.
 _OUT_OF_MEMORY = re.compile(r"(failed|unable) to allocate")

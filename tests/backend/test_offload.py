@@ -1,6 +1,7 @@
 """Placement on a device with little room. The stand-in is the GPU."""
 
 import logging
+import subprocess
 
 import pytest
 
@@ -14,6 +15,7 @@ from tests.engine.speculation.test_heads import counting_model
 from tests.gpu.stand_in import GPU
 from tests.support import (
     TOLERANCE,
+    python_command,
     random_projector,
     rpc_workers,
     run_python,
@@ -47,6 +49,13 @@ def test_layers_move_to_ram_for_a_long_context_and_one_line_says_so(gpu, caplog,
     [record] = [record for record in caplog.records if record.name == "llamabind"]
     assert record.levelno == logging.WARNING
     assert "65536 tokens, so 1 of its 2 layers" in record.message
+
+
+def test_a_script_that_sets_up_no_logging_is_told_too(gpu):
+    gpu.leave(need(LLAMA, n_ctx=65536) * 0.9)
+    command = python_command("lb.Engine(sys.argv[1], n_ctx=65536, threads=1)", LLAMA)
+    [line] = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    assert "1 of its 2 layers are in RAM" in line
 
 
 def test_a_cache_that_the_gpu_cannot_attend_to_is_refused(gpu):
