@@ -1,14 +1,17 @@
 """What Python costs an `Engine`: long queues, a busy thread, the event loop, and constraints."""
 
 import asyncio
+import statistics
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 import llamabind as lb
 from benchmarks import texts
 from benchmarks.core import resident_mib
 from benchmarks.harness import SMALL, THREADS, compare, seconds
+from llamabind.engine.frontend import dispatcher_of
 from llamabind.engine.prepare.constraints import Compiler
 
 VOCABULARY = Path(__file__).parents[1] / "vendor/llama.cpp/models/ggml-vocab-qwen2.gguf"
@@ -66,6 +69,30 @@ async def stalls(llm: lb.Engine) -> None:
     print(f"\nThe event loop's worst stall, with 32 streams: {1000 * worst:.1f} ms")
 
 
+def between_steps(llm: lb.Engine) -> None:
+    """The time from one native step to the next, in which a GPU would idle."""
+    runner, gaps, ended = dispatcher_of(llm).worker.runner, [], 0.0
+    step = runner.step
+
+    def timed(spans: Any) -> Any:
+        nonlocal ended
+        if len(spans) == 32:
+            gaps.append(time.perf_counter() - ended)
+        drawn = step(spans)
+        ended = time.perf_counter()
+        return drawn
+
+    runner.step = timed
+    print("\nPython's time in a step of 32 streams")
+    for regex in (None, "[a-z ]{500}", "[A-Za-z0-9 .,]{500}", "([a-z]+ ){100}"):
+        gaps.clear()
+        options = {"regex": regex} if regex else {"ignore_eos": True}
+        for each in [llm.generate("Once", max_tokens=24, seed=i, **options) for i in range(32)]:
+            each.result()
+        print(f"  {regex or 'no constraint':<22} {1000 * statistics.median(gaps):.1f} ms")
+    runner.step = step
+
+
 def masks() -> None:
     answer = '{"name": "Maria Lopez", "age": 34, "job": "nurse", "city": "Madrid", "email": "maria@example.com"}'
     with lb.Model(VOCABULARY, vocab_only=True) as model:
@@ -89,6 +116,7 @@ def masks() -> None:
 if __name__ == "__main__":
     with lb.Model(f"{SMALL}:Q8_0") as shared:
         with lb.Engine(shared) as engine:
+            between_steps(engine)
             queues(engine)
             asyncio.run(stalls(engine))
         with lb.Engine(shared, threads=max(1, THREADS - 1)) as engine:

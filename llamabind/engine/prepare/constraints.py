@@ -21,6 +21,9 @@ _SEARCH_SECONDS = 0.3  # of CPU time, to find which keyword a schema fails at
 # One fixed layout: nothing is spent on white space, and the text between values is forced.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _STRICT: Any = {"lenient": False, "coerce_one_of": False}
+# llguidance allows a whole slice of the vocabulary at once, and tries the other tokens one by one.
+# Its own slices serve JSON's strings. These hold most tokens, and serve a regex that allows words.
+_WORD_SLICES = ["[a-z]{1,30}", "[a-z ]{1,30}", "[a-zA-Z ]{1,30}"]
 
 
 class Matcher:
@@ -113,6 +116,7 @@ class Compiler:
             vocab_ptr=argument,
             tokenize_fptr=function,
             eos_token=vocab.endings,
+            slices=_WORD_SLICES + llg.LLTokenizer.general_slices(),
         )
 
 
