@@ -86,6 +86,7 @@ function(force_include header)
   set_source_files_properties(${arg_SOURCES} TARGET_DIRECTORY ${arg_TARGET} PROPERTIES
     COMPILE_OPTIONS "$<IF:$<CXX_COMPILER_ID:MSVC>,/FI,-include>${path}")
 endfunction()
+force_include(allocator.h TARGET ggml-base SOURCES "${LLAMA_DIR}/ggml/src/ggml-backend.cpp")
 force_include(grammar.h TARGET llama SOURCES "${LLAMA_DIR}/src/llama-grammar.cpp")
 force_include(kv_cache.h TARGET llama SOURCES "${LLAMA_DIR}/src/llama-kv-cache.cpp")
 if(WIN32)

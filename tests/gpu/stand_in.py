@@ -3,6 +3,7 @@
 import ctypes
 import enum
 import mmap
+import os
 import subprocess
 from pathlib import Path
 
@@ -67,7 +68,12 @@ def build(folder):
 
     file = folder / "controls"
     file.write_bytes(bytes(ctypes.sizeof(Controls)))
-    with file.open("r+b") as opened:
-        controls = Controls.from_buffer(mmap.mmap(opened.fileno(), 0))
+    controls = attach(file)
     controls.folder, controls.file = folder, file
     return controls
+
+
+def attach(file=None):
+    """With no file, the controls of the test that started this process."""
+    with open(file or os.environ["STAND_IN_CONTROLS"], "r+b") as opened:
+        return Controls.from_buffer(mmap.mmap(opened.fileno(), 0))

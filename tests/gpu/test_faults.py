@@ -3,6 +3,7 @@
 import subprocess
 
 import httpx
+import numpy as np
 import pytest
 
 import llamabind as lb
@@ -20,6 +21,7 @@ from tests.support import (
     serving,
     tiny_path,
     until,
+    write_adapter,
 )
 
 LLAMA = tiny_path("llama")
@@ -46,10 +48,8 @@ def test_with_no_device_the_cause_is_given_and_auto_takes_the_cpu(gpu):
 
 def test_a_busy_gpu_is_an_error_wherever_it_is_met(gpu):
     code = """
-        from tests.gpu.stand_in import Controls, Fault
-        import mmap
-        gpu = Controls.from_buffer(mmap.mmap(os.open(os.environ["STAND_IN_CONTROLS"], os.O_RDWR), 0))
-        path = sys.argv[1]
+        from tests.gpu.stand_in import Fault, attach
+        gpu, path = attach(), sys.argv[1]
         model = lb.Model(path)
         gpu.fail(Fault.BUSY)
         for attempt in [
@@ -103,6 +103,32 @@ def test_each_allocation_that_fails_is_a_backend_error(gpu, tiny, tmp_path):
     assert gpu.fault and len(failures) >= 6
     assert all("cudaMalloc failed: out of memory" in failure for failure in failures), failures
     assert lb.devices()[1].memory_free == gpu.memory
+
+
+@pytest.mark.parametrize("needs_more", ["an image", "an adapter"])
+def test_a_step_that_runs_out_of_memory_fails_alone(gpu, tiny, tmp_path, needs_more):
+    code = """
+        from tests.gpu.test_faults import *
+        from tests.gpu.stand_in import attach
+        gpu, (adapter, projector, needs_more) = attach(), sys.argv[1:]
+        options = {"adapters": {"a": adapter}, "projector": projector, "chat_template": PLAIN_TEMPLATE}
+        with lb.Engine(LLAMA, n_ctx=512, **options) as llm:
+            look = [{"role": "user", "content": [picture()]}]
+            llm.chat_tokens(look)  # loads the projector
+            request = {"an image": lambda: llm.chat(look, max_tokens=1), "an adapter": lambda: ask(llm, adapter="a")}
+            gpu.memory = 0
+            for _ in range(2):
+                with pytest.raises(lb.BackendError, match="out of memory"):
+                    request[needs_more]().result()
+            gpu.memory = 4 << 30
+            assert request[needs_more]().result().tokens
+            print(error_of(lb.Model(LLAMA, device="cpu"), PROMPT, ask(llm).result()))
+    """
+    width = tiny.metadata["llama.embedding_length"]
+    wide = np.full((8192, width), 1e-4, np.float32)  # a rank that outgrows the compute buffer
+    adapter = write_adapter(tmp_path / "a", "llama", {"blk.0.attn_q.weight": (wide, wide.T.copy())})
+    projector = random_projector(tmp_path / "p", width)
+    assert float(run_python(code, adapter, projector, needs_more)) < TOLERANCE
 
 
 def test_a_model_stays_usable_after_its_cache_did_not_fit(gpu, tiny):
