@@ -36,7 +36,8 @@ def divide_sequences(traits: Traits, max_parallel: int | None, n_batch: int | No
 def step_sizes(runner: Runner, settings: Settings) -> StepSizes:
     """A GPU reads prompts as llama-server does. A CPU gains nothing past a pass, and streams would wait."""
     if runner.weights.placement.gpus:
-        return StepSizes(runner.n_batch, runner.n_ubatch)
+        cores_are_free = runner.threads > 1 and not runner.weights.computes_on_cpu
+        return StepSizes(runner.n_batch, runner.n_ubatch, parallel_masks=cores_are_free)
     alone = settings.n_batch or max(CPU_STEPS.alone, runner.n_ubatch)
     has_kernel = system.kernels() != "upstream" and settings.kv_type in _OUR_CACHES
     apart = has_kernel and settings.flash_attention is not False  # each token reads its own cells

@@ -165,6 +165,10 @@ class Worker:
         streams = any(task.decoding and task.reply.streaming for task in self.scheduler.active)
         size = self._steps.beside_streams if streams else self._steps.alone
         plan = self.scheduler.plan(size, self._steps.mixed_cells)
+        if self._steps.parallel_masks:
+            matchers = [t.masking for t, part in plan.items() if part.n_outputs and t.masking]
+            if len(matchers) > 1:
+                matchers[0].compute_masks(matchers)
         draws = {}
         for task, part in list(plan.items()):
             self._count(task)

@@ -4,9 +4,11 @@ import functools
 import json
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import llguidance as llg
+import llguidance.numpy
 
 from llamabind.backend.weights import Weights
 from llamabind.engine.prepare import relaxing
@@ -29,16 +31,26 @@ _WORD_SLICES = ["[a-z]{1,30}", "[a-z ]{1,30}", "[a-zA-Z ]{1,30}"]
 class Matcher:
     """One request's place in a constraint."""
 
-    def __init__(self, raw: llg.LLMatcher, is_looser: bool, numbers: NumberWatch | None) -> None:
-        self._raw, self._numbers = raw, numbers
+    def __init__(
+        self, compiler: "Compiler", raw: llg.LLMatcher, is_looser: bool, numbers: NumberWatch | None
+    ) -> None:
+        self._compiler, self._raw, self._numbers = compiler, raw, numbers
+        self._next_mask: bytes | None = None
         self.is_looser = is_looser  # than its schema, against which the answer must be validated
 
+    def compute_masks(self, matchers: Sequence["Matcher"]) -> None:
+        """Compute the next mask of each of one engine's matchers, in parallel."""
+        masks = self._compiler.masks([matcher._raw for matcher in matchers])  # noqa: SLF001
+        for matcher, mask in zip(matchers, masks, strict=True):
+            matcher._next_mask = mask  # noqa: SLF001
+
     def mask(self) -> bytes:
-        mask = self._raw.compute_bitmask()
+        mask = self._next_mask or self._raw.compute_bitmask()
         self._check()
         return self._numbers.limit(mask) if self._numbers else mask
 
     def accept(self, token: int) -> None:
+        self._next_mask = None
         self._raw.consume_token(token)
         if self._numbers:
             self._numbers.accept(token)
@@ -62,8 +74,8 @@ class Matcher:
 class Compiler:
     """Compiles constraints, and keeps the latest. Its matchers call the model, which must stay alive."""
 
-    def __init__(self, weights: Weights) -> None:
-        self._weights = weights
+    def __init__(self, weights: Weights, threads: int = 1) -> None:
+        self._weights, self._threads = weights, threads
         self._lock = threading.Lock()
         self._compile = functools.lru_cache(CACHED)(self._compile_anew)
 
@@ -71,7 +83,17 @@ class Compiler:
         compiled, is_looser = self._compile(json.dumps(schema), regex)
         numbers = NumberWatch(self._digit_masks) if regex is None else None
         with self._lock:  # llguidance lets one thread at a time use an object
-            return Matcher(compiled.deep_copy(), is_looser, numbers)
+            return Matcher(self, compiled.deep_copy(), is_looser, numbers)
+
+    def masks(self, matchers: list[llg.LLMatcher]) -> list[bytes]:
+        rows = llguidance.numpy.allocate_token_bitmask(len(matchers), self._weights.vocab.size)
+        places = [(matcher, row) for row, matcher in enumerate(matchers)]
+        llguidance.numpy.fill_next_token_bitmask_par(self._executor, places, rows)
+        return [row.tobytes() for row in rows]
+
+    @functools.cached_property
+    def _executor(self) -> llg.LLExecutor:
+        return llg.LLExecutor(self._threads)
 
     def _compile_anew(self, schema_text: str, regex: str | None) -> tuple[llg.LLMatcher, bool]:
         if regex is not None:

@@ -38,6 +38,7 @@ class Preparer:
         """It reads only the runner's sizes."""
         weights = self._weights = runner.weights
         self._vocab, self._max_length = weights.vocab, runner.max_length
+        self._threads = runner.threads
         open_encoder = functools.partial(weights.projector.open, runner.threads, runner.n_ubatch)
         self._chat = Chat(weights, chat_template, open_encoder)
         self._defaults = sampling.defaults(weights)
@@ -47,7 +48,7 @@ class Preparer:
     def _compiler(self) -> "Compiler":
         from llamabind.engine.prepare.constraints import Compiler
 
-        return Compiler(self._weights)
+        return Compiler(self._weights, self._threads)
 
     def prepare(self, request: Request, reply: Reply) -> Task | None:
         """The request's task, or None if the reply needs no model."""

@@ -24,6 +24,7 @@ class StepSizes(NamedTuple):
     beside_streams: int  # while someone is reading a stream
     # Where a prompt's tokens pay for all the cells of their step, it shares none with more than these.
     mixed_cells: int | None = None
+    parallel_masks: bool = False  # on the CPU, they would compete with ggml's spinning threads
 
 
 CPU_STEPS = StepSizes(512, 128)

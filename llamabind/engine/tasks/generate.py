@@ -57,6 +57,10 @@ class GenerateTask(Task):
     def room(self) -> int:
         return self._limit - (len(self.tokens) - self._prompt_length)
 
+    @property
+    def masking(self) -> Matcher | None:
+        return self._phases.masking
+
     def begin(self) -> None:
         if self._begun:
             return

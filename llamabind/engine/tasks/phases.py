@@ -6,7 +6,8 @@ may start in any of them. It is free in its reasoning, and constrained in its an
 
 import enum
 from collections import deque
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 from llamabind.backend.chain import Chain
 from llamabind.backend.template import Format
@@ -80,6 +81,7 @@ class Matcher(Protocol):
 
     @property
     def complete(self) -> bool: ...
+    def compute_masks(self, matchers: Sequence[Any]) -> None: ...
     def mask(self) -> bytes: ...
     def accept(self, token: int) -> None: ...
     def forced(self) -> list[int]: ...
@@ -147,10 +149,15 @@ class Phases:
         """Whether the reply may not end here."""
         return self._plan.constrained and self.phase is Phase.REASONING
 
+    @property
+    def masking(self) -> Matcher | None:
+        """The matcher that masks the next token, if one does."""
+        return self._matcher if self.phase is Phase.ANSWER and not self.forced else None
+
     def mask(self) -> bytes | None:
-        if not self._matcher or self.phase is not Phase.ANSWER:
+        if not (matcher := self.masking):
             return None
-        mask = self._matcher.mask()
+        mask = matcher.mask()
         if self._branch is not Branch.EITHER:
             return mask
         endings = sum(1 << token for token in set(self._vocab.endings))

@@ -10,6 +10,7 @@ from llamabind.engine.reply import Reply
 from llamabind.engine.results import Logprob
 from llamabind.engine.schedule.cache import Scope
 from llamabind.engine.schedule.scheduler import Job
+from llamabind.engine.tasks.phases import Matcher
 from llamabind.tokens import position
 
 Redraw = Callable[[int, Draw], Drawn]  # another draw from a row of the last step
@@ -57,6 +58,11 @@ class Task(Job):
     def room(self) -> int:
         """How many more tokens it may write."""
         return 0
+
+    @property
+    def masking(self) -> Matcher | None:
+        """The matcher whose mask its next draw needs."""
+        return None
 
     def begin(self) -> None:
         """Called each time the task becomes active."""
