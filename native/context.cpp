@@ -160,7 +160,7 @@ lb_context * lb_context_new(llama_model * model, llama_context_params params, in
             return nullptr;
         }
         context->attends_on_cpu = copies_keys_to_cpu(lb::check_graph(context->raw.get(), params));
-        context->crew = partner ? partner->crew : std::make_shared<lb::crew>(params.n_threads);
+        context->crew = partner ? partner->crew : std::make_shared<lb::crew>(params.n_threads, cpus != 0);
         context->attach();
         context->batch.reset(llama_batch_ext_init(context->raw.get()), llama_batch_ext_free);
         context->stop        = stop;

@@ -33,12 +33,13 @@ template <class Function> Function * from_cpu_backend(const char * name) {
 }
 
 // Without a pool, ggml starts and joins its threads for every graph.
-std::shared_ptr<ggml_threadpool> new_pool(int threads) {
+std::shared_ptr<ggml_threadpool> new_pool(int threads, bool spins) {
     auto params = ggml_threadpool_params_default(threads);
 #if defined(__x86_64__) || defined(_M_X64)
     // Idle threads spin for about 5 ms a unit. This bridges two steps; the default holds the cores long after the last.
     params.poll = 3;
 #endif
+    params.poll = spins ? params.poll : 0;
     lb::require_threads(threads - 1);
     return {from_cpu_backend<decltype(ggml_threadpool_new)>("ggml_threadpool_new")(&params),
             from_cpu_backend<decltype(ggml_threadpool_free)>("ggml_threadpool_free")};
@@ -108,12 +109,12 @@ std::vector<long> helper_ids(ggml_threadpool *, int) { return {}; }
 
 namespace lb {
 
-crew::crew(int most) : most(most), threads(most), wanted(most), workers(new_pool(most)), patience(min_patience) {}
+crew::crew(int most, bool spins) : most(most), threads(most), wanted(most), workers(new_pool(most, spins)), patience(min_patience) {}
 
 // A pool cannot run with fewer threads than it has, since the others would spin between the graphs.
 void crew::resize(int count) {
     try {
-        workers = new_pool(count);
+        workers = new_pool(count, true);
         threads = count;
         helpers.clear();
     } catch (const failure &) { // no thread can be started now

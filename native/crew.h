@@ -18,7 +18,8 @@ class crew {
   public:
     using clock = std::chrono::steady_clock;
 
-    explicit crew(int most);
+    // Beside a GPU the threads must not spin: every step wakes them, though it has no work for them.
+    crew(int most, bool spins);
 
     // Call these around each step. After `begin`, `size` and `pool` are those to use.
     void begin();
