@@ -3,6 +3,7 @@
 Usage: python -m tests.gpu.pack [PYTHON_VERSION], with the version that the other machine has.
 """
 
+import re
 import subprocess
 import sys
 import tarfile
@@ -12,12 +13,16 @@ from pathlib import Path
 
 from tests.gpu.check import ROOT, TOOLS
 
-LIMIT = 55_000_000  # bytes
+LIMIT = 60 << 20  # bytes. With this tree beside it, that is under 64 MiB
 ARCHIVE = ROOT / "dist" / "gpu-check.tar.gz"
 UPSTREAM = "vendor/llama.cpp"
-NOT_NEEDED = ("docs/", "models/ggml-", "media/", "benches/", "examples/")
+NOT_NEEDED = re.compile(
+    r"(docs|media|benches|examples|\.github)/|models/(?!templates/)|ui/(?!apps/chat/(CMakeLists|ui\.))"
+    r"|tests/(?!test-llama-archs)|ggml/src/ggml-(?!cpu/|cuda/|rpc/|vulkan/)\w+/"
+)
 # pip takes only the tags that it is given.
-PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(17, 36)] + ["manylinux2014_x86_64"]
+PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(17, 36)]
+PLATFORMS += ["manylinux2014_x86_64", "manylinux1_x86_64"]
 
 
 def files_of(folder):
@@ -26,18 +31,21 @@ def files_of(folder):
     return [name for name in names if (folder / name).is_file()]
 
 
+def requirements():
+    return [requirement for requirement in requires("llamabind") if ";" not in requirement]
+
+
 def download(folder, python):
-    needed = [requirement for requirement in requires("llamabind") if ";" not in requirement]
     command = [sys.executable, "-m", "pip", "download", "-qq", "--only-binary=:all:"]
     command += [f"--python-version={python}", *(f"--platform={name}" for name in PLATFORMS)]
-    subprocess.run([*command, "--dest", folder, "pip", *needed, *TOOLS], check=True)
+    subprocess.run([*command, "--dest", folder, "pip", *requirements(), *TOOLS], check=True)
 
 
-def main(python="3.12"):
-    upstream = [name for name in files_of(ROOT / UPSTREAM) if not name.startswith(NOT_NEEDED)]
-    ARCHIVE.parent.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=ARCHIVE.parent) as scratch:
-        wheels, packed = Path(scratch, "wheels"), Path(scratch, ARCHIVE.name)
+def pack(target, python):
+    upstream = [name for name in files_of(ROOT / UPSTREAM) if not NOT_NEEDED.match(name)]
+    target.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        wheels, packed = Path(scratch, "wheels"), Path(scratch, target.name)
         download(wheels, python)
         with tarfile.open(packed, "w:gz", compresslevel=6) as archive:
             for name in [*files_of(ROOT), *(f"{UPSTREAM}/{name}" for name in upstream)]:
@@ -46,9 +54,10 @@ def main(python="3.12"):
         size = packed.stat().st_size
         if size > LIMIT:
             sys.exit(f"The archive has {size:,} bytes, and the limit is {LIMIT:,}.")
-        packed.replace(ARCHIVE)
-    print(f"{ARCHIVE}: {size / 1e6:.1f} MB, for Python {python}")
+        packed.replace(target)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    version = sys.argv[1] if sys.argv[1:] else "3.12"
+    pack(ARCHIVE, version)
+    print(f"{ARCHIVE}: {ARCHIVE.stat().st_size / 2**20:.1f} MiB, for Python {version}")
