@@ -21,7 +21,7 @@ def llamabind(path: str, settings: dict[str, Any]) -> Run:
     llm = (lb.IsolatedEngine if settings.pop("isolated", False) else lb.Engine)(path, **settings)
 
     def start(request: dict[str, Any]) -> Any:
-        options = {key: request.get(key) for key in ("temperature", "ignore_eos")}
+        options = {key: request.get(key) for key in ("temperature", "ignore_eos", "regex")}
         options |= {"max_tokens": request["n_predict"], "schema": request.get("json_schema")}
         is_text = isinstance(request["prompt"], str)
         return llm.generate(request["prompt"], parse_special=is_text, **options)

@@ -9,11 +9,11 @@ import argparse
 import json
 import os
 import platform
-import shlex
 import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -21,8 +21,18 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[2]
 WHEELS = ROOT / "build" / "wheels"
 TOOLS = ["scikit-build-core", "cffi", "pcpp", "pytest", "pytest-timeout", "hypothesis"]
-CHECKS = ["logits", "state_machine", "embeddings", "offload", "options", "memory", "fork"]
-WORKLOADS = ["one", "prompt", "many"]
+TOOLS.append("nvidia-nvml-dev==13.0.*")  # one header, which some toolkits lack
+CHECKS = [
+    "memory",
+    "offload",
+    "options",
+    "embeddings",
+    "images",
+    "constraints",
+    "isolation",
+    "fork",
+]
+WORKLOADS = ["one", "prompt", "many", "constrained"]
 STAGE_SECONDS = 470  # after which a stage is stopped; a build goes on from there next time
 
 
@@ -34,35 +44,46 @@ class Stage(NamedTuple):
 
 
 def stages(preset, folder):
-    python, lib = folder / "env/bin/python", folder / "lib"
-    configure = ["cmake", "--preset", preset, "-B", folder, "--log-level=WARNING"]
-    configure += ["-DLLAMABIND_PEERS=ON", f"-DPython_EXECUTABLE={sys.executable}"]
-    if preset == "cuda":
-        configure.append("-DCMAKE_CUDA_ARCHITECTURES=native")
-    configure += shlex.split(os.environ.get("CMAKE_ARGS", ""))
-
+    """In the order of their worth, since the machine may be lost before the end."""
+    python = folder / "env/bin/python"
     venv = [sys.executable, "-m", "venv", folder / "env"]
-    pip = [python, "-m", "pip", "install", "--quiet"]
+    pip = [python, "-m", "pip", "install"]
     if WHEELS.is_dir():  # pip runs from its own wheel, since some Pythons lack ensurepip
         venv.append("--without-pip")
-        pip = [python, next(WHEELS.glob("pip-*.whl")) / "pip", "install", "--quiet", "--no-index"]
+        pip = [python, next(WHEELS.glob("pip-*.whl")) / "pip", "install", "--no-index"]
         pip.append(f"--find-links={WHEELS}")
-    install = ["env", f"LLAMABIND_LIB_DIR={lib}", *pip, "--no-build-isolation", ROOT]
+    # A user's own command, but for a build folder that stays, so that it can be resumed.
+    install = [
+        "env",
+        f"LLAMABIND_BACKEND={preset}",
+        *pip,
+        "--verbose",
+        "--no-build-isolation",
+        ROOT,
+    ]
+    install += [f"-Cbuild-dir={folder}", "-Ccmake.define.LLAMABIND_PEERS=ON"]
 
     build = ["cmake", "--build", folder, "--target"]
     tiny = [python, "-m", "tests.tiny", folder / "test-llama-archs", ROOT / "build/tiny"]
+    models = [
+        [*build, "test-llama-archs"],
+        tiny,
+        [python, "-m", "tests.gpu.models", folder, preset],
+    ]
     pytest = [python, "-m", "pytest", "-q", "-s", "-m", "slow", "tests/gpu/test_device.py", "-k"]
-    timing = [python, "-m", "benchmarks.gpu", folder / "full.gguf"]
+    command, timing = [python, "-m", "llamabind"], [python, "-m", "benchmarks.gpu"]
     return [
-        Stage("configure", [configure], needed=True),
-        Stage(f"build the {preset} backend", [[*build, f"ggml-{preset}"]], True, is_build=True),
-        Stage("build the rest", [[*build, "all", "test-llama-archs"]], True, is_build=True),
-        Stage("install", [venv, [*pip, *TOOLS], install], needed=True),
-        Stage("doctor", [[python, "-m", "llamabind", "doctor"]]),
-        Stage("make models", [tiny, [python, "-m", "tests.gpu.models", folder, preset]], True),
+        Stage("make an environment", [venv, [*pip, "--quiet", *TOOLS]], needed=True),
+        Stage("pip install", [install], needed=True, is_build=True),
+        Stage("doctor", [[*command, "doctor"]]),
+        Stage("make models", models, needed=True),
+        Stage("check logits", [[*pytest, "test_logits"]]),
+        Stage("bench", [[*command, "bench", folder / "full.gguf"]]),
         *(Stage(f"check {name}", [[*pytest, f"test_{name}"]]) for name in CHECKS),
+        Stage("check the state machine", [[*pytest, "test_state_machine"]]),
+        Stage("race the CPU kernels", [[*timing, folder / "wide.gguf", "kernels"]]),
         Stage("build the peers", [[*build, "llama-bench", "llama-server"]], True, is_build=True),
-        *(Stage(f"time {name}", [[*timing, name]]) for name in WORKLOADS),
+        *(Stage(f"time {name}", [[*timing, folder / "full.gguf", name]]) for name in WORKLOADS),
     ]
 
 
@@ -94,9 +115,8 @@ def describe_machine():
     query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
     for command in (query, ["nvcc", "--version"]):
         if shutil.which(command[0]):
-            lines += subprocess.run(command, capture_output=True, text=True).stdout.splitlines()[
-                -2:
-            ]
+            printed = subprocess.run(command, capture_output=True, text=True).stdout
+            lines += printed.splitlines()[-2:]
     return lines
 
 
@@ -133,6 +153,9 @@ def main():
         "PEERS_DIR": str(folder / "lib"),
         "PYTHONUNBUFFERED": "1",
     }
+    # The build looks there for the cuBLAS that came with torch, if the toolkit has none.
+    prefixes = [env.get("CMAKE_PREFIX_PATH"), sysconfig.get_path("platlib")]
+    env["CMAKE_PREFIX_PATH"] = os.pathsep.join(filter(None, prefixes))
     if options.preset == "cpu":
         env |= {"ROUNDS": "1", "PROMPT_TOKENS": "128"}
 

@@ -5,6 +5,9 @@ The printed figures go into the report.
 
 import json
 import os
+import re
+import signal
+import subprocess
 from pathlib import Path
 from typing import get_args
 
@@ -17,7 +20,17 @@ from llamabind.backend.weights import Weights
 from llamabind.runtime import devices
 from tests.engine import test_machine
 from tests.engine.schedule.test_cache import error_of
-from tests.support import MEMORY_KINDS, fresh_logprobs, rpc_workers, run_python, tiny_path
+from tests.support import (
+    MEMORY_KINDS,
+    PLAIN_TEMPLATE,
+    fresh_logprobs,
+    picture,
+    python_command,
+    random_projector,
+    rpc_workers,
+    run_python,
+    tiny_path,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +43,7 @@ PROMPT = np.random.default_rng(0).integers(0, 128, 48).tolist()
 
 
 @pytest.fixture(scope="module")
-def gpu():
+def on_gpu():
     """The options that put a model on the device."""
     if DEVICE == "rpc":
         with rpc_workers(1) as workers:
@@ -60,8 +73,8 @@ def answer(model, **options):
 
 
 @pytest.mark.parametrize("kind", [*MEMORY_KINDS, "experts", "wide"])
-def test_logits(gpu, kind):
-    with lb.Model(path_of(kind), **gpu) as model, on_cpu(model.path) as reference:
+def test_logits(on_gpu, kind):
+    with lb.Model(path_of(kind), **on_gpu) as model, on_cpu(model.path) as reference:
         assert "cpu" not in model.layer_devices
         for flash_attention in (None, False):
             result = answer(model, flash_attention=flash_attention)
@@ -74,16 +87,16 @@ def test_logits(gpu, kind):
 
 
 @pytest.mark.parametrize("kind", MEMORY_KINDS)
-def test_state_machine(gpu, kind, tmp_path, monkeypatch):
+def test_state_machine(on_gpu, kind, tmp_path, monkeypatch):
     monkeypatch.setattr(test_machine, "TOLERANCE", TOLERANCE)
     examples = 10 if DEVICE.startswith("cuda") else 2  # the others are emulated
-    test_machine.run_machine(kind, tmp_path, monkeypatch, examples, steps=8, **gpu)
+    test_machine.run_machine(kind, tmp_path, monkeypatch, examples, steps=8, **on_gpu)
 
 
 @pytest.mark.parametrize("pooling", ["mean", "last"])
-def test_embeddings(gpu, pooling):
+def test_embeddings(on_gpu, pooling):
     texts, path = ["a cat", "another text, which is longer"], path_of("llama")
-    with lb.Embedder(path, pooling=pooling, **gpu) as embedder:
+    with lb.Embedder(path, pooling=pooling, **on_gpu) as embedder:
         rows = embedder.embed(texts)
     with lb.Embedder(path, pooling=pooling, device="cpu") as embedder:
         expected = embedder.embed(texts)
@@ -95,26 +108,26 @@ def test_embeddings(gpu, pooling):
 @pytest.mark.parametrize(
     ("kind", "options"), [("wide", {"gpu_layers": 2}), ("experts", {"cpu_experts": True})]
 )
-def test_offload_in_part(gpu, kind, options):
-    with lb.Model(path_of(kind), **gpu, **options) as model, on_cpu(model.path) as reference:
+def test_offload_in_part(on_gpu, kind, options):
+    with lb.Model(path_of(kind), **on_gpu, **options) as model, on_cpu(model.path) as reference:
         assert model.layer_devices.count("cpu") == ("gpu_layers" in options)
         assert error_of(reference, PROMPT, answer(model)) < tolerance_of(kind)
 
 
-def test_offload_follows_the_context(gpu, monkeypatch):
+def test_offload_follows_the_context(on_gpu, monkeypatch):
     path = path_of("llama")
-    with lb.Model(path, **gpu) as model, model.context(n_ctx=256):
+    with lb.Model(path, **on_gpu) as model, model.context(n_ctx=256):
         [(name, handle)] = model._weights.placement.gpus.items()
         free = devices.describe(name, handle).memory_free
     # Each of the two layers needs 256 MiB for the longer context.
     monkeypatch.setattr("llamabind.backend.offload.MARGIN", free - (400 << 20))
-    for n_ctx, on_gpu in [(4096, True), (1 << 18, False)]:
-        with lb.Engine(path, n_ctx=n_ctx, n_ubatch=32, **gpu) as llm:
-            assert ("cpu" not in llm.model.layer_devices) is on_gpu
+    for n_ctx, fits in [(4096, True), (1 << 18, False)]:
+        with lb.Engine(path, n_ctx=n_ctx, n_ubatch=32, **on_gpu) as llm:
+            assert ("cpu" not in llm.model.layer_devices) is fits
 
 
-def test_options_work_or_are_refused(gpu):
-    with lb.Model(path_of("llama"), **gpu) as model, on_cpu(model.path) as reference:
+def test_options_work_or_are_refused(on_gpu):
+    with lb.Model(path_of("llama"), **on_gpu) as model, on_cpu(model.path) as reference:
         for kv_type in get_args(KVType):
             try:
                 error = error_of(reference, PROMPT, answer(model, kv_type=kv_type))
@@ -126,8 +139,8 @@ def test_options_work_or_are_refused(gpu):
                 assert error < TOLERANCE or kv_type not in ("f32", "f16")
 
 
-def test_memory_runs_out(gpu, monkeypatch):
-    with lb.Model(MODELS / "full.gguf", gpu_layers=-1, **gpu) as model:
+def test_memory_runs_out(on_gpu, monkeypatch):
+    with lb.Model(MODELS / "full.gguf", gpu_layers=-1, **on_gpu) as model:
         [(name, handle)] = model._weights.placement.gpus.items()
         per_cell = 2 * 4 * 1024 * len(model.layer_devices)
         n_ctx = min(MAX_N_CTX, devices.describe(name, handle).memory_total * 5 // 4 // per_cell)
@@ -141,14 +154,104 @@ def test_memory_runs_out(gpu, monkeypatch):
         assert len(answer(model).tokens) == 6
 
 
-def test_memory_comes_back(gpu):
+def test_memory_comes_back(on_gpu):
     def cycle():
-        with lb.Model(path_of("wide"), **gpu) as model:
+        with lb.Model(path_of("wide"), **on_gpu) as model:
             [device] = model._weights.placement.gpus.items()
             model.context(n_ctx=2048).decode([1])
         return devices.describe(*device).memory_free
 
     assert cycle() - min(cycle() for _ in range(2)) < 32 << 20
+
+
+only_cuda = pytest.mark.skipif(not DEVICE.startswith("cuda"), reason="needs CUDA")
+FILLING = """
+    from llamabind.capi import lib
+    kind = lib.ggml_backend_dev_buffer_type(lib.ggml_backend_dev_by_name(b"CUDA0"))
+    for size in (1 << 32, 1 << 28, 1 << 24):
+        while lib.ggml_backend_buft_alloc_buffer(kind, size):
+            pass
+    print(flush=True)
+    sys.stdin.read()
+"""
+WAITING = """
+    for attempt in (lb.Model, lb.Engine, lambda path: lb.devices()):
+        try:
+            attempt(sys.argv[1])
+        except lb.BackendError as error:
+            print(error)
+    print("freed?", flush=True)
+    input()
+    lb.Model(sys.argv[1], gpu_layers=-1).context(n_ctx=256).decode([1, 2])
+    print("ran")
+"""
+
+
+@only_cuda
+def test_memory_that_another_process_has_filled():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(python_command(FILLING), **pipes) as filler:
+        filler.stdout.readline()
+        with subprocess.Popen(python_command(WAITING, path_of("llama")), **pipes) as user:
+            errors = []
+            while (line := user.stdout.readline()) not in ("freed?\n", ""):
+                errors.append(line)
+            print(*errors)
+            filler.communicate()
+            assert user.communicate("\n")[0] == "ran\n"
+    assert len(errors) == 3
+    assert all("out of memory" in error for error in errors)
+
+
+@only_cuda
+@pytest.mark.parametrize("split_mode", ["layer", "tensor"])
+def test_offload_to_two_devices(split_mode):
+    """Upstream can show one card as several devices."""
+    code = """
+        from tests.gpu.test_device import *
+        with lb.Model(path_of("wide"), split_mode=sys.argv[1], tensor_split=[1, 2]) as model:
+            print(json.dumps([model.layer_devices, error_of(on_cpu(model.path), PROMPT, answer(model))]))
+    """
+    layers, error = json.loads(run_python(code, split_mode, env={"GGML_CUDA_DEVICES": 2}))
+    print(f"split by {split_mode}: {layers}, off by {error:.4f}")
+    assert error < tolerance_of("wide")
+    assert split_mode == "tensor" or layers == ["cuda:0", "cuda:1"]
+
+
+def test_images(on_gpu, tmp_path):
+    path, projector = path_of("llama"), random_projector(tmp_path / "p.gguf", 256)
+
+    def scores(shade, **options):
+        with lb.Engine(path, projector=projector, chat_template=PLAIN_TEMPLATE, **options) as llm:
+            content = [picture(shade), {"type": "text", "text": "?"}]
+            messages = [{"role": "user", "content": content}]
+            result = llm.chat(messages, choices=["a", "b", "c", "d"]).result()
+        return np.log(list(result.choice_probs.values()))
+
+    expected = scores(0, device="cpu")
+    error = np.abs(scores(0, **on_gpu) - expected).max()
+    other = np.abs(scores(255, **on_gpu) - expected).max()
+    print(f"an image: off by {error:.4f}, and another image by {other:.4f}")
+    assert error < min(TOLERANCE, other)
+
+
+def test_constraints(on_gpu):
+    with lb.Engine(path_of("wide"), **on_gpu) as llm:
+        patterns = [f"( w{n}[0-9]){{8}}" for n in range(1, 33)]
+        started = [llm.generate(PROMPT, regex=pattern) for pattern in patterns]
+        for pattern, generation in zip(patterns, started, strict=True):
+            assert re.fullmatch(pattern, generation.result().text)
+
+
+def test_isolation(on_gpu):
+    with (
+        lb.IsolatedEngine(path_of("llama"), **on_gpu) as llm,
+        on_cpu(path_of("llama")) as reference,
+    ):
+        for _ in range(2):
+            result = llm.generate(PROMPT, max_tokens=6, logprobs=5).result()
+            assert error_of(reference, PROMPT, result) < TOLERANCE
+            os.kill(llm.pid, signal.SIGKILL)
 
 
 FORKING = """
