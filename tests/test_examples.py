@@ -1,14 +1,17 @@
 """The examples and the manual's code run as they are written."""
 
+import os
 import re
 import runpy
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import httpx
 import pytest
 
+import llamabind as lb
 from tests.engine.prepare.test_images import SMOLVLM, square
 from tests.engine.request.test_tools import QWEN
 from tests.support import (
@@ -52,7 +55,10 @@ def test_the_manual_s_links():
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     ]
     assert len(links) > 20
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
+    # Beside an installed wheel, the package's own files are not in this tree.
+    roots = [ROOT, Path(lb.__file__).parents[1]]
+    targets = [os.path.relpath(page.parent / link, ROOT) for page, link in links]
+    assert [name for name in targets if not any((root / name).exists() for root in roots)] == []
 
 
 def test_scripts():

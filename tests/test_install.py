@@ -15,6 +15,8 @@ import llamabind as lb
 from llamabind.capi import _loader
 from tests.support import ROOT, tiny_path
 
+pytestmark = pytest.mark.checkout
+
 PIN = json.loads((ROOT / "cmake" / "pin.json").read_text())
 
 

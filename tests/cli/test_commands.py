@@ -38,4 +38,5 @@ def test_doctor():
     assert lines["llama.cpp"] == _loader.build_info()["pin"]
     assert lines["CPU"].startswith("variant ")
     assert lines["cpu"] == "loaded"
-    assert "not built in" in lines["metal"]
+    for backend in set(_loader.GPU_BACKENDS) - {_loader.build_info()["backend"]}:
+        assert "not built in" in lines[backend]
