@@ -16,15 +16,16 @@ GREEDY = """
 
 
 def wheel_of(preset):
-    [wheel] = (ROOT / "build" / preset / "wheel").glob("*.whl")
+    folder = "release-cpu/repaired" if preset == "portable" else f"{preset}/wheel"
+    [wheel] = (ROOT / "build" / folder).glob("*.whl")
     return wheel
 
 
 class Installed:
-    def __init__(self, folder, wheel, python=sys.executable):
+    def __init__(self, folder, *requirement, python=sys.executable):
         self.folder, self.python = folder, folder / "bin" / "python"
         subprocess.run([python, "-m", "venv", folder], check=True)
-        self.install("--only-binary=:all:", wheel)
+        self.install("--only-binary=:all:", *requirement)
 
     def install(self, *arguments, **env):
         self.call(self.python, "-m", "pip", "install", "--quiet", *arguments, **{"PATH": ""} | env)

@@ -38,7 +38,7 @@ def test_a_wheel_is_labelled_with_its_backend(tmp_path, backend, cuda, version, 
         wheel.writestr(
             f"{info}/METADATA", "Name: llamabind\nVersion: 0.1.0\nRequires-Dist: cffi\n\nVersion: é"
         )
-    subprocess.run([sys.executable, ROOT / "cmake/label_wheel.py", plain], check=True)
+    subprocess.run([sys.executable, ROOT / "release/label_wheel.py", plain], check=True)
 
     [labelled] = tmp_path.iterdir()
     assert labelled.name == f"llamabind-{version}-py3-none-win_amd64.whl"

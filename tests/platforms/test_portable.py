@@ -14,27 +14,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture(scope="module")
-def tools(tmp_path_factory):
-    tools = Installed(tmp_path_factory.mktemp("tools"), wheel_of("portable"))
-    tools.install("auditwheel", "patchelf", "pyinstaller")
-    return tools
+def wheel():
+    return wheel_of("portable")
 
 
 @pytest.fixture(scope="module")
-def wheel(tools):
-    """The wheel with the tag that auditwheel finds true. It is left in wheelhouse/."""
-    shutil.rmtree(ROOT / "wheelhouse", ignore_errors=True)
-    repair = (
-        tools.folder / "bin/auditwheel",
-        "repair",
-        "-w",
-        ROOT / "wheelhouse",
-        wheel_of("portable"),
-    )
-    tools.call(*repair, PATH=f"{tools.folder}/bin:{os.environ['PATH']}")
-    [wheel] = (ROOT / "wheelhouse").glob("*.whl")
-    tools.install("--force-reinstall", "--no-deps", wheel)
-    return wheel
+def tools(tmp_path_factory, wheel):
+    return Installed(tmp_path_factory.mktemp("tools"), wheel, "pyinstaller")
 
 
 def test_the_wheel_is_self_contained_and_small(wheel):
@@ -55,24 +41,24 @@ def test_each_python_with_no_compiler(wheel, tmp_path, version):
         or shutil.which(f"python{version}")
         or pytest.skip(f"no Python {version}")
     )
-    installed = Installed(tmp_path, wheel, python)
+    installed = Installed(tmp_path, wheel, python=python)
     assert installed.call(installed.python, SMOKE).startswith("ran")
 
 
-def test_an_old_cpu(wheel, tools):
+def test_an_old_cpu(tools):
     old = shutil.which("qemu-x86_64"), "-cpu", "Nehalem", tools.python
     assert "variant sse42" in tools.call(*old, "-m", "llamabind", "doctor")
     assert tools.call(*old, SMOKE).startswith("ran")
 
 
-def test_a_frozen_program(wheel, tools):
+def test_a_frozen_program(tools):
     tools.call(tools.folder / "bin/pyinstaller", "--noconfirm", "--paths", ROOT / "tests", SMOKE)
     assert tools.call(tools.folder / "dist/smoke/smoke").startswith("ran")
 
 
 @pytest.mark.parametrize("other", ["torch", "llama_cpp"])
 @pytest.mark.parametrize("order", ["ours, theirs, ours", "theirs, ours, theirs"])
-def test_beside_other_libraries(wheel, tools, quick, other, order):
+def test_beside_other_libraries(tools, quick, other, order):
     if other == "torch":
         tools.install("torch==2.13.0")
     else:  # on a llama.cpp of its own, from `make peers`

@@ -12,8 +12,7 @@ need_packages() {
     "${sudo[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}"
 }
 
-# Usage: conda_create FOLDER ARGUMENT...
-conda_create() {
+need_micromamba() {
     if ! command -v micromamba >/dev/null; then
         need_packages curl bzip2
         mkdir -p build/tools
@@ -21,6 +20,11 @@ conda_create() {
             tar -xj -C build/tools bin/micromamba
         PATH=$PWD/build/tools/bin:$PATH
     fi
+}
+
+# Usage: conda_create FOLDER ARGUMENT...
+conda_create() {
+    need_micromamba
     micromamba create --yes --quiet --override-channels --channel conda-forge --prefix "$@"
 }
 

@@ -1,0 +1,32 @@
+#!/bin/bash
+# Build the portable wheel of LLAMABIND_BACKEND, repair it and label it, into wheelhouse/.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source release/environment.sh
+folder=build/release-${LLAMABIND_BACKEND:-default}
+
+rm -rf "$folder/plain" "$folder/repaired"
+new_environment "$folder/env"
+"$bin/python" -m pip install --quiet wheel "auditwheel; sys_platform == 'linux'" \
+    "patchelf; sys_platform == 'linux'" "delvewheel; sys_platform == 'win32'"
+LLAMABIND_PORTABLE=ON MACOSX_DEPLOYMENT_TARGET=13.3 \
+    "$bin/python" -m pip wheel --verbose --no-deps --wheel-dir "$folder/plain" -Cbuild-dir="$folder" .
+
+# The drivers' libraries are the machine's, and NVIDIA's others become dependencies.
+case $(uname -s) in
+Linux)
+    PATH=$bin:$PATH auditwheel repair --exclude 'libcu*' --exclude 'libvulkan*' \
+        --wheel-dir "$folder/repaired" "$folder"/plain/*.whl
+    ;;
+Darwin) # it needs only the system's libraries
+    cp -r "$folder/plain" "$folder/repaired"
+    ;;
+*) # this adds msvcp140.dll, which Python does not bring
+    "$bin/delvewheel" repair --analyze-existing --ignore-existing --no-mangle-all \
+        --exclude 'nvcuda.dll;cudart64_13.dll;cublas64_13.dll;cublasLt64_13.dll;vulkan-1.dll' \
+        --wheel-dir "$folder/repaired" "$folder"/plain/*.whl
+    ;;
+esac
+"$bin/python" release/label_wheel.py "$folder"/repaired/*.whl
+mkdir -p wheelhouse
+cp "$folder"/repaired/*.whl wheelhouse/
