@@ -3,12 +3,13 @@ PYTHON ?= python3
 PRESET ?= cpu
 GPU ?= cuda
 GPU_PYTHON ?= 3.12
+WHEELS ?= wheelhouse
 BIN := .venv/bin
 LIB := $(CURDIR)/build/$(PRESET)/lib
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/build/tools/bin:$(PATH)
 
-.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE test-frameworks test-convert test-evaluation test-templates
+.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE test-frameworks test-convert test-evaluation test-templates wheel test-wheel test-workflows index
 
 demo: install
 	$(BIN)/llamabind chat $(MODEL) "Why is the sky blue?" --max-tokens 120 </dev/null
@@ -50,11 +51,28 @@ test-install: install
 	$(BIN)/pytest -m slow tests/test_install.py
 
 # Each builds that wheel, installs it in an environment of its own, and tests it there.
-test-portable test-vulkan test-cuda: test-%: build/tiny/done
+test-vulkan test-cuda: test-%: build/tiny/done
 	tests/platforms/build.sh $*
 	$(BIN)/pytest -m slow tests/platforms/test_$*.py
 
-test-portable: peers
+# The compilers are named as CMake names them, so that ccache serves both builds.
+wheel: | $(BIN)/pip
+	CC=$${CC:-cc} CXX=$${CXX:-c++} LLAMABIND_BACKEND=cpu PYTHON=$(BIN)/python release/build_wheel.sh
+
+test-wheel: build/tiny/done wheel
+	$(BIN)/pytest -m slow tests/platforms/test_index.py
+	PYTHON=$(BIN)/python release/test_wheel.sh build/release-cpu/repaired/*.whl
+
+test-portable: build/tiny/done wheel peers
+	$(BIN)/pytest -m slow tests/platforms/test_portable.py
+
+test-workflows:
+	bash -c 'source tests/platforms/tools.sh; [ -d build/linters ] || conda_create "$$PWD/build/linters" actionlint shellcheck'
+	PATH=$(CURDIR)/build/linters/bin:$$PATH actionlint
+	build/linters/bin/shellcheck --external-sources release/*.sh tests/platforms/*.sh .ci/run
+
+index:
+	$(PYTHON) release/make_index.py $(WHEELS) dist/index $(if $(WHEEL_URL),--url $(WHEEL_URL))
 
 test-windows test-arm test-clang: test-%: build/tiny/done
 	tests/platforms/$*.sh
