@@ -12,15 +12,14 @@ defaults:
   run:
     shell: bash
 
+# No job checks out the submodule: the build fetches the pinned commit itself.
 jobs:
   tiny-models:
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v5
-        with:
-          submodules: true
+      - uses: actions/checkout@v6
       - run: make build/tiny/done
-      - uses: actions/upload-artifact@v5
+      - uses: actions/upload-artifact@v7
         with:
           name: tiny-models
           path: build/tiny
@@ -30,73 +29,49 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-24.04, windows-2025]
+        # Later Windows images have Visual Studio 2026, which CUDA 13.0 refuses.
+        os: [ubuntu-24.04, windows-2022]
         backend: [cpu, vulkan, cuda]
         include:
-          - backend: vulkan
-            sdk: libvulkan-headers libvulkan-loader shaderc spirv-headers glslang<16.4
-          - backend: cuda
-            sdk: cuda-version=13.1 cuda-nvcc-impl cuda-cudart-dev cuda-cccl libcublas-dev cuda-nvml-dev
           - {os: ubuntu-24.04-arm, backend: cpu}
           - {os: macos-15, backend: metal}
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 360  # CUDA's flash attention kernels take hours on four cores
+    timeout-minutes: 360  # CUDA for seven architectures takes hours on four cores
     env:
       LLAMABIND_BACKEND: ${{ matrix.backend }}
+      PYTHON: python
     steps:
       - run: git config --global core.longpaths true && git config --global core.autocrlf false
-      - uses: actions/checkout@v5
-        with:
-          submodules: true
+      - uses: actions/checkout@v6
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - if: runner.os == 'Windows'
         uses: ilammy/msvc-dev-cmd@v1
-      - if: matrix.sdk
+      - if: matrix.backend == 'cuda' || matrix.backend == 'vulkan'
         uses: mamba-org/setup-micromamba@v2
         with:
-          environment-name: sdk
-          create-args: ${{ matrix.sdk }}
-          micromamba-root-path: ${{ runner.temp }}/mamba
           init-shell: none
-      - if: matrix.sdk
-        name: Point the build at the SDK
-        run: |
-          sdk=${RUNNER_TEMP//\\//}/mamba/envs/sdk
-          nvcc=$sdk/bin/nvcc
-          if [ "$RUNNER_OS" = Windows ]; then
-            sdk=$sdk/Library
-            nvcc=$sdk/bin/nvcc.exe
-          fi
-          {
-            echo "CMAKE_PREFIX_PATH=$sdk"
-            echo "CUDAToolkit_ROOT=$sdk"
-            echo "CUDACXX=$nvcc"
-            echo "CIBW_CONTAINER_ENGINE=docker; create_args: --volume $sdk:$sdk"
-          } >>"$GITHUB_ENV"
-      - name: Build, repair and label
-        run: |
-          pip install cibuildwheel wheel
-          cibuildwheel
-          python cmake/label_wheel.py wheelhouse/*.whl
-        env:
-          CMAKE_GENERATOR: Ninja
-          MACOSX_DEPLOYMENT_TARGET: "13.3"
-      - uses: actions/download-artifact@v6
+      - if: matrix.backend == 'cuda' || matrix.backend == 'vulkan'
+        name: Install the SDK
+        run: release/sdk.sh "$LLAMABIND_BACKEND" "$RUNNER_TEMP/sdk" >>"$GITHUB_ENV"
+      - if: runner.os == 'Linux'
+        name: Build on an old glibc
+        run: >-
+          docker run --rm --user "$(id -u):$(id -g)" --workdir "$PWD"
+          --volume "$PWD:$PWD" --volume "$RUNNER_TEMP:$RUNNER_TEMP"
+          --env HOME="$RUNNER_TEMP" --env PYTHON=python3.12
+          --env LLAMABIND_BACKEND --env CMAKE_PREFIX_PATH --env CUDAToolkit_ROOT --env CUDACXX
+          "quay.io/pypa/manylinux_2_28_$(uname -m)" release/build_wheel.sh
+      - if: runner.os != 'Linux'
+        name: Build
+        run: release/build_wheel.sh
+      - uses: actions/download-artifact@v8
         with:
           name: tiny-models
           path: build/tiny
-      - name: Run the default suite on the wheel, with the source out of the way
-        run: |
-          pip install "$(echo wheelhouse/*.whl)[dev,server]"
-          rm -r llamabind
-          python -m pytest --ignore tests/test_install.py
-        env:
-          # These runners have no real GPU, and the suite's tolerances are the CPU's.
-          GGML_METAL_DEVICES: "0"
-          PYTHONWARNINGS: ignore:llamabind was built for
-      - uses: actions/upload-artifact@v5
+      - run: release/test_wheel.sh wheelhouse/*.whl
+      - uses: actions/upload-artifact@v7
         with:
           name: wheel-${{ matrix.os }}-${{ matrix.backend }}
           path: wheelhouse/*.whl
@@ -105,16 +80,26 @@ jobs:
     if: github.ref_type == 'tag'
     needs: wheel
     runs-on: ubuntu-24.04
+    concurrency: release
     permissions:
       contents: write
+      pages: write
+      id-token: write
+    environment:
+      name: github-pages
+      url: ${{ steps.pages.outputs.page_url }}
+    env:
+      GH_TOKEN: ${{ github.token }}
     steps:
-      - uses: actions/download-artifact@v6
+      - uses: actions/checkout@v6
+      - uses: actions/download-artifact@v8
         with:
           pattern: wheel-*
           merge-multiple: true
-      - run: |
-          gh release view "$GITHUB_REF_NAME" || gh release create "$GITHUB_REF_NAME" --generate-notes
-          gh release upload --clobber "$GITHUB_REF_NAME" ./*.whl
-        env:
-          GH_TOKEN: ${{ github.token }}
-          GH_REPO: ${{ github.repository }}
+          path: wheelhouse
+      - run: release/publish.sh "$GITHUB_REF_NAME" "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
+      - uses: actions/upload-pages-artifact@v4
+        with:
+          path: dist/index
+      - id: pages
+        uses: actions/deploy-pages@v4
