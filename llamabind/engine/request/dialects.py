@@ -26,7 +26,7 @@ def plain(where: str, given: Mapping[str, Any]) -> Message:
     given = {k: v for k, v in given.items() if not (v is None or (isinstance(v, list) and not v))}
     message = {key: given[key] for key in _KEPT if key in given}
     if isinstance(role := given.get("role"), str):
-        message["role"] = _ROLES.get(role, role)
+        message["role"] = _ROLES.get(role.lower(), role.lower())
     if type(message.get("tool_call_id")) is int:
         message["tool_call_id"] = str(message["tool_call_id"])
     if not has_content and message.get("role") not in ("assistant", "tool"):
@@ -88,6 +88,8 @@ def _text_of(value: object, depth: int = 0) -> str:
 def _sort_parts(message: Message, calls: list[Any], thoughts: list[str]) -> list[Any]:
     """The parts that are content. The others go to the calls, the thoughts or the message's results."""
     content = []
+    # LangChain gives each call twice, as a part and in `tool_calls`.
+    listed = {str(call.get("id")) for call in calls if isinstance(call, Mapping)}
     for part in message["content"]:
         kind = part.get("type") if isinstance(part, Mapping) else None
         if isinstance(part, str):
@@ -97,9 +99,7 @@ def _sort_parts(message: Message, calls: list[Any], thoughts: list[str]) -> list
         elif kind in ("thinking", "reasoning", "redacted_thinking"):
             thoughts += filter(None, [_text_of(part)])
         elif kind in ("tool_use", "tool_call"):
-            if part.get("id") not in [
-                call.get("id") for call in calls if isinstance(call, Mapping)
-            ]:
+            if str(part.get("id")) not in listed:
                 calls.append(_call(part))
         elif kind == "tool_result":
             result = {"role": "tool", "content": part.get("content") or ""}

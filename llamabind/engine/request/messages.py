@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from llamabind import checks
-from llamabind.engine.request import attachments, dialects
+from llamabind.engine.request import attachments, dialects, pairing
 from llamabind.errors import InvalidInputError
 
 Message = dict[str, Any]
@@ -31,13 +31,20 @@ def check(given: object) -> list[Message]:
         checks.integer("The number of images and sounds", media, 0, attachments.MAX_COUNT)
         size += sum(len(each.get(key, "")) for each in added for key in ("content", *_TEXT_KEYS))
         checks.integer("The length of the messages' text", size, 0, checks.MAX_TEXT_BYTES)
+    while len(checked) > 1 and _is_empty_answer(checked[-1]):  # a client's placeholder
+        checked.pop()
     if checked[-1]["role"] == "assistant" and "media" in checked[-1]:
         raise InvalidInputError("A message that is to be continued cannot hold an image or audio.")
     if checked[-1].get("tool_calls"):
         raise InvalidInputError(
             "The last message calls tools. Add a 'tool' message with each result."
         )
-    return checked
+    return pairing.in_order(checked)
+
+
+def _is_empty_answer(message: Message) -> bool:
+    said = (message.get(key) for key in ("content", "reasoning_content", "tool_calls", "media"))
+    return message["role"] == "assistant" and not any(said)
 
 
 def _messages(where: str, given: Any, copier: checks.Copier) -> list[Message]:

@@ -1,0 +1,91 @@
+"""A history means the same however a client wrote it, on each template that upstream ships."""
+
+import random
+import re
+
+import pytest
+
+from llamabind.engine.prepare.prompt import Chat
+from llamabind.engine.request import messages as message_checks
+from llamabind.engine.request import tools as tool_specs
+from llamabind.engine.request.options import Options
+from tests.engine.prepare.test_shapes import TEMPLATES
+from tests.engine.request.test_tools import weather
+
+each_template = pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+ASK = {"role": "user", "content": "Is it cold?"}
+
+
+def call(n, call_id=None, name="weather"):
+    function = {"name": name, "arguments": {"city": f"city{n}x"}}
+    return {"id": f"call{n:05}" if call_id is None else call_id, "function": function}
+
+
+def calling(*numbers):
+    return {"role": "assistant", "tool_calls": list(map(call, numbers))}
+
+
+def result(n, padding=""):
+    return {"role": "tool", "tool_call_id": f"call{n:05}", "content": f"result{n}x{padding}"}
+
+
+def renderer(model, source):
+    chat = Chat(model._weights, source, None)
+
+    def render(messages, n_ctx=8192, **options):
+        options = Options(0, tools=tool_specs.check([weather]), **options)
+        tokens = chat.prompt(message_checks.check(messages), options, n_ctx).tokens
+        # Some templates print today's date and time.
+        return re.sub(r"\d\d:\d\d(:\d\d)?", "", model.detokenize(tokens, special=True)), len(tokens)
+
+    return render
+
+
+@each_template
+def test_the_order_of_results_and_an_empty_last_turn_change_nothing(shallow, path):
+    render, rng = renderer(shallow, path.read_text("utf-8")), random.Random(path.stem)
+    results = [result(n) for n in range(rng.choice([2, 3]))]
+    start = [ASK, calling(*range(len(results)))]
+    expected = render([*start, *results])
+    assert render([*start, *results[::-1]]) == expected
+    empty = {"role": "assistant", "content": rng.choice(["", None, []])}
+    assert render([*start, *results, empty]) == expected
+    assert render([ASK, empty, empty | {"reasoning": ""}]) == render([ASK])
+
+
+def texts(messages):
+    """Each message, as the numbers of its calls or its result, or as its role."""
+    checked = message_checks.check(messages)
+    return [
+        " ".join(re.findall(r"(?:city|result)\d", str(message))) or message["role"]
+        for message in checked
+    ]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ([calling(1), calling(2), result(2), result(1)], "city1, result1, city2, result2"),
+        ([calling(1, 2), result(2), ASK, result(1)], "city1 city2, result1, result2, user"),
+        ([calling(1, 2), result(2)], "city2 city1, result2"),
+        ([calling(1), result(1), calling(1), result(1)], "city1, result1, city1, result1"),
+        ([calling(1, 2), result(9), result(1)], "city1 city2, result1, result9"),
+        (
+            [
+                {"role": "assistant", "tool_calls": [call(1, "", "f"), call(2, "", "g")]},
+                {"role": "tool", "name": "g", "content": "result2"},
+                {"role": "tool", "name": "f", "content": "result1"},
+            ],
+            "city1 city2, result1, result2",
+        ),
+    ],
+)
+def test_results_follow_their_calls(given, expected):
+    assert ", ".join(texts([ASK, *given])[1:]) == expected
+
+
+def test_a_role_may_have_capitals():
+    assert texts([{"role": "User", "content": "Hi"}, {"role": "AI", "content": "Ho"}]) == [
+        "user",
+        "assistant",
+    ]
