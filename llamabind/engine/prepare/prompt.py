@@ -70,23 +70,24 @@ class Chat:
             return self._prompt_within(limit, messages, options, stop)
         reserve = max_length // 4 if options.max_tokens is None else options.max_tokens
         budget = max_length - max(1, min(reserve, max_length // 2))
-        roles, texts = [m["role"] for m in messages], [m["content"] for m in messages]
+        roles, texts = [m["role"] for m in messages], list(map(history.text_of, messages))
         sizes = history.measure(
             roles, list(map(len, texts)), lambda i: self._size(texts[i], budget, stop), budget
         )
-        ranges = list(history.cuts(roles, sizes, budget))
+        ranges = list(history.cuts(roles, sizes, budget, history.within_calls(messages)))
         if sum(sizes) <= 2 * budget or not ranges:
             ranges.insert(0, (0, 0))
-        for start, end in ranges[:-1]:
+
+        def within(limit: int | None, cut: tuple[int, int]) -> Prompt:
+            kept = history.without(messages, *cut)
+            prompt = self._prompt_within(limit, kept, options, stop)
+            return prompt._replace(dropped_messages=len(messages) - len(kept))
+
+        for cut in ranges[:-1]:
             with contextlib.suppress(OverfullError):
-                prompt = self._prompt_within(
-                    budget, messages[:start] + messages[end:], options, stop
-                )
-                if len(prompt.tokens) <= budget:
-                    return prompt._replace(dropped_messages=end - start)
-        start, end = ranges[-1]
-        prompt = self._prompt_within(limit, messages[:start] + messages[end:], options, stop)
-        return prompt._replace(dropped_messages=end - start)
+                if len((prompt := within(budget, cut)).tokens) <= budget:
+                    return prompt
+        return within(limit, ranges[-1])
 
     def render(
         self, messages: list[Message], options: Options, stop: StopFlag, **overrides: Any

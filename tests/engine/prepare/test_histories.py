@@ -11,6 +11,7 @@ from llamabind.engine.request import tools as tool_specs
 from llamabind.engine.request.options import Options
 from tests.engine.prepare.test_shapes import TEMPLATES
 from tests.engine.request.test_tools import weather
+from tests.support import template
 
 each_template = pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
 ASK = {"role": "user", "content": "Is it cold?"}
@@ -51,6 +52,35 @@ def test_the_order_of_results_and_an_empty_last_turn_change_nothing(shallow, pat
     empty = {"role": "assistant", "content": rng.choice(["", None, []])}
     assert render([*start, *results, empty]) == expected
     assert render([ASK, empty, empty | {"reasoning": ""}]) == render([ASK])
+
+
+@each_template
+def test_dropping_old_turns_keeps_each_call_with_its_result(shallow, path):
+    render, rng = renderer(shallow, path.read_text("utf-8")), random.Random(path.stem)
+    messages, n = [{"role": "system", "content": "Be brief."}, ASK], 0
+    while n < 10:
+        numbers = range(n, n := n + rng.choice([1, 1, 2]))
+        messages += [calling(*numbers), *(result(i, " cold" * 100) for i in reversed(numbers))]
+        if n < 5 and rng.random() < 0.3:
+            messages += [{"role": "assistant", "content": "Yes."}, ASK]
+    n_ctx = render(messages[:2])[1] + 900
+    prompt, length = render(messages, n_ctx, overflow="drop_oldest", max_tokens=1)
+    calls, results = (set(re.findall(rf"{word}(\d+)x", prompt)) for word in ("city", "result"))
+    assert length < n_ctx
+    assert calls == results
+    assert str(n - 1) in calls and "0" not in calls
+    assert "Be brief." in prompt and ASK["content"] in prompt
+
+
+def test_a_late_result_is_not_parted_from_its_call(shallow):
+    render = renderer(shallow, template("Qwen-Qwen2.5-7B-Instruct"))
+    long = {"role": "user", "content": "cold " * 300}
+    waiting = {"role": "assistant", "content": "Wait."}
+    messages = [long, waiting, ASK, calling(1), ASK, waiting, ASK, result(1)]
+    prompt, _ = render(messages, 500, overflow="drop_oldest")
+    assert "city1x" in prompt and "result1x" in prompt
+    messages[4] = long | {"content": "cold " * 600}
+    assert render(messages, 500, overflow="drop_oldest")[1] > 500  # which the engine refuses
 
 
 def texts(messages):
