@@ -30,7 +30,7 @@ class Generation(Generic[T]):
         engine: object,
         life: Lifetime,
         reply: Reply,
-        conclude: Callable[[Result, bool], Result] = lambda result, _: result,
+        conclude: Callable[[Result], Result] = lambda result: result,
     ) -> None:
         self._engine = engine  # dropping it would close it
         self._life, self._reply, self._conclude = life, reply, conclude
@@ -107,7 +107,7 @@ class Generation(Generic[T]):
         if self._result is None:
             written = reply.result()
             try:
-                self._result = self._conclude(written, reply.needs_validation)
+                self._result = self._conclude(written)
             except Error as error:
                 error.partial = written
                 raise

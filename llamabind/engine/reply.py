@@ -54,9 +54,6 @@ class Reply:
         self._ended_at: float | None = None
         self.deadline = math.inf if timeout is None else self._made_at + timeout
         self.streaming = False  # whether anyone reads the chunks
-        self.needs_validation = (
-            False  # whether its schema is left to a grammar that may drop keywords
-        )
         self.worker: int | None = None  # the thread that must run for it to end
         self.on_stream: Callable[[], object] = lambda: None
         # Asks the producer to add what it holds back. If that takes time it returns False, and

@@ -51,7 +51,7 @@ class Relay(Reply):
     def _send_end(self) -> None:
         self._flush()
         moments = self.began_at, self.first_token_at
-        self._send("end", self.error, self.ending, self.usage, self.needs_validation, moments)
+        self._send("end", self.error, self.ending, self.usage, moments)
 
 
 class _LogRelay(logging.Handler):

@@ -177,11 +177,10 @@ class Child:
         error: BaseException | None,
         ending: dict[str, Any],
         usage: Usage,
-        needs_validation: bool,
         moments: tuple[float | None, float | None],
     ) -> None:
         assert isinstance(reply, Reply)
-        reply.usage, reply.needs_validation = usage, needs_validation
+        reply.usage = usage
         reply.began_at, reply.first_token_at = moments  # the clock is the whole machine's
         if error:
             reply.fail(error)

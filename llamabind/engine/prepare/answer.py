@@ -49,10 +49,10 @@ def plan_answer(
     calls = plain_calls or form
     if options.tools and plan.constrained and (found != _PROBE or not calls.calls_grammar):
         # No grammar can hold both here, so the calls have theirs and the answer is only validated.
-        plan = dataclasses.replace(plan, constrained=False, needs_validation=True)
+        plan = dataclasses.replace(plan, constrained=False)
     elif plan.constrained and found != _PROBE:
         form = calls = _format_for_hidden_answer(options, with_schema)
-        plan = dataclasses.replace(plan, constrained=False, needs_validation=True)
+        plan = dataclasses.replace(plan, constrained=False)
 
     has_own_calls = bool(options.tools) and not plain_calls
     if has_own_calls or (not plan.constrained and (form.thinks or form.preserved)):

@@ -20,6 +20,7 @@ from llamabind.errors import InvalidInputError
 CACHED = 64
 _RETRY_SECONDS = 0.5  # of CPU time, past which no looser version of a schema is tried
 _SEARCH_SECONDS = 0.3  # of CPU time, to find which keyword a schema fails at
+_MAX_ITEMS = 5 * schema_limits.MAX_PROPERTIES  # the parser holds four for each optional property
 # One fixed layout: nothing is spent on white space, and the text between values is forced.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _STRICT: Any = {"lenient": False, "coerce_one_of": False}
@@ -32,11 +33,10 @@ class Matcher:
     """One request's place in a constraint."""
 
     def __init__(
-        self, compiler: "Compiler", raw: llg.LLMatcher, is_looser: bool, numbers: NumberWatch | None
+        self, compiler: "Compiler", raw: llg.LLMatcher, numbers: NumberWatch | None
     ) -> None:
         self._compiler, self._raw, self._numbers = compiler, raw, numbers
         self._next_mask: bytes | None = None
-        self.is_looser = is_looser  # than its schema, against which the answer must be validated
 
     def compute_masks(self, matchers: Sequence["Matcher"]) -> None:
         """Compute the next mask of each of one engine's matchers, in parallel."""
@@ -80,10 +80,10 @@ class Compiler:
         self._compile = functools.lru_cache(CACHED)(self._compile_anew)
 
     def matcher(self, schema: Schema | None, regex: str | None) -> Matcher:
-        compiled, is_looser = self._compile(json.dumps(schema), regex)
+        compiled = self._compile(json.dumps(schema), regex)
         numbers = NumberWatch(self._digit_masks) if regex is None else None
         with self._lock:  # llguidance lets one thread at a time use an object
-            return Matcher(self, compiled.deep_copy(), is_looser, numbers)
+            return Matcher(self, compiled.deep_copy(), numbers)
 
     def masks(self, matchers: list[llg.LLMatcher]) -> list[bytes]:
         rows = llguidance.numpy.allocate_token_bitmask(len(matchers), self._weights.vocab.size)
@@ -95,24 +95,24 @@ class Compiler:
     def _executor(self) -> llg.LLExecutor:
         return llg.LLExecutor(self._threads)
 
-    def _compile_anew(self, schema_text: str, regex: str | None) -> tuple[llg.LLMatcher, bool]:
+    def _compile_anew(self, schema_text: str, regex: str | None) -> llg.LLMatcher:
         if regex is not None:
             lark = f"start: /{llg.regex_to_lark(regex, 'd')}/"
             matcher, problem = self._try(llg.LLMatcher.grammar_from_lark(lark))
             if problem:
                 raise _unenforceable("The regex", problem)
-            return matcher, False
+            return matcher
         deadline = time.thread_time() + _RETRY_SECONDS
-        for schema, is_looser in relaxing.attempts(json.loads(schema_text)):
+        for schema in relaxing.attempts(json.loads(schema_text)):
             matcher, problem = self._try(_json_grammar(schema))
             if not problem:
-                return matcher, is_looser
+                return matcher
             if time.thread_time() > deadline:
                 break
         raise _unenforceable(_culprit(schema), problem)
 
     def _try(self, grammar: str) -> tuple[llg.LLMatcher, str]:
-        limits = llg.LLParserLimits(verbose_errors=False)
+        limits = llg.LLParserLimits(max_items_in_row=_MAX_ITEMS, verbose_errors=False)
         matcher = llg.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         if not matcher.is_error():
             matcher.compute_bitmask()  # finds a constraint that nothing satisfies

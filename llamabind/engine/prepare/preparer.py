@@ -146,12 +146,10 @@ class Preparer:
     ) -> GenerateTask:
         options, vocab = request.options, self._vocab
         plan = self._plan(request, prompt, stop)
-        reply.needs_validation = plan.needs_validation
         stop.check()
         matcher = chooser = None
         if plan.constrained and (options.schema is not None or options.regex):
             matcher = self._compiler.matcher(options.schema, options.regex)
-            reply.needs_validation = matcher.is_looser
         picking = sampling.picking(options, self._defaults)
         if options.choices:
             chain, n_top = Chain(self._weights, picking), options.logprobs or 0

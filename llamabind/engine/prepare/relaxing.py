@@ -1,13 +1,13 @@
 """A JSON Schema as llguidance can enforce it.
 
-Some changes only narrow what may be written, such as closing objects. Others loosen it, and then the
-finished answer is validated against the original.
+Some changes narrow what may be written, such as closing objects. Others loosen it, and leave the rest
+to the validation of the finished answer.
 """
 
 import copy
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import llguidance as llg
 import regex
@@ -30,14 +30,7 @@ _ANNOTATIONS = ("x-guidance", "contentEncoding", "contentMediaType", "contentSch
 _ABOUT_OBJECTS = ("properties", "required", "minProperties", "patternProperties")
 
 
-class Relaxed(NamedTuple):
-    """What to compile, and whether it allows answers that the original does not."""
-
-    schema: Schema
-    is_looser: bool
-
-
-def attempts(original: Schema) -> Iterator[Relaxed]:
+def attempts(original: Schema) -> Iterator[Schema]:
     """Versions to try in turn, the strictest first."""
     tried = []
     for close, drop in [(True, ()), (True, _SOMETIMES), (False, ()), (False, _SOMETIMES)]:
@@ -45,16 +38,17 @@ def attempts(original: Schema) -> Iterator[Relaxed]:
         nodes = {id(node): node for _, node in walk(schema)}
         nodes |= {id(node): node for node in schema_limits.reachable(schema)}
         references = schema_limits.References(schema)
-        loosened = [_relax(node, references, drop) for node in nodes.values()]
+        for node in nodes.values():
+            _relax(node, references, drop)
         if close:
             _Closer(references).close(schema)
         if schema not in tried:
             tried.append(schema)
-            yield Relaxed(schema, any(loosened))
+            yield schema
 
 
-def _relax(node: Schema, references: schema_limits.References, drop: tuple[str, ...]) -> bool:
-    """Change a subschema in place. Returns whether it now allows more."""
+def _relax(node: Schema, references: schema_limits.References, drop: tuple[str, ...]) -> None:
+    """Change a subschema in place."""
     for keyword in _ANNOTATIONS:
         node.pop(keyword, None)
     _spell_out_names(node, references)
@@ -63,10 +57,10 @@ def _relax(node: Schema, references: schema_limits.References, drop: tuple[str, 
         gone.append("pattern")
     if "patternProperties" in gone:
         node.pop("additionalProperties", None)  # it would forbid what they allowed
-    is_looser = any([node.pop(keyword) is not False for keyword in gone])  # noqa: C419
+    for keyword in gone:
+        del node[keyword]
     if isinstance(node.get("oneOf"), list):
         _add(node, "anyOf", node.pop("oneOf"))
-        is_looser = True
     if str(node.get("format")) in _UUID_VERSIONS:  # pydantic's own formats
         _add(node, "pattern", f"^.{{14}}{node['format'][-1]}.{{4}}[89ab]")
         node["format"] = "uuid"
@@ -75,7 +69,6 @@ def _relax(node: Schema, references: schema_limits.References, drop: tuple[str, 
     # llguidance's dates include the year 0 and every 29 February, which no parser takes.
     if node.get("format") in ("date", "date-time"):
         _add(node, "pattern", _REAL_DATE)
-    return is_looser or "patternProperties" in node or "allOf" in node
 
 
 def _add(node: Schema, keyword: str, value: Any) -> None:
@@ -187,7 +180,7 @@ class _Closer:
         if is_open or any("minProperties" in p or "patternProperties" in p for p in parts[1:]):
             return
         names = [name for group in described + required for name in group]
-        if "minProperties" in whole and not names:
+        if not names:  # as with no "properties" at all, it is an object of any keys
             return
         whole["properties"] = dict.fromkeys(names, True) | whole.get("properties", {})
         whole["additionalProperties"] = False

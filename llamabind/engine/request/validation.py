@@ -10,6 +10,7 @@ import operator
 import re
 import time
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from typing import Any
 
 import regex
@@ -22,6 +23,7 @@ from llamabind.engine.request.schemas import Schema
 SECONDS = 0.5  # of CPU time
 SECONDS_PER_CHARACTER = 1e-5  # of the value, on top
 MAX_PATTERN = 50_000  # characters; `regex` writes out each repetition's minimum when it compiles
+_CODE_POINT = re.compile(r"\\(?:[ux]\{([0-9a-fA-F]{1,6})\}|.)")  # as JavaScript and Rust write one
 
 
 class PatternError(ValueError):
@@ -47,9 +49,11 @@ class _Validation:
         schema = copy.deepcopy(schema)
         for node in schema_limits.reachable(schema):
             node.pop("$schema", None)  # it would switch to a validator without our keywords
+            if base is Draft202012Validator:
+                _modernize(node)
             if isinstance(node.get("patternProperties"), dict):
                 node["patternProperties"] = self._spell_out(node["patternProperties"])
-        keywords = {**base.VALIDATORS, "pattern": self._pattern}
+        keywords = {**base.VALIDATORS, "pattern": self._pattern, "multipleOf": _multiple_of}
         timed = {name: self._timed(check) for name, check in keywords.items()}
         kind = validators.extend(base, timed)  # type: ignore[no-untyped-call]
         # An empty registry never fetches a reference.
@@ -80,7 +84,7 @@ class _Validation:
         if patterns.longer_than(MAX_PATTERN, pattern, operator.add):
             raise PatternError(f"written out, it is over the limit of {MAX_PATTERN:,} characters")
         try:
-            compiled = regex.compile(pattern)
+            compiled = regex.compile(_CODE_POINT.sub(_as_python, pattern))
             return bool(compiled.search(text, timeout=self._time_left(), concurrent=True))
         except TimeoutError:
             raise PatternError(f"it takes over the limit of {self._seconds:.1f} s") from None
@@ -97,6 +101,28 @@ class _Validation:
             self._originals[listed] = pattern
             spelled[listed] = subschema
         return spelled
+
+
+def _as_python(escape: re.Match[str]) -> str:
+    return rf"\U{int(escape[1], 16):08x}" if escape[1] else escape[0]
+
+
+def _modernize(node: Schema) -> None:
+    """OpenAPI and older generators write the keywords of earlier drafts, and name no draft."""
+    if isinstance(node.get("items"), list):
+        node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", True)
+    for bound in ("minimum", "maximum"):
+        exclusive = f"exclusive{bound.title()}"
+        if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:
+            node[exclusive] = node[bound]
+
+
+def _multiple_of(
+    _: object, step: float, value: object, schema: Schema
+) -> Iterator[ValidationError]:
+    """In decimal, as JSON is written. In binary, 0.07 is no multiple of 0.01."""
+    if type(value) in (int, float) and Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError(f"{value!r} is not a multiple of {step}")
 
 
 class _Aliased(dict[str, Any]):

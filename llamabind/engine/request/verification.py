@@ -1,7 +1,7 @@
 """The last check of a finished answer, in its caller's thread.
 
-No grammar enforces every keyword, and upstream's leave some out without a word. So what they
-produced is validated, and an answer that breaks its schema is an error, not a result.
+No grammar enforces every keyword, and some let a wrong value through without a word. So every answer
+and call is validated, and one that breaks its schema is an error, not a result.
 """
 
 import dataclasses
@@ -14,10 +14,7 @@ from llamabind.engine.results import Result
 from llamabind.errors import InvalidAnswerError, MalformedAnswerError
 
 
-def conclude(
-    options: Options, parse: Callable[[str], Any] | None, result: Result, needs_validation: bool
-) -> Result:
-    """`needs_validation` says that the text's grammar left out some of the schema."""
+def conclude(options: Options, parse: Callable[[str], Any] | None, result: Result) -> Result:
     functions = {tool["function"]["name"]: tool["function"] for tool in options.tools}
     for call in result.tool_calls if result.finish_reason else ():
         if call.name not in (options.forced_tools or functions):
@@ -33,8 +30,8 @@ def conclude(
     if not (parse and result.finish_reason == "stop"):
         return result
     try:
-        if needs_validation and options.schema:
-            _validate(loads(result.text), options.schema, "The answer", "Try again, or remove it.")
+        advice = "Try again, or remove it." if result.stop is None else "Leave out the stop string."
+        _validate(loads(result.text), options.schema or {}, "The answer", advice)
         return dataclasses.replace(result, parsed=parse(result.text))
     except InvalidAnswerError:
         raise

@@ -42,4 +42,3 @@ class AnswerPlan:
     may_call: bool = False  # whether calls, in the sampler's grammar, may take the schema's place
     nullable: Mapping[str, frozenset[str]] = field(default_factory=dict)  # each tool's parameters
     stops: tuple[str, ...] = ()  # the format's own, for a reply with no markup
-    needs_validation: bool = False  # whether the schema is left to a grammar that may drop keywords
