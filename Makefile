@@ -85,7 +85,7 @@ test-floors: build/tiny/done
 		--editable '.[server]'
 	$(BIN)/uv pip freeze --quiet --exclude-editable --python build/floors | grep -v -i '^pydantic\|^typing\|^docstring' >build/floors/held.txt
 	$(BIN)/uv pip install --quiet --python build/floors --constraint build/floors/held.txt \
-		pip anthropic httpx hypothesis openai psutil pydantic pytest pytest-timeout wheel
+		pip anthropic httpx hypothesis jinja2 openai psutil pydantic pytest pytest-timeout wheel
 	build/floors/bin/python -m pytest --ignore tests/test_install.py $(TESTS)
 
 gpu-pack: install

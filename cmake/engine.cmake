@@ -113,6 +113,7 @@ else()
   target_compile_options(upstream-common PRIVATE -ffunction-sections -fdata-sections)
 endif()
 force_include(jinja.h TARGET upstream-common SOURCES "${common}/jinja/runtime.cpp" "${common}/jinja/value.cpp")
+force_include(loop_controls.h TARGET upstream-common SOURCES "${common}/jinja/parser.cpp")
 force_include(schema.h TARGET upstream-common SOURCES "${common}/json-schema.cpp" "${common}/json-schema-to-grammar.cpp")
 force_include(keep_logger.h TARGET upstream-common SOURCES "${common}/fit.cpp")
 

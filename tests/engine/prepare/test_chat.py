@@ -1,6 +1,7 @@
 import json
 import re
 
+import jinja2
 import pytest
 
 import llamabind as lb
@@ -169,3 +170,19 @@ def test_dropping_the_oldest_keeps_the_system_message_and_the_cache(make, quick)
         llm.chat(messages[:-1]).result()
     with pytest.raises(lb.ContextOverflowError):
         llm.chat([*messages, user(" a" * 600)], overflow="drop_oldest").result()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{% if x == 1 %}a{% continue %}b{% endif %}c",
+        "{% if x %}a{% if x == 2 %}b{% break %}{% endif %}c{% endif %}d",
+        "{% if x == 3 %}a{% elif x == 1 %}b{% continue %}{% else %}c{% endif %}d",
+        "{% if x %}a{% for y in [1, 2] %}{% if y %}c{% break %}{% endif %}{% endfor %}d{% endif %}",
+    ],
+)
+def test_text_before_continue_or_break_is_kept(make, shallow, body):
+    source = "{{ messages[0].content }}{% for x in [1, 2, 3] %}" + body + "{% endfor %}"
+    jinja = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).from_string(source)
+    tokens = make(shallow, chat_template=source).chat_tokens("Hi")
+    assert shallow.detokenize(tokens) == jinja.render(messages=[{"content": "Hi"}])
