@@ -5,6 +5,7 @@
 
 #include "budget.h"
 #include "guard.h"
+#include "jinja/lexer.h"
 #include "json-schema-to-grammar.h"
 #include "sampling.h"
 
@@ -98,6 +99,19 @@ common_json describe(const lb_templates & templates, const common_chat_params & 
 }
 
 } // namespace
+
+lb_fields lb_template_variables(const char * source) {
+    lb::fields out;
+    lb::guard([&] {
+        const auto tokens = jinja::lexer().tokenize(source).tokens;
+        for (size_t i = 1; i < tokens.size(); i++) {
+            if (tokens[i].t == jinja::token::identifier && tokens[i - 1].t != jinja::token::dot) {
+                out.add(tokens[i].value);
+            }
+        }
+    });
+    return out;
+}
 
 lb_templates * lb_templates_new(const llama_model * model, const char * source, const int32_t * stop) {
     return lb::guard_new([&] {

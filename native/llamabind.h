@@ -233,6 +233,8 @@ LB_API int32_t lb_media_step(lb_context * context, mtmd_context * projector, con
 typedef struct lb_templates lb_templates;
 typedef struct lb_parser    lb_parser;
 
+// The names in a template's code, but for attributes. None, if its tags are broken.
+LB_API lb_fields      lb_template_variables(const char * source);
 // An empty `source` takes the model's own template. It gives up once `*stop` is not zero.
 LB_API lb_templates * lb_templates_new(const struct llama_model * model, const char * source, const int32_t * stop);
 LB_API void           lb_templates_free(lb_templates * templates);

@@ -62,9 +62,15 @@ def _own_source(weights: Weights) -> str:
     return " ".join(map(str, own))
 
 
-def words_of(weights: Weights, source: str | None) -> list[str]:
+def variables_of(weights: Weights, source: str | None) -> frozenset[str]:
     """What a template might read, without compiling it."""
-    return sorted(set(re.findall(r"\w+", source or _own_source(weights))))
+    names = lib.lb_template_variables((source or _own_source(weights)).encode())
+    return frozenset(name.decode(errors="replace") for name in native.fields(names))
+
+
+def may_reason(weights: Weights, source: str | None) -> bool:
+    """False only where the template certainly has no reasoning."""
+    return bool(re.search("think|thought|reasoning", source or _own_source(weights), re.I))
 
 
 class Template:
@@ -73,6 +79,7 @@ class Template:
     def __init__(self, weights: Weights, source: str | None, stop: StopFlag | None = None) -> None:
         stop = stop or StopFlag()
         self._source = source or _own_source(weights)
+        self._variables = variables_of(weights, source)
         keys = ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
         if not source and not any(map(weights.metadata.get, keys)):
             raise InvalidInputError(
@@ -93,7 +100,7 @@ class Template:
         self.escaper = Escaper(weights.vocab)
 
     def reads(self, variable: str) -> bool:
-        return variable in self._source
+        return variable in self._variables
 
     def nearest_effort(self, effort: str) -> str:
         """A template that does not name an unusual level was trained on low, medium and high."""

@@ -33,13 +33,8 @@ class Facts(NamedTuple):
     adapters: list[str]
     parallel: int
     infill: list[int]  # the tokens before a prefix, a suffix and the middle, if it has them
-    template_words: list[str]  # the names in its chat template, among other words
-
-    @property
-    def may_reason(self) -> bool:
-        """False only where it certainly cannot."""
-        words = " ".join(self.template_words).lower()
-        return any(stem in words for stem in ("think", "thought", "reasoning"))
+    template_variables: frozenset[str]
+    may_reason: bool  # False only where it certainly cannot
 
 
 class Dispatcher(abc.ABC):

@@ -13,7 +13,7 @@ from llamabind import checks
 from llamabind.backend.offload import Demand, Traits
 from llamabind.backend.runner import Runner
 from llamabind.backend.settings import MAX_SEQUENCES, KVType, RopeScaling, Settings
-from llamabind.backend.template import words_of
+from llamabind.backend.template import may_reason, variables_of
 from llamabind.backend.weights import Kind
 from llamabind.core.loading import Loaded, LoadOptions, load_for
 from llamabind.core.model import Model
@@ -173,7 +173,8 @@ class LocalDispatcher(Dispatcher):
             adapters,
             sequences.parallel,
             weights.vocab.infill,
-            words_of(weights, setup.chat_template),
+            variables_of(weights, setup.chat_template),
+            may_reason(weights, setup.chat_template),
         )
         super().__init__(life, facts, setup.max_queue, setup.defaults)
 

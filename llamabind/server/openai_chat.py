@@ -18,8 +18,8 @@ async def chat(call: Call) -> Answer:
         await call.note_reasoning("reasoning_effort")
     if options["template_args"]:
         # Clients send one family's switches to every model.
-        words = set((await call.dispatcher()).facts.template_words)
-        unread = [name for name in options["template_args"] if name not in words]
+        read = (await call.dispatcher()).facts.template_variables
+        unread = [name for name in options["template_args"] if name not in read]
         call.unapplied.add(f"chat_template_kwargs.{name[:64]}" for name in unread[:20])
         for name in unread:
             del options["template_args"][name]

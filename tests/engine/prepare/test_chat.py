@@ -186,3 +186,12 @@ def test_text_before_continue_or_break_is_kept(make, shallow, body):
     jinja = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).from_string(source)
     tokens = make(shallow, chat_template=source).chat_tokens("Hi")
     assert shallow.detokenize(tokens) == jinja.render(messages=[{"content": "Hi"}])
+
+
+def test_an_argument_that_the_template_does_not_read_is_refused(make, shallow):
+    source = "{{ messages[0].content }}{% if enable_thinking %}<think>{% endif %}{# style #} mood"
+    llm = make(shallow, chat_template=source + "{{ 'tone' ~ messages[0].voice ~ size }}")
+    assert llm.chat_tokens("Hi", template_args={"size": 1})
+    for name in ("thinking", "think", "style", "mood", "tone", "voice"):
+        with pytest.raises(lb.InvalidInputError, match="takes no argument"):
+            llm.chat_tokens("Hi", template_args={name: False})
