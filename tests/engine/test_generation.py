@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import llamabind as lb
-from llamabind.samplers import Dist, MinP, Temperature, TopK, TopP
-from tests.support import log_softmax, reference, rewrite_gguf, tiny_path
+from llamabind.samplers import Dist, Greedy, MinP, Temperature, TopK, TopP
+from tests.support import log_softmax, reference, rewrite_gguf, template, tiny_path
 
 PHRASE = 'root ::= "one! END two"'
 
@@ -193,3 +193,20 @@ def test_mistakes_raise_from_the_call(llm):
     for prompt in ("", [], [-1], None):
         with pytest.raises(lb.InvalidInputError):
             llm.generate(prompt)
+
+
+@pytest.mark.parametrize("name", [None, "Qwen-Qwen3-0.6B"])
+def test_a_control_token_can_stop_an_answer_or_be_kept(shallow, name):
+    with lb.Engine(shallow, n_ctx=256, chat_template=name and template(name)) as llm:
+
+        def answer(**options):
+            tokens = iter([*shallow.tokenize("a<|im_start|>b<filename>c", parse_special=True), 2])
+            steps = [lambda _, logits: np.arange(len(logits)) == next(tokens), Greedy()]
+            result = llm.chat("Hi", sampler=steps, **options).result()
+            return result.text, result.stop
+
+        assert answer() == ("abc", None)
+        assert answer(stop="<|im_start|>") == ("a", "<|im_start|>")
+        assert answer(stop="<filename>c") == ("ab", "<filename>c")
+        assert answer(stop="start") == ("abc", None)
+        assert answer(keep_special_tokens=True) == ("a<|im_start|>b<filename>c", None)

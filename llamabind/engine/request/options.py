@@ -49,6 +49,7 @@ class GenerateKeywords(TypedDict, total=False):
     stop: str | Sequence[str] | None
     logprobs: int | None
     ignore_eos: bool | None
+    keep_special_tokens: bool | None
     timeout: float | None
     cache: bool | str | None
     adapter: AdapterChoice
@@ -87,6 +88,7 @@ class GenerateOptions(GenerateKeywords, total=False):
         stop: A string, or several, that ends the answer and is left out of it.
         logprobs: Report each token's log-probability, and this many alternatives'.
         ignore_eos: Never end by the model's own choice.
+        keep_special_tokens: Put the text of control tokens into the answer, but for the one that ends it.
         timeout: Seconds from the call, after which it raises `DeadlineError`.
         cache: False neither reads nor leaves a cached prefix. A string shares prefixes only with
             requests that give the same one.
@@ -130,6 +132,7 @@ class Options:
     stop: list[str] = field(default_factory=list)
     logprobs: int | None = None
     ignore_eos: bool = False
+    keep_special_tokens: bool = False
     timeout: float | None = None
     cache: bool | str = True
     adapter: dict[str, float] = field(default_factory=dict)
@@ -222,6 +225,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     ),
     "logprobs": lambda name, value: checks.integer(name, value, 0, MAX_LOGPROBS),
     "ignore_eos": checks.flag,
+    "keep_special_tokens": checks.flag,
     "timeout": lambda name, value: checks.number(name, value, 0, 1e9),
     "cache": lambda name, value: (
         value if isinstance(value, bool) else checks.c_string(name, value).decode()

@@ -46,7 +46,7 @@ class GenerateTask(Task):
         super().__init__(list(prompt), len(prompt) - 1, scope, reply, vocab)
         self._options, self._limit, self._plan = options, limit, plan
         self._make_chain, self._matcher, self._chooser = make_chain, matcher, chooser
-        self._parser = parser_for(plan, vocab, one_call=not options.parallel_tool_calls)
+        self._parser = parser_for(plan, vocab, options)
         self._stops = StopFilter(options.stop)
         self._begun = False
         self._prompt_length = self._n_sent = len(prompt)  # later tokens are in no chunk yet

@@ -4,11 +4,12 @@ import secrets
 import string
 import time
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from llamabind.backend.template import Format, Parsed
 from llamabind.backend.vocab import Vocab
+from llamabind.engine.request.options import Options
 from llamabind.engine.results import ToolCallDelta
 from llamabind.engine.tasks.nulls import with_nulls
 from llamabind.engine.tasks.phases import Branch, Phase, Place
@@ -42,16 +43,33 @@ class Parser(Protocol):
         """The rest. A reply that is not `whole` was cut short."""
 
 
-def parser_for(plan: AnswerPlan, vocab: Vocab, one_call: bool) -> Parser:
-    special = plan.constrained or plan.plain_calls is not None
-    parser: Parser = PlainParser(vocab, special=special, stops=plan.stops)
+def parser_for(plan: AnswerPlan, vocab: Vocab, options: Options) -> Parser:
+    def is_shown(control: str) -> bool:
+        """A stop string that names a control token must be able to meet it."""
+        named = (control in stop or control.startswith(stop) for stop in options.stop)
+        return options.keep_special_tokens or any(named)
+
+    one_call, is_literal = not options.parallel_tool_calls, plan.constrained or plan.plain_calls
+    parser: Parser = PlainParser(vocab, _always if is_literal else is_shown, plan.stops)
     if plan.markup:
-        parser = MarkupParser(vocab, plan.markup, one_call, plan.nullable)
+        parser = MarkupParser(vocab, plan.markup, one_call, plan.nullable, is_shown)
     if plan.plain_calls:
         parser = _CallsInText(parser, MarkupParser(vocab, plan.plain_calls, one_call))
     if plan.may_call:
-        return _CallsOrAnswer(parser, PlainParser(vocab, special=True, stops=()))
+        return _CallsOrAnswer(parser, PlainParser(vocab, _always, ()))
     return parser
+
+
+def _always(control: str) -> bool:
+    return True
+
+
+def _piece(vocab: Vocab, token: int, is_shown: Callable[[str], bool]) -> bytes:
+    """`is_shown` is asked about a control token's text."""
+    if piece := vocab.piece(token, False):
+        return piece
+    control = vocab.piece(token, True)
+    return control if is_shown(control.decode(errors="replace")) else b""
 
 
 def _joined(first: Delta, second: Delta) -> Delta:
@@ -112,8 +130,8 @@ class _CallsOrAnswer:
 class PlainParser:
     """For replies that have no markup but the reasoning's tags, which `Phases` has dealt with."""
 
-    def __init__(self, vocab: Vocab, *, special: bool, stops: Sequence[str]) -> None:
-        self._vocab, self._special = vocab, special
+    def __init__(self, vocab: Vocab, is_shown: Callable[[str], bool], stops: Sequence[str]) -> None:
+        self._vocab, self._is_shown = vocab, is_shown
         self._decoder, self._stops = utf8_decoder(), StopFilter(stops)
 
     @property
@@ -123,7 +141,7 @@ class PlainParser:
     def feed(self, token: int, place: Place, eager: bool) -> Delta:
         if place.phase is not Phase.ANSWER:
             return Delta(reasoning=place.reasoning)
-        piece = self._vocab.piece(token, self._special)
+        piece = _piece(self._vocab, token, self._is_shown)
         return Delta(self._stops.feed(self._decoder.decode(piece)))
 
     def finish(self, whole: bool, held_reasoning: str = "") -> Delta:
@@ -140,7 +158,9 @@ class MarkupParser:
         reply_format: Format,
         one_call: bool = False,
         nullable: Mapping[str, frozenset[str]] | None = None,
+        is_shown: Callable[[str], bool] = lambda control: False,
     ) -> None:
+        self._is_shown = is_shown
         self._vocab, self._format, self._nullable = vocab, reply_format, nullable or {}
         self._preserved = set(reply_format.preserved)
         self._decoder, self._stops = utf8_decoder(), StopFilter(reply_format.stops)
@@ -155,7 +175,7 @@ class MarkupParser:
         return self._stops.found is not None or self._enough
 
     def feed(self, token: int, place: Place, eager: bool) -> Delta:
-        piece = self._vocab.piece(token, token in self._preserved)
+        piece = _piece(self._vocab, token, _always if token in self._preserved else self._is_shown)
         if not piece and self._is_in_a_call():  # a control token, whose text is part of an argument
             piece = self._vocab.piece(token, True)
         self._append(self._stops.feed(self._decoder.decode(piece)), piece, token)
