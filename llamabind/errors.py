@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 class Error(Exception):
     """The base of llamabind's errors. One that ends a generation has what it wrote in `partial`."""
 
-    partial: "Result"
+    partial: "Result" = None  # type: ignore[assignment]  # None for any other
 
 
 class InvalidInputError(Error, ValueError):

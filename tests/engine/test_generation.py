@@ -210,3 +210,7 @@ def test_a_control_token_can_stop_an_answer_or_be_kept(shallow, name):
         assert answer(stop="<filename>c") == ("ab", "<filename>c")
         assert answer(stop="start") == ("abc", None)
         assert answer(keep_special_tokens=True) == ("a<|im_start|>b<filename>c", None)
+
+
+def test_an_error_that_ended_no_generation_has_no_partial():
+    assert lb.DeadlineError("late").partial is None
