@@ -4,6 +4,7 @@ It stops a number at 16 digits, and wants arguments in one order. A model that h
 would be steered to a wrong call. A rule that is not recognised here stays as it is.
 """
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -72,12 +73,22 @@ def mend(gbnf: str, tools: Sequence[dict[str, Any]], only_declared: bool = False
 
 
 def _only_declared_calls(rules: Rules) -> None:
-    """Drop the ways to start that are only a part of a call, or that call an unknown tool."""
+    """Drop the ways to start that are only a part of a call, that call an unknown tool, or none."""
     starts = rules["root"].split(" | ")
     inner = {word.strip("()?*+") for name in starts for word in rules[name].split() if word != name}
     rules["root"] = " | ".join([name for name in starts if name not in inner] or starts)
+    for name in starts:
+        rules[name] = _with_a_first_call(rules[name])
     for name, body in rules.items():
         rules[name] = body.replace(" | tool-undeclared)", ")")
+
+
+def _with_a_first_call(body: str) -> str:
+    body = re.sub(r"^(\(?[\w-]+)\?", r"\1", body)
+    depths = itertools.accumulate((c == "(") - (c == ")") for c in body)
+    end = list(depths).index(0) + 1  # of the group that it begins with
+    required = {"?": "", "*": "+"}.get(body[end : end + 1])
+    return body if required is None or body[0] != "(" else body[:end] + required + body[end + 1 :]
 
 
 def _with_whole_numbers(name: str, body: str) -> str:

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from llamabind.backend.chain import Chain, FormatGrammar
 from llamabind.engine.prepare.prompt import Chat
 from llamabind.engine.request import messages as message_checks
 from llamabind.engine.request import tools as tool_specs
@@ -76,3 +77,13 @@ def test_no_text_of_an_irregular_history_is_dropped(quick, path):
         options = Options(0, tools=tool_specs.check(rng.choice([[weather], []])))
         prompt = quick.detokenize(chat.prompt(message_checks.check(messages), options, 8192).tokens)
         assert [text for text in texts if text not in prompt] == [], messages
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_a_required_call_cannot_be_left_out(shallow, path):
+    chat = Chat(shallow._weights, path.read_text(encoding="utf-8"), None)
+    options = Options(0, tools=tool_specs.check([weather]), forced_tools=["weather"])
+    prompt = chat.prompt(message_checks.check("Hi"), options, 8192)
+    form = prompt.plain_calls or prompt.format
+    chain = Chain(shallow._weights, [FormatGrammar(form.calls_grammar or form.grammar)])
+    assert not chain.allowed() >> 2 & 1  # the end of the answer
