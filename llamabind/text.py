@@ -17,7 +17,7 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
-        self._held = ""
+        self._held = self._behind = ""
         self.found: str | None = None
 
     def feed(self, text: str) -> str:
@@ -27,12 +27,17 @@ class StopFilter:
             return ""
         text = self._held + text
         if hits := [(at + len(s), at, s) for s in self._stops if (at := text.find(s)) >= 0]:
-            _, at, self.found = min(hits)
-            self._held = ""
+            end, at, self.found = min(hits)
+            self._held, self._behind = "", text[end:]
             return text[:at]
-        at = min(_partial_start(text, stop) for stop in self._stops)
+        at = min(partial_start(text, stop) for stop in self._stops)
         self._held = text[at:]
         return text[:at]
+
+    def resume(self) -> str:
+        """Go on after the stop that was found. Returns the text that came with it, behind it."""
+        self.found = None
+        return self._behind
 
     def flush(self) -> str:
         """What was held back for a stop that never came."""
@@ -40,7 +45,8 @@ class StopFilter:
         return held
 
 
-def _partial_start(text: str, stop: str) -> int:
+def partial_start(text: str, stop: str) -> int:
+    """Where the text ends in the beginning of `stop`; else its length."""
     at = max(0, len(text) - len(stop) + 1)
     while (at := text.find(stop[0], at)) >= 0:
         if stop.startswith(text[at:]):

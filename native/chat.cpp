@@ -83,6 +83,12 @@ common_json describe(const lb_templates & templates, const common_chat_params & 
     for (const llama_token token : sampling.preserved_tokens) {
         preserved.push_back(token);
     }
+    auto call_tags = common_json::array();
+    for (const auto & trigger : chat.grammar_triggers) {
+        if (trigger.type == COMMON_GRAMMAR_TRIGGER_TYPE_WORD) {
+            call_tags.push_back(trigger.value);
+        }
+    }
     const std::string calls = calls_grammar(chat.parser);
     return {
         {"opening", chat.generation_prompt},
@@ -95,6 +101,7 @@ common_json describe(const lb_templates & templates, const common_chat_params & 
         {"trigger_patterns", patterns},
         {"trigger_tokens", triggers},
         {"calls_grammar", calls},
+        {"call_tags", call_tags},
     };
 }
 

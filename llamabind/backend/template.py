@@ -40,6 +40,7 @@ class Format:
     trigger_patterns: list[str]
     trigger_tokens: list[int]
     calls_grammar: str
+    call_tags: list[str]  # that begin a call, where the grammar waits for one
     has_escapes: bool = (
         False  # whether the grammar holds an escaped control token in place of its text
     )

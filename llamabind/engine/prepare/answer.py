@@ -1,12 +1,14 @@
 """Deciding the form of a request's answer, from its options and its template's format."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 
 from llamabind import samplers
 from llamabind.backend.chain import FormatGrammar
 from llamabind.backend.template import Format
 from llamabind.backend.vocab import Vocab
+from llamabind.engine.prepare import parameters
 from llamabind.engine.request.options import EFFORTS, Options
 from llamabind.engine.tasks.parsers import MarkupParser
 from llamabind.engine.tasks.phases import (
@@ -63,7 +65,7 @@ def plan_answer(
         plan,
         plain_calls=plain_calls,
         may_call=bool(options.tools) and plan.constrained,
-        nullable=_nullable(options) if form.nulls else {},
+        other_types=parameters.other_types(options.tools) if form.nulls else {},
     )
     plan = _with_format_grammar(plan, calls, options)
     return dataclasses.replace(plan, reasoning=_reasoning(form, state, options, plan.constrained))
@@ -100,6 +102,9 @@ def _with_format_grammar(plan: AnswerPlan, form: Format, options: Options) -> An
     elif form.trigger_patterns or form.trigger_tokens:
         grammar = FormatGrammar(form.grammar, form.trigger_patterns, form.trigger_tokens)
         scope = GrammarScope.CALLS
+    elif options.tools and plan.markup and _call_tags(form):
+        # This grammar watches for the tag itself, and must not see one that the reasoning mentions.
+        grammar, scope = FormatGrammar(form.grammar), GrammarScope.CALLS
     elif form.grammar and plan.markup:
         grammar, scope = FormatGrammar(form.grammar), GrammarScope.WHOLE_REPLY
         plan = dataclasses.replace(plan, opening=form.opening)
@@ -108,27 +113,9 @@ def _with_format_grammar(plan: AnswerPlan, form: Format, options: Options) -> An
     return dataclasses.replace(plan, grammars=(*plan.grammars, grammar), grammar_scope=scope)
 
 
-def _nullable(options: Options) -> dict[str, frozenset[str]]:
-    """Each tool's parameters that may be null."""
-    found = {}
-    for function in (tool["function"] for tool in options.tools):
-        if isinstance(named := function["parameters"].get("properties"), dict):
-            found[function["name"]] = frozenset(k for k, v in named.items() if _takes_null(v))
-    return found
-
-
-def _takes_null(schema: object) -> bool:
-    if not isinstance(schema, dict):
-        return schema is True
-    branches = [*_listed(schema.get("anyOf")), *_listed(schema.get("oneOf"))]
-    kinds = schema.get("type")
-    says_nothing = schema.keys().isdisjoint({"type", "enum", "const", "anyOf", "oneOf", "$ref"})
-    is_named = kinds == "null" or "null" in _listed(kinds) or None in _listed(schema.get("enum"))
-    return is_named or says_nothing or any(map(_takes_null, branches))
-
-
-def _listed(value: object) -> list[object]:
-    return value if isinstance(value, list) else []
+def _call_tags(form: Format) -> tuple[str, ...]:
+    """The tags that end the reasoning by beginning a call."""
+    return tuple(tag for tag in form.think_ends[1:] if re.search("call", tag, re.I))
 
 
 def thinking_for(options: Options, form: Format, template_reads_effort: bool) -> bool | int | None:
@@ -163,9 +150,11 @@ def _reasoning(
     budget = None
     if wish is not None and wish is not True:
         budget = 0 if wish is False else wish
+    call_tags = _call_tags(form)
     return ReasoningPlan(
         form.think_start,
-        tuple(form.think_ends),
+        tuple(tag for tag in form.think_ends if tag not in call_tags),
+        call_tags,
         is_open=state is Reasoning.OPEN,
         required=bool(wish),
         budget=budget,

@@ -15,7 +15,7 @@ from llamabind.backend.projector import Encoder
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.template import Format, Template
 from llamabind.backend.weights import Weights
-from llamabind.engine.prepare import call_grammars, history, plain_tools, probing, turns
+from llamabind.engine.prepare import call_grammars, history, parameters, plain_tools, probing, turns
 from llamabind.engine.request.attachments import prepared
 from llamabind.engine.request.messages import Message
 from llamabind.engine.request.options import Options
@@ -272,14 +272,14 @@ def _format_of_calls(
     form: Format | None, options: Options, render: Callable[..., tuple[list[Part], Format]]
 ) -> Format:
     """The grammar and parser for the tools as they are. `form`, the prompt's, may already be that."""
-    tools, forced = options.tools, options.forced_tools
+    tools, forced = parameters.with_open_objects(options.tools), options.forced_tools
     if forced:  # upstream cannot name a tool, so the others are left out
         tools = [tool for tool in tools if tool["function"]["name"] in forced]
     is_tagged = form is not None and call_grammars.has_tagged_arguments(form.grammar)
     render = functools.partial(
         render, tools=call_grammars.all_optional(tools) if is_tagged else tools, for_prompt=False
     )
-    if form is None or form.has_escapes or is_tagged or len(tools) < len(options.tools):
+    if form is None or form.has_escapes or is_tagged or tools != options.tools:
         form = render()[1]
     if forced and not form.calls_grammar:
         form = render(forced=True)[1]

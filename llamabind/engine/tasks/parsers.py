@@ -1,5 +1,8 @@
 """From generated tokens to deltas of text, reasoning and tool calls."""
 
+import contextlib
+import itertools
+import re
 import secrets
 import string
 import time
@@ -11,14 +14,16 @@ from llamabind.backend.template import Format, Parsed
 from llamabind.backend.vocab import Vocab
 from llamabind.engine.request.options import Options
 from llamabind.engine.results import ToolCallDelta
-from llamabind.engine.tasks.nulls import with_nulls
+from llamabind.engine.tasks.bare_values import OtherTypes, with_types
 from llamabind.engine.tasks.phases import Branch, Phase, Place
 from llamabind.engine.tasks.plan import AnswerPlan
 from llamabind.errors import MalformedAnswerError, NativeError
-from llamabind.text import StopFilter, utf8_decoder
+from llamabind.text import StopFilter, partial_start, utf8_decoder
 
 # Upstream parses the whole reply each time, so a parse waits this many times its last cost.
 _PATIENCE = 50
+_MAX_LATE_CALLS = 8  # tags in reasoning that was left open, which are tried as the start of calls
+_HIDDEN = "\x00"  # in place of a tag's first character, which is ASCII
 
 
 class Delta(NamedTuple):
@@ -52,7 +57,7 @@ def parser_for(plan: AnswerPlan, vocab: Vocab, options: Options) -> Parser:
     one_call, is_literal = not options.parallel_tool_calls, plan.constrained or plan.plain_calls
     parser: Parser = PlainParser(vocab, _always if is_literal else is_shown, plan.stops)
     if plan.markup:
-        parser = MarkupParser(vocab, plan.markup, one_call, plan.nullable, is_shown)
+        parser = MarkupParser(vocab, plan.markup, one_call, plan.other_types, is_shown)
     if plan.plain_calls:
         parser = _CallsInText(parser, MarkupParser(vocab, plan.plain_calls, one_call))
     if plan.may_call:
@@ -157,15 +162,17 @@ class MarkupParser:
         vocab: Vocab,
         reply_format: Format,
         one_call: bool = False,
-        nullable: Mapping[str, frozenset[str]] | None = None,
+        other_types: Mapping[str, OtherTypes] | None = None,
         is_shown: Callable[[str], bool] = lambda control: False,
     ) -> None:
         self._is_shown = is_shown
-        self._vocab, self._format, self._nullable = vocab, reply_format, nullable or {}
+        self._vocab, self._format, self._other_types = vocab, reply_format, other_types or {}
         self._preserved = set(reply_format.preserved)
         self._decoder, self._stops = utf8_decoder(), StopFilter(reply_format.stops)
         self._text, self._tokens = bytearray(), array("i")
         self._not_before = 0.0
+        self._mentioned: set[str] = set()  # tags that the reasoning has, hidden from the parser
+        self._may_reason = False  # whether the last token was reasoning
         self._one_call = one_call  # not every grammar stops at one call
         self._enough = False  # whether a second call has begun, and is not wanted
         self._sent = self._parse(True)  # a continued message is not sent again
@@ -179,7 +186,16 @@ class MarkupParser:
         if not piece and self._is_in_a_call():  # a control token, whose text is part of an argument
             piece = self._vocab.piece(token, True)
         self._append(self._stops.feed(self._decoder.decode(piece)), piece, token)
+        self._may_reason = place.phase is Phase.REASONING
+        self._hide(place.mentioned)
         return self._news(eager)
+
+    def _hide(self, tags: Sequence[str]) -> None:
+        """Upstream's parser would end the reasoning at these."""
+        for tag in tags:
+            if (at := self._text.find(tag.encode())) >= 0:
+                self._mentioned.add(tag)
+                self._text[at], self._tokens[at] = ord(_HIDDEN), -1
 
     def feed_text(self, text: str, eager: bool) -> Delta:
         self._append(self._stops.feed(text))
@@ -206,6 +222,11 @@ class MarkupParser:
         if self._enough:
             return Delta()
         self._append(self._stops.feed(self._decoder.decode(b"", True)) + self._stops.flush())
+        if self._may_reason:
+            self._may_reason = False
+            if whole and (parsed := self._calls_at_the_end()):
+                return self._delta(parsed, True)
+            self._hide(self._format.think_ends[1:])
         if whole:
             return self._delta(self._parse(False), True)
         parsed = self._parse(True)
@@ -218,6 +239,25 @@ class MarkupParser:
             pass
         return self._delta(parsed, False)
 
+    def _calls_at_the_end(self) -> Parsed | None:
+        """Some models write their calls without closing their reasoning."""
+        if not (tags := [re.escape(tag.encode()) for tag in self._format.call_tags]):
+            return None
+        end = self._format.think_ends[0].encode()
+        [end_token, *more] = self._vocab.tokenize(end.decode(), False, True)
+        starts = array("i", [-1 if more else end_token] + [-1] * (len(end) - 1))
+        for found in itertools.islice(re.finditer(b"|".join(tags), self._text), _MAX_LATE_CALLS):
+            at = found.start()
+            with contextlib.suppress(NativeError):
+                parsed = self._format.parse(
+                    self._text[:at] + end + self._text[at:],
+                    self._tokens[:at] + starts + self._tokens[at:],
+                    False,
+                )
+                if parsed.calls and not parsed.content.strip():
+                    return self._revealed(parsed)
+        return None
+
     def _append(self, text: str, piece: bytes = b"", token: int = -1) -> None:
         start, data = len(self._text), text.encode()
         self._text += data
@@ -226,7 +266,19 @@ class MarkupParser:
             self._tokens[start + len(data) - len(piece)] = token
 
     def _parse(self, partial: bool) -> Parsed:
-        return self._format.parse(self._text, self._tokens, partial)
+        parsed = self._format.parse(self._text, self._tokens, partial)
+        if self._may_reason:  # what may be a call is held back
+            reasoning = parsed.reasoning
+            for tag in self._format.call_tags:
+                reasoning = reasoning.partition(tag)[0]
+                reasoning = reasoning[: partial_start(reasoning, tag)]
+            parsed = parsed._replace(reasoning=reasoning)
+        return self._revealed(parsed)
+
+    def _revealed(self, parsed: Parsed) -> Parsed:
+        for tag in self._mentioned:
+            parsed = parsed._replace(reasoning=parsed.reasoning.replace(_HIDDEN + tag[1:], tag))
+        return parsed
 
     def _delta(self, parsed: Parsed, final: bool) -> Delta:
         """What a parse has beyond what was sent."""
@@ -249,8 +301,8 @@ class MarkupParser:
             call_id, name, old = sent[index]
             if not arguments and (final or index + 1 < len(parsed.calls)):
                 arguments = "{}"  # the call is over, and has none
-            if keys := self._nullable.get(name):
-                arguments = with_nulls(arguments, keys, self._format.nulls)
+            if types := self._other_types.get(name):
+                arguments = with_types(arguments, types, self._format.nulls)
             more = self._addition(old, arguments, final)
             sent[index] = call_id, name, old + more
             if more or is_new:

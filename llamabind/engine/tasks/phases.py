@@ -44,6 +44,7 @@ class Place(NamedTuple):
     phase: Phase
     reasoning: str = ""
     branch: Branch | None = None
+    mentioned: tuple[str, ...] = ()  # tags of calls, one of which has just turned out to begin none
 
 
 class Reasoning(enum.Enum):
@@ -100,6 +101,8 @@ class Phases:
         self._opening_text = ""  # what the reply began with, while that may be the start tag
         self._has_reasoned = False  # whether the reasoning has had more than white space
         self._start, self._ends = "", StopFilter(())
+        self._call_tags: tuple[str, ...] = ()
+        self._possible_call = ""  # one of those and the white space behind it, until more comes
         self._start_tokens: list[int] = []
         self._end_tokens: list[int] = []
         self._budget: int | None = None
@@ -110,7 +113,11 @@ class Phases:
 
         if reasoning := plan.reasoning:
             self.phase = Phase.REASONING if reasoning.is_open else Phase.OPENING
-            self._start, self._ends = reasoning.start, StopFilter(reasoning.ends)
+            self._start, self._ends = (
+                reasoning.start,
+                StopFilter(reasoning.ends + reasoning.call_tags),
+            )
+            self._call_tags = reasoning.call_tags
             self._start_tokens = self._tokens_of(reasoning.start)
             self._end_tokens = self._tokens_of(reasoning.ends[0])
             self._budget = reasoning.budget
@@ -182,7 +189,7 @@ class Phases:
         """Take a token that is not an end of generation. Call `look_ahead` next."""
         phase = self.phase
         if phase is Phase.REASONING:
-            return Place(phase, self._reason(self._text_of(token)))
+            return self._reason(token)
         if phase is Phase.OPENING:
             self._open(self._text_of(token))
         elif phase is Phase.GAP:
@@ -221,7 +228,7 @@ class Phases:
 
     def held_reasoning(self) -> str:
         """At the reply's end: what was held back for an end tag that never came."""
-        return self._ends.flush()
+        return self._possible_call + self._ends.flush()
 
     def _open(self, text: str) -> None:
         self._opening_text = (self._opening_text + text).lstrip()
@@ -230,20 +237,53 @@ class Phases:
         elif not self._start.startswith(self._opening_text) and not self.forced:
             self.phase = Phase.ANSWER
 
-    def _reason(self, text: str) -> str:
-        reasoning = self._ends.feed(text)
-        if not self._has_reasoned:
-            reasoning = reasoning.lstrip()
-            self._has_reasoned = bool(reasoning)
+    def _reason(self, token: int) -> Place:
+        text, mention = self._text_of(token), ""
         if self._budget is not None:
             self._budget -= 1
-        if (tag := self._ends.found) is not None:
+        if self._possible_call:
+            if not self._grammar_takes([token]):
+                mention, self._possible_call = self._possible_call, ""
+                self._chain.reset()
+            elif text.isspace():
+                self._possible_call += text
+                return Place(Phase.REASONING)
+            else:
+                self._possible_call, self.phase = "", Phase.ANSWER
+                self.forced.clear()
+                if self._branch:
+                    self._branch, self._matcher = Branch.CALLS, None
+                return Place(Phase.ANSWER, branch=self._branch)
+        reasoning = mention + self._ends.feed(text)
+        if (tag := self._ends.found) in self._call_tags:
+            assert tag
+            written = tag + self._ends.resume()
+            if self._plan.grammar_scope is GrammarScope.CALLS and self._enter_grammar(written):
+                self._possible_call = written
+            else:
+                reasoning, mention = reasoning + written, written
+        elif tag is not None:
             self.forced.clear()
             if self._gap:
                 self.phase = Phase.GAP
             else:
                 self._enter_answer(tag)
-        return reasoning
+        if not self._has_reasoned:
+            reasoning = reasoning.lstrip()
+            self._has_reasoned = bool(reasoning)
+        return Place(Phase.REASONING, reasoning, mentioned=self._call_tags if mention else ())
+
+    def _grammar_takes(self, tokens: list[int]) -> bool:
+        try:
+            self._chain.accept(tokens, others=False)
+        except InvalidInputError:
+            return False
+        return True
+
+    def _enter_grammar(self, text: str) -> bool:
+        if not (is_taken := self._grammar_takes(self._tokens_of(text))):
+            self._chain.reset()
+        return is_taken
 
     def _enter_answer(self, before: str) -> None:
         """A grammar of calls starts with the longest end of `before` that it takes."""
@@ -252,11 +292,9 @@ class Phases:
             return
         tokens = self._tokens_of(before)[-_MAX_OVERLAP:]
         for start in range(len(tokens)):
-            try:
-                self._chain.accept(tokens[start:], others=False)
+            if self._grammar_takes(tokens[start:]):
                 return
-            except InvalidInputError:
-                self._chain.reset()
+            self._chain.reset()
 
     def _text_of(self, token: int) -> str:
         return self._decoder.decode(self._vocab.piece(token, True))

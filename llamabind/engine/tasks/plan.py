@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from llamabind.backend.template import Format
+from llamabind.engine.tasks.bare_values import OtherTypes
 from llamabind.samplers import Step
 
 
@@ -22,6 +23,7 @@ class ReasoningPlan:
 
     start: str
     ends: tuple[str, ...]
+    call_tags: tuple[str, ...]  # these end it too, but only if a call follows
     is_open: bool  # whether the prompt has begun it
     required: bool
     budget: int | None  # in tokens
@@ -40,5 +42,5 @@ class AnswerPlan:
     markup: Format | None = None  # for a reply that upstream's parser must read
     plain_calls: Format | None = None  # for calls that are written within the answer's text
     may_call: bool = False  # whether calls, in the sampler's grammar, may take the schema's place
-    nullable: Mapping[str, frozenset[str]] = field(default_factory=dict)  # each tool's parameters
+    other_types: Mapping[str, OtherTypes] = field(default_factory=dict)  # for each tool
     stops: tuple[str, ...] = ()  # the format's own, for a reply with no markup

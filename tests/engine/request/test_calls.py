@@ -123,14 +123,23 @@ def test_gemma_s_members_are_free_in_their_order_alone(make, shallow):
     [
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
         ({"type": "string"}, "null", "null"),
+        ({"type": ["string", "array"]}, '["a", "b"]', ["a", "b"]),
+        ({"type": ["string", "array"]}, "[a] 1", "[a] 1"),
+        ({"type": ["string", "array"]}, "12", "12"),
+        ({"type": ["string", "integer"]}, "12", 12),
+        ({"type": ["string", "integer"]}, "1.5", "1.5"),
+        ({"type": ["string", "number"]}, "NaN", "NaN"),
+        ({"enum": ["auto", False]}, "false", False),
+        ({"anyOf": [{"type": "string"}, {"type": "object"}]}, '{"city": "a"}', {"city": "a"}),
         ({"type": "string", "enum": ["<filename>"]}, "<filename>", "<filename>"),
     ],
 )
-def test_a_bare_string_is_read_by_its_schema(make, quick, schema, text, value):
-    llm = make(chat_template=template("GLM-4.7-Flash"))
-    steps = script(quick, f"Hm.</think>{GLM_CALL(text)}")
-    result = llm.chat("Hi", tools=[tool_of({"city": schema})], sampler=steps).result()
-    assert result.tool_calls[0].arguments == {"city": value}
+def test_a_bare_string_is_read_by_its_schema(make, shallow, schema, text, value):
+    llm = make(shallow, chat_template=template("GLM-4.7-Flash"))
+    steps = script(shallow, f"Hm.</think>{GLM_CALL(text)}")
+    generation = llm.chat("Hi", tools=[tool_of({"city": schema})], sampler=steps)
+    list(generation)  # what was streamed cannot be taken back
+    assert generation.result().tool_calls[0].arguments == {"city": value}
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,11 @@ NESTED = {
         {"properties": {"x": {"type": "number"}, "y": {"type": "string"}}, "required": ["x", "y"]},
         {"x": KINDS["number"](rng), "y": KINDS["string"](rng)},
     ),
+    "open object": lambda rng: ({"type": "object", "properties": {}}, {"page": 2}),
+    "text or list": lambda rng: (
+        {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]},
+        rng.choice([["a", "b"], ["a", "b"], "[a] b"]),
+    ),
 }
 # In their own vocabularies these end a reply. In ours most are only text.
 TURN_ENDS = [
@@ -57,9 +62,9 @@ CASES = [
 def random_call(rng, kinds):
     """A tool, and arguments for it in another order."""
     properties, values = {}, {}
-    for key, kind in zip("abcdefg", rng.sample(kinds, len(kinds)), strict=False):
+    for key, kind in zip("abcdefghi", rng.sample(kinds, len(kinds)), strict=False):
         rest, values[key] = NESTED[kind](rng) if kind in NESTED else ({}, KINDS[kind](rng))
-        properties[key] = {"type": kind} | rest
+        properties[key] = rest if " " in kind else {"type": kind} | rest
     order = rng.sample(list(values), len(values))
     return tool_of(properties, rng.sample(order, 3)), {key: values[key] for key in order}
 
