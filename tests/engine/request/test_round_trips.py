@@ -45,6 +45,8 @@ RESPELLINGS = {
     "LFM2.5-VL": ('="a "b" \\c"', '="a \\"b\\" \\\\c"'),
 }
 LEAVES_OUT_NULL = {"MiniMax-M3"}
+# Upstream's grammar lets these write only a string, where a parameter may be one.
+PREFER_STRINGS = ("MiniMax-M3", "deepseek-ai-DeepSeek-V3.2", "deepseek-ai-DeepSeek-V4")
 
 # The rest run in `make test-templates`.
 ALWAYS = {
@@ -94,6 +96,8 @@ def reply_between(prompt, later, arguments):
 def test_nothing_changes_on_the_way(shallow, path):
     """A value that the template garbles cannot come back from the reply that is cut from its prompt."""
     kinds = [kind for kind in KINDS | NESTED if kind != "null" or path.stem not in LEAVES_OUT_NULL]
+    if path.stem.startswith(PREFER_STRINGS):
+        kinds.remove("text or list")
     tool, arguments = random_call(random.Random(path.stem), kinds)
     options = {"tools": [tool], "thinking": False}
     # After a past call, so that both prompts are reshaped alike.
