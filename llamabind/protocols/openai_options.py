@@ -14,9 +14,7 @@ def of_chat(fields: Fields) -> Json:
     options = sampling(fields) | fields.same("parallel_tool_calls")
     options |= max_tokens(fields, "max_completion_tokens", "max_tokens", "n_predict")
     options |= schema(fields.inner("response_format"))
-    options |= effort(fields.inner("reasoning"), "effort")
-    options |= effort(fields, "reasoning_effort")
-    options["template_args"] = fields.take("chat_template_kwargs", dict)
+    options |= _reasoning(fields)
     n_top = fields.take("top_logprobs", int, 0)
     options["logprobs"] = n_top if fields.take("logprobs", bool) or n_top else None
     listed = fields.each("tools", fields.take("tools", list, []))
@@ -29,6 +27,27 @@ def of_chat(fields: Fields) -> Json:
         t.inner("function").take("name") for t in limit.each("tools", limit.take("tools", list, []))
     ]
     return options | offering(tools, limit.one_of("mode", "auto", "required"), names)
+
+
+def _reasoning(fields: Fields) -> Json:
+    """Each provider has a switch of its own, and some clients send them all."""
+    inner, think = fields.inner("reasoning"), fields.take("think", bool | str)
+    variables = fields.take("chat_template_kwargs", dict)
+    options = {"reasoning_effort": think} if isinstance(think, str) else {}
+    options |= effort(inner, "effort") | effort(fields, "reasoning_effort")
+    mode = fields.inner("thinking").one_of("type", None, "auto", "adaptive", "enabled", "disabled")
+    switches = {
+        "enable_thinking": fields.take("enable_thinking", bool),
+        "think": think,
+        "reasoning.enabled": inner.take("enabled", bool),
+        "thinking.type": {"enabled": True, "disabled": False}.get(mode),
+    }
+    given = {on: name for name, on in switches.items() if isinstance(on, bool)}
+    if given and variables and isinstance(variables.get("enable_thinking"), bool):
+        given.setdefault(variables.pop("enable_thinking"), "chat_template_kwargs.enable_thinking")
+    if len(given) > 1:
+        raise fields.refuse(given[True], f"turns thinking on, and {given[False]} turns it off")
+    return options | {"thinking": next(iter(given), None), "template_args": variables}
 
 
 def of_completion(fields: Fields) -> Json:
@@ -53,6 +72,8 @@ def sampling(fields: Fields) -> Json:
         ]
     if (seed := fields.take("seed", int, -1)) != -1:
         options["seed"] = seed % 2**64
+    if (skips := fields.take("skip_special_tokens", bool)) is not None:
+        options["keep_special_tokens"] = not skips
     if not fields.take("cache_prompt", bool, True):
         options["cache"] = False
     return options | {"logit_bias": _biases(fields) or None} | _constraints(fields)

@@ -16,6 +16,8 @@ async def chat(call: Call) -> Answer:
     n = openai_choices.count(call)
     if openai_options.asks_for_effort(options):
         await call.note_reasoning("reasoning_effort")
+    if options["thinking"]:
+        await call.note_reasoning("thinking")
     if options["template_args"]:
         # Clients send one family's switches to every model.
         read = (await call.dispatcher()).facts.template_variables

@@ -1,8 +1,10 @@
 """Anthropic's routes."""
 
 from llamabind.protocols.tables.rules import (
+    ALWAYS_OFF,
     AS_TEXT,
     HONOURED,
+    MET,
     NOT_APPLIED,
     STATELESS,
     Kinds,
@@ -83,8 +85,10 @@ MESSAGES: Table = {
     "tools": Kinds(
         {
             "custom": {
-                **each(HONOURED, "name description input_schema strict eager_input_streaming"),
-                **each(NOT_APPLIED, "allowed_callers cache_control defer_loading input_examples"),
+                **each(HONOURED, "name description input_schema strict"),
+                "eager_input_streaming": MET,
+                "defer_loading": ALWAYS_OFF,
+                **each(NOT_APPLIED, "allowed_callers cache_control input_examples"),
             },
             **each(NOT_APPLIED, _HOSTED_TOOLS),
         },

@@ -2,8 +2,10 @@
 
 from llamabind.engine.request import tuning
 from llamabind.protocols.tables.rules import (
+    ALWAYS_OFF,
     AS_TEXT,
     HONOURED,
+    MET,
     NOT_APPLIED,
     STATELESS,
     Kinds,
@@ -15,7 +17,7 @@ from llamabind.protocols.tables.rules import (
 
 _NO_FILES = Refused("this server reads no files, so send the text")
 _HOSTED = Refused("this server runs no tools of its own, so none can be forced")
-_TEXT_ONLY = Refused("this server answers only in text", (["text"],))
+_TEXT_ONLY = Refused("this server answers only in text", (False, ["text"]))
 _AUTO = NotApplied(("auto", "default"))
 _BREAKPOINT = each(NOT_APPLIED, "prompt_cache_breakpoint cache_control")
 _TEXT: Table = {"text": HONOURED, **_BREAKPOINT}
@@ -29,17 +31,18 @@ _COMMON: Table = {
         **each(HONOURED, "json regex choice grammar"),
         **each(Refused("use json, regex, choice or grammar"), "json_object structural_tag"),
     },
-    "stream_options": {"include_usage": HONOURED, "include_obfuscation": NOT_APPLIED},
-    **each(NOT_APPLIED, "user metadata store safety_identifier moderation"),
+    "stream_options": {"include_usage": HONOURED, "include_obfuscation": ALWAYS_OFF},
+    **each(NOT_APPLIED, "user metadata safety_identifier moderation"),
+    "store": ALWAYS_OFF,
     **each(NOT_APPLIED, "prompt_cache_key prompt_cache_retention prompt_cache_options"),
     "service_tier": _AUTO,
     "length_penalty": NotApplied((1,)),
-    "skip_special_tokens": NotApplied((True,)),
+    "skip_special_tokens": HONOURED,
     **each(Refused("this server has no such sampler"), "min_tokens use_beam_search bad_words"),
     **each(Refused("use stop or logit_bias"), "stop_token_ids allowed_token_ids"),
     "include_stop_str_in_output": Refused("a stop string is always left out"),
 }
-_SCHEMA: Table = {**each(HONOURED, "name schema strict"), "description": NOT_APPLIED}
+_SCHEMA: Table = {"schema": HONOURED, **each(MET, "name strict"), "description": NOT_APPLIED}
 _FORMATS: Table = {"text": {}, "json_object": {"schema": HONOURED}}
 _UNKNOWN_FORMAT = Refused("use text, json_object or json_schema")
 _RESPONSE_FORMAT = Kinds(
@@ -67,7 +70,9 @@ CHAT: Table = {
     **_COMMON,
     **each(HONOURED, "max_tokens max_completion_tokens n_predict n logprobs top_logprobs"),
     **each(HONOURED, "parallel_tool_calls reasoning_effort chat_template_kwargs"),
-    "reasoning": {"effort": HONOURED},
+    **each(HONOURED, "enable_thinking think"),
+    "reasoning": each(HONOURED, "effort enabled"),
+    "thinking": {"type": HONOURED},
     "messages": {
         **each(HONOURED, "role name refusal tool_call_id parsed reasoning_content reasoning"),
         **each(HONOURED, "thinking reasoning_text reasoning_details thinking_blocks"),
@@ -103,7 +108,7 @@ COMPLETIONS: Table = {
     **_COMMON,
     **each(HONOURED, "prompt suffix max_tokens n_predict n logprobs echo parse_special"),
     "response_format": _RESPONSE_FORMAT,
-    "best_of": Refused("ask for n answers, and choose among them", (1,)),
+    "best_of": Refused("ask for n answers, and choose among them", (0, 1)),
 }
 EMBEDDINGS: Table = {
     **each(HONOURED, "model input encoding_format dimensions truncate"),
@@ -131,7 +136,7 @@ _ITEM_PARTS = Kinds(
         "input_video_reference": Refused("this server takes no video"),
     }
 )
-_CALLABLE = each(NOT_APPLIED, "allowed_callers async defer_loading output_schema")
+_CALLABLE = each(ALWAYS_OFF, "allowed_callers async defer_loading output_schema")
 _OWN_TOOLS: Table = {
     "function": {**_FUNCTION, **_CALLABLE},
     "custom": {
@@ -156,7 +161,7 @@ _ITEM: Table = each(HONOURED, "id status")
 _CALL: Table = {
     **_ITEM,
     **each(HONOURED, "call_id name namespace"),
-    **each(NOT_APPLIED, "async caller"),
+    **each(ALWAYS_OFF, "async caller"),
 }
 _HOSTED_ITEMS = """
     file_search_call computer_call computer_call_output web_search_call tool_search_call
@@ -207,7 +212,9 @@ RESPONSES: Table = {
         "effort": HONOURED,
         **each(NOT_APPLIED, "summary generate_summary context mode experimental"),
     },
-    **each(NOT_APPLIED, "include top_logprobs max_tool_calls context_management client_metadata"),
+    "stream_options": {"include_usage": MET, "include_obfuscation": ALWAYS_OFF},
+    "top_logprobs": ALWAYS_OFF,
+    **each(NOT_APPLIED, "include max_tool_calls context_management client_metadata"),
     **each(NOT_APPLIED, "access_programs background_options image storage_routing"),
     **each(STATELESS, "previous_response_id conversation prompt background"),
 }

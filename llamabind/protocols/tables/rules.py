@@ -15,15 +15,19 @@ class Simple(enum.Enum):
     """Rules for a field's whole value."""
 
     HONOURED = enum.auto()  # by the handler; or it is our own bookkeeping, sent back
+    MET = enum.auto()  # it needs no reading: a label, or a wish for what we always do
     AS_TEXT = enum.auto()  # another provider's item in a history, which the model gets as JSON
 
 
-HONOURED, AS_TEXT = Simple.HONOURED, Simple.AS_TEXT
+HONOURED, MET, AS_TEXT = Simple.HONOURED, Simple.MET, Simple.AS_TEXT
 
 
 @dataclass(frozen=True)
 class NotApplied:
-    """A hint, bookkeeping or an offer. An empty or `neutral` value asks for nothing."""
+    """A hint, bookkeeping or an offer. An empty or `neutral` value asks for nothing.
+
+    False and 0 are not empty.
+    """
 
     neutral: tuple[Any, ...] = ()
 
@@ -33,7 +37,7 @@ class Refused:
     """It would shape the answer, and we cannot honour it."""
 
     why: str
-    neutral: tuple[Any, ...] = ()
+    neutral: tuple[Any, ...] = (False,)  # which equals 0
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class Kinds:
 Rule: TypeAlias = Simple | NotApplied | Refused | Kinds | Mapping[str, "Rule"]
 Table: TypeAlias = dict[str, Rule]
 NOT_APPLIED = NotApplied()
+ALWAYS_OFF = NotApplied((False,))
 STATELESS = Refused("this server stores nothing, so send the whole conversation")
 _GONE: Any = object()
 
@@ -73,7 +78,7 @@ def _sift(value: Any, rule: Rule, name: str, unapplied: dict[str, None]) -> Any:
     if isinstance(rule, Simple):
         return value
     if isinstance(rule, NotApplied | Refused):
-        if value and value not in rule.neutral:
+        if value not in ("", [], {}, *rule.neutral):
             if isinstance(rule, Refused):
                 shown = f" ({show(value)})" if isinstance(value, str | int | float) else ""
                 raise Problem(400, f"{name}{shown} cannot be honoured: {rule.why}.", param=name)
