@@ -11,22 +11,26 @@ _CONSTRAINTS = {"json": "schema", "regex": "regex", "choice": "choices", "gramma
 
 
 def of_chat(fields: Fields) -> Json:
-    options = sampling(fields) | fields.same("parallel_tool_calls")
+    options = sampling(fields) | _tools(fields) | fields.same("parallel_tool_calls")
     options |= max_tokens(fields, "max_completion_tokens", "max_tokens", "n_predict")
     options |= schema(fields.inner("response_format"))
     options |= _reasoning(fields)
     n_top = fields.take("top_logprobs", int, 0)
     options["logprobs"] = n_top if fields.take("logprobs", bool) or n_top else None
+    return options
+
+
+def _tools(fields: Fields) -> Json:
     listed = fields.each("tools", fields.take("tools", list, []))
     tools = [tool(each.inner("function")) for each in listed]
     choice = fields.take("tool_choice", str | dict)
     if not isinstance(choice, dict) or choice["type"] != "allowed_tools":
-        return options | offering(tools, choice)
+        return offering(tools, choice)
     limit = Fields(choice, "tool_choice").inner("allowed_tools")
     names = [
         t.inner("function").take("name") for t in limit.each("tools", limit.take("tools", list, []))
     ]
-    return options | offering(tools, limit.one_of("mode", "auto", "required"), names)
+    return offering(tools, limit.one_of("mode", "auto", "required"), names)
 
 
 def _reasoning(fields: Fields) -> Json:
@@ -137,4 +141,6 @@ def offering(tools: list[Json], choice: object, allowed: list[str] | None = None
     """The engine's options. `allowed` names the only tools that may be called this time."""
     if allowed is not None:
         tools = [tool for tool in tools if tool["function"].get("name") in allowed]
-    return {"tools": tools or None, "tool_choice": choice}
+    options = {"tools": tools or None, "tool_choice": choice}
+    # Whoever names a tool expects one call, and a small model would go on repeating it.
+    return options | {"parallel_tool_calls": False} if isinstance(choice, dict) else options

@@ -18,8 +18,8 @@ def read(fields: Fields) -> tuple[list[Json], Json]:
     kind = choice.take("type", str)
     wanted = {"any": "required", "tool": {"function": choice.same("name")}}.get(kind, kind)
     options |= openai_options.offering(tools, wanted)
-    if choice.take("disable_parallel_tool_use", bool):
-        options["parallel_tool_calls"] = False
+    if (only_one := choice.take("disable_parallel_tool_use", bool)) is not None:
+        options["parallel_tool_calls"] = not only_one
     mode = thinking.take("type", str)
     if mode == "enabled":
         options["thinking"] = thinking.take("budget_tokens", int, REQUIRED)

@@ -46,7 +46,7 @@ def read(fields: Fields) -> Input:
         "tool_choice": choice or "auto",
         "parallel_tool_calls": options.get("parallel_tool_calls", True),
     }
-    return Input(messages, options | _offering(tools, choice, declared), declared, repeated)
+    return Input(messages, _offering(tools, choice, declared) | options, declared, repeated)
 
 
 def _model_name(holder: Fields) -> str:

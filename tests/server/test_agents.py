@@ -1,0 +1,61 @@
+"""What agents and their SDKs send, and what they look for in an answer."""
+
+import anthropic
+import openai
+import pytest
+
+import llamabind as lb
+from llamabind.server import http_client
+from tests.server.test_clients import CITY, HI, STRICT
+from tests.support import script, template
+
+WEATHER = {"name": "weather", "parameters": CITY}
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
+
+
+@pytest.fixture
+def saying(shallow):
+    """The OpenAI and Anthropic clients of a model that tries to write this, once."""
+    made = []
+
+    def clients(text, name="Qwen-Qwen3-0.6B", yields=False):
+        """With `yields`, it ends its reply where a grammar forbids the rest."""
+        dictate, pick = script(shallow, text)
+
+        def step(tokens, logits):
+            end = logits[2]
+            dictate(tokens, logits)
+            if yields:
+                logits[2] = max(logits[2], end - 1000)
+
+        defaults = {"sampler": [step, pick]} if text else {"max_tokens": 1}
+        llm = lb.Engine(shallow, n_ctx=1024, chat_template=template(name), defaults=defaults)
+        made.extend([http := http_client({"m": llm}), llm])
+        return (sdk(http_client=http, **STRICT) for sdk in (openai.OpenAI, anthropic.Anthropic))
+
+    yield clients
+    for each in made:
+        each.close()
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.parametrize("route", ["chat", "responses", "messages"])
+def test_a_named_tool_is_called_once_unless_more_are_asked_for(saying, route, parallel):
+    gpt, claude = saying(f"{CALL}\n{CALL}", "Qwen-Qwen2.5-7B-Instruct", yields=True)
+    more = {"model": "m", "parallel_tool_calls": parallel or openai.omit}
+    if route == "chat":
+        tool = {"type": "function", "function": WEATHER}
+        more["tool_choice"] = {"type": "function", "function": {"name": "weather"}}
+        answer = gpt.chat.completions.create(messages=HI, tools=[tool], **more)
+        calls = answer.choices[0].message.tool_calls
+    elif route == "responses":
+        more["tool_choice"] = {"type": "function", "name": "weather"}
+        calls = gpt.responses.create(
+            input=HI, tools=[{"type": "function", **WEATHER}], **more
+        ).output
+    else:
+        choice = {"type": "tool", "name": "weather"}
+        choice |= {"disable_parallel_tool_use": False} if parallel else {}
+        request = {"tools": [{"name": "weather", "input_schema": CITY}], "tool_choice": choice}
+        calls = claude.messages.create(model="m", messages=HI, max_tokens=200, **request).content
+    assert len(calls) == 1 + parallel
