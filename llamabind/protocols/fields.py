@@ -27,6 +27,9 @@ class Fields:
     def refuse(self, key: str, why: str) -> Problem:
         return Problem(400, f"{self._prefix}{key[:100]} {why}.", param=self._prefix + key[:100])
 
+    def has(self, key: str) -> bool:
+        return bool(self._left.get(key))
+
     def take(self, key: str, kind: Any = object, default: Any = None) -> Any:
         value = self._left.pop(key, default)
         if kind is int:

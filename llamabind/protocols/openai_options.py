@@ -24,6 +24,14 @@ def _tools(fields: Fields) -> Json:
     listed = fields.each("tools", fields.take("tools", list, []))
     tools = [tool(each.inner("function")) for each in listed]
     choice = fields.take("tool_choice", str | dict)
+    older = [tool(each) for each in fields.each("functions", fields.take("functions", list, []))]
+    wanted = fields.take("function_call", str | dict)
+    if older or isinstance(wanted, dict):
+        if tools or choice:
+            raise fields.refuse("functions", "and function_call cannot be mixed with tools")
+        if isinstance(wanted, dict):
+            wanted = {"function": Fields(wanted, "function_call").same("name")}
+        return offering(older, wanted) | {"parallel_tool_calls": False}
     if not isinstance(choice, dict) or choice["type"] != "allowed_tools":
         return offering(tools, choice)
     limit = Fields(choice, "tool_choice").inner("allowed_tools")

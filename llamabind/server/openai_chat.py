@@ -12,6 +12,7 @@ from llamabind.server.call import Answer, Call
 
 async def chat(call: Call) -> Answer:
     messages = call.fields.take("messages", list, REQUIRED)
+    has_functions = call.fields.has("functions")
     options = await call.convert(lambda: openai_options.of_chat(call.fields))
     n = openai_choices.count(call)
     if openai_options.asks_for_effort(options):
@@ -54,8 +55,18 @@ async def chat(call: Call) -> Answer:
             delta.setdefault("tool_calls", []).append(entry)
         return {"delta": delta, "logprobs": logprobs}
 
+    def render_older(index: int, item: lb.Chunk | lb.Result, streaming: bool) -> dict[str, Any]:
+        """Whoever sends `functions` looks for one `function_call`."""
+        choice = render(index, item, streaming)
+        message = choice["delta" if streaming else "message"]
+        if calls := message.pop("tool_calls", None):
+            message["function_call"] = calls[0]["function"]
+        if isinstance(item, lb.Result) and item.finish_reason == "tool_calls":
+            choice["finish_reason"] = "function_call"
+        return choice
+
     requests = await call.check("chat", [messages], options, n)
-    return await openai_choices.answer(call, requests, n, render)
+    return await openai_choices.answer(call, requests, n, render_older if has_functions else render)
 
 
 def _logprob(entry: lb.Logprob, outer: bool = True) -> dict[str, Any]:

@@ -42,7 +42,7 @@ async def answer(
 
     def choice(index: int, item: lb.Chunk | lb.Result) -> dict[str, Any]:
         reason = item.finish_reason if isinstance(item, lb.Result) else None
-        return {"index": index, **render(index, item, bool(stream)), "finish_reason": reason}
+        return {"index": index, "finish_reason": reason, **render(index, item, bool(stream))}
 
     async def events() -> AsyncIterator[str]:
         unnamed = set(range(len(generations))) if method == "chat" else set()

@@ -1,5 +1,7 @@
 """What agents and their SDKs send, and what they look for in an answer."""
 
+import json
+
 import anthropic
 import openai
 import pytest
@@ -59,3 +61,16 @@ def test_a_named_tool_is_called_once_unless_more_are_asked_for(saying, route, pa
         request = {"tools": [{"name": "weather", "input_schema": CITY}], "tool_choice": choice}
         calls = claude.messages.create(model="m", messages=HI, max_tokens=200, **request).content
     assert len(calls) == 1 + parallel
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_older_functions(saying, stream):
+    gpt, _ = saying(CALL)
+    answer = gpt.chat.completions.create(model="m", messages=HI, functions=[WEATHER], stream=stream)
+    choices = [chunk.choices[0] for chunk in answer] if stream else answer.choices
+    messages = [choice.delta if stream else choice.message for choice in choices]
+    calls = [message.function_call for message in messages if message.function_call]
+    assert "".join(call.name or "" for call in calls) == "weather"
+    assert json.loads("".join(call.arguments for call in calls)) == {"city": "Paris"}
+    assert choices[-1].finish_reason == "function_call"
+    assert not any(message.tool_calls for message in messages)
