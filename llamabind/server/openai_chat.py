@@ -8,6 +8,7 @@ from llamabind.protocols import openai_options
 from llamabind.protocols.fields import REQUIRED
 from llamabind.server import openai_choices
 from llamabind.server.call import Answer, Call
+from llamabind.server.content_tokens import ContentTokens
 
 
 async def chat(call: Call) -> Answer:
@@ -27,18 +28,19 @@ async def chat(call: Call) -> Answer:
         for name in unread:
             del options["template_args"][name]
     started: dict[int, set[int]] = {}
+    contents = [ContentTokens() for _ in range(n)]
 
     def render(index: int, item: lb.Chunk | lb.Result, streaming: bool) -> dict[str, Any]:
-        logprobs = (
-            {"content": [functools.partial(_logprob, entry) for entry in item.logprobs]}
-            if options["logprobs"] is not None
-            else None
-        )
+        is_ending = streaming and isinstance(item, lb.Result)
+        logprobs = None
+        if options["logprobs"] is not None and not is_ending:
+            entries = contents[index].take(item)
+            logprobs = {"content": [functools.partial(_logprob, entry) for entry in entries]}
         if isinstance(item, lb.Result):
             if not streaming:
                 message = item.message | {"content": item.text or (None if item.tool_calls else "")}
                 return {"message": message, "logprobs": logprobs}
-            item, logprobs = lb.Chunk(), None
+            item = lb.Chunk()
         delta: dict[str, Any] = {}
         named = started.setdefault(index, set())
         delta |= {

@@ -74,3 +74,17 @@ def test_the_older_functions(saying, stream):
     assert json.loads("".join(call.arguments for call in calls)) == {"city": "Paris"}
     assert choices[-1].finish_reason == "function_call"
     assert not any(message.tool_calls for message in messages)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("after", ["", "\n" + CALL])
+@pytest.mark.parametrize("content", ["Paris", "think", "It is 21 °C 🌞 there."])
+def test_logprobs_are_of_the_content_alone(saying, content, after, stream):
+    gpt, _ = saying(f"<think>\n{content}, perhaps.\n</think>\n\n{content}{after}")
+    tools = [{"type": "function", "function": WEATHER}] if after else openai.omit
+    answer = gpt.chat.completions.create(
+        model="m", messages=HI, tools=tools, logprobs=True, stream=stream
+    )
+    choices = [chunk.choices[0] for chunk in answer] if stream else answer.choices
+    entries = [entry for choice in choices if choice.logprobs for entry in choice.logprobs.content]
+    assert bytes(byte for entry in entries for byte in entry.bytes).decode().strip() == content
