@@ -1,5 +1,6 @@
 """A request to /v1/messages, as messages and the engine's options."""
 
+import re
 from typing import Any
 
 from llamabind.engine.request.dialects import as_text
@@ -7,6 +8,8 @@ from llamabind.protocols import openai_options
 from llamabind.protocols.fields import REQUIRED, Fields
 
 Json = dict[str, Any]
+# Claude Code's note to Anthropic. It changes with each request, so nothing behind it would be cached.
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\s]*;)+\s*")
 
 
 def read(fields: Fields) -> tuple[list[Json], Json]:
@@ -30,11 +33,18 @@ def read(fields: Fields) -> tuple[list[Json], Json]:
     options |= openai_options.schema(output.inner("format"))
 
     system = _turn(fields, "system", "system")
+    system[0]["content"] = _without_billing(system[0]["content"])
     conversation = system if system[0]["content"] else []
     for message in fields.each("messages", fields.take("messages", list, REQUIRED)):
         role = message.one_of("role", "user", "assistant", "system")
         conversation += _turn(message, "content", role)
     return conversation, options
+
+
+def _without_billing(content: str | list[Json]) -> str | list[Json]:
+    if isinstance(content, str):
+        return _BILLING.sub("", content)
+    return [_text(text) for part in content if (text := _BILLING.sub("", part["text"]))]
 
 
 def _turn(holder: Fields, key: str, role: str) -> list[Json]:

@@ -88,3 +88,17 @@ def test_logprobs_are_of_the_content_alone(saying, content, after, stream):
     choices = [chunk.choices[0] for chunk in answer] if stream else answer.choices
     entries = [entry for choice in choices if choice.logprobs for entry in choice.logprobs.content]
     assert bytes(byte for entry in entries for byte in entry.bytes).decode().strip() == content
+
+
+def test_a_billing_stamp_does_not_defeat_the_cache(saying):
+    _, claude = saying("")
+
+    def usage(stamp, block):
+        header = f"x-anthropic-billing-header: cc_version=2.1.{stamp}; cch={stamp};"
+        rules = "You are brief. " * 50
+        system = [{"type": "text", "text": text} for text in (header, rules)]
+        system = system if block else header + rules
+        return claude.messages.create(model="m", system=system, messages=HI, max_tokens=1).usage
+
+    assert usage("1a2b3", False).input_tokens > 200
+    assert usage("9f8e7", False).input_tokens == usage("00000", True).input_tokens == 1
