@@ -24,6 +24,12 @@ class ContextOverflowError(InvalidInputError):
     """The tokens do not fit in the context."""
 
 
+class PromptTooLongError(ContextOverflowError):
+    """The prompt leaves no room for an answer. It has at least `tokens`, and `limit` fit."""
+
+    tokens = limit = 0
+
+
 class ClosedError(Error):
     """The object, or the model it was built on, has been closed."""
 

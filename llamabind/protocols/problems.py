@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 import llamabind as lb
-from llamabind.errors import DeviceLostError
+from llamabind.errors import DeviceLostError, PromptTooLongError
 
 _ANTHROPIC_TYPES = {
     400: "invalid_request_error",
@@ -56,17 +56,20 @@ class Problem(Exception):
         return f"event: error\ndata: {json.dumps(body)}\n\n"
 
 
-def _overflow(message: str, route: str) -> str:
-    """The engine's advice is for Python. A client has other means, and looks for certain words."""
-    facts, _, advice = message.partition(" Shorten it")
-    if not advice:
-        return message
-    if "truncate" in advice:
-        return f'{facts} Shorten it, or send "truncate": true.'
+def _overflow(error: lb.ContextOverflowError, route: str) -> str:
+    """The engine's advice is for Python. An agent compacts its history when it reads these words."""
+    if not isinstance(error, PromptTooLongError):
+        return str(error).replace("pass truncate=True", 'send "truncate": true')
     if route.startswith("/v1/messages"):
-        return f"prompt is too long: {facts} Send fewer or shorter messages."
+        return (
+            f"prompt is too long: {error.tokens} tokens > {error.limit} maximum, counting up to "
+            "where it overflowed, and with room for the answer. Send fewer or shorter messages."
+        )
     option = ', or send "truncation": "auto"' if route == "/v1/responses" else ""
-    return f"{facts} Shorten it{option}."
+    return (
+        f"This model's maximum context length is {error.limit} tokens, the answer included, and "
+        f"the prompt has at least {error.tokens} tokens. Shorten it{option}."
+    )
 
 
 def from_error(error: BaseException, request_id: str, route: str) -> Problem:
@@ -75,7 +78,7 @@ def from_error(error: BaseException, request_id: str, route: str) -> Problem:
     if isinstance(error, lb.AnswerError):  # it quotes only what the client would have got
         return Problem(500, str(error), "invalid_answer")
     if isinstance(error, lb.ContextOverflowError):
-        return Problem(400, _overflow(str(error), route), "context_length_exceeded")
+        return Problem(400, _overflow(error, route), "context_length_exceeded")
     if isinstance(error, lb.InvalidInputError):
         return Problem(400, str(error))
     if isinstance(error, lb.OverloadedError):

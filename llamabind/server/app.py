@@ -122,14 +122,17 @@ def _digests(api_keys: str | Iterable[str] | None) -> list[bytes]:
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:
     def describe(name: str, request: Request) -> dict[str, Any]:
+        length = service.models.find(name).max_length
         if "anthropic-version" in request.headers:
-            facts = {
+            facts: dict[str, Any] = {
+                "max_input_tokens": length,
                 "display_name": name,
                 "created_at": "1970-01-01T00:00:00Z",
                 "lifecycle": "active",
             }
             return {"id": name, "type": "model", **facts}
-        return {"id": name, "object": "model", "created": 0, "owned_by": "llamabind"}
+        described = {"id": name, "object": "model", "created": 0, "owned_by": "llamabind"}
+        return described | {"max_model_len": length}
 
     @app.exception_handler(Problem)
     async def refuse(request: Request, problem: Problem) -> Response:
@@ -164,4 +167,4 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
         service.caller(request.headers)
-        return JSONResponse(describe(service.models.find(name).name, request))
+        return JSONResponse(describe(name, request))

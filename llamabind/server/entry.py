@@ -1,5 +1,6 @@
 """What is known about one configured model. It changes only under the registry's lock."""
 
+import contextlib
 import math
 import time
 from collections.abc import Mapping
@@ -29,6 +30,7 @@ class Entry:
     probe: Probe | None = None  # for an `IsolatedEngine`
     size: int | None = None  # in bytes; None until it is measured
     granted: dict[str, Any] = field(default_factory=dict)  # the options that were measured
+    max_length: int | None = None  # in tokens; None until it is configured or has been loaded
     users: int = 0
     last_used: float = 0
     loading: bool = False
@@ -67,6 +69,9 @@ class Entry:
     def loaded(self, model: Any) -> None:
         self.model, self.last_used = model, time.monotonic()
         self.probe = Probe(model) if isinstance(model, lb.IsolatedEngine) else None
+        with contextlib.suppress(lb.ClosedError):
+            is_encoder = isinstance(model, lb.Embedder | lb.Reranker)
+            self.max_length = model.max_tokens if is_encoder else model.n_ctx
         self.loading = self.missing = self.unverified = False
         self.delay = 0
 
@@ -102,4 +107,4 @@ def configure(name: str, model: Any) -> Entry:
             ["source", "preload", "isolated", *EngineOptions.__annotations__],
         )
     Defaults(spec.get("defaults"))  # refuses a typo now, and not at the first request
-    return Entry(name, spec)
+    return Entry(name, spec, max_length=spec.get("n_ctx"))

@@ -1,15 +1,17 @@
 """What agents and their SDKs send, and what they look for in an answer."""
 
 import json
+import re
 
 import anthropic
 import openai
 import pytest
 
 import llamabind as lb
-from llamabind.server import http_client
+from llamabind.server import create_app, http_client
+from tests.embed.test_embedder import MINILM
 from tests.server.test_clients import CITY, HI, STRICT
-from tests.support import script, template
+from tests.support import script, template, tiny_path
 
 WEATHER = {"name": "weather", "parameters": CITY}
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
@@ -102,3 +104,31 @@ def test_a_billing_stamp_does_not_defeat_the_cache(saying):
 
     assert usage("1a2b3", False).input_tokens > 200
     assert usage("9f8e7", False).input_tokens == usage("00000", True).input_tokens == 1
+
+
+@pytest.mark.parametrize("words", [1100, 3000, 200_000])
+def test_an_overflow_has_the_words_that_agents_compact_on(saying, words):
+    gpt, claude = saying("")
+    long = [{"role": "user", "content": "word " * words}]
+    for create, key in [(gpt.chat.completions.create, "messages"), (gpt.responses.create, "input")]:
+        with pytest.raises(openai.BadRequestError, match="maximum context length is 1024 tokens"):
+            create(model="m", **{key: long})
+    with pytest.raises(anthropic.BadRequestError) as refusal:
+        claude.messages.create(model="m", messages=long, max_tokens=1)
+    found = re.search(r"prompt is too long: (\d+) tokens > 1024 maximum", refusal.value.message)
+    assert int(found[1]) > 1024
+
+
+def test_models_have_their_context_lengths(shallow):
+    with lb.Engine(shallow, n_ctx=1024) as llm:
+        models = {"own": llm, "set": {"source": tiny_path("llama"), "n_ctx": 256}, "embed": MINILM}
+        with http_client(create_app(models, idle_timeout=0.01)) as http:
+
+            def lengths():
+                return [model["max_model_len"] for model in http.get("/v1/models").json()["data"]]
+
+            assert lengths() == [1024, 256, None]
+            http.post("/v1/embeddings", json={"model": "embed", "input": "Hi"})
+            assert lengths() == [1024, 256, 512]
+            claude = anthropic.Anthropic(http_client=http, **STRICT)
+            assert claude.models.retrieve("own").max_input_tokens == 1024

@@ -22,7 +22,7 @@ from llamabind.engine.tasks.generate import GenerateTask
 from llamabind.engine.tasks.plan import AnswerPlan
 from llamabind.engine.tasks.score import KnownScores, ScoreTask
 from llamabind.engine.tasks.task import Task
-from llamabind.errors import ContextOverflowError, InvalidInputError
+from llamabind.errors import InvalidInputError, PromptTooLongError
 
 if TYPE_CHECKING:
     from llamabind.engine.prepare.constraints import Compiler
@@ -71,7 +71,7 @@ class Preparer:
         # The last token of a text to score is not followed by another.
         needed = len(tokens) if request.kind == "score" else len(tokens) + 1
         if needed > self._max_length:
-            raise self._overflow(f"{len(tokens)} tokens", request)
+            raise self._overflow(f"{len(tokens)} tokens", request, len(tokens))
         if request.kind == "score":
             scope, n_top = self._scope(options), options.logprobs or 0
             return ScoreTask(tokens, first, scope, reply, self._vocab, n_top, self._known)
@@ -92,14 +92,16 @@ class Preparer:
                 return whole, len(before)
         return before + own, len(before)
 
-    def _overflow(self, size: str, request: Request) -> ContextOverflowError:
+    def _overflow(self, size: str, request: Request, tokens: int = 0) -> PromptTooLongError:
         fix = ""
         if request.kind == "chat" and request.options.overflow == "error":
             fix = ", or pass overflow='drop_oldest'"
-        return ContextOverflowError(
+        error = PromptTooLongError(
             f"The prompt has {size}, and the context holds {self._max_length}, the answer included. "
             f"Shorten it or raise n_ctx{fix}."
         )
+        error.tokens, error.limit = tokens or self._max_length + 1, self._max_length
+        return error
 
     def _prompt(self, request: Request, stop: StopFlag) -> Prompt:
         given: Any = request.prompt
