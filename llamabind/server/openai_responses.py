@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
@@ -110,7 +111,7 @@ class _Output:
         return place if self._block[0] == "call" else place | {"content_index": 0, "logprobs": []}
 
     def _part(self, text: str) -> Json:
-        return {"type": self._stem, "text": text, "annotations": []}
+        return {"type": self._stem, "text": text, "annotations": [], "logprobs": []}
 
     def add(self, addition: Addition) -> Iterator[tuple[str, Json]]:
         if addition.block != self._block:
@@ -158,6 +159,7 @@ class _Output:
         usage, cut = result.usage, result.finish_reason == "length"
         return {
             "status": "incomplete" if cut else "completed",
+            "completed_at": None if cut else int(time.time()),
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": self._items,
             "usage": {

@@ -8,6 +8,20 @@ from llamabind.protocols.fields import REQUIRED, Fields
 
 Json = dict[str, Any]
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+# A response has all of these, since typed clients need each key.
+_UNSET: Json = dict.fromkeys(
+    [
+        "error",
+        "incomplete_details",
+        "usage",
+        "completed_at",
+        "previous_response_id",
+        "max_tool_calls",
+        "safety_identifier",
+        "prompt_cache_key",
+    ]
+)
+_UNSET |= {"store": False, "background": False, "service_tier": "default", "top_logprobs": 0}
 
 
 class Declared(NamedTuple):
@@ -30,9 +44,10 @@ class Input(NamedTuple):
 def read(fields: Fields) -> Input:
     options = openai_options.sampling(fields) | fields.same("parallel_tool_calls")
     options |= openai_options.max_tokens(fields, "max_output_tokens")
-    options |= openai_options.schema(fields.inner("text").inner("format"))
+    form = fields.inner("text").take("format", dict) or {"type": "text"}
+    options |= openai_options.schema(Fields(form, "text.format"))
     options |= openai_options.effort(fields.inner("reasoning"), "effort")
-    if fields.one_of("truncation", "disabled", "auto") == "auto":
+    if (truncation := fields.one_of("truncation", "disabled", "auto")) == "auto":
         options["overflow"] = "drop_oldest"
     given, choice = fields.take("tools", list, []), fields.take("tool_choice", str | dict)
     listed = list(given)
@@ -41,12 +56,26 @@ def read(fields: Fields) -> Input:
         messages.insert(0, {"role": "system", "content": instructions})
     declared: dict[str, Declared] = {}
     tools = [each for tool in fields.each("tools", listed) for each in _functions(tool, declared)]
-    repeated = {
-        "tools": given,
+    options = _offering(tools, choice, declared) | options
+    repeated = _UNSET | {
+        "instructions": instructions,
+        "metadata": fields.take("metadata", dict, {}),
+        "tools": list(map(_with_every_key, given)),
         "tool_choice": choice or "auto",
         "parallel_tool_calls": options.get("parallel_tool_calls", True),
+        "max_output_tokens": options.get("max_tokens"),
+        "reasoning": {"effort": options.get("reasoning_effort"), "summary": None},
+        "text": {"format": form},
+        "truncation": truncation,
+        **{key: options.get(key) for key in ("temperature", "top_p")},
+        **{key: options.get(key, 0) for key in ("presence_penalty", "frequency_penalty")},
     }
-    return Input(messages, _offering(tools, choice, declared) | options, declared, repeated)
+    return Input(messages, options, declared, repeated)
+
+
+def _with_every_key(tool: Json) -> Json:
+    is_function = tool["type"] == "function"
+    return dict.fromkeys(("description", "parameters", "strict") if is_function else ()) | tool
 
 
 def _model_name(holder: Fields) -> str:

@@ -6,6 +6,7 @@ import re
 import anthropic
 import openai
 import pytest
+from openai.types.responses import Response
 
 import llamabind as lb
 from llamabind.server import create_app, http_client
@@ -132,3 +133,21 @@ def test_models_have_their_context_lengths(shallow):
             assert lengths() == [1024, 256, 512]
             claude = anthropic.Anthropic(http_client=http, **STRICT)
             assert claude.models.retrieve("own").max_input_tokens == 1024
+
+
+def test_a_response_has_every_key_that_typed_clients_need(saying):
+    gpt, _ = saying("")
+    given = {"instructions": "Be brief.", "temperature": 0.5, "metadata": {"a": "b"}}
+    tool = {"type": "function", "name": "weather"}
+    body = {"model": "m", "input": "Hi", "tools": [tool], "max_output_tokens": 1} | given
+    whole = gpt.responses.with_raw_response.create(**body).http_response.json()
+    events = gpt.responses.create(**body, stream=True)
+    nullable = """error incomplete_details top_p usage previous_response_id reasoning text store
+        truncation completed_at max_tool_calls service_tier background top_logprobs"""
+    for response in [whole, *(e.response.to_dict() for e in events if hasattr(e, "response"))]:
+        assert set(nullable.split()) - response.keys() == set()
+        assert {key: response[key] for key in given} == given
+        assert response["tools"] == [tool | dict.fromkeys(["description", "parameters", "strict"])]
+        Response.model_validate(
+            response | {"created_at": float(response["created_at"])}, strict=True
+        )

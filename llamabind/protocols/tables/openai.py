@@ -173,7 +173,7 @@ _HOSTED_ITEMS = """
     current_time_reminder"""
 RESPONSES: Table = {
     **_COMMON,
-    **each(HONOURED, "instructions max_output_tokens parallel_tool_calls truncation"),
+    **each(HONOURED, "instructions max_output_tokens parallel_tool_calls truncation metadata"),
     "input": Kinds(
         {
             "message": {**_ITEM, "role": HONOURED, "content": _ITEM_PARTS, "phase": NOT_APPLIED},
