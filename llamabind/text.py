@@ -1,7 +1,20 @@
 """Assembling streamed text. Pure logic: nothing here knows a model."""
 
 import codecs
+import re
 from collections.abc import Sequence
+
+_HIGH, _LOW = r"\\ud[89ab][0-9a-f]{2}", r"\\ud[c-f][0-9a-f]{2}"
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_LONE_SURROGATE = re.compile(f"{_HIGH}(?!{_LOW})|(?<!{_HIGH}){_LOW}", re.IGNORECASE)
+
+
+def without_lone_surrogates(json_text: str) -> str:
+    """JavaScript writes half of a pair where it cuts a string. That becomes U+FFFD."""
+    if not _SURROGATE.search(json_text):
+        return json_text
+    # Then every backslash that is left begins an escape.
+    return _LONE_SURROGATE.sub(r"\\ufffd", json_text.replace("\\\\", "\\u005c"))
 
 
 def utf8_decoder() -> codecs.IncrementalDecoder:

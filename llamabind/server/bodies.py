@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llamabind.protocols.problems import Problem
+from llamabind.text import without_lone_surrogates
 
 MAX_VALUES = 1_000_000  # a key counts too, and an array twice: arrays are the slowest to read
 MAX_NUMBER_LENGTH = 1000  # reading an integer takes time in the square of its length
@@ -27,6 +28,7 @@ def parse(data: bytes | bytearray) -> Any:
     try:
         text = data.decode(json.detect_encoding(data))
         room = _room_after(text, room)
+        text = without_lone_surrogates(text)
         return json.loads(
             text, object_hook=count_arguments, parse_int=_integer, parse_float=_fraction
         )

@@ -151,3 +151,18 @@ def test_a_response_has_every_key_that_typed_clients_need(saying):
         Response.model_validate(
             response | {"created_at": float(response["created_at"])}, strict=True
         )
+
+
+@pytest.mark.parametrize(
+    ("escaped", "text"),
+    [
+        (r"a\ud83d", "a\ufffd"),
+        (r"\uDE00\ud83d\ud83d\ude00", "\ufffd\ufffd😀"),
+        (r"\\ud83d\ude00", "\\ud83d\ufffd"),
+        (r"\\\ud83d\\ude00", "\\\ufffd\\ude00"),
+    ],
+)
+def test_half_of_a_surrogate_pair_is_a_replacement_character(shallow, escaped, text):
+    with lb.Engine(shallow, n_ctx=256) as llm, http_client({"m": llm}) as http:
+        answer = http.post("/tokenize", content=f'{{"model": "m", "content": "{escaped}"}}')
+    assert shallow.detokenize(answer.json()["tokens"]) == text
