@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import threading
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
@@ -73,12 +74,14 @@ def create_app(
         None if memory_budget is None else checks.integer("memory_budget", memory_budget, 1, 2**62)
     )
     idle = None if idle_timeout is None else checks.number("idle_timeout", idle_timeout, 0.01, 1e9)
+    max_requests = checks.integer("max_requests", max_requests, 1)
     service = Service(
-        Registry(models, budget, idle, checks.integer("max_requests", max_requests, 1)),
+        Registry(models, budget, idle, max_requests),
         Metrics(),
         Threads(),
         _digests(api_keys),
         checks.integer("max_body_bytes", max_body_bytes, 1),
+        threading.Semaphore(max_requests * len(models)),
         checks.number("stall_timeout", stall_timeout, 0.01),
         checks.flag("strict", strict),
         checks.flag("parse_special", parse_special),

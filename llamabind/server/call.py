@@ -1,12 +1,13 @@
 """One API call, as a handler sees it: its fields, its model and its generations."""
 
+import asyncio
 import functools
 import hashlib
 import hmac
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -40,6 +41,7 @@ class Service:
     threads: Threads
     key_digests: list[bytes]
     max_body_bytes: int
+    large_bodies: threading.Semaphore  # as many as the models together take requests
     stall_timeout: float
     strict: bool
     parse_special: bool
@@ -80,6 +82,7 @@ class Call:
         self._service, self._cleanup = service, cleanup
         self._model: Any = None
         self._entry = service.models.find(self.name)
+        self._ticket = Ticket(self._entry)
         self._began = time.monotonic()
         self._kind = "plain"  # of the threads that it needs
         self._started: list[Started] = []
@@ -89,9 +92,8 @@ class Call:
     async def model(self, *kinds: type) -> Any:
         """The model, which stays loaded until the call ends."""
         if self._model is None:
-            ticket = Ticket(self._entry)
-            self._cleanup.callback(self._service.models.release, ticket)
-            self._model = await self._service.models.acquire(ticket)
+            self._cleanup.callback(self._release)
+            self._model = await self._service.models.acquire(self._ticket)
             self._cleanup.callback(self._end)
             if probe := self._entry.probe:
                 self._cleanup.push(lambda kind, error, traceback: probe.note(error))
@@ -179,6 +181,24 @@ class Call:
 
         await self._service.threads.run(self._kind, self._size, start_all)
         return [started.generation for started in self._started[before:]]
+
+    def release_when_written(self) -> None:
+        """For a stream, once all is started: its reader may be slow, and needs no model."""
+        loop = asyncio.get_running_loop()
+
+        def check() -> None:
+            if all(started.reply.done for started in self._started):
+                self._release()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(check)
+
+        for started in self._started:
+            started.reply.watch(wake)
+
+    def _release(self) -> None:
+        self._service.models.release(self._ticket)
 
     def usage_so_far(self) -> lb.Usage:
         """Of the call's first generation."""

@@ -27,6 +27,7 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx holds the events back
 }
+_LARGE_BODY = 256 << 10
 _WRITE_BYTES = 1 << 20  # at a time, since each layer below copies what it is given
 _ID_HEADERS = ("x-request-id", "request-id")  # where OpenAI's and Anthropic's clients look
 _LONGEST_RUN = 0.005  # seconds that one stream keeps the event loop
@@ -80,8 +81,10 @@ class Exchange:
         try:
             with ExitStack() as cleanup:
                 scope = self._service.caller(self._headers)
-                answer = await self._endpoint.handler(await self._call(scope, cleanup))
+                call = await self._call(scope, cleanup)
+                answer = await self._endpoint.handler(call)
                 if not isinstance(answer, dict | bytes):
+                    call.release_when_written()
                     await self._stream(answer)
             if isinstance(answer, dict | bytes):
                 await self._json(200, answer, {})
@@ -98,7 +101,7 @@ class Exchange:
                 await self._event(problem.event(route, next(self._numbers)), more=False)
 
     async def _call(self, scope: str | bool, cleanup: ExitStack) -> Call:
-        data = await self._body()
+        data = await self._body(cleanup)
         self._watcher = asyncio.ensure_future(self._cancel_on_disconnect())
         body, unapplied = await self._service.threads.convert(len(data), lambda: self._read(data))
         self._unapplied.add(unapplied)
@@ -139,7 +142,7 @@ class Exchange:
             self._wrote_at, self._is_complete = time.monotonic(), not more
             await self._write(text.encode(), more)
 
-    async def _body(self) -> bytearray:
+    async def _body(self, cleanup: ExitStack) -> bytearray:
         limit, data = self._service.max_body_bytes, bytearray()
         declared = self._headers.get("content-length", "")
         too_large = Problem(
@@ -148,11 +151,19 @@ class Exchange:
         if declared.isdecimal() and (len(declared) > 18 or int(declared) > limit):
             raise too_large
         message: Message = {"more_body": True}
+        is_counted = False
         while message.get("more_body"):
             message = await self._promptly(self._receive())
             data += message.get("body", b"")
             if len(data) > limit:
                 raise too_large
+            # The model, whose own count would refuse it, is not known until all is read.
+            if len(data) > _LARGE_BODY and not is_counted:
+                if not (is_counted := self._service.large_bodies.acquire(blocking=False)):
+                    raise Problem(
+                        429, "There are too many large requests. Try later.", "overloaded"
+                    )
+                cleanup.callback(self._service.large_bodies.release)
         return data
 
     async def _cancel_on_disconnect(self) -> None:

@@ -21,6 +21,7 @@ from llamabind.server.entry import Entry, configure
 from llamabind.server.turns import Ticket, Turns
 
 _logger = logging.getLogger("llamabind.server")
+LONGEST_WAIT = 300.0  # seconds that a request waits for busy models to make room
 _PROBE_WAIT = 0.5  # seconds that a readiness check waits for child processes
 _TICK = 0.25  # seconds between the keeper's looks at delays and idle times
 
@@ -91,7 +92,16 @@ class Registry:
             self._settle()
         if ticket.model.done():
             return ticket.model.result()
-        return await asyncio.wrap_future(ticket.model)
+        model = asyncio.wrap_future(ticket.model)
+        try:
+            # A load or a download takes as long as it takes.
+            while not (await asyncio.wait([model], timeout=LONGEST_WAIT))[0]:
+                if any(other.draining and other.users for other in self.entries.values()):
+                    message = f"{entry.name} waits for memory that a long request holds. Try later."
+                    raise Problem(503, message, "overloaded")
+            return model.result()
+        finally:
+            model.cancel()
 
     def release(self, ticket: Ticket) -> None:
         with self._changed:

@@ -30,14 +30,14 @@ def server(monkeypatch, loads):
         models = {name: {"source": path, "threads": 1} for name, path in PATHS.items()}
         application = create_app(models, memory_budget=budget, **options)
         with ThreadPoolExecutor(8) as pool, serving(application) as url:
-            yield Server(url, made[0], pool)
+            yield Server(url, application, made[0], pool)
 
     return start
 
 
 class Server:
-    def __init__(self, url, registry, pool):
-        self.url, self.registry, self.pool = url, registry, pool
+    def __init__(self, url, application, registry, pool):
+        self.url, self.app, self.registry, self.pool = url, application, registry, pool
 
     def waiting(self):
         return "".join(ticket.entry.name for ticket in self.registry._turns.waiting)
