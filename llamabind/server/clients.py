@@ -1,12 +1,14 @@
 """HTTP clients that reach the app with no socket, for any SDK that takes an `http_client`."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import importlib
 import importlib.util
 import os
 import sys
+import threading
 import weakref
 from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
 from typing import Any, TypeVar
@@ -67,13 +69,17 @@ class _Server:
         self._is_ours = not isinstance(models, FastAPI)
         self._app = models if isinstance(models, FastAPI) else create_app(models)
         self._open: weakref.WeakSet[Loopback] = weakref.WeakSet()
+        self._is_closed = False
 
-    def exchange(self, request: Any) -> Loopback:
+    async def start(self, request: Any) -> tuple[Loopback, int, list[tuple[bytes, bytes]]]:
+        if self._is_closed:
+            raise ConnectionAbortedError
         timeout = request.extensions.get("timeout", {}).get("read")
         self._open.add(exchange := Loopback(self._app, request, timeout))
-        return exchange
+        return exchange, *await exchange.start()
 
     async def close(self) -> None:
+        self._is_closed = True
         for exchange in list(self._open):
             await exchange.close()
         if self._is_ours:
@@ -82,11 +88,13 @@ class _Server:
 
 
 @contextlib.contextmanager
-def _timing_out(httpx: Any, request: Any) -> Iterator[None]:
+def _as_httpx_errors(httpx: Any, request: Any) -> Iterator[None]:
     try:
         yield
     except asyncio.TimeoutError:
         raise httpx.ReadTimeout("The model did not answer in time.", request=request) from None
+    except (ConnectionAbortedError, concurrent.futures.CancelledError):
+        raise httpx.ReadError("The client was closed.", request=request) from None
 
 
 @functools.cache
@@ -104,7 +112,7 @@ class _AsyncBody:
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         try:
-            with _timing_out(self._httpx, self._request):
+            with _as_httpx_errors(self._httpx, self._request):
                 while (data := await self._exchange.read()) is not None:
                     yield data
         finally:
@@ -122,9 +130,8 @@ class _AsyncTransport(contextlib.AbstractAsyncContextManager["_AsyncTransport"])
 
     async def handle_async_request(self, request: Any) -> Any:
         await request.aread()
-        exchange = self._server.exchange(request)
-        with _timing_out(self._httpx, request):
-            status, headers = await exchange.start()
+        with _as_httpx_errors(self._httpx, request):
+            exchange, status, headers = await self._server.start(request)
         body = _stream_class(self._httpx.AsyncByteStream)(self._httpx, request, exchange)
         return self._httpx.Response(status, headers=headers, stream=body)
 
@@ -161,20 +168,22 @@ class _Transport(contextlib.AbstractContextManager["_Transport"]):
         self._loop = loop = asyncio.new_event_loop()
         self._thread = start_thread("client", functools.partial(_run, loop))
         self._stop = weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
+        self._stopping = threading.Lock()  # so that no work is sent to a loop that has stopped
 
     def wait(self, work: Coroutine[Any, Any, T], request: Any = None) -> T:
         if os.getpid() != self._pid:
             work.close()
             raise ForkError("This client was made before the process forked. Make a new one.")
-        if not self._stop.alive:
-            work.close()
-            raise self._httpx.ReadError("The client was closed.", request=request)
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        try:
-            with _timing_out(self._httpx, request):
+        with _as_httpx_errors(self._httpx, request):
+            with self._stopping:
+                if not self._stop.alive:
+                    work.close()
+                    raise ConnectionAbortedError
+                future = asyncio.run_coroutine_threadsafe(work, self._loop)
+            try:
                 return future.result()
-        finally:
-            future.cancel()  # after a Ctrl-C
+            finally:
+                future.cancel()  # after a Ctrl-C
 
     def disconnect(self, exchange: Loopback) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -182,15 +191,16 @@ class _Transport(contextlib.AbstractContextManager["_Transport"]):
 
     def handle_request(self, request: Any) -> Any:
         request.read()
-        exchange = self._server.exchange(request)
-        status, headers = self.wait(exchange.start(), request)
+        exchange, status, headers = self.wait(self._server.start(request), request)
         body = _stream_class(self._httpx.SyncByteStream)(self, request, exchange)
         return self._httpx.Response(status, headers=headers, stream=body)
 
     def close(self) -> None:
         if self._stop.alive and os.getpid() == self._pid:
-            self.wait(self._server.close())
-            self._stop()
+            with contextlib.suppress(self._httpx.ReadError):  # another thread has closed it
+                self.wait(self._server.close())
+            with self._stopping:
+                self._stop()
             self._thread.join()
 
     def __exit__(self, *exc_info: object) -> None:
@@ -200,3 +210,7 @@ class _Transport(contextlib.AbstractContextManager["_Transport"]):
 def _run(loop: asyncio.AbstractEventLoop) -> None:
     with contextlib.closing(loop):
         loop.run_forever()
+        for task in (left := asyncio.all_tasks(loop)):
+            task.cancel()
+        if left:
+            loop.run_until_complete(asyncio.wait(left))

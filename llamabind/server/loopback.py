@@ -14,6 +14,7 @@ class Loopback:
         self._app, self._request, self._timeout = app, request, timeout
         self._task: asyncio.Future[None] | None = None
         self._body: bytes | None = request.content
+        self._is_cut = False
 
     async def start(self) -> tuple[int, list[tuple[bytes, bytes]]]:
         """The response's status and headers."""
@@ -48,8 +49,10 @@ class Loopback:
             self._gone.set()
 
     async def close(self) -> None:
+        """Whoever still waits for an unfinished response gets `ConnectionAbortedError`."""
         self.disconnect()
         if self._task:
+            self._is_cut = self._is_cut or not self._task.done()
             await asyncio.wait([self._task])
 
     async def _next(self) -> Message | None:
@@ -59,6 +62,8 @@ class Loopback:
         except BaseException:
             self.disconnect()
             raise
+        if self._is_cut:
+            raise ConnectionAbortedError
         if message is None:
             self._task.result()  # raises what the app raised
         return message

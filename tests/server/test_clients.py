@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
@@ -11,7 +12,7 @@ import pytest
 import llamabind as lb
 from llamabind.server import async_http_client, create_app, exchange, http_client
 from tests.embed.test_embedder import MINILM
-from tests.support import rewrite_gguf, template
+from tests.support import rewrite_gguf, template, until
 
 HI = [{"role": "user", "content": "What is the weather in Paris?"}]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
@@ -211,3 +212,20 @@ def test_the_same_from_an_event_loop(engine):
     before = engine.stats().completion_tokens
     asyncio.run(main())
     wait_until_idle(engine, before)
+
+
+def test_closing_a_client_in_use_gives_errors(engine):
+    body = {"model": "m", "prompt": "Hi", "max_tokens": 1900, "ignore_eos": True}
+
+    def post(stream):
+        try:
+            return http.post("/v1/completions", json=body | {"stream": stream}).status_code
+        except Exception as error:
+            return type(error).__name__
+
+    pool, http = ThreadPoolExecutor(4), http_client({"m": engine})
+    ends = [pool.submit(post, stream) for stream in (False, True, False, True)]
+    until(lambda: engine.stats().active == 4)
+    http.close()
+    assert [end.result(10) for end in ends] == ["ReadError"] * 4
+    pool.shutdown()
