@@ -120,6 +120,13 @@ def test_an_overflow_has_the_words_that_agents_compact_on(saying, words):
     assert int(found[1]) > 1024
 
 
+def test_an_overflow_in_a_child_has_its_figures():
+    models = {"m": {"source": tiny_path("llama"), "n_ctx": 256, "isolated": True}}
+    with http_client(models) as http:
+        refusal = http.post("/v1/completions", json={"model": "m", "prompt": [5] * 300})
+    assert re.findall(r"\d+", refusal.json()["error"]["message"]) == ["256", "300"]
+
+
 def test_models_have_their_context_lengths(shallow):
     with lb.Engine(shallow, n_ctx=1024) as llm:
         models = {"own": llm, "set": {"source": tiny_path("llama"), "n_ctx": 256}, "embed": MINILM}

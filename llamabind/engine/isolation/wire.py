@@ -39,6 +39,8 @@ def _encode(value: Any) -> Any:
         return [_encode(item) for item in value]
     if isinstance(value, tuple):
         return {"Attachment" if isinstance(value, Attachment) else "tuple": _encode(list(value))}
+    if isinstance(value, frozenset):
+        return {"frozenset": _encode(list(value))}
     if isinstance(value, Mapping):
         return {"dict": [[_encode(key), _encode(item)] for key, item in value.items()]}
     if isinstance(value, bytes):
@@ -48,7 +50,8 @@ def _encode(value: Any) -> Any:
     name = type(value).__name__
     if isinstance(value, BaseException):
         known = [kind.__name__ for kind in type(value).__mro__ if kind in _ERRORS.values()]
-        return {"error": [known[0], str(value)] if known else ["NativeError", repr(value)]}
+        figures = [(key, item) for key, item in vars(value).items() if type(item) is int]
+        return {"error": [known[0], str(value), figures] if known else ["NativeError", repr(value)]}
     if _CLASSES.get(name) is type(value):
         return {name: [_encode(getattr(value, field.name)) for field in dataclasses.fields(value)]}
     raise InvalidInputError(
@@ -59,10 +62,13 @@ def _encode(value: Any) -> Any:
 def _rebuild(tagged: dict[str, Any]) -> Any:
     [(tag, value)] = tagged.items()
     if tag == "error":
-        return _ERRORS[value[0]](value[1])
+        error = _ERRORS[value[0]](value[1])
+        vars(error).update(*value[2:])
+        return error
     if tag == "Attachment":
         return Attachment(*value)
-    simple: Any = {"tuple": tuple, "dict": dict, "bytes": base64.b64decode, "Path": Path}
+    simple: Any = {kind.__name__: kind for kind in (tuple, frozenset, dict, Path)}
+    simple["bytes"] = base64.b64decode
     return simple[tag](value) if tag in simple else _CLASSES[tag](*value)
 
 
