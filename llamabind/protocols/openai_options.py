@@ -32,8 +32,11 @@ def _tools(fields: Fields) -> Json:
         if isinstance(wanted, dict):
             wanted = {"function": Fields(wanted, "function_call").same("name")}
         return offering(older, wanted) | {"parallel_tool_calls": False}
-    if not isinstance(choice, dict) or choice["type"] != "allowed_tools":
+    if not isinstance(choice, dict):
         return offering(tools, choice)
+    if choice["type"] != "allowed_tools":
+        named = Fields(choice, "tool_choice").inner("function")
+        return offering(tools, {"function": named.same("name")})
     limit = Fields(choice, "tool_choice").inner("allowed_tools")
     names = [
         t.inner("function").take("name") for t in limit.each("tools", limit.take("tools", list, []))
