@@ -37,7 +37,8 @@ def run_to_its_end(code, *args):
     return subprocess.run(python_command(code, *args), capture_output=True, text=True, timeout=60)
 
 
-def test_with_no_device_the_cause_is_given_and_auto_takes_the_cpu(gpu):
+def test_with_no_device_the_cause_is_given_and_auto_takes_the_cpu(gpu, monkeypatch):
+    monkeypatch.delenv("PYTHONWARNINGS", raising=False)
     gpu.fail(Fault.NO_DEVICE)
     with pytest.raises(lb.BackendError, match="no CUDA-capable device is detected"):
         lb.Model(LLAMA, device="cuda")
