@@ -18,7 +18,8 @@ class Handler(BaseHTTPRequestHandler):
         info = re.fullmatch(r"/api/models/(\w+/\w+)(?:/revision/(.+))?", path)
         match = info or re.fullmatch(r"/(\w+/\w+)/resolve/([^/]+)/(.+)", path)
         if self.server.failures:
-            self.reply(self.server.failures.pop(), b"{}", {"Retry-After": "0"})
+            status, headers = self.server.failures.pop()
+            self.reply(status, b"{}", headers)
         elif not match or not (folder := self.server.root / match[1]).is_dir():
             self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         elif match[2] not in (None, "main", self.server.commit):

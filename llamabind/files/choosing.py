@@ -11,6 +11,7 @@ from llamabind.files.header import shard_names
 
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 _NO_MODEL = re.compile(r"imatrix|mmproj|(?:mtp|dflash|eagle3|dspark)-", re.I)
+_BESIDE_A_MODEL = re.compile(r"imatrix|mmproj|^mtp-|(?:dflash|eagle3|dspark)-", re.I)
 _TAG = re.compile(r"[-._]((?:I?Q|B?F|[A-Z]*FP)(\d+)\w*)(?:-\d+-of-\d+)?\.gguf$", re.I)
 
 
@@ -31,13 +32,27 @@ def matching(files: Iterable[str], selector: str) -> list[str]:
     if selector.lower().endswith(".gguf"):
         wanted, listed = shard_names(selector)[0], ggufs(files)
         return [wanted] if wanted in listed else [f for f in listed if f.endswith(f"/{wanted}")]
+    files = list(files)
     candidates = models(files)
     for tag in [selector] if selector else _DEFAULT_TAGS:
-        for pattern in (r"(?:^|[-./]){}[.-]", r"(?<![a-z0-9]){}(?![a-z0-9_])"):
-            word = re.compile(pattern.format(re.escape(tag)), re.I)
-            if found := next(filter(word.search, candidates), None):
-                return [found]
-    return [] if selector else candidates[:1]
+        if found := _with_tag(candidates, tag):
+            return [found]
+    if not selector:
+        return candidates[:1]
+    # Within a name, such a word can describe a whole model, as in m-mtp-Q6_K.
+    others = [file for file in ggufs(files) if not _BESIDE_A_MODEL.search(PurePosixPath(file).name)]
+    return [found] if (found := _with_tag(others, selector)) else []
+
+
+def _with_tag(files: list[str], tag: str) -> str | None:
+    for pattern in (r"(?:^|[-./]){}[.-]", r"(?<![a-z0-9]){}(?![a-z0-9_])"):
+        word = re.compile(pattern.format(re.escape(tag)), re.I)
+        before = {file: file[: found.start()] for file in files if (found := word.search(file))}
+        for file, own in before.items():
+            # Beside m-Quality, the tag of m-I-Quality is a longer one.
+            if not any(own.startswith(f"{other}-") for other in before.values()):
+                return file
+    return None
 
 
 def _tag(file: str) -> tuple[str, int]:

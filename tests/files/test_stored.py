@@ -48,7 +48,7 @@ def test_a_model_and_its_projector_are_told_from_the_other_files():
 
 
 def test_a_busy_hub_is_asked_again(hub):
-    hub.failures += [429, 503]
+    hub.failures += [(status, {"Retry-After": "0"}) for status in (429, 503)]
     assert (
         open_models(hub, "hf.co/acme/tiny:Q8_0", "acme/tiny/tiny-Q8_0.gguf")
         == ["tiny-Q8_0.gguf"] * 2
@@ -106,3 +106,20 @@ def test_a_conversion_of_the_first_version_opens_offline_without_its_source(hub)
     shutil.rmtree(hub.env["HF_HOME"])
     now = run_python('print(lb.Model("acme/raw").path)', env=hub.env | {"HF_HUB_OFFLINE": "1"})
     assert os.path.samefile(now.strip(), earlier)
+
+
+@pytest.mark.parametrize(
+    ("selector", "chosen"),
+    [
+        ("Quality", "m-Quality.gguf"),
+        ("I-Quality", "m-I-Quality.gguf"),
+        ("Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
+        ("Q6_K", "m-mtp-Q6_K.gguf"),
+        ("Q8_0", "m-Q8_0.gguf"),
+        ("F16", None),
+    ],
+)
+def test_a_tag_takes_the_file_that_it_names_most_exactly(selector, chosen):
+    files = ["m-I-Quality", "m-Quality", "m-UD-Q4_K_XL", "m-mtp-Q6_K", "m-mtp-Q8_0", "m-Q8_0"]
+    files = [f"{name}.gguf" for name in [*files, "mtp-m-F16", "mmproj-F16"]]
+    assert choosing.matching(files, selector) == ([chosen] if chosen else [])
