@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llamabind.files import choosing, conversion
 from llamabind.files.header import shard_names
@@ -88,17 +88,37 @@ def named(text: str) -> list[Kept]:
 
 def delete(kept: Kept) -> None:
     """Raises `OSError`."""
+    if kept.is_download:
+        _delete_download(kept.files)
+        return
     for file in kept.files:
-        blob = file.resolve()
         file.unlink(missing_ok=True)
-        if not kept.is_download:
-            if not any(file.parent.glob("*.gguf")) and not any(file.parent.glob(".*.tmp")):
-                remove(file.parent)
-            continue
-        folder = next(parent for parent in file.parents if parent.name.startswith("models--"))
-        left = [path for path in folder.glob("snapshots/**/*") if path.is_file()]
-        is_its_own = blob.is_relative_to(folder.resolve())
-        if is_its_own and not any(os.path.samefile(blob, path) for path in left if blob.exists()):
-            blob.unlink(missing_ok=True)
-        if not left:
-            remove(folder)
+        if not any(file.parent.glob("*.gguf")) and not any(file.parent.glob(".*.tmp")):
+            remove(file.parent)
+
+
+def _delete_download(files: list[Path]) -> None:
+    """The hub's library knows which other repositories share a file's bytes."""
+    from huggingface_hub import DeleteCacheStrategy
+
+    folder = next(parent for parent in files[0].parents if parent.name.startswith("models--"))
+    blobs = {_blob(file) for file in files if file.is_symlink()}
+    for file in files:
+        file.unlink(missing_ok=True)
+    left = [path for path in folder.glob("snapshots/**/*") if path.is_file()]
+    blobs -= {_blob(path) for path in left if path.is_symlink()}
+    # Releases before the shared store have no such field.
+    cache: Any = {"cache_dir": folder.parent} if hasattr(DeleteCacheStrategy, "cache_dir") else {}
+    DeleteCacheStrategy(
+        expected_freed_size=0,
+        blobs=frozenset(blob for blob in blobs if blob.parent == folder / "blobs" and left),
+        refs=frozenset(),
+        repos=frozenset([] if left else [folder]),
+        snapshots=frozenset(),
+        **cache,
+    ).execute()
+
+
+def _blob(link: Path) -> Path:
+    """The repository's own entry, which may in turn be a link into the shared store."""
+    return Path(os.path.normpath(link.parent / os.readlink(link)))

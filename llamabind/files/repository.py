@@ -145,6 +145,7 @@ class HubRepository(Folder):
 
     def _ask(self) -> Any:
         from huggingface_hub import HfApi, errors
+        from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
         ask = functools.partial(HfApi().model_info, self.name, revision=self._revision, timeout=30)
         for pause in _PAUSES:
@@ -154,6 +155,9 @@ class HubRepository(Folder):
                 if error.response.status_code not in (429, 500, 502, 503, 504):
                     raise
                 wished = error.response.headers.get("Retry-After", "")
+                limit = parse_ratelimit_headers(error.response.headers)
+                if limit and not limit.remaining:
+                    wished = str(limit.reset_in_seconds)
                 time.sleep(min(int(wished), 10) if wished.isdecimal() else pause)
         return ask()
 

@@ -123,3 +123,22 @@ def test_a_tag_takes_the_file_that_it_names_most_exactly(selector, chosen):
     files = ["m-I-Quality", "m-Quality", "m-UD-Q4_K_XL", "m-mtp-Q6_K", "m-mtp-Q8_0", "m-Q8_0"]
     files = [f"{name}.gguf" for name in [*files, "mtp-m-F16", "mmproj-F16"]]
     assert choosing.matching(files, selector) == ([chosen] if chosen else [])
+
+
+def test_the_hub_s_own_header_says_how_long_to_wait(hub):
+    hub.failures.append((429, {"RateLimit": '"api";r=0;t=7'}))
+    code = "time.sleep = print; lb.inspect('acme/tiny:Q8_0')"
+    assert run_python(code, env=hub.env) == "7"
+
+
+@pytest.mark.posix
+def test_rm_frees_a_file_in_the_hub_s_shared_store(hub):
+    store = pytest.importorskip("huggingface_hub.utils._shared_blobs")
+    command(hub, "pull", "acme/tiny:Q8_0")
+    cache = hub.root / "home" / "hub"
+    [blob] = cache.glob("models--*/blobs/*")
+    facts = {"xet_hash": "ab" * 32, "cache_dir": cache, "expected_size": blob.stat().st_size}
+    assert store.publish_blob_to_shared_store(blob_path=str(blob), **facts)
+    shared = blob.resolve()
+    command(hub, "rm", "acme/tiny", answer="y\n")
+    assert not shared.exists()
