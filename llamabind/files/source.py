@@ -1,5 +1,6 @@
 """From what a user calls a model to a local GGUF file."""
 
+import functools
 import hashlib
 import os
 import re
@@ -13,6 +14,7 @@ from llamabind.errors import InvalidInputError, ModelLoadError
 from llamabind.files import choosing, conversion, names
 from llamabind.files.header import shard_names
 from llamabind.files.repository import Folder, HubRepository
+from llamabind.files.storage import stamp
 
 Source: TypeAlias = str | os.PathLike[str]
 
@@ -135,15 +137,22 @@ def verify(files: Sequence[Path], digests: Sequence[str]) -> None:
             f"The model has {len(files)} weight files, so sha256 must list {len(files)} digests."
         )
     for path, expected in zip(files, digests, strict=True):
-        digest = hashlib.sha256()
         try:
-            with path.open("rb") as file:
-                while block := file.read(1 << 20):
-                    digest.update(block)
+            digest = _sha256(path, *stamp(path))
         except OSError as error:
             raise ModelLoadError(f"{path} cannot be read: {error}.") from None
-        if digest.hexdigest() != expected:
+        if digest != expected:
             raise ModelLoadError(
-                f"{path} has sha256 {digest.hexdigest()}, not {expected}. "
+                f"{path} has sha256 {digest}, not {expected}. "
                 "Delete it and download it again, or correct the digest."
             )
+
+
+@functools.lru_cache(256)
+def _sha256(path: Path, *its_stamp: int) -> str:
+    """A server checks a model at each of several steps, and at each reload."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

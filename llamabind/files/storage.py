@@ -74,3 +74,9 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
         with scratch.open("r+b") as written:
             os.fsync(written.fileno())
         scratch.replace(path)
+
+
+def stamp(path: Path) -> list[int]:
+    """What changes when a file is written or replaced. Raises `OSError`."""
+    facts = path.stat()
+    return [facts.st_dev, facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns]

@@ -1,9 +1,16 @@
 """A limit is asked before the memory is spent, and a slow client holds no model."""
 
 import asyncio
+import hashlib
 import json
+import shutil
+from types import SimpleNamespace
 
-from llamabind.server import create_app, registry
+import pytest
+
+import llamabind as lb
+from llamabind.files import source
+from llamabind.server import create_app, http_client, registry
 from tests.server import test_turns
 from tests.server.test_turns import PATHS
 from tests.support import until
@@ -82,3 +89,19 @@ def test_large_bodies_past_max_requests_are_not_read():
 
     asyncio.run(main())
     app.state.service.models.close()
+
+
+def test_weights_are_hashed_once(tmp_path, monkeypatch):
+    path, blocks = shutil.copy(PATHS["a"], tmp_path / "m.gguf"), []
+    data = path.read_bytes()
+    spec = {"source": path, "sha256": hashlib.sha256(data).hexdigest()}
+    sha256 = hashlib.sha256
+    counting = SimpleNamespace(sha256=lambda *args: blocks.append(args) or sha256(*args))
+    monkeypatch.setattr(source, "hashlib", counting)
+    with http_client(create_app({"a": spec}, memory_budget=1 << 30)) as http:
+        body = {"model": "a", "prompt": [5], "max_tokens": 1}
+        assert http.post("/v1/completions", json=body).status_code == 200
+    assert len(blocks) == 1
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    with pytest.raises(lb.ModelLoadError, match="has sha256"):
+        lb.Model(path, sha256=spec["sha256"])
