@@ -18,6 +18,7 @@ from llamabind.capi._library import lib
 from llamabind.errors import BackendError, Error, InvalidInputError, ModelLoadError
 from llamabind.files.head_counts import refuse_headless
 from llamabind.files.header import Header, fingerprint
+from llamabind.files.identity import Identity
 from llamabind.files.zeros import refuse_unfinished
 from llamabind.runtime import devices, host, native
 from llamabind.runtime.lifetime import Lifetime
@@ -66,7 +67,7 @@ class Weights:
             refuse_headless(headers)
             for header in headers:
                 refuse_unfinished(header)
-        self.fingerprint = fingerprint(headers)
+        self.fingerprint, self.identity = fingerprint(headers), Identity(headers)
         planned_n_ctx = offload.fit(headers, placement, demand, find_projector)
         self.raw = self._load(life)
         if planned_n_ctx:

@@ -52,6 +52,7 @@ class Folder:
         identity = [weights.fingerprint, statefile.engine(self._format), shape]
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode())
         self._ours = f"v{VERSION}-{digest.hexdigest()[:16]}-"
+        self._foreign: set[str] = set()  # of other weights with the same fingerprint
         try:
             self._make()
             if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
@@ -82,9 +83,16 @@ class Folder:
         for name, facts in self._list(_NAME).items():
             if name in known:
                 files[name] = known[name]
-            elif name.startswith(self._ours):
+            elif name.startswith(self._ours) and name not in self._foreign:
                 try:
-                    files[name] = _describe(statefile.peek(self.path / name), name, facts.st_size)
+                    header = statefile.peek(self.path / name)
+                    # Earlier releases named the weights only by their fingerprint.
+                    if "weights" in header and not self._weights.identity.matches(
+                        header["weights"]
+                    ):
+                        self._foreign.add(name)
+                    else:
+                        files[name] = _describe(header, name, facts.st_size)
                 except (ValueError, TypeError, LookupError):
                     self.remove(name)
                 except OSError:  # perhaps only for now
@@ -111,6 +119,7 @@ class Folder:
             raise OSError("the disk is nearly full")
         header = {
             "kind": "prefix",
+            "weights": self._weights.identity.record(),
             "sequences": [saved.tokens],
             "scope": saved.scope._asdict(),
             "checkpoints": saved.checkpoints,

@@ -4,10 +4,12 @@ import signal
 import threading
 from collections import namedtuple
 
+import gguf
 import pytest
 
 import llamabind as lb
 from llamabind.engine.tiers.folder import Folder
+from llamabind.files.header import fingerprint, read_model
 from tests.engine.schedule.test_cache import cached, model, start  # noqa: F401
 from tests.engine.tiers.test_ram import crowd_out, prompt
 from tests.support import SMOL, rewrite_gguf, run_python, tiny_path, until
@@ -160,3 +162,19 @@ def test_a_folder_that_cannot_be_made_is_refused(tiny, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(lb.InvalidInputError, match="cache_dir"):
         lb.Engine(tiny, cache_dir=tmp_path / "file")
+
+
+def test_fine_tunes_that_differ_in_one_row_share_nothing(tmp_path):
+    [rows] = [t.data for t in gguf.GGUFReader(tiny_path("llama")).tensors if "token_embd" in t.name]
+    changed = rows.copy()
+    changed[len(rows) // 4] += 1
+    first, second, copy = (
+        rewrite_gguf(tiny_path("llama"), tmp_path / f"{i}.gguf", {}, {"token_embd.weight": data})
+        for i, data in enumerate([rows, changed, rows])
+    )
+    assert fingerprint(read_model(first)) == fingerprint(read_model(second))
+    leave(first, folder := tmp_path / "cache", 0)
+    for path, hits in [(second, 0), (copy, 1), (first, 1)]:
+        with lb.Engine(path, n_ctx=512, cache_dir=folder) as llm:
+            llm.generate(prompt(0), max_tokens=1).result()
+            assert llm.stats().disk_hits == hits
