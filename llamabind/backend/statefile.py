@@ -7,7 +7,6 @@ wrote it; any other reader evaluates the tokens again.
 import hashlib
 import json
 import struct
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,7 +34,7 @@ class State(NamedTuple):
 
     header: dict[str, Any]
     sequences: list[list[int]]
-    blobs: list[Blob]  # views of the mapped file
+    blobs: list[Blob]  # views of the file's bytes
     current: bool  # whether this engine, with these settings, can use the blobs
 
 
@@ -109,15 +108,15 @@ def _parse(path: Path) -> tuple[dict[str, Any], list[Blob]]:
             raise OSError("there is no such file")
         if path.stat().st_size < _PRELUDE.size + _DIGEST:
             raise damaged
-        # Windows cannot replace a mapped file, and an error's traceback would keep it mapped.
-        data = (
-            np.fromfile(path, np.uint8)
-            if sys.platform == "win32"
-            else np.memmap(path, np.uint8, "r")
-        )
+        with path.open("rb") as file:
+            magic, version, size = _PRELUDE.unpack(file.read(_PRELUDE.size))
+            file.seek(0)
+            # Not mapped: if another program then wrote over the file, a read would end the process.
+            data = np.fromfile(file, np.uint8, -1 if magic == MAGIC else 0)
+    except struct.error:
+        raise damaged from None
     except OSError as error:
         raise InvalidInputError(f"Could not read {path}: {error}.") from error
-    magic, version, size = _PRELUDE.unpack_from(data.data)
     if magic != MAGIC:
         raise InvalidInputError(f"{path} is not state that llamabind saved.")
     if version > VERSION:

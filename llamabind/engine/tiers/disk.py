@@ -88,7 +88,7 @@ class Disk:
         self._queue.put(self.refresh)
 
     def release(self) -> None:
-        """Unmap what was read for requests that have gone."""
+        """Free what was read for requests that have gone."""
         for file in self._files.values():
             file.content = None
 

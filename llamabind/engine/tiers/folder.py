@@ -115,8 +115,11 @@ class Folder:
         assert saved.content
         self._make()  # someone may have cleared it away
         self.trim(saved.size)
-        if shutil.disk_usage(self.path).free < 2 * saved.size:
-            raise OSError("the disk is nearly full")
+        if (shortage := 2 * saved.size - shutil.disk_usage(self.path).free) > 0:
+            held = sum(facts.st_size for facts in self._list(_NAME).values())
+            if shortage > held:
+                raise OSError("the disk is nearly full")
+            self.trim(self.limit - held + shortage)
         header = {
             "kind": "prefix",
             "weights": self._weights.identity.record(),

@@ -178,3 +178,29 @@ def test_fine_tunes_that_differ_in_one_row_share_nothing(tmp_path):
         with lb.Engine(path, n_ctx=512, cache_dir=folder) as llm:
             llm.generate(prompt(0), max_tokens=1).result()
             assert llm.stats().disk_hits == hits
+
+
+def test_the_oldest_go_when_the_disk_is_full(tiny, tmp_path, monkeypatch):
+    old = leave(tiny, tmp_path, 0, 1, 2)
+    capacity = 4.5 * old[0].stat().st_size
+
+    def disk_usage(path):
+        used = sum(file.stat().st_size for file in tmp_path.iterdir())
+        return namedtuple("Disk", "free")(capacity - used)
+
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    now = leave(tiny, tmp_path, 3)
+    assert (now[:2], len(now)) == (old[1:], 3)
+
+
+def test_a_file_that_is_overwritten_after_its_check_is_harmless(tmp_path):
+    [file] = leave(tiny_path("llama"), tmp_path, 0)
+    code = """
+        from pathlib import Path
+        from llamabind.backend import statefile
+        _, [blob, *_] = statefile._parse(Path(sys.argv[1]))
+        before = blob.sum()
+        os.truncate(sys.argv[1], 0)
+        print(blob.sum() == before)
+    """
+    assert run_python(code, file) == "True"
