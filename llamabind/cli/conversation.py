@@ -3,13 +3,14 @@
 import base64
 import binascii
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
 import llamabind as lb
-from llamabind.cli.shared import write
+from llamabind.cli.shared import shown, write
 from llamabind.files.storage import replacing
 
 VERSION = 1  # of a saved conversation
@@ -47,7 +48,7 @@ class Conversation:
         with self._llm.chat(asked, overflow=overflow, **self._options) as generation:
             for chunk in generation:
                 if chunk.reasoning:
-                    click.secho(chunk.reasoning, nl=False, err=True, dim=True)
+                    click.secho(shown(chunk.reasoning, sys.stderr), nl=False, err=True, dim=True)
                 write(chunk.text)
         write("\n")
         result = generation.result()

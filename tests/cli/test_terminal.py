@@ -12,7 +12,7 @@ import sys
 import pytest
 from PIL import Image
 
-from tests.support import ROOT, SMOL, random_projector, until
+from tests.support import ROOT, SMOL, python_command, random_projector, until
 
 pytestmark = pytest.mark.posix
 LLAMABIND = [sys.executable, "-m", "llamabind"]
@@ -103,3 +103,22 @@ def test_a_full_disk_is_a_plain_error(quick):
             check=False,
         )
     assert (done.returncode, done.stderr) == (1, "Error: [Errno 28] No space left on device\n")
+
+
+@pytest.mark.posix
+def test_a_model_s_escape_sequences_stay_text_on_a_terminal(quick):
+    hostile = "\x1b]0;title\x07\x9b2J\rok"
+    code = """
+        from llamabind.cli import main
+        chat = lb.Engine.chat
+        lb.Engine.chat = lambda self, *args, **keys: chat(self, "Hi", choices=[sys.argv[2]])
+        main(["chat", sys.argv[1], "Hi", "--n-ctx", "256"])
+    """
+    command, quiet = python_command(code, quick.path, hostile), subprocess.DEVNULL
+    ours, theirs = os.openpty()
+    subprocess.run(command, stdin=quiet, stdout=theirs, check=True)
+    assert os.read(ours, 1000).decode() == "\\x1b]0;title\\x07\\x9b2J\\x0dok\r\n"
+    os.close(ours)
+    os.close(theirs)
+    piped = subprocess.run(command, stdin=quiet, capture_output=True, check=True)
+    assert piped.stdout.decode() == hostile + "\n"

@@ -221,6 +221,8 @@ class Chat:
             stop.check()
             encoder = self._open_encoder()
             attached.append(expand(encoder, prepared(attachment), attachment.audio, blocks))
+            if limit is not None and sum(map(len, attached)) > limit:
+                raise OverfullError
         if any(escaper.placeholder(i) not in text for i in range(len(attached))):
             raise InvalidInputError(
                 "The chat template leaves out a message with an image or audio. Move it to a user's turn."

@@ -8,8 +8,15 @@ import pytest
 from PIL import Image, ImageDraw
 
 import llamabind as lb
+from llamabind.engine.prepare import prompt
 from llamabind.tokens import position
-from tests.support import random_projector, rewrite_gguf, skip_unless_served
+from tests.support import (
+    PLAIN_TEMPLATE,
+    picture,
+    random_projector,
+    rewrite_gguf,
+    skip_unless_served,
+)
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "What colour is the square?"
@@ -133,3 +140,13 @@ def test_a_screenshot_is_scaled_to_what_one_pass_holds(tiny, tmp_path):
                 usage = llm.chat(asking(image(header + pixels)), max_tokens=1).result().usage
             assert fewest < usage.prompt_tokens < (n_ubatch or 512) + 40
         assert set(model._weights.projector.loaded) == {(1, 512), (2, 256), (1, None)}
+
+
+def test_no_image_is_decoded_after_the_overflow(tiny, tmp_path, monkeypatch):
+    decoded, prepared = [], prompt.prepared
+    monkeypatch.setattr(prompt, "prepared", lambda each: decoded.append(each) or prepared(each))
+    projector = random_projector(tmp_path / "p.gguf", tiny.metadata["llama.embedding_length"])
+    options = {"projector": projector, "chat_template": PLAIN_TEMPLATE, "n_ctx": 256}
+    with lb.Engine(tiny.path, **options) as llm, pytest.raises(lb.ContextOverflowError):
+        llm.chat([{"role": "user", "content": [picture(i) for i in range(16)]}]).result()
+    assert 1 <= len(decoded) <= 8
