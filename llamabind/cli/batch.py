@@ -1,6 +1,7 @@
 """`llamabind batch`."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import shutil
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import click
 
 import llamabind as lb
-from llamabind.cli.batch_input import Line, read_lines
+from llamabind.cli.batch_input import PROMPTS, Line, read_lines
 from llamabind.cli.batch_output import Output, Record
 from llamabind.cli.shared import engine_options, given, projector_option, sampling_options
 from llamabind.files.progress import bar_class
@@ -93,12 +94,16 @@ def command(
     defaults = {name: flags.pop(name) for name in ("max_tokens", "temperature", "seed", "schema")}
     job = _Job(template, system, defaults)
     _check_flags(job, encoding)
+    from llamabind.cli.batch_requests import columns_of
+
     with ExitStack() as stack:
         if str(source) == "-" or not source.is_file():  # it is read more than once
             source = _spooled(source, stack)
         elif output.exists() and output.samefile(source):
             raise click.UsageError("INPUT must not be the output.")
-        total, lines = _count(read_lines(source, encoding), job), read_lines(source, encoding)
+        reading = source, encoding, columns_of(template or "") or PROMPTS
+        total = _count(read_lines(*reading, functools.partial(click.echo, err=True)), job)
+        lines = read_lines(*reading)
         out = stack.enter_context(Output(output, lines, _run_of(model, job, flags), overwrite))
         _check_resumed(out, keep)
         earlier = list(out.failures.values()) if retry_failed else []
@@ -139,7 +144,7 @@ def _spooled(source: Path, stack: ExitStack) -> Path:
 
 def _count(lines: Iterator[Line], job: _Job) -> int:
     """A table's columns are known at once, so a wrong one fails before any work."""
-    from llamabind.cli.batch_requests import columns_of
+    from llamabind.cli.batch_requests import missing_columns
 
     first = next(lines, None)
     if first and first.is_row and first.text.startswith("{"):
@@ -147,7 +152,7 @@ def _count(lines: Iterator[Line], job: _Job) -> int:
         known, listed = set(map(str.lower, names)), ", ".join(names)
         if job.template is None and known.isdisjoint({"prompt", "text", "messages"}):
             raise click.UsageError(f"No column is named prompt. Give a --template over: {listed}.")
-        if missing := [n for n in columns_of(job.template or "") if n.lower() not in known]:
+        if missing := missing_columns(job.template or "", known):
             raise click.UsageError(f"--template names {{{missing[0]}}}. The columns are: {listed}.")
     return 0 if first is None else 1 + sum(1 for _ in lines)
 

@@ -1,20 +1,20 @@
-"""The input of `llamabind batch`, as people and their programs save it: JSON lines or CSV."""
+"""The input of `llamabind batch`, as people and their programs save it: JSON or a table."""
 
-import codecs
-import csv
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from llamabind.checks import MAX_TEXT_BYTES
-from llamabind.cli import code_pages
+from llamabind.cli import batch_tables
 from llamabind.errors import InvalidInputError
+from llamabind.text import without_lone_surrogates
 
-_SEPARATORS = ",;\t|"
-_PADDING = " \t\r\n\ufeff\x1a"
+PROMPTS = ("messages", "prompt", "text")
+MAX_ARRAY_BYTES = 256 << 20  # it is read whole
 
 
 class Line(NamedTuple):
@@ -33,7 +33,9 @@ class Line(NamedTuple):
             raise InvalidInputError(f"The line is over the limit of {MAX_TEXT_BYTES >> 20} MiB.")
         try:
             self.text.encode()
-            value = json.loads(self.text, strict=False, parse_constant=_constant)
+            value = json.loads(
+                without_lone_surrogates(self.text), strict=False, parse_constant=_constant
+            )
         except UnicodeEncodeError:
             raise InvalidInputError("The line is not UTF-8. Save the file as UTF-8.") from None
         except ValueError as error:
@@ -53,14 +55,21 @@ def _constant(name: str) -> None:
         raise ValueError(f"{name} is not a JSON value")
 
 
-def read_lines(path: Path, encoding: str | None = None) -> Iterator[Line]:
-    """`encoding` is a table's, in place of a guess."""
+def read_lines(
+    path: Path,
+    encoding: str | None = None,
+    columns: Collection[str] = PROMPTS,
+    tell: Callable[[str], object] = lambda note: None,
+) -> Iterator[Line]:
+    """`encoding` is a table's, in place of a guess. Its header has one of `columns`."""
     suffix = path.suffix.lower()
     first = [line.text for line in itertools.islice(_text_lines(path), 5)]
-    is_json = suffix in (".jsonl", ".ndjson", ".json") or any(text[0] == "{" for text in first)
-    return (
-        _text_lines(path) if is_json and suffix not in (".csv", ".tsv") else _rows(path, encoding)
-    )
+    if suffix not in (".csv", ".tsv"):
+        if re.match(r"\[\s*[{\]]", "".join(first[:2])[:1000]):
+            return _items(path)
+        if suffix in (".jsonl", ".ndjson", ".json") or any(text[0] == "{" for text in first):
+            return _text_lines(path)
+    return _rows(path, encoding, {name.lower() for name in columns}, tell)
 
 
 def _encoding(path: Path) -> str:
@@ -77,64 +86,33 @@ def _text_lines(path: Path) -> Iterator[Line]:
             rest = text
             while len(rest) > MAX_TEXT_BYTES and not rest.endswith("\n"):
                 rest = file.readline(MAX_TEXT_BYTES + 2)
-            if text := text.strip(_PADDING):
+            if text := text.strip(batch_tables.PADDING):
                 yield Line(number, text)
 
 
-def _table_encoding(path: Path) -> str:
-    encoding = _encoding(path)
-    if encoding != "utf-8":
-        return encoding
-    decoder = codecs.getincrementaldecoder(encoding)()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            try:
-                decoder.decode(block)
-            except UnicodeDecodeError:
-                return code_pages.guess(block)
-    return encoding
+def _items(path: Path) -> Iterator[Line]:
+    """The items of one JSON array, numbered from 1."""
+    if path.stat().st_size > MAX_ARRAY_BYTES:
+        raise InvalidInputError(
+            f"{path} is a JSON array over the limit of {MAX_ARRAY_BYTES >> 20} MiB. Save it as JSON lines."
+        )
+    try:
+        items = json.loads(path.read_bytes(), strict=False)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"{path} is not a JSON array: {error}.") from None
+    return (Line(number, json.dumps(item)) for number, item in enumerate(items, 1))
 
 
-def _rows(path: Path, encoding: str | None) -> Iterator[Line]:
-    """Each row that is not empty, under the header's names, with the line on which it begins."""
-    csv.field_size_limit(MAX_TEXT_BYTES)
-    encoding = encoding or _table_encoding(path)
-    with path.open(encoding=encoding, errors="replace", newline="") as file:
-        filled = (text for text in file if text.strip(_PADDING + _SEPARATORS))
-        heading = next(filled, "").strip("\r\n\ufeff")
-        is_declared = heading.lower().startswith("sep=") and len(heading) == 5  # as Excel reads it
-        separator = heading[4] if is_declared else _separator(heading)
-        file.seek(0)
-        reader, names, end = csv.reader(file, delimiter=separator), None, 0
-        try:
-            for cells in reader:
-                start, end = end + 1, reader.line_num
-                if not any(cell.strip(_PADDING) for cell in cells) or (is_declared and start == 1):
-                    continue
-                if names is None:
-                    names = _names(cells)
-                    continue
-                is_too_long = any(cell.strip() for cell in cells[len(names) :])
-                row = (
-                    cells
-                    if is_too_long
-                    else dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
-                )
-                yield Line(start, json.dumps(row, ensure_ascii=False), is_row=True)
-        except csv.Error as error:
-            raise InvalidInputError(f"{path} is not CSV, at line {end + 1}: {error}.") from None
-
-
-def _separator(heading: str) -> str:
-    """With one column there is none, and a comma in a cell need not have quotes."""
-    outside_quotes = "".join(heading.split('"')[::2])
-    best = max(_SEPARATORS, key=outside_quotes.count)
-    return best if best in outside_quotes else "\x1f"
-
-
-def _names(cells: list[str]) -> list[str]:
-    names: list[str] = []
-    for number, cell in enumerate(cells, 1):
-        name = cell.strip(_PADDING) or f"column {number}"
-        names.append(f"{name} {number}" if name.lower() in map(str.lower, names) else name)
-    return names
+def _rows(
+    path: Path, encoding: str | None, wanted: Collection[str], tell: Callable[[str], object]
+) -> Iterator[Line]:
+    if not encoding:
+        encoding = _encoding(path)
+        if encoding == "utf-8" and (guess := batch_tables.code_page(path)):
+            encoding, number = guess
+            tell(
+                f"Reading the table as {encoding}, a guess, since line {number} is not UTF-8. "
+                "If that is wrong, give --encoding."
+            )
+    for number, row in batch_tables.rows(path, encoding, wanted):
+        yield Line(number, json.dumps(row, ensure_ascii=False), is_row=True)

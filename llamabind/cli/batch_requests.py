@@ -4,9 +4,10 @@ import contextlib
 import difflib
 import json
 import re
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from llamabind.cli.batch_input import Line
+from llamabind.cli.batch_input import PROMPTS, Line
 from llamabind.engine import frontend
 from llamabind.engine.engine import Engine
 from llamabind.engine.generation import Generation
@@ -20,11 +21,12 @@ from llamabind.protocols.tables import openai
 from llamabind.protocols.tables.rules import sift
 
 Json = dict[str, Any]
-_PROMPTS = ("messages", "prompt", "text")
 _OPTIONS = (*ChatOptions.__annotations__, "parse_special")
 _INTEGERS = ("max_tokens", "top_k", "seed", "logprobs", "thinking")
 _TEXTS = ("prompt", "text", "regex", "grammar", "id")  # cells that are never JSON
-_PLACE = re.compile(r"\{\{|\}\}|\{(\w[\w -]*)\}")
+_PLACE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_PLAIN_NAME = re.compile(r"\w[\w -]*")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.' \xa0\u202f])\d{3}(?:\1\d{3})*")
 _ROUTES = {
     "/v1/chat/completions": (openai.CHAT, openai_options.of_chat, "messages"),
     "/v1/completions": (openai.COMPLETIONS, openai_options.of_completion, "prompt"),
@@ -46,6 +48,17 @@ def columns_of(template: str) -> list[str]:
     return [found[1] for found in _PLACE.finditer(template) if found[1]]
 
 
+def missing_columns(template: str, known: Collection[str]) -> list[str]:
+    """Other braces are text, as in an example of JSON. `known` is in lower case."""
+    unknown = [name for name in columns_of(template) if name.lower() not in known]
+    return [
+        name
+        for name in unknown
+        if _PLAIN_NAME.fullmatch(name)
+        or ('"' not in name and difflib.get_close_matches(name.lower(), list(known), 1, 0.8))
+    ]
+
+
 def read(line: Line, template: str | None, system: str | None, carried: Json) -> Asked:
     """The id and the columns that are no options go into `carried`, even if it then raises."""
     fields, not_applied = line.parse(), list[str]()
@@ -58,7 +71,7 @@ def read(line: Line, template: str | None, system: str | None, carried: Json) ->
         request = {"prompt": _filled(template, fields)}
     else:
         request = _sorted_out(fields, line.is_row, carried)
-    keys = [key for key in _PROMPTS if key in request]
+    keys = [key for key in PROMPTS if key in request]
     if len(keys) != 1:
         raise InvalidInputError("A line needs one of 'messages', 'prompt' and 'text'.")
     prompt, continues = request.pop(keys[0]), keys == ["text"]
@@ -90,15 +103,15 @@ def start(llm: Engine, asked: Asked, defaults: Json) -> Generation:
 def _filled(template: str, fields: Json) -> str:
     """In one pass, so that braces in a cell stay text."""
     by_name = {name.lower(): value for name, value in fields.items()}
+    if missing := missing_columns(template, by_name):
+        raise InvalidInputError(
+            f"The template names {{{missing[0]}}}, and the line has no such column."
+        )
 
     def value_for(found: re.Match[str]) -> str:
         if not found[1]:
             return found[0][0]
-        if found[1].lower() not in by_name:
-            raise InvalidInputError(
-                f"The template names {found[0]}, and the line has no such column."
-            )
-        value = by_name[found[1].lower()]
+        value = by_name.get(found[1].lower(), found[0])
         if value is None:
             return ""
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -113,7 +126,7 @@ def _sorted_out(fields: Json, is_row: bool, carried: Json) -> Json:
         key = name.lower().replace(" ", "_")
         if key == "id":
             carried["id"] = value
-        elif key not in (*_PROMPTS, *_OPTIONS, "system") or (
+        elif key not in (*PROMPTS, *_OPTIONS, "system") or (
             is_row and has_prompt and key == "text"
         ):
             carried[name] = value
@@ -130,6 +143,8 @@ def _sorted_out(fields: Json, is_row: bool, carried: Json) -> Json:
 def _from_cell(key: str, text: str) -> Any:
     if key in (*_TEXTS, "system"):
         return text
+    if key in _INTEGERS and (grouped := _THOUSANDS.fullmatch(text.strip())):
+        return int(grouped[0].replace(grouped[1], ""))
     is_simple = re.fullmatch(r"-?\d+,\d+|true|false", text.strip(), re.I)
     with contextlib.suppress(ValueError):
         return json.loads(text.replace(",", ".").lower() if is_simple else text)
