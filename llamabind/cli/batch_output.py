@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,6 +16,7 @@ from llamabind.cli.batch_input import Line
 from llamabind.files.storage import replacing
 
 Record = dict[str, Any]
+_MEND_SECONDS = 2.0  # of retried answers, at least, are what a kill may lose
 
 
 def encode(line: Line, record: Record, run: str) -> bytes:
@@ -97,20 +99,37 @@ class Output:
         self._count(line, record)
 
     def mend(self, answers: Iterable[tuple[Line, Record]]) -> None:
-        """Replace the records that failed, all at once. This must be the last use."""
-        fresh, indices = iter(answers), set(self.failures)
-        self.failures = {}
+        """Replace the records that failed, now and then, and when the run stops for any reason."""
+        fresh: dict[int, Record] = {}
+        due = time.monotonic() + _MEND_SECONDS
+        try:
+            for index, (_, record) in zip(list(self.failures), answers, strict=True):
+                fresh[index] = record
+                if (began := time.monotonic()) > due:
+                    self._replace(fresh)
+                    fresh = {}
+                    # Each time the whole file is copied, which is to take a small share of the run.
+                    due = began + max(_MEND_SECONDS, 20 * (time.monotonic() - began))
+        finally:
+            if fresh and not self._file.closed:
+                self._replace(fresh)
+
+    def _replace(self, fresh: dict[int, Record]) -> None:
         with replacing(self._path) as scratch:
             with scratch.open("wb") as new:
                 self._file.seek(0)
                 for index, raw in enumerate(self._file):
-                    if index in indices:
-                        line, record = next(fresh)
-                        raw = encode(line, record, self._run)
-                        self.failures |= {index: line} if "error" in record else {}
+                    if index in fresh:
+                        raw = encode(self.failures[index], fresh[index], self._run)
                     new.write(raw)
             if sys.platform == "win32":  # which replaces no open file
                 self._file.close()
+        self._file.close()
+        for index, record in fresh.items():
+            if "error" not in record:
+                del self.failures[index]
+        self._file = self._stack.enter_context(self._path.open("a+b"))
+        self._lock()
 
     def _count(self, line: Line, record: Record) -> None:
         if "error" in record:

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import llamabind as lb
+from llamabind.cli import batch as batch_command
 from llamabind.cli import batch_requests
 from llamabind.cli.batch_input import Line, read_lines
 from tests.cli import test_tables
@@ -78,3 +79,21 @@ def test_a_misspelt_column_does_not_reach_the_model():
 @pytest.mark.parametrize("cell", ["1,000", "1.000", "1 000", "1\xa0000", "1000", "1000,0"])
 def test_a_count_with_its_thousands_set_off(cell):
     assert asked({"prompt": "a", "max_tokens": cell}).options == {"max_tokens": 1000}
+
+
+def test_an_interrupted_retry_keeps_its_answers(batch, monkeypatch):
+    lines = "\n".join(json.dumps({"text": " a" * 300, "max_tokens": 1, "id": i}) for i in range(4))
+    batch(lines, "--n-ctx", 256)
+    finish = batch_command._finish
+
+    def interrupted(line, *rest):
+        if line.number == 3:
+            raise KeyboardInterrupt
+        return finish(line, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(batch_command, "_finish", interrupted)
+        _, rows = batch(lines, "--retry-failed")
+    assert [(row["id"], "error" in row) for row in rows] == [(i, i >= 2) for i in range(4)]
+    _, rows = batch(lines, "--retry-failed")
+    assert [(row["id"], "error" in row) for row in rows] == [(i, False) for i in range(4)]
