@@ -8,7 +8,7 @@ import shutil
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -109,19 +109,35 @@ def command(
         earlier = list(out.failures.values()) if retry_failed else []
         bar = stack.enter_context(bar_class(progress)(total=total, initial=out.done, unit="line"))
         if out.done < total or earlier:
-            llm = stack.enter_context(lb.Engine(model, **given(flags)))
-            if defaults["schema"] is not None:  # it is compiled now, or every line would fail
-                llm.generate([0], schema=defaults["schema"], max_tokens=0).result()
-            for line, record in _answers(llm, lines, job):
+            answers = _answerer(model, next(read_lines(*reading)), job, given(flags), stack)
+            for line, record in answers(lines):
                 out.write(line, record)
                 bar.update()
             if earlier:
-                out.mend(_answers(llm, list(out.failures.values()), job))
+                out.mend(answers(list(out.failures.values())))
     failed = len(out.failures)
     counted = "1 line" if total == 1 else f"{total} lines"
     click.echo(f"{counted}, {failed} with an error: {click.format_filename(output)}", err=True)
     if failed and failed == total:
         raise click.ClickException("Every line failed. Once that is mended, give --retry-failed.")
+
+
+def _answerer(
+    model: str, first: Line, job: _Job, flags: dict[str, Any], stack: ExitStack
+) -> Callable[[Iterable[Line]], Iterator[tuple[Line, Record]]]:
+    """Load the model, as the kind that the first line needs."""
+    from llamabind.cli import batch_embeddings
+
+    if batch_embeddings.is_for_embeddings(first):
+        placing = {
+            name: flags[name] for name in ("threads", "device", "gpu_layers") if name in flags
+        }
+        embedder = stack.enter_context(lb.Embedder(model, **placing))
+        return functools.partial(batch_embeddings.answers, embedder)
+    llm = stack.enter_context(lb.Engine(model, **flags))
+    if (schema := job.defaults["schema"]) is not None:  # compiled now, or every line would fail
+        llm.generate([0], schema=schema, max_tokens=0).result()
+    return lambda lines: _answers(llm, lines, job)
 
 
 def _check_flags(job: _Job, encoding: str | None) -> None:

@@ -13,7 +13,7 @@ from llamabind.engine.engine import Engine
 from llamabind.engine.generation import Generation
 from llamabind.engine.request.options import SAMPLING, ChatOptions
 from llamabind.errors import InvalidInputError
-from llamabind.protocols import openai_options
+from llamabind.protocols import openai_options, responses_input
 from llamabind.protocols.fields import REQUIRED, Fields
 from llamabind.protocols.problems import Problem
 from llamabind.protocols.requests import Method, requests_for
@@ -28,8 +28,9 @@ _PLACE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _PLAIN_NAME = re.compile(r"\w[\w -]*")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.' \xa0\u202f])\d{3}(?:\1\d{3})*")
 _ROUTES = {
-    "/v1/chat/completions": (openai.CHAT, openai_options.of_chat, "messages"),
-    "/v1/completions": (openai.COMPLETIONS, openai_options.of_completion, "prompt"),
+    "/v1/chat/completions": openai.CHAT,
+    "/v1/completions": openai.COMPLETIONS,
+    "/v1/responses": openai.RESPONSES,
 }
 _OF_THE_SERVER = {"n": 1, "echo": False, "suffix": ""}  # with the value that asks for nothing
 
@@ -156,15 +157,21 @@ def _from_openai(line: Json) -> tuple[Json, list[str]]:
     url, body = line.get("url") or "/v1/chat/completions", line["body"]
     if not isinstance(url, str) or url not in _ROUTES or not isinstance(body, dict):
         raise InvalidInputError(f"A line of OpenAI's needs a body for {' or '.join(_ROUTES)}.")
-    table, read_options, key = _ROUTES[url]
     try:
-        body, not_applied = sift(body, table)
+        body, not_applied = sift(body, _ROUTES[url])
         fields = Fields(body)
         for name, neutral in _OF_THE_SERVER.items():
             if body.get(name, neutral) != neutral:
                 raise fields.refuse(name, "works only in `llamabind serve`")
-        options = read_options(fields) | fields.same("parse_special")
-        prompt = {"messages" if key == "messages" else "text": fields.take(key, default=REQUIRED)}
+        if url == "/v1/responses":
+            messages, options, *_ = responses_input.read(fields)
+            prompt = {"messages": messages}
+        elif url == "/v1/completions":
+            options = openai_options.of_completion(fields) | fields.same("parse_special")
+            prompt = {"text": fields.take("prompt", default=REQUIRED)}
+        else:
+            options = openai_options.of_chat(fields)
+            prompt = {"messages": fields.take("messages", default=REQUIRED)}
     except Problem as problem:
         raise InvalidInputError(str(problem)) from None
     # A limit of None is one that the line lifts.

@@ -7,11 +7,10 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import llamabind as lb
-from llamabind.protocols import openai_options
-from llamabind.server import responses_input
+from llamabind.protocols import openai_options, responses_input
+from llamabind.protocols.responses_input import Declared
 from llamabind.server.bodies import event
 from llamabind.server.call import Answer, Call
-from llamabind.server.responses_input import Declared
 from llamabind.server.streams import Addition, additions, timings
 
 Json = dict[str, Any]

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +14,9 @@ from llamabind.cli import batch as batch_command
 from llamabind.cli import batch_requests
 from llamabind.cli.batch_input import Line, read_lines
 from tests.cli import test_tables
+from tests.cli.test_chat_and_batch import records
+from tests.cli.test_commands import run
+from tests.embed.test_embedder import MINILM
 
 batch = test_tables.batch
 CELLS = st.text(' a1é,;|\t"\r\n{', max_size=8).map("x{}".format)
@@ -81,6 +85,12 @@ def test_a_count_with_its_thousands_set_off(cell):
     assert asked({"prompt": "a", "max_tokens": cell}).options == {"max_tokens": 1000}
 
 
+def test_a_line_for_responses_is_answered(batch):
+    body = {"model": "m", "input": "Hi \ud83d", "instructions": "Be brief.", "max_output_tokens": 2}
+    _, [row] = batch(json.dumps({"custom_id": "a", "url": "/v1/responses", "body": body}))
+    assert row["usage"]["completion_tokens"] == 2
+
+
 def test_an_interrupted_retry_keeps_its_answers(batch, monkeypatch):
     lines = "\n".join(json.dumps({"text": " a" * 300, "max_tokens": 1, "id": i}) for i in range(4))
     batch(lines, "--n-ctx", 256)
@@ -97,3 +107,14 @@ def test_an_interrupted_retry_keeps_its_answers(batch, monkeypatch):
     assert [(row["id"], "error" in row) for row in rows] == [(i, i >= 2) for i in range(4)]
     _, rows = batch(lines, "--retry-failed")
     assert [(row["id"], "error" in row) for row in rows] == [(i, False) for i in range(4)]
+
+
+def test_lines_for_embeddings_are_answered(tmp_path):
+    texts = ["Hi", ["A cat", "A dog"], [1, 2]]
+    lines = [{"custom_id": "a", "url": "/v1/embeddings", "body": {"input": t}} for t in texts]
+    run("batch", MINILM, "-", "-o", tmp_path / "out", input="\n".join(map(json.dumps, lines)))
+    one, two, refused = records(tmp_path / "out")
+    with lb.Embedder(MINILM) as embedder:
+        expected = embedder.embed(["Hi", "A cat", "A dog"])
+    np.testing.assert_allclose(one["embeddings"] + two["embeddings"], expected, atol=0.01)
+    assert "error" in refused

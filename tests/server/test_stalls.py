@@ -11,7 +11,7 @@ import pytest
 
 import llamabind as lb
 from llamabind.engine.request import types
-from llamabind.protocols import openai_options
+from llamabind.protocols import openai_options, responses_input
 from llamabind.protocols.problems import Problem
 from llamabind.server import (
     anthropic_input,
@@ -19,7 +19,6 @@ from llamabind.server import (
     call,
     create_app,
     openai_completions,
-    responses_input,
 )
 from tests.embed.test_embedder import MINILM
 from tests.support import TOLERANCE, serving, tiny_path, until, worker_of

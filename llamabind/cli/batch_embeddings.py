@@ -1,0 +1,48 @@
+"""OpenAI's batch lines for /v1/embeddings."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import llamabind as lb
+from llamabind.cli.batch_input import Line
+from llamabind.cli.batch_output import Record
+from llamabind.protocols.fields import REQUIRED, Fields
+from llamabind.protocols.problems import Problem
+from llamabind.protocols.tables import openai
+from llamabind.protocols.tables.rules import sift
+
+
+def is_for_embeddings(line: Line) -> bool:
+    with contextlib.suppress(lb.InvalidInputError, RecursionError):
+        return line.parse().get("url") == "/v1/embeddings"
+    return False
+
+
+def answers(embedder: lb.Embedder, lines: Iterable[Line]) -> Iterator[tuple[Line, Record]]:
+    for line in lines:
+        record: Record = {}
+        try:
+            _answer(embedder, line, record)
+        except (lb.InvalidInputError, Problem, RecursionError) as error:
+            record["error"] = str(error)
+        yield line, record
+
+
+def _answer(embedder: lb.Embedder, line: Line, record: Record) -> None:
+    given = Fields(line.parse())
+    record["id"] = record["custom_id"] = given.take("custom_id")
+    if given.take("url") != "/v1/embeddings":
+        raise given.refuse("url", "must be /v1/embeddings, as on the first line")
+    body, not_applied = sift(given.take("body", dict, REQUIRED), openai.EMBEDDINGS)
+    fields = Fields(body, "body")
+    texts = fields.take("input", str | list, REQUIRED)
+    vectors = embedder.embed(
+        [texts] if isinstance(texts, str) else texts,
+        dimensions=fields.take("dimensions", int),
+        truncate=fields.take("truncate", bool, False),
+    )
+    record["embeddings"] = vectors.tolist()
+    if fields.take("encoding_format", str, "float") != "float":
+        not_applied.append("encoding_format")
+    if not_applied:
+        record["not_applied"] = not_applied
