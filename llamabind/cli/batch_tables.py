@@ -27,7 +27,8 @@ def code_page(path: Path) -> tuple[str, int] | None:
             if re.search("[\udc80-\udcff]", text):
                 sample = (text + file.read(100_000)).encode(errors="surrogateescape")
                 guess = chardet.detect(sample, include_encodings=_CODE_PAGES, compat_names=False)
-                return guess["encoding"] or "cp1252", number
+                is_noise = guess["confidence"] < 0.05  # as from a few accents in Western names
+                return "cp1252" if is_noise else str(guess["encoding"]), number
     return None
 
 
