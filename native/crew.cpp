@@ -19,6 +19,7 @@ namespace {
 
 constexpr double verdict_seconds = 0.1;  // of computing, over which waits are averaged
 constexpr double lasting_seconds = 0.2;  // of contention; a caller's own short bursts must not shrink the crew
+constexpr double trial_seconds   = 0.02; // for which a new pool spins, where the cores may be taken
 constexpr double tolerated_loss  = 0.3;  // in cores
 constexpr double min_patience = 0.25, max_patience = 8;
 
@@ -79,18 +80,34 @@ double idle_seconds() {
     return ticks / sysconf(_SC_CLK_TCK);
 }
 
-// ggml does not tell which threads a pool has, so each is asked by a graph of one op.
-std::vector<long> helper_ids(ggml_threadpool * pool, int threads) {
-    std::vector<long>      ids(threads);
+// Whether there is a core for each thread, by the count of all that run now. In a container that is too high.
+bool cores_look_free(int threads) {
+    cpu_set_t allowed;
+    int       running = 1;
+    if (FILE * file = std::fopen("/proc/loadavg", "re")) {
+        running = std::fscanf(file, "%*s %*s %*s %d", &running) == 1 ? running : 1;
+        std::fclose(file);
+    }
+    return sched_getaffinity(0, sizeof(allowed), &allowed) != 0 || running - 1 + threads <= CPU_COUNT(&allowed);
+}
+
+// ggml does not tell which threads a pool has, so each is asked by a graph of one op, which spins for `seconds`.
+std::vector<long> helper_ids(ggml_threadpool * pool, int threads, double seconds = 0) {
+    struct roll { std::vector<long> ids; lb::crew::clock::time_point began; double seconds; };
+    roll                   call{std::vector<long>(threads), lb::crew::clock::now(), seconds};
     const ggml_context_ptr ctx(ggml_init({ggml_tensor_overhead() + ggml_graph_overhead_custom(2, false) + 1024, nullptr, false}));
-    const ggml_custom_op_t note = [](ggml_tensor *, int ith, int, void * out) { static_cast<long *>(out)[ith] = own_id(); };
+    const ggml_custom_op_t note = [](ggml_tensor *, int ith, int, void * out) {
+        roll & call   = *static_cast<roll *>(out);
+        call.ids[ith] = own_id();
+        while (seconds_since(call.began) < call.seconds) {}
+    };
     ggml_cgraph *          graph = ggml_new_graph_custom(ctx.get(), 2, false);
-    ggml_build_forward_expand(graph, ggml_custom_4d(ctx.get(), GGML_TYPE_F32, 1, 1, 1, 1, nullptr, 0, note, threads, ids.data()));
+    ggml_build_forward_expand(graph, ggml_custom_4d(ctx.get(), GGML_TYPE_F32, 1, 1, 1, 1, nullptr, 0, note, threads, &call));
     const ggml_backend_ptr cpu(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));
     from_cpu_backend<void(ggml_backend_t, int)>("ggml_backend_set_n_threads")(cpu.get(), threads);
     from_cpu_backend<void(ggml_backend_t, ggml_threadpool *)>("ggml_backend_cpu_set_threadpool")(cpu.get(), pool);
     ggml_backend_graph_compute(cpu.get(), graph);
-    return {ids.begin() + 1, ids.end()}; // the first is whoever runs a step
+    return {call.ids.begin() + 1, call.ids.end()}; // the first is whoever runs a step
 }
 
 #else
@@ -101,7 +118,9 @@ double waits_of(long) { return 0; }
 
 double idle_seconds() { return 0; }
 
-std::vector<long> helper_ids(ggml_threadpool *, int) { return {}; }
+bool cores_look_free(int) { return true; }
+
+std::vector<long> helper_ids(ggml_threadpool *, int, double = 0) { return {}; }
 
 #endif
 
@@ -152,12 +171,40 @@ void crew::grow_if_idle() {
     }
 }
 
+// One step with a thread too many can take seconds, since each of its barriers waits for the scheduler.
+void crew::try_out() {
+    helpers           = helper_ids(workers.get(), threads);
+    const double had  = helper_waits() + waits_of(own_id());
+    const auto   then = clock::now();
+    helper_ids(workers.get(), threads, trial_seconds);
+    shrink_by((helper_waits() + waits_of(own_id()) - had) / seconds_since(then));
+    if (wanted != threads) {
+        resize(wanted);
+    }
+}
+
+void crew::shrink_by(double lost) {
+    if (lost > tolerated_loss) {
+        wanted = std::max(1, int(threads - lost + tolerated_loss / 2));
+        // Cores can look idle and still not be ours, as under a quota. So each failed try doubles the wait for the next.
+        patience = seconds_since(grew_at) < 2 ? std::min(max_patience, 2 * patience) : min_patience;
+        grew_at  = clock::now() - std::chrono::seconds(2);
+    }
+}
+
 void crew::begin() {
     if (wanted == threads && threads < most) {
         grow_if_idle();
     }
+    const bool grows = wanted > threads;
     if (wanted != threads) {
         resize(wanted);
+    }
+    // The helpers of a crew that has rested are asleep, and so are not counted as running.
+    const bool has_rested = seconds_since(step_ended) > lasting_seconds;
+    if (threads > 1 && (grows || (has_rested && !cores_look_free(threads)))) {
+        try_out();
+        helper_waits_before = helper_waits();
     }
     if (threads > 1) {
         if (helpers.empty()) {
@@ -172,6 +219,7 @@ void crew::begin() {
 void crew::end() {
     const double seconds = seconds_since(step_began);
     computed_since_look += seconds;
+    step_ended = clock::now();
     if (threads == 1) {
         return;
     }
@@ -184,10 +232,7 @@ void crew::end() {
     const double lost  = (caller_waited + waits - helper_waits_before) / computed;
     contended_for      = lost > tolerated_loss ? contended_for + computed : 0;
     if (contended_for >= lasting_seconds) {
-        wanted = std::max(1, int(threads - lost + tolerated_loss / 2));
-        // Cores can look idle and still not be ours, as under a quota. So each failed try doubles the wait for the next.
-        patience = seconds_since(grew_at) < 2 ? std::min(max_patience, 2 * patience) : min_patience;
-        grew_at  = clock::now() - std::chrono::seconds(2);
+        shrink_by(lost);
     }
     helper_waits_before = waits;
     computed = caller_waited = 0;

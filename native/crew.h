@@ -36,7 +36,7 @@ class crew {
     std::vector<long>                helpers; // the system's ids of the pool's own threads
 
     // Of the steps since the last verdict, in seconds. A wait is time spent ready to run, but without a core.
-    clock::time_point step_began;
+    clock::time_point step_began, step_ended;
     double            computed = 0, caller_waited = 0, caller_waits_before = 0, helper_waits_before = 0;
     double            contended_for = 0;
 
@@ -46,6 +46,8 @@ class crew {
 
     void   resize(int count);
     void   grow_if_idle();
+    void   try_out();
+    void   shrink_by(double lost);
     double helper_waits() const;
 };
 

@@ -37,3 +37,16 @@ def test_they_give_way_and_come_back():
     print(run_until(2) == alone)
     """
     assert run_python(code, f"{SMOL}:Q8_0") == "True"
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs the waits of threads")
+def test_the_first_step_already_has_no_thread_too_many():
+    code = """
+    from llamabind.capi import lib
+
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    ctx = lb.Model(sys.argv[1], device="cpu").context(n_ctx=256, threads=2)
+    ctx.decode([1000])
+    print(lib.llama_n_threads(ctx._runner.raw))
+    """
+    assert run_python(code, f"{SMOL}:Q8_0") == "1"
