@@ -16,9 +16,9 @@ from llamabind.backend.stopping import StopFlag
 from llamabind.backend.vocab import Vocab
 from llamabind.capi._library import lib
 from llamabind.errors import BackendError, Error, InvalidInputError, ModelLoadError
-from llamabind.files.head_counts import refuse_headless
 from llamabind.files.header import Header, fingerprint
 from llamabind.files.identity import Identity
+from llamabind.files.zero_sizes import refuse_zero_sizes
 from llamabind.files.zeros import refuse_unfinished
 from llamabind.runtime import devices, host, native
 from llamabind.runtime.lifetime import Lifetime
@@ -64,7 +64,7 @@ class Weights:
         self.tensors = {t.name: (header, t) for header in headers for t in header.tensors}
         self.vocab_only: bool = placement.params.vocab_only
         if not self.vocab_only:
-            refuse_headless(headers)
+            refuse_zero_sizes(headers)
             for header in headers:
                 refuse_unfinished(header)
         self.fingerprint, self.identity = fingerprint(headers), Identity(headers)

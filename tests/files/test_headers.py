@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import llamabind as lb
-from tests import checkpoints
+from tests import checkpoints, tiny
 from tests.support import ROOT, rewrite_gguf, run_python, tiny_path
 
 TINY = {
@@ -140,3 +140,12 @@ def test_flipped_bits(models, name):
 @pytest.mark.parametrize("name", [*TINY, *CONVERTED])
 def test_many_flipped_bits(models, name):
     assert_flips_are_survived(models[name], 1000, seed=2)
+
+
+@pytest.mark.checkout
+def test_a_sliding_window_of_zero_where_it_would_abort(tmp_path):
+    paths = tiny.generate(ROOT / "build/cpu/test-llama-archs", tmp_path, ("llama4", "afmoe"))
+    assert len(paths) >= 2
+    for path in paths:
+        key = f"{path.stem.partition('-')[0]}.attention.sliding_window"
+        assert "sliding_window is 0" in refusal(rewrite_gguf(path, tmp_path / "zero", {key: 0}))

@@ -1,4 +1,4 @@
-"""Refuse a count of attention heads that llama.cpp would divide by zero with."""
+"""Refuse the sizes of 0 that llama.cpp would abort on."""
 
 import re
 from collections.abc import Sequence
@@ -7,10 +7,18 @@ from llamabind.errors import ModelLoadError
 from llamabind.files.header import Header
 
 _QUERIES = re.compile(r"blk\.[0-9]+\.attn_(q|qkv)\.weight")
+_NEED_A_WINDOW = ("afmoe", "llama4")  # the others take 0 for no window
 
 
-def refuse_headless(headers: Sequence[Header]) -> None:
+def refuse_zero_sizes(headers: Sequence[Header]) -> None:
     """Zero is honest for a model without attention, and for single layers in a list of counts."""
+    first = headers[0]
+    architecture = first.metadata.get("general.architecture")
+    if architecture in _NEED_A_WINDOW and first.key("attention.sliding_window") == 0:
+        raise ModelLoadError(
+            f"{first.path} cannot be run: its attention.sliding_window is 0, and llama.cpp runs "
+            f"{architecture} only with a window. Use another file of the model."
+        )
     if not any(_QUERIES.fullmatch(t.name) for header in headers for t in header.tensors):
         return
     for key in ("attention.head_count", "attention.head_count_kv"):
