@@ -83,8 +83,8 @@ def test_a_word_is_read_from_a_turned_photo_and_from_a_transparent_drawing(seein
     exif[0x0112] = 3  # upside down
     on_white = Image.alpha_composite(Image.new("RGBA", drawing.size, "white"), drawing)
     on_white.convert("RGB").rotate(180).save(photo, "JPEG", exif=exif)
-    for picture in (drawing, photo.getvalue()):
-        messages = asking(image(picture), "What word is written?")
+    for each in (drawing, photo.getvalue()):
+        messages = asking(image(each), "What word is written?")
         assert (
             "harbour" in seeing.chat(messages, temperature=0, max_tokens=16).result().text.lower()
         )
