@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <ctime>
 #include <string>
 
 #include "assertions.h"
@@ -172,12 +173,17 @@ void crew::grow_if_idle() {
 }
 
 // One step with a thread too many can take seconds, since each of its barriers waits for the scheduler.
-void crew::try_out() {
+void crew::try_out(bool grows) {
     helpers           = helper_ids(workers.get(), threads);
     const double had  = helper_waits() + waits_of(own_id());
     const auto   then = clock::now();
+    const auto   used = std::clock();
     helper_ids(workers.get(), threads, trial_seconds);
-    shrink_by((helper_waits() + waits_of(own_id()) - had) / seconds_since(then));
+    const double seconds = seconds_since(then);
+    const double lost    = (helper_waits() + waits_of(own_id()) - had) / seconds;
+    const double got     = double(std::clock() - used) / CLOCKS_PER_SEC / seconds; // cores, by the whole process
+    // This process's other threads are often busy just as a request begins, and soon stop.
+    shrink_by(grows ? lost : std::min(lost, threads - got));
     if (wanted != threads) {
         resize(wanted);
     }
@@ -203,7 +209,7 @@ void crew::begin() {
     // The helpers of a crew that has rested are asleep, and so are not counted as running.
     const bool has_rested = seconds_since(step_ended) > lasting_seconds;
     if (threads > 1 && (grows || (has_rested && !cores_look_free(threads)))) {
-        try_out();
+        try_out(grows);
         helper_waits_before = helper_waits();
     }
     if (threads > 1) {

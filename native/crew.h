@@ -46,7 +46,7 @@ class crew {
 
     void   resize(int count);
     void   grow_if_idle();
-    void   try_out();
+    void   try_out(bool grows);
     void   shrink_by(double lost);
     double helper_waits() const;
 };
