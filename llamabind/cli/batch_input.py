@@ -99,6 +99,8 @@ def _items(path: Path) -> Iterator[Line]:
     try:
         items = json.loads(path.read_bytes(), strict=False)
     except (ValueError, RecursionError) as error:
+        if getattr(error, "msg", "") == "Extra data":  # JSON lines, of which the first is a list
+            return _text_lines(path)
         raise InvalidInputError(f"{path} is not a JSON array: {error}.") from None
     return (Line(number, json.dumps(item)) for number, item in enumerate(items, 1))
 

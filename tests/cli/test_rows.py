@@ -59,6 +59,11 @@ def test_a_json_array(tmp_path, name, indent):
     assert rows_of(tmp_path, json.dumps(rows, indent=indent), name, "utf-8-sig") == rows
 
 
+def test_a_list_among_json_lines_fails_alone(batch):
+    _, rows = batch('[{"prompt": "Hi"}]\n{"prompt": "Hi"}\n', "-n", 1)
+    assert ["error" in row for row in rows] == [True, False]
+
+
 def test_an_encoding_that_is_not_unicode_is_named(batch):
     done, _ = batch("id,prompt\n1,café\n".encode() + b"2,it\x92s\n", "-n", 1)
     assert "line 3 is not UTF-8" in done.stderr
