@@ -67,8 +67,8 @@ def _overflow(error: lb.ContextOverflowError, route: str) -> str:
         )
     option = ', or send "truncation": "auto"' if route == "/v1/responses" else ""
     return (
-        f"This model's maximum context length is {error.limit} tokens, the answer included, and "
-        f"the prompt has at least {error.tokens} tokens. Shorten it{option}."
+        f"This model's maximum context length is {error.limit} tokens. The prompt has at least "
+        f"{error.tokens}, and the context holds {error.limit}, the answer included. Shorten it{option}."
     )
 
 

@@ -124,7 +124,7 @@ def test_an_overflow_in_a_child_has_its_figures():
     models = {"m": {"source": tiny_path("llama"), "n_ctx": 256, "isolated": True}}
     with http_client(models) as http:
         refusal = http.post("/v1/completions", json={"model": "m", "prompt": [5] * 300})
-    assert re.findall(r"\d+", refusal.json()["error"]["message"]) == ["256", "300"]
+    assert re.findall(r"\d+", refusal.json()["error"]["message"]) == ["256", "300", "256"]
 
 
 def test_models_have_their_context_lengths(shallow):
