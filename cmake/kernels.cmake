@@ -1,26 +1,59 @@
 # Add native/kernels to each CPU backend that has AVX2.
 
-if(WIN32 OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")  # they have not run there
+# They use GNU extensions, and MinGW's GCC does not align the stack for AVX.
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "Clang" AND (WIN32 OR NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU"))
   return()
 endif()
 
-file(GLOB kernel_sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/native/kernels/*.cpp")
-# The code is the same in every variant, whatever else its CPU has.
-set_source_files_properties(${kernel_sources} TARGET_DIRECTORY ggml PROPERTIES
-  COMPILE_OPTIONS "-O3;-mno-avx512f;-fvisibility=hidden")
-if(LLAMABIND_SANITIZE)
-  set_property(SOURCE ${kernel_sources} TARGET_DIRECTORY ggml APPEND PROPERTY COMPILE_OPTIONS
-    -fsanitize=address,undefined -fno-sanitize-recover=all -g)
-endif()
+set(kernels "${PROJECT_SOURCE_DIR}/native/kernels")
+set(sanitizers -fsanitize=address,undefined)
+
+# Compile sources once for an instruction set, whichever backends then link them.
+function(link_kernels module name)
+  cmake_parse_arguments(arg "" "" "FLAGS;SOURCES" ${ARGN})
+  set(objects kernels-${name})
+  if(NOT TARGET ${objects})
+    add_library(${objects} OBJECT EXCLUDE_FROM_ALL ${arg_SOURCES})
+    target_link_libraries(${objects} PRIVATE ggml-base)
+    target_include_directories(${objects} SYSTEM PRIVATE "${LLAMA_DIR}/ggml/src" "${LLAMA_DIR}/ggml/src/ggml-cpu")
+    target_compile_features(${objects} PRIVATE cxx_std_17)
+    target_compile_definitions(${objects} PRIVATE GGML_BACKEND_SHARED GGML_BACKEND_BUILD)
+    target_compile_options(${objects} PRIVATE $<IF:$<BOOL:${MSVC}>,/clang:-O3,-O3> -mavx2 -mfma -mf16c ${LLAMABIND_TUNE} ${arg_FLAGS})
+    set_target_properties(${objects} PROPERTIES CXX_VISIBILITY_PRESET hidden)
+    if(LLAMABIND_SANITIZE)
+      target_compile_options(${objects} PRIVATE ${sanitizers} -fno-sanitize-recover=all -O1 -g)
+    endif()
+  endif()
+  target_sources(${module} PRIVATE $<TARGET_OBJECTS:${objects}>)
+endfunction()
+
+file(GLOB avx2_sources CONFIGURE_DEPENDS "${kernels}/*.cpp")
+list(FILTER avx2_sources EXCLUDE REGEX "/(hook|vnni)\\.cpp$")
 
 foreach(module ${cpu_modules})
-  get_target_property(flags ${module} COMPILE_OPTIONS)
-  if("-mavx2" IN_LIST flags AND "-mfma" IN_LIST flags AND "-mf16c" IN_LIST flags)
-    target_sources(${module} PRIVATE ${kernel_sources})
-    set_property(TARGET ${module} PROPERTY LLAMABIND_HAS_KERNELS ON)
-    if(LLAMABIND_SANITIZE)
-      target_link_options(${module} PRIVATE -fsanitize=address,undefined)
-    endif()
+  # Upstream defines these for every compiler, whatever the flags are called.
+  get_target_property(features ${module} COMPILE_DEFINITIONS)
+  if(NOT "GGML_AVX512" IN_LIST features AND
+      NOT ("GGML_AVX2" IN_LIST features AND "GGML_FMA" IN_LIST features AND "GGML_F16C" IN_LIST features))
+    continue()
+  endif()
+  link_kernels(${module} avx2 SOURCES ${avx2_sources})
+  if(LLAMABIND_SIMDE)  # for the tests, on a CPU without VNNI
+    link_kernels(${module} simde SOURCES "${kernels}/vnni.cpp" FLAGS -isystem "${LLAMABIND_SIMDE}"
+      "SHELL:-include ${PROJECT_SOURCE_DIR}/tests/kernels/emulated_vnni.h")
+    target_compile_definitions(${module} PRIVATE LB_AVX512_VNNI)
+  elseif("GGML_AVX512_VNNI" IN_LIST features)
+    link_kernels(${module} avx512-vnni SOURCES "${kernels}/vnni.cpp" FLAGS -mavx512vl -mavx512bw -mavx512vnni
+      $<$<NOT:$<BOOL:${MSVC}>>:-mprefer-vector-width=256>)
+    target_compile_definitions(${module} PRIVATE LB_AVX512_VNNI)
+  elseif("GGML_AVX_VNNI" IN_LIST features)
+    link_kernels(${module} avx-vnni SOURCES "${kernels}/vnni.cpp" FLAGS -mavxvnni)
+    target_compile_definitions(${module} PRIVATE LB_AVX_VNNI)
+  endif()
+  target_sources(${module} PRIVATE "${kernels}/hook.cpp")
+  set_property(TARGET ${module} PROPERTY LLAMABIND_HAS_KERNELS ON)
+  if(LLAMABIND_SANITIZE)
+    target_link_options(${module} PRIVATE ${sanitizers})
   endif()
 endforeach()
 

@@ -1,6 +1,7 @@
 """Facts about the libraries themselves, and their RPC server."""
 
 import ctypes
+import itertools
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,9 +40,12 @@ def kernels() -> str:
 
 
 def available_kernels() -> list[str]:
-    """The values of LLAMABIND_KERNELS that mean something for this CPU and build."""
-    has_ours = hasattr(ctypes.CDLL(str(_cpu_module())), "lb_kernels_in_use")
-    return ["avx2", "upstream"] if has_ours else ["upstream"]
+    """The values of LLAMABIND_KERNELS that this CPU and build can use, the default first."""
+    name_at = getattr(ctypes.CDLL(str(_cpu_module())), "lb_kernels_available", None)
+    if name_at is None:
+        return ["upstream"]
+    name_at.restype = ctypes.c_char_p
+    return [name.decode() for name in itertools.takewhile(bool, map(name_at, itertools.count()))]
 
 
 def _cpu_module() -> Path:

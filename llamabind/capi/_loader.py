@@ -21,6 +21,7 @@ ffi: Any = _generated.ffi
 for _name in ("struct llama_sampler_i", "struct llama_sampler"):
     _ = ffi.typeof(_name).fields
 
+_KERNELS = ("avx512", "vnni", "avx2", "upstream")
 _DEPENDENCIES_FIRST = ("-ggml-base", "-ggml", "-llama", "-mtmd", "")
 _BASE, _GGML, _SHIM = 0, 1, 4  # places in that order
 _FILE = {"win32": "llamabind{}.dll", "darwin": "libllamabind{}.dylib"}.get(
@@ -115,9 +116,9 @@ def _open() -> list[Any]:
             f"{folder()} was built from other headers than this llamabind. "
             "Run build_lib.sh from this version, or unset LLAMABIND_LIB_DIR."
         )
-    if (kernels := os.environ.get("LLAMABIND_KERNELS")) not in (None, "", "avx2", "upstream"):
+    if (kernels := os.environ.get("LLAMABIND_KERNELS")) and kernels not in _KERNELS:
         raise BackendError(
-            f"LLAMABIND_KERNELS is {kernels!r}. Set it to 'upstream' or 'avx2', or unset it."
+            f"LLAMABIND_KERNELS is {kernels!r}. Set it to one of {', '.join(_KERNELS)}, or unset it."
         )
     mode = ffi.RTLD_NOW | ffi.RTLD_LOCAL
     if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "ggml_init"):

@@ -8,7 +8,9 @@ import llamabind as lb
 from llamabind.cli.shared import write
 
 _KERNELS = {
-    "avx2": "avx2: ours for attention and for Q4_K, Q5_K, Q6_K and Q8_0; llama.cpp's for the rest",
+    "avx512": "avx512: ours with VNNI, but llama.cpp's 512-bit products for K-quants' prompts",
+    "vnni": "vnni: ours, with VNNI",
+    "avx2": "avx2: ours",
     "upstream": "upstream: llama.cpp's alone",
 }
 
@@ -27,6 +29,8 @@ def command() -> None:
     write(f"libraries  {build.folder}\n")
     write(f"CPU        {system.describe_cpu()}\n")
     write(f"kernels    {_KERNELS[system.kernels()]}\n")
+    if others := [name for name in system.available_kernels() if name != system.kernels()]:
+        write(f"           LLAMABIND_KERNELS can also be {', '.join(others)}\n")
     write(f"threads    {host.default_threads()}\n\n")
     for backend in ("cpu", *devices.GPU_BACKENDS):
         handles = devices.handles(backend)

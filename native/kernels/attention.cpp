@@ -19,7 +19,7 @@ class schedule {
         scratch_bytes(size_of<attender>()),
         results_bytes(size_of<results>()),
         scratch(memory.take<char>(threads * scratch_bytes)),
-        slots(memory.take<char>(threads * results_bytes)) {}
+        slots(memory.take<char>(attention_split::parts_for_thread * threads * results_bytes)) {}
 
     void run(const ggml_compute_params & thread) const {
         for (int i = thread.ith; i < n_tokens; i += thread.nth) {
@@ -29,12 +29,9 @@ class schedule {
         run_of_tokens * my_runs = runs + size_t(thread.ith) * n_tokens;
         const int       n_runs  = find_runs(my_runs);
         const int       longest = std::max_element(my_runs, my_runs + n_runs, [](auto a, auto b) { return a.count < b.count; })->count;
-        // Neighbouring heads lie together in memory, so an item takes as many as it may. Threads that are
-        // then left without an item share a head's cells, and their results are merged.
-        const int fitting = std::clamp(max_bytes / int(ggml_row_size(in.k->type, in.key_size)), 1, in.max_rows / (longest * in.group));
-        const int blocks  = int(std::min<int64_t>(in.kv_heads, std::max(divide_up(in.kv_heads, fitting), divide_up(thread.nth, n_runs))));
-        const int n_items = n_runs * blocks;
-        const int parts   = int(std::max<int64_t>(1, std::min<int64_t>(thread.nth / n_items, in.n_columns / (4 * window))));
+        const int       fitting = std::clamp(max_bytes / int(ggml_row_size(in.k->type, in.key_size)), 1, in.max_rows / (longest * in.group));
+        const attention_split split(n_runs, in.kv_heads, fitting, in.n_columns, thread.nth);
+        const int  blocks = split.blocks, parts = split.parts, n_items = n_runs * blocks;
         const auto item_at = [&](int64_t i, int part) {
             const int block = int(i % blocks), first = in.kv_heads * block / blocks;
             // The last tokens of a prompt see the most cells, so they go first.
@@ -50,14 +47,12 @@ class schedule {
             }
             return;
         }
-        const item mine     = item_at(thread.ith / parts % n_items, thread.ith % parts);
-        const bool has_work = thread.ith < n_items * parts;
-        if (has_work) {
-            worker.attend(mine, slot(thread.ith));
+        for (int64_t i = thread.ith; i < n_items * parts; i = next_item(thread)) {
+            worker.attend(item_at(i / parts, int(i % parts)), slot(int(i)));
         }
         ggml_barrier(thread.threadpool);
-        if (has_work && mine.part == 0) {
-            finish(mine, thread.ith);
+        for (int i = thread.ith; i < n_items; i += thread.nth) {
+            finish(item_at(i, 0), i * parts);
         }
     }
 
@@ -174,6 +169,6 @@ struct attention_kernel : kernel {
 
 } // namespace
 
-kernel & attention = *new attention_kernel; // never destroyed, since threads may still compute at exit
+kernel & attention() { return only<attention_kernel>(); }
 
 } // namespace lb::kernels

@@ -1,22 +1,60 @@
-// The types of weights that matmul.cpp multiplies.
+// How each type of weights decodes. To add a type, write its format and put it in `formats`, at the end.
 //
-// A format's constructor unpacks a group of weights from one row into registers, and `add_product`
-// multiplies them with a token's activations. Activations are rounded to 8 bits over the same spans as
-// upstream's, so that the results differ only in the order of their float sums.
-//
-// Weights that share a scale are moved into the same lanes of several vectors. Their products can then be
-// added before they are scaled, which saves over a third of the multiplications. Activations are stored
-// in the matching order. `summed_vectors` and `summed_lanes` say how many may be added so without overflow.
+// A format's constructor decodes a group of one row's weights into vectors of unsigned bytes. A run is the weights
+// that share a scale. A run is kept in the same lanes of several vectors, so that its products can be added before
+// they are scaled. Activations are stored in the matching order, which `position` gives.
 #pragma once
 
 #define GGML_COMMON_DECL_CPP
 #include "ggml-common.h"
+#define GGML_COMMON_IMPL_CPP
+#include "ggml-common.h"
+#include "ggml.h"
 #include "simd.h"
 
 namespace lb::kernels {
 
-// Takes four runs of 32 bytes. Each vector gets 8 bytes of each run, in the runs' order.
-LB_INLINE void interleave(const void * first, size_t stride, __m256i * out) {
+// A weight is (byte - zero) × run scale × scale + minimum. These are the defaults, which a format overrides.
+template <ggml_type type_, class Block, int block_width, int width_ = 256> struct format {
+    using block = Block;
+
+    static constexpr ggml_type type    = type_;
+    static constexpr int       width   = width_, blocks = width / block_width; // weights and blocks in a group
+    static constexpr int       vectors = width / 32;
+    static constexpr int       sets    = 1; // of consecutive vectors, each with runs of its own
+    static constexpr int       run_lanes = 1;
+    // With run scales, one `scale` serves the whole group. Without, each run has its own.
+    static constexpr bool has_run_scales = blocks == 1;
+    static constexpr bool has_minimums   = false;
+    // Whether its weights are so coarse that activations may be rounded a little more than upstream does.
+    static constexpr bool is_coarse = false;
+    // A format also gives `zero`, and `largest`, the most that a byte can differ from it.
+
+    // The place in the group of the first of a lane's four weights.
+    static constexpr int position(int vector, int lane) { return 32 * lane + 4 * vector; }
+
+    __m256i bytes[vectors];
+    __m256i run_scales[2]; // of each set, in both 16-bit halves of a lane
+    __m256  scale;
+    __m256  minimums; // of each 32 weights, in the row's order
+};
+
+// Takes eight runs of 16 bytes, whose low nibbles are their first 16 weights, and gives each run a lane.
+LB_INLINE void nibbles_by_lane(const uint8_t * first, size_t stride, __m256i * out) {
+    LB_UNROLL
+    for (int i = 0; i < 4; i++) {
+        out[i] = _mm256_set_m128i(load16(first + (i + 4) * stride), load16(first + i * stride));
+    }
+    transpose_halves(out);
+    LB_UNROLL
+    for (int i = 0; i < 4; i++) {
+        out[i + 4] = high_nibbles(out[i]);
+        out[i]     = low_nibbles(out[i]);
+    }
+}
+
+// Takes four runs of 32 bytes, and gives each run two lanes.
+LB_INLINE void bytes_by_lane_pair(const void * first, size_t stride, __m256i * out) {
     const char * run = static_cast<const char *>(first);
     LB_UNROLL
     for (int half = 0; half < 2; half++, run += 16) {
@@ -27,228 +65,216 @@ LB_INLINE void interleave(const void * first, size_t stride, __m256i * out) {
     }
 }
 
-// Rounds values to bytes of at most 127 either way. Returns their scale, which is not finite if a value is not.
-template <int count> LB_INLINE float round_to_bytes(const float * values, int8_t * bytes) {
-    // As integers, magnitudes keep their order and NaN is the largest.
-    const auto larger = [](__m256 a, __m256 b) { return __m256(_mm256_max_epi32(__m256i(a), __m256i(b))); };
-    __m256 magnitudes = _mm256_setzero_ps();
-    for (int i = 0; i < count; i += lanes) {
-        magnitudes = larger(magnitudes, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), load_floats(values + i)));
-    }
-    const float  largest = _mm256_cvtss_f32(across(magnitudes, larger));
-    const __m256 factor  = _mm256_set1_ps(largest > 1e-36f ? 127 / largest : 0);
-    for (int i = 0; i < count; i += 32) {
-        const auto    rounded = [&](int at) { return _mm256_cvtps_epi32(load_floats(values + i + at) * factor); };
-        const __m256i packed  = _mm256_packs_epi16(_mm256_packs_epi32(rounded(0), rounded(8)), _mm256_packs_epi32(rounded(16), rounded(24)));
-        _mm256_storeu_si256(reinterpret_cast<__m256i *>(bytes + i),
-                            _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
-    }
-    return largest / 127;
+// The 32-bit word at this offset of each of eight blocks.
+template <class Block> LB_INLINE __m256i word_of_each(const Block * blocks, size_t offset = 0) {
+    return diagonal([=](int i) __attribute__((always_inline)) { return broadcast_word(reinterpret_cast<const char *>(blocks + i) + offset); });
 }
 
-// The sums of each 4 neighbouring bytes.
-LB_INLINE __m256i sum_fours(const int8_t * bytes) {
-    return _mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_set1_epi8(1), load32(bytes)), _mm256_set1_epi16(1));
+// Converts the half-precision number in the low or the high half of each lane.
+template <bool high = false> LB_INLINE __m256 halves_in(__m256i words) {
+    constexpr int shift  = high ? 0x02020202 : 0;
+    const __m256i packed = _mm256_shuffle_epi8(words, twice(0x05040100 + shift, 0x0d0c0908 + shift, 0, 0));
+    return _mm256_cvtph_ps(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, _MM_SHUFFLE(2, 0, 2, 0))));
 }
 
-// Multiplies unsigned weights with signed activations, adds the vectors in 16 bits, and then scales them.
-template <int count> LB_INLINE __m256i scaled_products(const __m256i * weights, const __m256i * activations, __m256i scales) {
-    __m256i sum = _mm256_maddubs_epi16(weights[0], activations[0]);
+// Replaces nibbles by their levels, raised by `zero`.
+LB_INLINE void look_up(const int8_t * levels, int zero, __m256i (&bytes)[8]) {
+    const __m256i table = _mm256_add_epi8(_mm256_broadcastsi128_si256(load16(levels)), _mm256_set1_epi8(char(zero)));
     LB_UNROLL
-    for (int i = 1; i < count; i++) {
-        sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(weights[i], activations[i]));
+    for (__m256i & vector : bytes) {
+        vector = _mm256_shuffle_epi8(table, vector);
     }
-    return _mm256_madd_epi16(sum, scales);
 }
 
-// A shuffle that fills each quarter of a vector with one 16-bit pattern of byte indices.
-LB_INLINE __m256i quarters(uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
-    constexpr uint64_t four_times = 0x0001000100010001;
-    return _mm256_setr_epi64x(a * four_times, b * four_times, c * four_times, d * four_times);
+// Bit i of a lane of `bits` is the fifth bit of its run's weight i.
+LB_INLINE void add_fifth_bits(__m256i bits, __m256i (&bytes)[8]) {
+    const auto fifth = [](__m256i from) { return _mm256_min_epu8(from & _mm256_set1_epi32(int(0x80402010)), _mm256_set1_epi8(16)); };
+    LB_UNROLL
+    for (int i = 0; i < 4; i++) {
+        const int     byte   = 0x01010101 * i;
+        const __m256i spread = _mm256_shuffle_epi8(bits, twice(byte, byte + 0x04040404, byte + 0x08080808, byte + 0x0c0c0c0c));
+        bytes[2 * i] |= fifth(_mm256_slli_epi16(spread, 4));
+        bytes[2 * i + 1] |= fifth(spread);
+    }
 }
+
+struct q4_0 : format<GGML_TYPE_Q4_0, block_q4_0, QK4_0> {
+    static constexpr int zero = 8, largest = 8;
+
+    LB_INLINE explicit q4_0(const block * from) {
+        nibbles_by_lane(from->qs, sizeof(block), bytes);
+        scale = halves_in(word_of_each(from));
+    }
+};
+
+struct q5_0 : format<GGML_TYPE_Q5_0, block_q5_0, QK5_0> {
+    static constexpr int zero = 16, largest = 16;
+
+    LB_INLINE explicit q5_0(const block * from) {
+        nibbles_by_lane(from->qs, sizeof(block), bytes);
+        add_fifth_bits(word_of_each(from, offsetof(block, qh)), bytes);
+        scale = halves_in(word_of_each(from));
+    }
+};
+
+// Its levels are counted from the middle, so that more of their products fit 16 bits.
+struct q5_1 : format<GGML_TYPE_Q5_1, block_q5_1, QK5_1> {
+    static constexpr int  zero = 16, largest = 16;
+    static constexpr bool has_minimums = true;
+
+    LB_INLINE explicit q5_1(const block * from) {
+        nibbles_by_lane(from->qs, sizeof(block), bytes);
+        add_fifth_bits(word_of_each(from, offsetof(block, qh)), bytes);
+        const __m256i header = word_of_each(from);
+        scale    = halves_in(header);
+        minimums = _mm256_fmadd_ps(scale, _mm256_set1_ps(zero), halves_in<true>(header));
+    }
+};
+
+struct mxfp4 : format<GGML_TYPE_MXFP4, block_mxfp4, QK_MXFP4> {
+    static constexpr int zero = 12, largest = 12;
+
+    LB_INLINE explicit mxfp4(const block * from) {
+        nibbles_by_lane(from->qs, sizeof(block), bytes);
+        look_up(kvalues_mxfp4, zero, bytes);
+        // The first byte e stands for 2 to the power e - 128. The two subnormal scales are taken as 0.
+        const __m256i exponents = _mm256_subs_epu8(word_of_each(from) & _mm256_set1_epi32(255), _mm256_set1_epi32(1));
+        scale = __m256(_mm256_slli_epi32(exponents, 23));
+    }
+};
+
+struct iq4_nl : format<GGML_TYPE_IQ4_NL, block_iq4_nl, QK4_NL> {
+    static constexpr int  zero = 127, largest = 127;
+    static constexpr bool is_coarse = true;
+
+    LB_INLINE explicit iq4_nl(const block * from) {
+        nibbles_by_lane(from->qs, sizeof(block), bytes);
+        look_up(kvalues_iq4nl, zero, bytes);
+        scale = halves_in(word_of_each(from));
+    }
+};
+
+struct iq4_xs : format<GGML_TYPE_IQ4_XS, block_iq4_xs, QK_K> {
+    static constexpr int  zero = 127, largest = 127;
+    static constexpr bool is_coarse = true;
+
+    LB_INLINE explicit iq4_xs(const block * from) {
+        nibbles_by_lane(from->qs, 16, bytes);
+        look_up(kvalues_iq4nl, zero, bytes);
+        // A run's scale is stored 32 too high, as a nibble of scales_l below two bits of scales_h.
+        const __m256i header = broadcast_word(from);
+        const __m256i low    = _mm256_srlv_epi32(broadcast_word(from->scales_l), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+        const __m256i high   = _mm256_srlv_epi32(header, _mm256_setr_epi32(12, 14, 16, 18, 20, 22, 24, 26));
+        const __m256i stored = (low & _mm256_set1_epi32(0x0f)) | (high & _mm256_set1_epi32(0x30));
+        run_scales[0] = _mm256_sub_epi16(stored | _mm256_slli_epi32(stored, 16), _mm256_set1_epi16(32));
+        scale         = broadcast_half(from->d);
+    }
+};
 
 // Q4_K and Q5_K: eight runs of 32 weights, each with a 6-bit scale and a 6-bit minimum.
-template <class Block> struct with_minimums {
-    using block = Block;
-    static constexpr bool has_fifth_bit = sizeof(block) == sizeof(block_q5_K);
-    static constexpr int  width = 256, blocks = 1, summed_vectors = 4, summed_lanes = has_fifth_bit ? 1 : 2;
+template <ggml_type type_, class Block> struct with_minimums : format<type_, Block, QK_K> {
+    static constexpr bool has_minimums = true, has_fifth_bit = type_ == GGML_TYPE_Q5_K;
+    static constexpr int  zero = 0, largest = has_fifth_bit ? 31 : 15;
+    static constexpr int  sets = 2, run_lanes = 2; // the even runs, and then the odd
 
-    struct activations {
-        __m256i bytes[8]; // the even runs, interleaved, and then the odd
-        __m256  sums;     // of each run, scaled
-        __m256  scale;
+    static constexpr int position(int vector, int lane) { return 64 * (lane / 2) + 32 * (vector / 4) + 8 * (vector % 4) + 4 * (lane % 2); }
 
-        void fill(const float * values) {
-            int8_t plain[width];
-            scale = _mm256_set1_ps(round_to_bytes<width>(values, plain));
-            interleave(plain, 64, bytes);
-            interleave(plain + 32, 64, bytes + 4);
-            __m256 runs[lanes];
-            for (int i = 0; i < lanes; i++) {
-                runs[i] = _mm256_cvtepi32_ps(sum_fours(plain + 32 * i));
-            }
-            sums = sum_each(runs) * scale;
-        }
-    };
-
-    __m256i weights[8], scales[2];
-    __m256  offsets, scale;
-
-    with_minimums() = default;
-    LB_INLINE explicit with_minimums(const block * from) {
-        interleave(from->qs, 32, weights);
+    LB_INLINE explicit with_minimums(const Block * from) {
+        __m256i * const bytes = this->bytes;
+        bytes_by_lane_pair(from->qs, 32, bytes);
         LB_UNROLL
         for (int i = 0; i < 4; i++) {
-            weights[i + 4] = high_nibbles(weights[i]);
-            weights[i]     = low_nibbles(weights[i]);
+            bytes[i + 4] = high_nibbles(bytes[i]);
+            bytes[i]     = low_nibbles(bytes[i]);
             if constexpr (has_fifth_bit) { // bit r of qh is run r's fifth
-                const __m256i all   = _mm256_broadcastq_epi64(load16(from->qh + 8 * i));
+                const __m256i all   = _mm256_set1_epi64x(load_value<int64_t>(from->qh + 8 * i));
                 const __m256i bits  = _mm256_srlv_epi64(all, _mm256_setr_epi64x(0, 2, 4, 6));
                 const __m256i fifth = _mm256_set1_epi8(16);
-                weights[i] |= _mm256_slli_epi16(bits, 4) & fifth;
-                weights[i + 4] |= _mm256_slli_epi16(bits, 3) & fifth;
+                bytes[i] |= _mm256_slli_epi16(bits, 4) & fifth;
+                bytes[i + 4] |= _mm256_slli_epi16(bits, 3) & fifth;
             }
         }
         // The header's words are: two halves; scales 0-3; minimums 0-3; the low nibbles of scales and minimums
         // 4-7, whose top two bits lie above the others' six. They become scales 0-3, minimums 0-3, and the same for 4-7.
         const __m256i header = _mm256_broadcastsi128_si256(load16(from));
-        const auto    twice  = [](int a, int b, int c, int d) { return _mm256_setr_epi32(a, b, c, d, a, b, c, d); };
         const __m256i low    = _mm256_srlv_epi32(_mm256_shuffle_epi32(header, _MM_SHUFFLE(3, 3, 2, 1)), twice(0, 0, 0, 4));
         const __m256i top    = _mm256_srli_epi32(_mm256_shuffle_epi32(header, _MM_SHUFFLE(2, 1, 2, 1)), 2);
         const __m256i sixes  = (low & twice(0x3f3f3f3f, 0x3f3f3f3f, 0x0f0f0f0f, 0x0f0f0f0f)) | (top & twice(0, 0, 0x30303030, 0x30303030));
-        // An index of 0x80 gives a zero byte.
-        scales[0] = _mm256_shuffle_epi8(sixes, quarters(0x8000, 0x8002, 0x8008, 0x800a));
-        scales[1] = _mm256_shuffle_epi8(sixes, quarters(0x8001, 0x8003, 0x8009, 0x800b));
+        // In a shuffle, an index of 0x80 gives a zero byte.
+        const auto    spread    = [](int index) { return int64_t((0x8000 + index) * uint64_t(0x0001000100010001)); };
+        const __m256i even_runs = _mm256_setr_epi64x(spread(0), spread(2), spread(8), spread(10));
+        this->run_scales[0] = _mm256_shuffle_epi8(sixes, even_runs);
+        this->run_scales[1] = _mm256_shuffle_epi8(sixes, even_runs | _mm256_set1_epi16(1));
         const __m256i to_words = _mm256_setr_epi32(4, 5, 6, 7, 12, 13, 14, 15) | _mm256_set1_epi32(int(0x80808000));
-        const __m256  halves   = _mm256_cvtph_ps(_mm_castps_si128(_mm_broadcast_ss(reinterpret_cast<const float *>(from))));
-        offsets = _mm256_cvtepi32_ps(_mm256_shuffle_epi8(sixes, to_words)) * _mm256_movehdup_ps(halves);
-        scale   = _mm256_moveldup_ps(halves);
-    }
-
-    LB_INLINE __m256 add_product(const activations & token, __m256 sum) const {
-        const __m256i products = _mm256_add_epi32(scaled_products<4>(weights, token.bytes, scales[0]),
-                                                  scaled_products<4>(weights + 4, token.bytes + 4, scales[1]));
-        return _mm256_fmadd_ps(_mm256_cvtepi32_ps(products), scale * token.scale, _mm256_fnmadd_ps(offsets, token.sums, sum));
+        const __m256  halves   = _mm256_cvtph_ps(_mm_set1_epi32(load_value<int32_t>(from)));
+        this->minimums = _mm256_cvtepi32_ps(_mm256_shuffle_epi8(sixes, to_words)) * -_mm256_movehdup_ps(halves);
+        this->scale    = _mm256_moveldup_ps(halves);
     }
 };
 
-// Q6_K: sixteen runs of 16 weights, each with an 8-bit scale. A weight is stored 32 too high.
-struct q6_k {
-    using block = block_q6_K;
-    static constexpr int width = 256, blocks = 1, summed_vectors = 2, summed_lanes = 1;
+using q4_k = with_minimums<GGML_TYPE_Q4_K, block_q4_K>;
+using q5_k = with_minimums<GGML_TYPE_Q5_K, block_q5_K>;
 
-    // Takes 32 bytes from each half of a block. Each of two vectors gets 8 bytes of each of their four runs.
-    static LB_INLINE __m256i pair(const void * first, size_t stride, int which) {
-        const __m256i a = load32(first), b = load32(static_cast<const char *>(first) + stride);
-        return which == 0 ? _mm256_unpacklo_epi64(a, b) : _mm256_unpackhi_epi64(a, b);
-    }
+// Sixteen runs of 16 weights, each with an 8-bit scale.
+struct q6_k : format<GGML_TYPE_Q6_K, block_q6_K, QK_K> {
+    static constexpr int zero = 32, largest = 32;
+    static constexpr int sets = 2; // from the low nibbles, and then from the high
 
-    struct activations {
-        __m256i bytes[8];
-        __m256i sums; // of each run, in 16 bits: the even runs, and then the odd
-        __m256  scale;
+    static constexpr int run_of(int set, int lane) { return 8 * (lane / 2 % 2) + 4 * set + 2 * (lane % 2) + lane / 4; }
 
-        void fill(const float * values) {
-            int8_t plain[width];
-            scale = _mm256_set1_ps(round_to_bytes<width>(values, plain));
-            for (int i = 0; i < 8; i++) {
-                bytes[i] = pair(plain + 32 * (i / 2), 128, i % 2);
-            }
-            const auto eight_runs = [](const int8_t * at) {
-                return _mm256_hadd_epi32(_mm256_hadd_epi32(sum_fours(at), sum_fours(at + 32)),
-                                         _mm256_hadd_epi32(sum_fours(at + 64), sum_fours(at + 96)));
-            };
-            sums = _mm256_packs_epi32(eight_runs(plain), eight_runs(plain + 128));
-        }
-    };
+    static constexpr int position(int vector, int lane) { return 16 * run_of(vector / 4, lane) + 4 * (vector % 4); }
 
-    __m256i weights[8], scales[4], offsets;
-    __m256  scale;
-
-    q6_k() = default;
     LB_INLINE explicit q6_k(const block * from) {
-        const __m256i top_bits = _mm256_set1_epi8(0x30);
-        LB_UNROLL
-        for (int i = 0; i < 2; i++) {
-            const __m256i first = pair(from->ql, 64, i), second = pair(from->ql + 32, 64, i), top = pair(from->qh, 32, i);
-            weights[i]     = low_nibbles(first) | (_mm256_slli_epi16(top, 4) & top_bits);
-            weights[i + 2] = low_nibbles(second) | (_mm256_slli_epi16(top, 2) & top_bits);
-            weights[i + 4] = high_nibbles(first) | (top & top_bits);
-            weights[i + 6] = high_nibbles(second) | (_mm256_srli_epi16(top, 2) & top_bits);
-        }
-        const __m128i even_then_odd = _mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15);
-        const __m256i words         = _mm256_cvtepi8_epi16(_mm_shuffle_epi8(load16(from->scales), even_then_odd));
         LB_UNROLL
         for (int i = 0; i < 4; i++) {
-            const int word = 0x0100 + 0x0202 * i, in_second_half = word + 0x0808;
-            scales[i]      = _mm256_shuffle_epi8(words, quarters(word, in_second_half, word, in_second_half));
+            bytes[i] = load32(from->ql + 32 * i);
         }
-        offsets = _mm256_slli_epi16(words, 5);
-        scale      = broadcast_half(from->d);
-    }
-
-    LB_INLINE __m256 add_product(const activations & token, __m256 sum) const {
-        __m256i products = scaled_products<2>(weights, token.bytes, scales[0]);
+        transpose_halves(bytes);
+        // A byte of qh has the top two bits of four weights, which lie in two neighbouring lanes of both sets.
+        const __m256i first = load32(from->qh), second = load32(from->qh + 32), top_bits = _mm256_set1_epi8(0x30);
         LB_UNROLL
-        for (int i = 1; i < 4; i++) {
-            products = _mm256_add_epi32(products, scaled_products<2>(weights + 2 * i, token.bytes + 2 * i, scales[i]));
+        for (int i = 0; i < 4; i++) {
+            const __m256i pairs = i < 2 ? _mm256_unpacklo_epi32(first, second) : _mm256_unpackhi_epi32(first, second);
+            const __m256i tops  = i % 2 == 0 ? _mm256_unpacklo_epi32(pairs, pairs) : _mm256_unpackhi_epi32(pairs, pairs);
+            const __m256i own   = _mm256_srlv_epi32(tops, twice(0, 2, 0, 2));
+            bytes[i + 4] = high_nibbles(bytes[i]) | (own & top_bits);
+            bytes[i]     = low_nibbles(bytes[i]) | (_mm256_slli_epi16(own, 4) & top_bits);
         }
-        products = _mm256_sub_epi32(products, _mm256_madd_epi16(offsets, token.sums));
-        return _mm256_fmadd_ps(_mm256_cvtepi32_ps(products), scale * token.scale, sum);
+        const __m256i stored = _mm256_broadcastsi128_si256(load16(from->scales));
+        LB_UNROLL
+        for (int set = 0; set < sets; set++) {
+            const auto at   = [set](int lane) { return 0x01010101 * run_of(set, lane); };
+            const auto runs = _mm256_setr_epi32(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7));
+            run_scales[set] = _mm256_srai_epi16(_mm256_shuffle_epi8(stored, runs), 8);
+        }
+        scale = broadcast_half(from->d);
     }
 };
 
-// Q8_0, four blocks of 32 at a time. Both sides are widened to 16 bits, since AVX2 cannot multiply signed bytes.
-struct q8_0 {
-    using block = block_q8_0;
-    static constexpr int width = 128, blocks = 4, summed_vectors = 8, summed_lanes = 2;
+// Its groups are half as wide, since AVX2 needs twice the registers for them.
+struct q8_0 : format<GGML_TYPE_Q8_0, block_q8_0, QK8_0, 128> {
+    static constexpr int zero = 128, largest = 128, run_lanes = 2;
 
-    static LB_INLINE void widen(const void * first, size_t stride, __m256i * words) {
-        interleave(first, stride, words);
-        LB_UNROLL
-        for (int i = 0; i < 4; i++) {
-            words[i + 4] = _mm256_srai_epi16(words[i], 8);
-            words[i]     = _mm256_srai_epi16(_mm256_slli_epi16(words[i], 8), 8);
-        }
-    }
+    static constexpr int position(int vector, int lane) { return 32 * (lane / 2) + 8 * vector + 4 * (lane % 2); }
 
-    static LB_INLINE __m256 spread(uint16_t a, uint16_t b, uint16_t c, uint16_t d) {
-        const __m128i halves = _mm_cvtsi64_si128(int64_t(a | uint64_t(b) << 16 | uint64_t(c) << 32 | uint64_t(d) << 48));
-        return _mm256_cvtph_ps(_mm_unpacklo_epi16(halves, halves));
-    }
-
-    struct activations {
-        __m256i bytes[8]; // widened
-        __m256  scale;
-
-        void fill(const float * values) {
-            int8_t   plain[width];
-            uint16_t halves[blocks];
-            for (int i = 0; i < blocks; i++) {
-                halves[i] = _cvtss_sh(round_to_bytes<32>(values + 32 * i, plain + 32 * i), 0);
-            }
-            widen(plain, 32, bytes);
-            scale = spread(halves[0], halves[1], halves[2], halves[3]);
-        }
-    };
-
-    __m256i weights[8];
-    __m256  scale;
-
-    q8_0() = default;
     LB_INLINE explicit q8_0(const block * from) {
-        widen(from->qs, sizeof(block), weights);
-        scale = spread(from[0].d, from[1].d, from[2].d, from[3].d);
-    }
-
-    LB_INLINE __m256 add_product(const activations & token, __m256 sum) const {
-        __m256i products = _mm256_madd_epi16(weights[0], token.bytes[0]);
+        bytes_by_lane_pair(from->qs, sizeof(block), bytes);
         LB_UNROLL
-        for (int i = 1; i < 8; i++) {
-            products = _mm256_add_epi32(products, _mm256_madd_epi16(weights[i], token.bytes[i]));
+        for (__m256i & vector : bytes) {
+            vector ^= _mm256_set1_epi8(char(zero));
         }
-        return _mm256_fmadd_ps(_mm256_cvtepi32_ps(products), scale * token.scale, sum);
+        const __m128i halves = _mm_cvtsi64_si128(int64_t(from[0].d | uint64_t(from[1].d) << 16 | uint64_t(from[2].d) << 32 | uint64_t(from[3].d) << 48));
+        scale = _mm256_cvtph_ps(_mm_unpacklo_epi16(halves, halves));
     }
 };
+
+template <class... Formats> struct format_list {
+    // Calls `use` with a null pointer to the type's format. Returns false if it has none.
+    template <class Use> static bool find(ggml_type type, Use use) {
+        return ((type == Formats::type && (use(static_cast<Formats *>(nullptr)), true)) || ...);
+    }
+};
+
+using formats = format_list<q4_0, q5_0, q5_1, q8_0, mxfp4, iq4_nl, iq4_xs, q4_k, q5_k, q6_k>;
 
 } // namespace lb::kernels

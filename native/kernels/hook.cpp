@@ -2,40 +2,72 @@
 //
 // ggml asks each extra buffer type whether it wants an op. cmake/kernels.cmake has it fetch the repacking
 // type from here, where that is wrapped: we answer first, and keep the weights that we multiply from being copied.
+// AMX's buffer type is asked before this one, so it keeps the weights that it wants.
 #include <cstdlib>
 #include <cstring>
+#include <iterator>
 
-#include "ggml-cpu.h"
+#include "ggml-backend.h"
 #include "kernels.h"
 #include "repack.h"
 
 namespace lb::kernels {
 namespace {
 
+// A value of LLAMABIND_KERNELS.
+struct choice {
+    const char * name;
+    kernel & (*matmul)();
+    bool leaves_prompts; // to upstream's 512-bit kernel, for the types that have one
+};
+
+// What this backend's instructions allow. The first is the default.
+constexpr choice choices[] = {
+#ifdef LB_AVX512_VNNI
+    {"avx512", vnni_matmul, true},
+#endif
+#if defined(LB_AVX512_VNNI) || defined(LB_AVX_VNNI)
+    {"vnni", vnni_matmul, false},
+#endif
+    {"avx2", avx2_matmul, false},
+    {"upstream", nullptr, false},
+};
+
+const choice & chosen() {
+    static const choice * const found = [] {
+        const char * name  = std::getenv("LLAMABIND_KERNELS");
+        const auto   match = std::find_if(std::begin(choices), std::end(choices), [&](const choice & one) { return name && std::strcmp(name, one.name) == 0; });
+        return match == std::end(choices) ? choices : match;
+    }();
+    return *found;
+}
+
+// Whether ggml-cpu/tiled takes this product, with enough columns for each matrix to repay its unpacking.
+bool suits_tiled_kernel(const ggml_tensor * op) {
+    const ggml_tensor * matrices = op->src[0];
+    const int64_t       columns  = op->op == GGML_OP_MUL_MAT ? op->ne[1] : ggml_nrows(op) / matrices->ne[2];
+    return ggml_blck_size(matrices->type) == 256 && columns >= 64;
+}
+
 class before_repacking : public ggml::cpu::extra_buffer_type {
   public:
     explicit before_repacking(void * repacking) : repacking(static_cast<extra_buffer_type *>(repacking)) {}
 
     bool supports_op(ggml_backend_dev_t device, const ggml_tensor * op) override {
-        return !multiplies(op->src[0]->type) && repacking->supports_op(device, op);
+        return !multiplies(op->src[0]) && repacking->supports_op(device, op);
     }
 
     ggml::cpu::tensor_traits * get_tensor_traits(const ggml_tensor * op) override {
-        return matmul.accepts(op) ? &matmul : attention.accepts(op) ? &attention : repacking->get_tensor_traits(op);
+        if (matmul.accepts(op)) {
+            return chosen().leaves_prompts && suits_tiled_kernel(op) ? nullptr : &matmul;
+        }
+        return attention().accepts(op) ? &attention() : repacking->get_tensor_traits(op);
     }
 
   private:
     extra_buffer_type * repacking;
+    kernel &            matmul = chosen().matmul();
 };
-
-// Where upstream has wider instructions, ours have not been timed against them, and must be asked for.
-bool is_on() {
-    static const bool on = [] {
-        const char * choice = std::getenv("LLAMABIND_KERNELS");
-        return choice && *choice ? std::strcmp(choice, "avx2") == 0 : !ggml_cpu_has_avx512() && !ggml_cpu_has_avx_vnni();
-    }();
-    return on;
-}
 
 } // namespace
 } // namespace lb::kernels
@@ -43,7 +75,7 @@ bool is_on() {
 ggml_backend_buffer_type_t lb_repack_buffer_type() {
     static const ggml_backend_buffer_type_t type = [] {
         const ggml_backend_buffer_type_t upstream = ggml_backend_cpu_repack_buffer_type();
-        if (lb::kernels::is_on()) {
+        if (lb::kernels::chosen().matmul) {
             upstream->context = new lb::kernels::before_repacking(upstream->context);
         }
         return upstream;
@@ -51,7 +83,13 @@ ggml_backend_buffer_type_t lb_repack_buffer_type() {
     return type;
 }
 
-// For `doctor`.
-extern "C" __attribute__((visibility("default"))) const char * lb_kernels_in_use() {
-    return lb::kernels::is_on() ? "avx2" : "upstream";
+// For `doctor` and `bench`.
+extern "C" {
+
+GGML_BACKEND_API const char * lb_kernels_in_use() { return lb::kernels::chosen().name; }
+
+// Null past the last.
+GGML_BACKEND_API const char * lb_kernels_available(int index) {
+    return size_t(index) < std::size(lb::kernels::choices) ? lb::kernels::choices[index].name : nullptr;
+}
 }

@@ -1,9 +1,10 @@
-// Our own CPU kernels, in AVX2. hook.cpp offers them each op before upstream's kernels see it.
+// Our own CPU kernels for x86. hook.cpp offers them each op before upstream's kernels see it.
 #pragma once
 
 #include <algorithm>
 #include <initializer_list>
 
+#include "split.h"
 #include "traits.h"
 
 namespace lb::kernels {
@@ -14,10 +15,18 @@ struct kernel : ggml::cpu::tensor_traits {
     virtual bool accepts(const ggml_tensor * op) const = 0;
 };
 
-extern kernel &matmul, &attention;
+kernel & avx2_matmul();
+kernel & vnni_matmul();
+kernel & attention();
 
-// Whether `matmul` reads weights of this type as they lie in the file.
-bool multiplies(ggml_type type);
+// It is never destroyed, since threads may still compute at exit.
+template <class Kernel> kernel & only() {
+    static kernel * const instance = new Kernel;
+    return *instance;
+}
+
+// Whether our products read these weights, as they lie in the file.
+bool multiplies(const ggml_tensor * weights);
 
 // An operand or a parameter that upstream adds later must make a kernel decline.
 inline bool has_only(const ggml_tensor * op, int n_operands, std::initializer_list<int> parameters) {
@@ -28,8 +37,6 @@ inline bool has_only(const ggml_tensor * op, int n_operands, std::initializer_li
     }
     return std::all_of(op->src + n_operands, op->src + GGML_MAX_SRC, [](const ggml_tensor * operand) { return !operand; });
 }
-
-inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 template <class T> T * row_of(const ggml_tensor * tensor, int64_t i1, int64_t i2 = 0, int64_t i3 = 0) {
     return reinterpret_cast<T *>(static_cast<char *>(tensor->data) + i1 * tensor->nb[1] + i2 * tensor->nb[2] + i3 * tensor->nb[3]);

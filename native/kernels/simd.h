@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 // Arrays of vectors stay in registers only if their loops are unrolled and their functions inlined.
@@ -24,6 +25,23 @@ LB_INLINE __m256 load_floats(const float * values) { return _mm256_loadu_ps(valu
 LB_INLINE __m256 load_floats(const uint16_t * halves) { return _mm256_cvtph_ps(load16(halves)); }
 
 LB_INLINE __m256 broadcast_half(uint16_t half) { return _mm256_cvtph_ps(_mm_set1_epi16(int16_t(half))); }
+
+template <class T> LB_INLINE T load_value(const void * bytes) {
+    T value;
+    std::memcpy(&value, bytes, sizeof(value));
+    return value;
+}
+
+LB_INLINE __m256i broadcast_word(const void * bytes) { return _mm256_set1_epi32(load_value<int32_t>(bytes)); }
+
+// The same four 32-bit words in both halves.
+LB_INLINE __m256i twice(int a, int b, int c, int d) { return _mm256_setr_epi32(a, b, c, d, a, b, c, d); }
+
+// Lane i of the result is lane i of pick(i).
+template <class Pick> LB_INLINE __m256i diagonal(Pick pick) {
+    const auto pair = [&](int i) __attribute__((always_inline)) { return _mm256_blend_epi32(pick(i), pick(i + 1), 0xaa); };
+    return _mm256_blend_epi32(_mm256_blend_epi32(pair(0), pair(2), 0xcc), _mm256_blend_epi32(pair(4), pair(6), 0xcc), 0xf0);
+}
 
 LB_INLINE __m256i low_nibbles(__m256i bytes) { return _mm256_and_si256(bytes, _mm256_set1_epi8(15)); }
 
@@ -45,21 +63,28 @@ LB_INLINE __m256 sum_each(const __m256 (&v)[lanes]) {
     return _mm256_blend_ps(first, second, 0xf0) + _mm256_permute2f128_ps(first, second, 0x21);
 }
 
-LB_INLINE void transpose(__m256 (&v)[lanes]) {
-    __m256 fours[lanes];
+// Transposes the four words of each half of four vectors.
+LB_INLINE void transpose_halves(__m256i * v) {
+    const __m256i a = _mm256_unpacklo_epi32(v[0], v[1]), b = _mm256_unpacklo_epi32(v[2], v[3]);
+    const __m256i c = _mm256_unpackhi_epi32(v[0], v[1]), d = _mm256_unpackhi_epi32(v[2], v[3]);
+    v[0] = _mm256_unpacklo_epi64(a, b);
+    v[1] = _mm256_unpackhi_epi64(a, b);
+    v[2] = _mm256_unpacklo_epi64(c, d);
+    v[3] = _mm256_unpackhi_epi64(c, d);
+}
+
+template <class Vector> LB_INLINE void transpose(Vector (&v)[lanes]) {
+    __m256i fours[lanes];
     LB_UNROLL
-    for (int i = 0; i < lanes; i += 4) {
-        const __m256 a = _mm256_unpacklo_ps(v[i], v[i + 1]), b = _mm256_unpacklo_ps(v[i + 2], v[i + 3]);
-        const __m256 c = _mm256_unpackhi_ps(v[i], v[i + 1]), d = _mm256_unpackhi_ps(v[i + 2], v[i + 3]);
-        fours[i]     = _mm256_shuffle_ps(a, b, 0x44);
-        fours[i + 1] = _mm256_shuffle_ps(a, b, 0xee);
-        fours[i + 2] = _mm256_shuffle_ps(c, d, 0x44);
-        fours[i + 3] = _mm256_shuffle_ps(c, d, 0xee);
+    for (int i = 0; i < lanes; i++) {
+        fours[i] = __m256i(v[i]);
     }
+    transpose_halves(fours);
+    transpose_halves(fours + 4);
     LB_UNROLL
     for (int i = 0; i < 4; i++) {
-        v[i]     = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
-        v[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+        v[i]     = Vector(_mm256_permute2x128_si256(fours[i], fours[i + 4], 0x20));
+        v[i + 4] = Vector(_mm256_permute2x128_si256(fours[i], fours[i + 4], 0x31));
     }
 }
 

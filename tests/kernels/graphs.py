@@ -1,5 +1,6 @@
 """Single ggml ops on random operands: `python -m tests.kernels.graphs KIND COUNT OUTPUT`.
 
+It saves each result, and for an op that we know, its float64 reference and the error allowed.
 The kernels are chosen once for a process, so each side of a comparison runs this by itself.
 """
 
@@ -9,11 +10,16 @@ import gguf
 import numpy as np
 
 import llamabind as lb
+from llamabind.backend import system
 from llamabind.capi import ffi, lib
+from tests.kernels import reference
 
 Type = gguf.GGMLQuantizationType
-# Where a block keeps its 16-bit scales. Any other bytes are valid.
-HALVES = {Type.Q4_K: [0, 2], Type.Q5_K: [0, 2], Type.Q6_K: [208], Type.Q8_0: [0], Type.Q4_0: [0]}
+# Where a block keeps its 16-bit scales. Any other bytes are valid, but for MXFP4's exponent.
+HALVES = {Type.Q4_K: [0, 2], Type.Q5_K: [0, 2], Type.Q6_K: [208], Type.IQ4_XS: [0], Type.MXFP4: []}
+HALVES |= {Type.Q4_0: [0], Type.Q5_0: [0], Type.Q5_1: [0, 2], Type.Q8_0: [0], Type.IQ4_NL: [0]}
+OURS = list(HALVES)
+HALVES[Type.Q4_1] = [0, 2]
 
 
 class Graph:
@@ -51,10 +57,12 @@ class Graph:
         assert lib.ggml_backend_graph_compute(backend, graph) == lib.GGML_STATUS_SUCCESS
         result = output.reshape(-1, op.ne[0]).copy()
         lib.ggml_backend_free(backend)
+        return result
+
+    def close(self):
         for buffer in self.buffers:
             lib.ggml_backend_buffer_free(buffer)
         lib.ggml_free(self.ctx)
-        return result
 
     def _allocate(self, tensor):
         kind = lib.ggml_backend_cpu_buffer_type()
@@ -70,33 +78,39 @@ def pick(random, *choices):
 def weights(graph, random, kind, shape):
     size, n_bytes = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(0, 256, (np.prod(shape) // size, n_bytes), np.uint8)
-    if kind is Type.Q8_0:
-        blocks[blocks == 128] = 127  # no quantizer writes -128, and upstream gets it wrong
-    blocks[random.random(len(blocks)) < 0.1] = pick(random, 0, 127, 129, 255)  # the largest sums
+    extreme = pick(random, 0, 127, 128, 0x77, 255)  # these give each type's largest sums
+    blocks[random.random(len(blocks)) < pick(random, 0.1, 0.1, 0.9)] = extreme
+    spread = pick(random, 0.01, 0.01, 1e-6, 1e4)  # the last two reach both ends of the halves
     for at in HALVES[kind]:
-        scales = random.normal(0, 0.01, (len(blocks), 1)).astype(np.float16)
+        scales = random.normal(0, spread, (len(blocks), 1)).astype(np.float16)
         blocks[:, at : at + 2] = scales.view(np.uint8)
+    if kind is Type.MXFP4:
+        blocks[:, 0] = random.integers(0, 6, len(blocks)) + pick(random, 120, 120, 60, 200)
+        blocks[random.random(len(blocks)) < 0.05, 0] = pick(random, 0, 1, 2)
     return graph.tensor(kind, shape, blocks)
 
 
 def activations(random, shape):
-    """Multiples of a scale, since two ways to round a value near a tie would both be right."""
-    values = random.integers(-127, 128, shape)
-    values[..., ::32] = pick(random, -127, 127)
+    """Whole multiples of a half-precision scale, which rounding to bytes leaves as they are."""
+    most = pick(random, 127, 127, 17)  # within 17, no kernel needs to limit their sums
+    values = random.integers(-most, most + 1, shape)
+    values[..., ::32], values[..., 1::32] = pick(random, -127, 127), 0
     rows = values.reshape(-1, shape[-1])
     rows[random.random(len(rows)) < 0.15] = pick(random, -127, 0, 127)
-    return values * np.exp(random.uniform(-6, 2, (*shape[:-1], 1)))
+    return values * np.exp(random.uniform(-6, 2, (*shape[:-1], 1))).astype(np.float16).astype(float)
 
 
 def matrix_shape(random):
-    kind = pick(random, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q8_0)
-    width = random.integers(1, 20) * 32 if kind is Type.Q8_0 else random.integers(1, 6) * 256
+    kind = pick(random, *OURS)
+    size = gguf.GGML_QUANT_SIZES[kind][0]
+    narrowest = 128 if kind is Type.Q8_0 else 256
+    width = random.integers(narrowest // size, 1280 // size + 1) * size
     return kind, pick(random, 1, 7, 8, 16, 33, 100, 264), width
 
 
 def product(graph, random):
     kind, rows, width = matrix_shape(random)
-    tokens = pick(random, 1, 2, 3, 5, 7, 16, 31, 32, 33, 70, 131)
+    tokens = pick(random, 1, 2, 3, 4, 5, 12, 13, 31, 32, 33, 70, 131)
     batches = pick(random, (1, 1), (1, 1), (1, 3), (2, 2))
     inputs = graph.array(activations(random, (*batches, tokens, width)))
     if random.random() < 0.3:
@@ -135,6 +149,7 @@ def attention(graph, random, alibi=0.0, kinds=(Type.F16, Type.F16, Type.Q8_0, Ty
     key_kind = pick(random, *kinds)
     value_kind = pick(random, key_kind, key_kind, *kinds)
     sizes = (8, 24, 64, 72, 128) if key_kind is value_kind is Type.F16 else (32, 64, 96, 128)
+    sizes = pick(random, sizes, sizes, sizes, (256, 512, 576))
     key_size = pick(random, *sizes)
     value_size = pick(random, key_size, key_size, *sizes)
     kv_heads, group = pick(random, (1, 1), (5, 1), (3, 2), (2, 3), (2, 4), (1, 7), (1, 100))
@@ -175,8 +190,10 @@ def unknown(graph, random):
     if choice == 1:
         return attention(graph, random, kinds=(Type.BF16, Type.Q5_0))
     if choice in (2, 3):
-        kind, shape = (Type.Q4_0, (16, 256)) if choice == 2 else (Type.Q4_K, (2, 16, 256))
-        inputs = graph.array(activations(random, (2, 5, 256)))
+        kind, shape = pick(
+            random, (Type.Q4_1, (16, 256)), (Type.Q4_K, (2, 16, 256)), (Type.Q5_0, (16, 224))
+        )
+        inputs = graph.array(activations(random, (2, 5, shape[-1])))
         return lib.ggml_mul_mat(graph.ctx, weights(graph, random, kind, shape), inputs)
     op = pick(random, product, experts, attention)(graph, random)
     if choice == 4:
@@ -188,8 +205,13 @@ def unknown(graph, random):
 
 if __name__ == "__main__":
     lb.devices()
-    make, results = globals()[sys.argv[1]], []
+    kind, arrays = sys.argv[1], {}
     for seed in range(int(sys.argv[2])):
         graph, random = Graph(), np.random.default_rng(seed)
-        results.append(graph.compute(make(graph, random), threads=pick(random, 1, 1, 2, 2, 3, 5)))
-    np.savez(sys.argv[3], *results)
+        op = globals()[kind](graph, random)
+        threads = pick(random, 12, 32) if seed % 10 == 0 else pick(random, 1, 1, 2, 2, 3, 5)
+        arrays[f"result {seed}"] = graph.compute(op, threads)
+        if kind != "unknown" and system.kernels() != "upstream":
+            arrays[f"expected {seed}"], arrays[f"allowed {seed}"] = getattr(reference, kind)(op)
+        graph.close()
+    np.savez(sys.argv[3], **arrays)

@@ -1,4 +1,4 @@
-"""Our kernels against upstream's, op by op and through a model."""
+"""Our kernels against float64 references, op by op, and their place in a model."""
 
 import os
 import subprocess
@@ -7,7 +7,11 @@ import sys
 import numpy as np
 import pytest
 
+from llamabind.backend import system
 from tests.support import ROOT, SMOL, run_python
+
+OURS = [name for name in system.available_kernels() if name != "upstream"]
+needs_ours = pytest.mark.skipif(not OURS, reason="this build has no kernels of ours")
 
 
 def choosing(kernels):
@@ -19,36 +23,38 @@ def in_use(kernels):
     return run_python(code, env=choosing(kernels))
 
 
-@pytest.fixture(scope="module")
-def built():
-    if in_use("avx2") != "avx2":
-        pytest.skip("this build has no kernels of ours")
+def run_ops(kernels, kind, count, folder):
+    command = [sys.executable, "-m", "tests.kernels.graphs", kind, str(count), folder / kernels]
+    subprocess.run(command, env=os.environ | choosing(kernels), cwd=ROOT, check=True)
+    with np.load(folder / f"{kernels}.npz") as saved:
+        return dict(saved)
 
 
-def both_results(kind, count, folder):
-    for kernels in ("avx2", "upstream"):
-        command = [sys.executable, "-m", "tests.kernels.graphs", kind, str(count), folder / kernels]
-        subprocess.run(command, env=os.environ | choosing(kernels), cwd=ROOT, check=True)
-    with np.load(folder / "avx2.npz") as ours, np.load(folder / "upstream.npz") as theirs:
-        return [(ours[name], theirs[name]) for name in theirs]
+def count_same(ours, theirs):
+    return sum(np.array_equal(ours[name], theirs[name]) for name in theirs)
 
 
-@pytest.mark.parametrize("count", [120, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [150, pytest.param(1500, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["product", "experts", "attention"])
-def test_results_are_upstreams(built, kind, count, tmp_path):
-    pairs = both_results(kind, count, tmp_path)
-    for seed, (ours, theirs) in enumerate(pairs):
-        # A token's outputs share a scale. With a single output, take that of the case.
-        axis = 1 if theirs.shape[1] > 1 else None
-        allowed = 2e-4 * np.abs(theirs).max(axis=axis, keepdims=True) + 1e-12
-        assert (np.abs(ours - theirs) <= allowed).all(), f"seed {seed}"
-    # Their sums are in another order, so equal bits would mean that upstream did the work.
-    assert sum(not np.array_equal(*pair) for pair in pairs) > count * 0.7
+@pytest.mark.parametrize("kernels", OURS)
+def test_results_are_right(kernels, kind, count, tmp_path):
+    ours = run_ops(kernels, kind, count, tmp_path)
+    for seed in range(count):
+        error = np.abs(ours[f"result {seed}"] - ours[f"expected {seed}"])
+        assert (error <= ours[f"allowed {seed}"]).all(), f"seed {seed}"
+    # Upstream's sums are in another order, so equal bits would mean that it did the work.
+    assert count_same(ours, run_ops("upstream", kind, 40, tmp_path)) < 12
 
 
-def test_unknown_ops_are_left_to_upstream(built, tmp_path):
-    for seed, (ours, theirs) in enumerate(both_results("unknown", 40, tmp_path)):
-        assert np.array_equal(ours, theirs), f"seed {seed}"
+@needs_ours
+def test_unknown_ops_are_left_to_upstream(tmp_path):
+    ours, theirs = (run_ops(name, "unknown", 40, tmp_path) for name in (OURS[0], "upstream"))
+    assert count_same(ours, theirs) == 40
+
+
+@needs_ours
+def test_ours_are_the_default_and_each_can_be_chosen():
+    assert [in_use(name) for name in ["", *OURS]] == [OURS[0], *OURS]
 
 
 def test_they_can_be_turned_off():
@@ -65,12 +71,15 @@ def test_a_misspelt_choice_is_refused():
     assert "LLAMABIND_KERNELS is 'upsteam'" in run_python(code, env=choosing("upsteam"))
 
 
-@pytest.mark.parametrize(("quantization", "is_copied"), [("Q4_K_M", False), ("Q4_0", True)])
-def test_only_weights_that_upstream_multiplies_are_repacked(built, quantization, is_copied):
+@needs_ours
+@pytest.mark.skipif("AMX" in system.describe_cpu(), reason="AMX takes the weights first")
+@pytest.mark.parametrize("quantization", ["Q4_K_M", "Q4_0"])
+@pytest.mark.parametrize("kernels", ["", "upstream"])
+def test_only_weights_that_upstream_multiplies_are_repacked(kernels, quantization):
     code = """
     import logging
     logging.basicConfig(stream=sys.stdout, level=logging.DEBUG)
     lb.Model(sys.argv[1], device="cpu")
     """
-    log = run_python(code, f"{SMOL}:{quantization}", env=choosing("avx2"))
-    assert ("CPU_REPACK model buffer" in log) == is_copied
+    log = run_python(code, f"{SMOL}:{quantization}", env=choosing(kernels))
+    assert ("CPU_REPACK model buffer" in log) == (kernels == "upstream")

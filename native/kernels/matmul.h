@@ -1,0 +1,247 @@
+// MUL_MAT and MUL_MAT_ID, on quantized weights as they lie in the file, for any format and instruction set.
+//
+// A column is one token's input to one matrix. A plain product is treated as one with a single expert.
+#pragma once
+
+#include <cstring>
+#include <numeric>
+
+#include "kernels.h"
+#include "panel.h"
+
+namespace lb::kernels {
+
+template <class Format, class Dot> class product {
+    using token = activations<Format, Dot>;
+    using panel = kernels::panel<Format, Dot>;
+    static constexpr size_t group_bytes = Format::blocks * sizeof(typename Format::block);
+    static constexpr int    look_ahead  = 512; // bytes
+    static_assert(panel::rows == product_split::panel_rows);
+
+  public:
+    product(const ggml_tensor * op, arena & memory) :
+        op(op),
+        matrices(op->src[0]),
+        inputs(op->src[1]),
+        ids(op->src[2]),
+        n_experts(matrices->ne[2]),
+        n_inputs(ggml_nrows(inputs)),
+        n_groups(divide_up(matrices->ne[0], Format::width)),
+        overlap(n_groups * Format::width - matrices->ne[0]),
+        starts(memory.take<int64_t>(n_experts + 2)),
+        sources(memory.take<int32_t>(ggml_nrows(op))),
+        outputs(memory.take<float *>(ggml_nrows(op))),
+        rounded(memory.take<token>(n_inputs * n_groups)) {}
+
+    void run(const ggml_compute_params & thread) const {
+        if (thread.ith == 0) {
+            ids ? sort_by_expert() : list_columns();
+        }
+        round_inputs(thread);
+        start_items(thread);
+        int64_t busy_experts = 0;
+        for (int64_t expert = 0; expert < n_experts; expert++) {
+            busy_experts += starts[expert] < starts[expert + 1] ? 1 : 0;
+        }
+        // Items come in order, so a thread only walks forward through the experts.
+        int64_t item = thread.ith;
+        for (int64_t expert = 0, first_item = 0; expert < n_experts; expert++) {
+            const int64_t first = starts[expert], end = starts[expert + 1], n_rows = matrices->ne[1];
+            if (first == end) {
+                continue;
+            }
+            const product_split split(n_rows, end - first, busy_experts, thread.nth);
+            for (; item < first_item + split.items; item = next_item(thread)) {
+                const int64_t row    = (item - first_item) % split.row_blocks * split.rows;
+                const int64_t column = (item - first_item) / split.row_blocks * split.columns + first;
+                multiply(expert, row, std::min(n_rows, row + split.rows), column, int(std::min(split.columns, end - column)));
+            }
+            first_item += split.items;
+        }
+    }
+
+  private:
+    const ggml_tensor *op, *matrices, *inputs, *ids;
+    const int64_t      n_experts, n_inputs, n_groups;
+    // A row's last group ends with the row, so it may begin with weights of the one before. Their activations are 0.
+    const int64_t   overlap;
+    int64_t * const starts;  // each expert's first column
+    int32_t * const sources; // each column's input, which several experts may share
+    float ** const  outputs;
+    token * const   rounded; // by group, and then by input
+
+    int64_t overlap_of(int64_t group) const { return Format::blocks > 1 && group == n_groups - 1 ? overlap : 0; }
+
+    size_t offset_of(int64_t group) const { return group * group_bytes - overlap_of(group) * group_bytes / Format::width; }
+
+    void list_columns() const {
+        starts[0] = 0;
+        starts[1] = n_inputs;
+        for (int32_t i = 0; i < n_inputs; i++) {
+            sources[i] = i;
+            outputs[i] = row_of<float>(op, i);
+        }
+    }
+
+    void sort_by_expert() const {
+        const auto for_each_choice = [&](auto visit) {
+            for (int64_t position = 0; position < ids->ne[1]; position++) {
+                for (int64_t slot = 0; slot < ids->ne[0]; slot++) {
+                    const int32_t expert = row_of<int32_t>(ids, position)[slot];
+                    GGML_ASSERT(expert >= -1 && expert < n_experts);
+                    visit(expert, position, slot);
+                }
+            }
+        };
+        // A counting sort. starts[e + 1] is expert e's cursor, and so ends up as the start of the next.
+        std::fill_n(starts, n_experts + 2, 0);
+        for_each_choice([&](int32_t expert, int64_t, int64_t) { starts[expert + 2] += expert >= 0 ? 1 : 0; });
+        std::partial_sum(starts, starts + n_experts + 2, starts);
+        for_each_choice([&](int32_t expert, int64_t position, int64_t slot) {
+            float * output = row_of<float>(op, slot, position);
+            if (expert >= 0) {
+                const int64_t column = starts[expert + 1]++;
+                sources[column]      = int32_t(position * inputs->ne[1] + slot % inputs->ne[1]);
+                outputs[column]      = output;
+            } else { // the slot is unused
+                std::fill_n(output, op->ne[0], 0.0f);
+            }
+        });
+    }
+
+    void round_inputs(const ggml_compute_params & thread) const {
+        const int64_t total = n_inputs * n_groups, n1 = inputs->ne[1], n2 = inputs->ne[2];
+        for (int64_t i = total * thread.ith / thread.nth, end = total * (thread.ith + 1) / thread.nth; i < end;) {
+            const int64_t input  = i / n_groups;
+            const float * values = row_of<float>(inputs, input % n1, input / n1 % n2, input / n1 / n2);
+            for (int64_t group = i % n_groups; group < n_groups && i < end; group++, i++) {
+                const float * from = values + group * Format::width;
+                float         padded[Format::width];
+                if (const int64_t zeros = overlap_of(group)) {
+                    std::copy_n(from, Format::width - zeros, std::fill_n(padded, zeros, 0.0f));
+                    from = padded;
+                }
+                rounded[group * n_inputs + input].fill(from);
+            }
+        }
+    }
+
+    void multiply(int64_t expert, int64_t first_row, int64_t end_row, int64_t first_column, int n_columns) const {
+        if (n_columns <= few_columns) {
+            return with_constant<5>(n_columns, [&](auto n) { multiply_few<n <= 4 ? n : 0>(expert, first_row, end_row, first_column, n_columns); });
+        }
+        for (int64_t row = first_row; row < end_row; row += panel::rows) {
+            multiply_many(expert, row, int(std::min<int64_t>(panel::rows, end_row - row)), first_column, n_columns);
+        }
+    }
+
+    // Memory sets the pace here, and a core reads fastest from several places that lie far apart.
+    // So the rows are divided into streams, which advance together. `known` is the number of columns, or 0.
+    template <int known> __attribute__((noinline)) void multiply_few(int64_t expert, int64_t first_row, int64_t end_row, int64_t first_column, int n_columns) const {
+        constexpr int most   = known ? known : few_columns;
+        const int     n      = known ? known : n_columns;
+        const int64_t length = divide_up(end_row - first_row, lanes);
+        const size_t  apart  = length * matrices->nb[1];
+        for (int64_t row = first_row; row < first_row + length; row++) {
+            const int     streams = int(divide_up(end_row - row, length));
+            const token * tokens[most];
+            __m256        sums[most][lanes];
+            for (int i = 0; i < n; i++) {
+                LB_UNROLL
+                for (__m256 & sum : sums[i]) {
+                    sum = _mm256_setzero_ps();
+                }
+            }
+            for (int64_t group = 0; group < n_groups; group++) {
+                const char * data = row_of<char>(matrices, row, expert) + offset_of(group);
+                for (int i = 0; i < n; i++) {
+                    tokens[i] = rounded + group * n_inputs + sources[first_column + i];
+                }
+                for (int stream = 0; stream < streams; stream++) {
+                    prefetch(reinterpret_cast<uintptr_t>(data) + stream * apart + look_ahead, group_bytes);
+                    const weights<Format, Dot> decoded(data + stream * apart);
+                    for (int i = 0; i < n; i++) {
+                        sums[i][stream] = decoded.add_product(*tokens[i], sums[i][stream]);
+                    }
+                }
+            }
+            for (int i = 0; i < n; i++) {
+                const __m256 results = sum_each(sums[i]);
+                float *      output  = outputs[first_column + i] + row;
+                for (int stream = 0; stream < streams; stream++) {
+                    output[stream * length] = results[stream];
+                }
+            }
+        }
+    }
+
+    __attribute__((noinline)) void multiply_many(int64_t expert, int64_t first_row, int n_rows, int64_t first_column, int n_columns) const {
+        typename panel::row_sums sums[product_split::max_columns];
+        std::memset(sums, 0, n_columns * sizeof(sums[0]));
+        const size_t stride = matrices->nb[1];
+        for (int64_t group = 0; group < n_groups; group++) {
+            const char * data = row_of<char>(matrices, first_row, expert) + offset_of(group);
+            const panel  transposed([&](int row) __attribute__((always_inline)) {
+                // The same place in the next panel, since the CPU cannot follow so many rows at once.
+                prefetch<_MM_HINT_T1>(reinterpret_cast<uintptr_t>(data) + (row + panel::rows) * stride, group_bytes);
+                return data + std::min(row, n_rows - 1) * stride;
+            });
+            const size_t first_lane = overlap_of(group) * lanes / Format::width;
+            for (int i = 0; i < n_columns; i += Dot::tile) {
+                with_constant<Dot::tile>(n_columns - i, [&](auto n) {
+                    transposed.template add_products<n>(rounded + group * n_inputs, sources + first_column + i, first_lane, sums + i);
+                });
+            }
+        }
+        for (int i = 0; i < n_columns; i++) {
+            float * output = outputs[first_column + i] + first_row;
+            if (n_rows == panel::rows) {
+                std::memcpy(output, sums[i], sizeof(sums[i]));
+            } else {
+                std::memcpy(output, sums[i], n_rows * sizeof(float));
+            }
+        }
+    }
+};
+
+// `Dot` gives an instruction set's arithmetic for each format.
+template <template <class> class Dot> class matmul : public kernel {
+  public:
+    bool accepts(const ggml_tensor * op) const override {
+        const bool has_experts = op->op == GGML_OP_MUL_MAT_ID;
+        if (op->op != GGML_OP_MUL_MAT && !has_experts) {
+            return false;
+        }
+        const ggml_tensor *matrices = op->src[0], *inputs = op->src[1], *ids = op->src[2];
+        // Parameters 0 and 3 are wishes for precision, which upstream's CPU kernels do not read either.
+        return multiplies(matrices) && has_only(op, has_experts ? 3 : 2, {0, 3}) && !matrices->extra &&
+               !ggml_is_empty(matrices) && matrices->nb[1] == ggml_row_size(matrices->type, matrices->ne[0]) &&
+               matrices->nb[0] == ggml_type_size(matrices->type) && matrices->ne[3] == 1 &&
+               inputs->type == GGML_TYPE_F32 && inputs->nb[0] == sizeof(float) &&
+               op->type == GGML_TYPE_F32 && ggml_is_contiguous(op) &&
+               (has_experts ? ids->type == GGML_TYPE_I32 && ids->nb[0] == sizeof(int32_t) : matrices->ne[2] == 1);
+    }
+
+    bool work_size(int /* threads */, const ggml_tensor * op, size_t & size) override {
+        arena memory;
+        with_product(op, memory, [](const auto &) {});
+        size = memory.size();
+        return true;
+    }
+
+    bool compute_forward(ggml_compute_params * thread, ggml_tensor * op) override {
+        arena memory(thread->wdata);
+        with_product(op, memory, [&](const auto & product) { product.run(*thread); });
+        return true;
+    }
+
+  private:
+    template <class Use> static void with_product(const ggml_tensor * op, arena & memory, Use use) {
+        formats::find(op->src[0]->type, [&](auto * format) {
+            using Format = std::remove_pointer_t<decltype(format)>;
+            use(product<Format, Dot<Format>>(op, memory));
+        });
+    }
+};
+
+} // namespace lb::kernels

@@ -1,0 +1,64 @@
+"""What each op should give, in float64, and the error allowed. They read the op's own operands."""
+
+import gguf
+import numpy as np
+
+from llamabind.backend import system
+from llamabind.capi import ffi, lib
+
+Type = gguf.GGMLQuantizationType
+
+
+def read(tensor):
+    """All four axes, in NumPy's order."""
+    kind = Type(tensor.type)
+    raw = np.frombuffer(ffi.buffer(tensor.data, lib.ggml_nbytes(tensor)), np.uint8)
+    shape = (*list(tensor.ne)[:0:-1], lib.ggml_row_size(kind, tensor.ne[0]))
+    rows = np.lib.stride_tricks.as_strided(raw, shape, (*list(tensor.nb)[:0:-1], 1)).copy()
+    return rows.view(np.int32) if kind is Type.I32 else gguf.dequantize(rows, kind).astype(float)
+
+
+def multiply(kind, matrix, inputs):
+    allowed = 1e-5 * np.abs(inputs) @ np.abs(matrix).T + 1e-25
+    if kind in (Type.IQ4_NL, Type.IQ4_XS) and system.kernels() == "avx2":
+        # Large activations are rounded to as few as 31 steps: allow six deviations of that.
+        largest = np.abs(inputs).max(axis=1, keepdims=True)
+        is_large = (np.abs(inputs) > 0.2 * largest).mean(axis=1, keepdims=True) > 0.1
+        allowed += is_large * 6 * largest / 31 / 12**0.5 * np.linalg.norm(matrix, axis=1)
+    return inputs @ matrix.T, allowed
+
+
+def product(op):
+    inputs = read(op.src[1])
+    return multiply(op.src[0].type, read(op.src[0])[0, 0], inputs.reshape(-1, inputs.shape[-1]))
+
+
+def experts(op):
+    matrices, ids = read(op.src[0])[0], read(op.src[2])[0, 0]
+    inputs = np.broadcast_to(read(op.src[1])[0], (*ids.shape, matrices.shape[-1]))
+    both = np.zeros((2, *ids.shape, op.ne[0]))
+    for expert, matrix in enumerate(matrices):
+        both[:, ids == expert] = multiply(op.src[0].type, matrix, inputs[ids == expert])
+    return both.reshape(2, -1, op.ne[0])
+
+
+def attention(op):
+    queries, keys, values, mask, sinks, lists = (read(s) if s else None for s in op.src[0:6])
+    scale, _, cap = ffi.cast("float *", op.op_params)[0:3]
+    if lists is not None:
+        keys, values = (cache[0][:, lists[0, 0]].swapaxes(0, 1) for cache in (keys, values))
+    slices, heads, tokens, size = queries.shape
+    by_kv_head = (slices, keys.shape[1], -1)
+    scores = scale * queries.reshape(*by_kv_head, size) @ keys.swapaxes(2, 3)
+    scores = scores.reshape(slices, heads, tokens, -1)
+    if cap:
+        scores = cap * np.tanh(scores / cap)
+    if mask is not None:
+        scores += mask
+    sink = -1e30 if sinks is None else sinks.reshape(heads, 1, 1)
+    highest = np.maximum(scores.max(axis=3, keepdims=True), sink)
+    weights = np.exp(scores - highest)
+    weights /= weights.sum(axis=3, keepdims=True) + np.exp(sink - highest)
+    outputs = weights.reshape(*by_kv_head, weights.shape[-1]) @ values
+    outputs = outputs.reshape(slices, heads, tokens, -1).swapaxes(1, 2).reshape(-1, op.ne[0])
+    return outputs, 2e-4 * np.abs(outputs).max(axis=1, keepdims=True) + 1e-12
