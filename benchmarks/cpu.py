@@ -91,7 +91,7 @@ def experts() -> None:
 
 
 def deep() -> None:
-    model, depth = gguf("slice"), 2048 if QUICK else 8192
+    model, depth = gguf("llama8b"), 2048 if QUICK else 8192
     contenders = field(model, depth + 256)
     contenders["llamabind, q8_0"] = partial(contenders["llamabind"], kv_type="q8_0")
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import llamabind as lb
-from benchmarks import slices
+from benchmarks.families import FAMILIES
 from llamabind.runtime.host import default_threads
 
 BUILD = Path(__file__).parents[1] / "build"
@@ -27,12 +27,13 @@ compileall.compile_dir(Path(lb.__file__).parent, quiet=1)  # as pip does, and di
 
 
 def gguf(source: str) -> Path:
-    """The file of a model, or of one of the slices."""
-    if source in slices.SLICES:
-        path = BUILD / "slices" / f"{source}.gguf"
+    """The file of a model, or of one of the families' slices, such as "gemma4:Q4_0"."""
+    family, _, main = source.partition(":")
+    if family in FAMILIES:
+        path = BUILD / "slices" / f"{source.replace(':', '-')}.gguf"
         if not path.exists():
             path.parent.mkdir(exist_ok=True)
-            slices.write(path, slices.SLICES[source])
+            FAMILIES[family](path, main or None).close()
         return path
     with lb.Model(source, vocab_only=True) as model:
         return model.path

@@ -80,7 +80,7 @@ def _from_server(server: Server, job: dict[str, Any]) -> Iterable[object]:
 
 
 def mixed() -> None:
-    model, depth, gaps = gguf("slice"), 2048, {}
+    model, depth, gaps = gguf("llama8b"), 2048, {}
 
     def load(name: str, stream: Stream) -> float:
         def times(job: dict[str, Any]) -> list[float]:

@@ -1,5 +1,6 @@
 """Models with random weights and a real model's widths, for timing what cannot be downloaded."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,91 @@ from typing import Any
 import gguf
 import numpy as np
 
+from llamabind.capi import ffi, lib
+
+Type = gguf.GGMLQuantizationType
 RESERVED = 259  # tokens: three special ones, and the bytes
 HEAD_SIZE = 128
-_Q4_K = np.dtype([("d", "<f2"), ("min", "<f2"), ("scales", "u1", 12), ("values", "u1", 128)])
-_Q6_K = np.dtype([("values", "u1", 192), ("scales", "i1", 16), ("d", "<f2")])
+# What llama-quantize uses for rows that are no multiple of 256. The other types become IQ4_NL.
+NARROW = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+
+
+@functools.cache
+def _pool(kind: Type, deviation: float) -> Any:
+    """Quantized rows of 256 Gaussian weights, as pieces of at least 32. Drawing from them is quick."""
+    size, n_bytes = gguf.GGML_QUANT_SIZES[kind]
+    values = np.random.default_rng(1).normal(0, deviation, (2048, 256)).astype(np.float32)
+    blocks = np.empty(values.size // size * n_bytes, np.uint8)
+    floats = functools.partial(ffi.from_buffer, "float[]")
+    needs_importance = lib.ggml_quantize_requires_imatrix(kind)
+    importance = floats(np.ones(256, np.float32)) if needs_importance else ffi.NULL
+    lib.ggml_quantize_chunk(
+        kind, floats(values), ffi.from_buffer(blocks), 0, *values.shape, importance
+    )
+    return blocks.reshape(values.size // max(size, 32), -1)
+
+
+class Slice:
+    """A file being written. Its matrices are of the type `main`, or else mixed as in Q4_K_M."""
+
+    def __init__(self, path: Path, architecture: str, layers: int, main: str | None) -> None:
+        self.path, self.architecture, self.layers, self.main = path, architecture, layers, main
+        self.writer = gguf.GGUFWriter(path.with_suffix(".new"), architecture)
+        self.random = np.random.default_rng(0)
+
+    def describe(self, n_vocab: int, **keys: object) -> None:
+        """In a key, two underscores stand for a dot."""
+        writer = self.writer
+        keys |= {"block_count": self.layers, "context_length": 32768}
+        keys["attention__layer_norm_rms_epsilon"] = 1e-6
+        adders = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+        for name, value in keys.items():
+            add = adders.get(type(value), writer.add_array)
+            add(f"{self.architecture}.{name.replace('__', '.')}", value)
+        writer.add_tokenizer_model("llama")
+        kinds, words = gguf.TokenType, n_vocab - RESERVED
+        special = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+        writer.add_token_list(special + [f"▁w{i}" for i in range(words)])
+        writer.add_token_types(
+            [kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256, *[kinds.NORMAL] * words]
+        )
+
+    def matrix(self, name: str, shape: tuple[int, ...], kind: str, deviation: float = 0) -> None:
+        if shape[-1] % gguf.GGML_QUANT_SIZES[Type[kind]][0]:
+            kind = NARROW.get(kind, "IQ4_NL")
+        pieces = _pool(Type[kind], deviation or shape[-1] ** -0.5)
+        count = lib.ggml_row_size(Type[kind], shape[-1]) // pieces.shape[1]
+        picks = self.random.integers(len(pieces), size=(*shape[:-1], count), dtype=np.int32)
+        data = pieces[picks].reshape(*shape[:-1], -1)
+        if name == "output":
+            data[:RESERVED] = 0  # so that it writes only whole words
+        self.writer.add_tensor(f"{name}.weight", data, raw_dtype=Type[kind])
+
+    def matrices(self, layer: int, **shapes: tuple[int, ...]) -> None:
+        for name, shape in shapes.items():
+            is_finer = layer % 4 in (0, 3) and name.startswith(("attn_v", "ffn_down"))
+            mixed = "Q6_K" if is_finer else "Q5_K" if name == "attn_qkv" else "Q4_K"
+            self.matrix(f"blk.{layer}.{name}", shape, self.main or mixed)
+
+    def floats(
+        self, name: str, shape: int | tuple[int, ...], mean: float = 1, deviation: float = 0
+    ) -> None:
+        self.writer.add_tensor(name, self.random.normal(mean, deviation, shape).astype(np.float32))
+
+    def norms(self, layer: int, size: int, *names: str, mean: float = 1) -> None:
+        for name in names:
+            self.floats(f"blk.{layer}.{name}.weight", size, mean)
+
+    def head(self) -> str:
+        """The type of the output matrix."""
+        return self.main if self.main in ("F32", "F16", "BF16", "Q8_0") else "Q6_K"
+
+    def close(self) -> None:
+        self.writer.write_header_to_file()
+        self.writer.write_kv_data_to_file()
+        self.writer.write_tensors_to_file()
+        self.writer.close()
+        self.path.with_suffix(".new").replace(self.path)
 
 
 @dataclass(frozen=True)
@@ -27,94 +109,33 @@ class Shape:
     experts_used: int = 0
 
 
-SLICES = {
-    "slice": Shape(),
-    # As wide as Qwen3-30B-A3B.
-    "experts": Shape(3, width=2048, feed_forward=768, kv_heads=4, experts=128, experts_used=8),
-}
-
-
-def matrix(
-    random: np.random.Generator, kind: Any, shape: tuple[int, ...], deviation: float | None = None
-) -> Any:
-    """Blocks whose levels lie evenly around 0."""
-    deviation = deviation or shape[-1] ** -0.5
-    blocks = np.empty((*shape[:-1], shape[-1] // 256), kind)
-    if kind is _Q4_K:
-        step = deviation / np.arange(16).std()
-        blocks["d"], blocks["min"] = step, 7.5 * step
-        blocks["scales"] = [1] * 8 + [0x11] * 4  # every scale and every minimum is 1
-    else:
-        blocks["d"], blocks["scales"] = deviation / np.arange(64).std(), [1, -1] * 8
-    values = random.bit_generator.random_raw(blocks["values"].size // 8).view(np.uint8)
-    blocks["values"] = values.reshape(blocks["values"].shape)
-    return blocks
-
-
-def _describe(writer: gguf.GGUFWriter, shape: Shape) -> None:
-    writer.add_block_count(shape.layers)
-    writer.add_context_length(16384)
-    writer.add_embedding_length(shape.width)
-    writer.add_feed_forward_length(shape.feed_forward)
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_key_length(HEAD_SIZE)
-    writer.add_value_length(HEAD_SIZE)
-    writer.add_layer_norm_rms_eps(1e-5)
-    if shape.experts:
-        writer.add_expert_count(shape.experts)
-        writer.add_expert_used_count(shape.experts_used)
-    writer.add_tokenizer_model("llama")
-    kinds, words = gguf.TokenType, shape.n_vocab - RESERVED
-    special = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    writer.add_token_list(special + [f"▁w{i}" for i in range(words)])
-    writer.add_token_types(
-        [kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256, *[kinds.NORMAL] * words]
-    )
-
-
-def _layer_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
-    width, hidden = shape.width, shape.feed_forward
+def llama(path: Path, shape: Shape, main: str | None = None) -> Slice:
+    file, width, hidden = Slice(path, "llama", shape.layers, main), shape.width, shape.feed_forward
     queries, keys = shape.heads * HEAD_SIZE, shape.kv_heads * HEAD_SIZE
-    attention = {"q": (queries, width), "k": (keys, width), "v": (keys, width)}
-    attention["output"] = (width, queries)
+    file.describe(
+        shape.n_vocab,
+        embedding_length=width,
+        feed_forward_length=hidden,
+        attention__head_count=shape.heads,
+        attention__head_count_kv=shape.kv_heads,
+        attention__key_length=HEAD_SIZE,
+        attention__value_length=HEAD_SIZE,
+        expert_count=shape.experts,
+        expert_used_count=shape.experts_used,
+    )
+    file.matrix("token_embd", (shape.n_vocab, width), main or "Q4_K", 1.0)
     feed_forward = {"down": (width, hidden), "gate": (hidden, width), "up": (hidden, width)}
-    shapes: dict[str, tuple[int, ...]] = {f"attn_{name}": size for name, size in attention.items()}
-    for name, size in feed_forward.items():
+    for i in range(shape.layers):
+        file.norms(i, width, "attn_norm", "ffn_norm")
+        file.matrices(i, attn_q=(queries, width), attn_k=(keys, width), attn_v=(keys, width))
+        file.matrices(i, attn_output=(width, queries))
         if shape.experts:
-            shapes[f"ffn_{name}_exps"] = (shape.experts, *size)
-        else:
-            shapes[f"ffn_{name}"] = size
-    return shapes
-
-
-def write(path: Path, shape: Shape) -> None:
-    """Write it as Q4_K_M: Q6_K for the output, and for two matrices of every other layer."""
-    scratch = path.with_suffix(".new")
-    writer, random = gguf.GGUFWriter(scratch, "llama"), np.random.default_rng(0)
-    _describe(writer, shape)
-
-    def add(name: str, blocks: Any) -> None:
-        kind = gguf.GGMLQuantizationType["Q4_K" if blocks.dtype == _Q4_K else "Q6_K"]
-        writer.add_tensor(f"{name}.weight", blocks.view(np.uint8), raw_dtype=kind)
-
-    ones = np.ones(shape.width, np.float32)
-    add("token_embd", matrix(random, _Q4_K, (shape.n_vocab, shape.width), 1.0))
-    for layer in range(shape.layers):
-        for name in ("attn_norm", "ffn_norm"):
-            writer.add_tensor(f"blk.{layer}.{name}.weight", ones)
-        if shape.experts:
-            router = random.normal(0, shape.width**-0.5, (shape.experts, shape.width))
-            writer.add_tensor(f"blk.{layer}.ffn_gate_inp.weight", router.astype(np.float32))
-        for name, size in _layer_shapes(shape).items():
-            is_finer = layer % 2 == 0 and name.startswith(("attn_v", "ffn_down"))
-            add(f"blk.{layer}.{name}", matrix(random, _Q6_K if is_finer else _Q4_K, size))
-    writer.add_tensor("output_norm.weight", ones)
-    output = matrix(random, _Q6_K, (shape.n_vocab, shape.width))
-    output["d"][:RESERVED] = 0  # so that it writes only whole words
-    add("output", output)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    scratch.replace(path)
+            file.floats(f"blk.{i}.ffn_gate_inp.weight", (shape.experts, width), 0, width**-0.5)
+        for name, size in feed_forward.items():
+            if shape.experts:
+                file.matrices(i, **{f"ffn_{name}_exps": (shape.experts, *size)})
+            else:
+                file.matrices(i, **{f"ffn_{name}": size})
+    file.floats("output_norm.weight", width)
+    file.matrix("output", (shape.n_vocab, width), file.head())
+    return file

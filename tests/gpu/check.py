@@ -81,6 +81,10 @@ def stages(preset, folder):
         Stage("bench", [[*command, "bench", folder / "full.gguf"]]),
         *(Stage(f"check {name}", [[*pytest, f"test_{name}"]]) for name in CHECKS),
         Stage("check the state machine", [[*pytest, "test_state_machine"]]),
+        Stage(
+            "check the CPU kernels",
+            [[python, "-m", "pytest", "-q", "tests/kernels", "-k", "right"]],
+        ),
         Stage("race the CPU kernels", [[*timing, folder / "wide.gguf", "kernels"]]),
         Stage("build the peers", [[*build, "llama-bench", "llama-server"]], True, is_build=True),
         *(Stage(f"time {name}", [[*timing, folder / "full.gguf", name]]) for name in WORKLOADS),
