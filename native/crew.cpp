@@ -153,7 +153,7 @@ double crew::helper_waits() const {
     return sum;
 }
 
-void crew::grow_if_idle() {
+void crew::grow_if_idle(bool has_rested) {
     const double passed = seconds_since(looked_at);
     if (passed < patience) {
         return;
@@ -165,8 +165,10 @@ void crew::grow_if_idle() {
     looked_at            = clock::now();
     idle_before          = idle;
     computed_since_look  = 0;
-    // Some containers report no idle time, so now and then it just tries.
-    if (spare > 0 || seconds_since(grew_at) > 4 * max_patience) {
+    if (has_rested && cores_look_free(most)) { // whoever used the cores meanwhile has finished
+        wanted  = most;
+        grew_at = looked_at;
+    } else if (spare > 0 || seconds_since(grew_at) > 4 * max_patience) { // some containers report no idle time
         wanted  = std::min(most, threads + std::max(spare, 1));
         grew_at = looked_at;
     }
@@ -199,15 +201,15 @@ void crew::shrink_by(double lost) {
 }
 
 void crew::begin() {
+    // The helpers of a crew that has rested are asleep, and so are not counted as running.
+    const bool has_rested = seconds_since(step_ended) > lasting_seconds;
     if (wanted == threads && threads < most) {
-        grow_if_idle();
+        grow_if_idle(has_rested);
     }
     const bool grows = wanted > threads;
     if (wanted != threads) {
         resize(wanted);
     }
-    // The helpers of a crew that has rested are asleep, and so are not counted as running.
-    const bool has_rested = seconds_since(step_ended) > lasting_seconds;
     if (threads > 1 && (grows || (has_rested && !cores_look_free(threads)))) {
         try_out(grows);
         helper_waits_before = helper_waits();

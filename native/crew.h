@@ -45,7 +45,7 @@ class crew {
     double            patience; // seconds between looks for idle cores
 
     void   resize(int count);
-    void   grow_if_idle();
+    void   grow_if_idle(bool has_rested);
     void   try_out(bool grows);
     void   shrink_by(double lost);
     double helper_waits() const;
