@@ -47,7 +47,7 @@ template <class Format, class Dot> struct activations : chaining<Format, Dot> {
     static constexpr int runs = Format::width / 32;
 
     __m256i values[plan::vectors];
-    __m256i starts[plan::has_starts ? plan::chains : 0];
+    typename Dot::sum starts[plan::has_starts ? plan::chains : 0];
     __m256  sums[Format::has_minimums ? 1 : 0]; // of each 32 values
     __m256  scale;
 
@@ -104,15 +104,15 @@ template <class Format, class Dot> struct activations : chaining<Format, Dot> {
 
     LB_INLINE void fill_starts() {
         for (int c = 0; c < plan::chains; c++) {
-            __m256i sum = _mm256_setzero_si256();
+            typename Dot::sum sum = {};
             for (int i = 0; i < plan::chain; i++) {
                 sum = Dot::add_product(sum, _mm256_set1_epi8(char(Format::zero)), values[c * plan::chain + i]);
             }
             if constexpr (Format::run_lanes == 2) { // a run's first lane takes all, since a panel reads only that
                 static_assert(Dot::capacity >= 2 * plan::chain);
-                sum = _mm256_blend_epi32(_mm256_add_epi32(sum, _mm256_srli_epi64(sum, 32)), _mm256_setzero_si256(), 0xaa);
+                sum = uint32x8{sum[0] + sum[1], 0, sum[2] + sum[3], 0, sum[4] + sum[5], 0, sum[6] + sum[7], 0};
             }
-            starts[c] = Dot::negated(sum);
+            starts[c] = -sum;
         }
     }
 };
@@ -148,7 +148,7 @@ template <class Format, class Dot> struct weights : chaining<Format, Dot> {
         __m256i total = _mm256_setzero_si256();
         LB_UNROLL
         for (int c = 0; c < plan::chains; c++) {
-            __m256i products = _mm256_setzero_si256();
+            typename Dot::sum products = {};
             if constexpr (plan::has_starts) {
                 products = token.starts[c];
             }

@@ -128,7 +128,7 @@ template <class Format, class Dot> class product {
 
     void multiply(int64_t expert, int64_t first_row, int64_t end_row, int64_t first_column, int n_columns) const {
         if (n_columns <= few_columns) {
-            return with_constant<5>(n_columns, [&](auto n) { multiply_few<n <= 4 ? n : 0>(expert, first_row, end_row, first_column, n_columns); });
+            return with_constant<few_columns>(n_columns, [&](auto n) { multiply_few<n>(expert, first_row, end_row, first_column); });
         }
         for (int64_t row = first_row; row < end_row; row += panel::rows) {
             multiply_many(expert, row, int(std::min<int64_t>(panel::rows, end_row - row)), first_column, n_columns);
@@ -136,21 +136,17 @@ template <class Format, class Dot> class product {
     }
 
     // Memory sets the pace here, and a core reads fastest from several places that lie far apart.
-    // So the rows are divided into streams, which advance together. `known` is the number of columns, or 0.
-    template <int known> __attribute__((noinline)) void multiply_few(int64_t expert, int64_t first_row, int64_t end_row, int64_t first_column, int n_columns) const {
-        constexpr int most   = known ? known : few_columns;
-        const int     n      = known ? known : n_columns;
+    // So the rows are divided into streams, which advance together.
+    template <int n> __attribute__((noinline)) void multiply_few(int64_t expert, int64_t first_row, int64_t end_row, int64_t first_column) const {
         const int64_t length = divide_up(end_row - first_row, lanes);
         const size_t  apart  = length * matrices->nb[1];
         for (int64_t row = first_row; row < first_row + length; row++) {
             const int     streams = int(divide_up(end_row - row, length));
-            const token * tokens[most];
-            __m256        sums[most][lanes];
-            for (int i = 0; i < n; i++) {
-                LB_UNROLL
-                for (__m256 & sum : sums[i]) {
-                    sum = _mm256_setzero_ps();
-                }
+            const token * tokens[n];
+            __m256        sums[n][lanes];
+            LB_UNROLL
+            for (int i = 0; i < n * lanes; i++) {
+                sums[i / lanes][i % lanes] = _mm256_setzero_ps();
             }
             for (int64_t group = 0; group < n_groups; group++) {
                 const char * data = row_of<char>(matrices, row, expert) + offset_of(group);
@@ -160,6 +156,7 @@ template <class Format, class Dot> class product {
                 for (int stream = 0; stream < streams; stream++) {
                     prefetch(reinterpret_cast<uintptr_t>(data) + stream * apart + look_ahead, group_bytes);
                     const weights<Format, Dot> decoded(data + stream * apart);
+                    LB_UNROLL
                     for (int i = 0; i < n; i++) {
                         sums[i][stream] = decoded.add_product(*tokens[i], sums[i][stream]);
                     }

@@ -11,6 +11,7 @@ template <class Format, class Dot> class panel {
     using plan  = chaining<Format, Dot>;
     using row   = weights<Format, Dot>;
     using token = activations<Format, Dot>;
+    using sum   = typename Dot::sum;
     // A run's lanes are added together too, if the sum has room.
     static constexpr int summed_lanes = plan::chain * Format::run_lanes <= Dot::capacity ? Format::run_lanes : 1;
 
@@ -56,6 +57,7 @@ template <class Format, class Dot> class panel {
 
     // The same sums as a row's `add_product`, a lane at a time. The lanes before `first_lane` must add nothing.
     template <int n> __attribute__((noinline, flatten)) void add_products(const token * all, const int32_t * chosen, size_t first_lane, row_sums * sums) const {
+        first_lane = Format::blocks > 1 ? first_lane : 0;
         const token * tokens[n];
         LB_UNROLL
         for (int t = 0; t < n; t++) {
@@ -72,7 +74,7 @@ template <class Format, class Dot> class panel {
         for (size_t c = 0; c < plan::chains; c++) {
 #pragma GCC unroll 1
             for (size_t lane = first_lane; lane < lanes; lane += summed_lanes) {
-                __m256i products[n][bands];
+                sum products[n][bands];
                 multiply_chain(c, lane, tokens, products);
                 for_each<n>([&](int t, int band) {
                     if constexpr (Format::has_run_scales) {
@@ -114,32 +116,30 @@ template <class Format, class Dot> class panel {
         for_each<n>([&](int t, int band) { sums[t][band] = held[t][band]; });
     }
 
-    template <int n> LB_INLINE void multiply_chain(size_t c, size_t lane, const token * (&tokens)[n], __m256i (&sums)[n][bands]) const {
+    template <int n> LB_INLINE void multiply_chain(size_t c, size_t lane, const token * (&tokens)[n], sum (&sums)[n][bands]) const {
         const size_t    first = c * plan::chain * lanes + lane; // in 32-bit words
         const __m256i * ours  = &values[0][0][0] + first * bands;
         LB_UNROLL
         for (int step = 0; step < plan::chain * summed_lanes; step++) {
             const int     word             = step / summed_lanes * lanes + step % summed_lanes;
-            const __m256i from_rows[bands] = {ours[word * bands], ours[word * bands + 1]};
+            const __m256i from_rows[bands] = {pinned(ours[word * bands]), pinned(ours[word * bands + 1])};
             LB_UNROLL
             for (int t = 0; t < n; t++) {
                 const __m256i from_token = broadcast_lane(tokens[t]->values, first + word);
-                __m256i       start      = _mm256_setzero_si256();
+                sum           start      = {};
                 if (plan::has_starts && step == 0) {
-                    start = broadcast_lane(tokens[t]->starts, c * lanes + lane);
+                    start = sum(broadcast_lane(tokens[t]->starts, c * lanes + lane));
                 }
                 LB_UNROLL
                 for (int band = 0; band < bands; band++) {
-                    __m256i sum = Dot::add_product(step == 0 ? start : sums[t][band], from_rows[band], from_token);
-                    __asm__ volatile("" : "+v"(sum)); // or the compiler reorders the additions, and runs out of registers
-                    sums[t][band] = sum;
+                    sums[t][band] = pinned(Dot::add_product(step == 0 ? start : sums[t][band], from_rows[band], from_token));
                 }
             }
         }
     }
 
-    LB_INLINE void add_scaled(__m256i products, const token & from, size_t lane, int band, __m256 & sum) const {
-        sum = _mm256_fmadd_ps(_mm256_cvtepi32_ps(products), __m256(scale[lane][band]) * __m256(broadcast_lane(&from.scale, lane)), sum);
+    LB_INLINE void add_scaled(__m256i products, const token & from, size_t lane, int band, __m256 & to) const {
+        to = _mm256_fmadd_ps(_mm256_cvtepi32_ps(products), __m256(scale[lane][band]) * __m256(broadcast_lane(&from.scale, lane)), to);
     }
 };
 

@@ -16,6 +16,10 @@ namespace lb::kernels {
 
 constexpr int lanes = 8; // floats in a vector
 
+// Unsigned, so that their sums may wrap around.
+using uint16x16 = uint16_t __attribute__((vector_size(32)));
+using uint32x8  = uint32_t __attribute__((vector_size(32)));
+
 LB_INLINE __m128i load16(const void * bytes) { return _mm_loadu_si128(static_cast<const __m128i *>(bytes)); }
 
 LB_INLINE __m256i load32(const void * bytes) { return _mm256_loadu_si256(static_cast<const __m256i *>(bytes)); }
@@ -36,6 +40,13 @@ LB_INLINE __m256i broadcast_word(const void * bytes) { return _mm256_set1_epi32(
 
 // The same four 32-bit words in both halves.
 LB_INLINE __m256i twice(int a, int b, int c, int d) { return _mm256_setr_epi32(a, b, c, d, a, b, c, d); }
+
+// Keeps a value in a register, and its place among the other pinned values. Otherwise the compiler reorders long
+// sums until it runs out of registers, or loads a value again for each use.
+template <class Vector> LB_INLINE Vector pinned(Vector value) {
+    __asm__ volatile("" : "+v"(value));
+    return value;
+}
 
 // Lane i of the result is lane i of pick(i).
 template <class Pick> LB_INLINE __m256i diagonal(Pick pick) {

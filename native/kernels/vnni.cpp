@@ -6,6 +6,8 @@ namespace {
 
 // A lane holds one sum of 32 bits, so every format is multiplied as it is.
 template <class Format> struct dot {
+    using sum = uint32x8;
+
     static constexpr int  parts = 1, capacity = 1 << 14;
     static constexpr int  tile        = 6; // a product takes 5 cycles, and two can start in each
     static constexpr bool is_unsigned = true, limits_sums = false;
@@ -16,19 +18,17 @@ template <class Format> struct dot {
 
     static LB_INLINE __m256i run_scales(__m256i pairs) { return _mm256_srai_epi32(pairs, 16); }
 
-    static LB_INLINE __m256i add_product(__m256i sum, __m256i weights, __m256i activations) {
+    static LB_INLINE sum add_product(sum to, __m256i weights, __m256i activations) {
 #ifdef __AVXVNNI__
-        return _mm256_dpbusd_avx_epi32(sum, weights, activations);
+        return sum(_mm256_dpbusd_avx_epi32(__m256i(to), weights, activations));
 #else
-        return _mm256_dpbusd_epi32(sum, weights, activations);
+        return sum(_mm256_dpbusd_epi32(__m256i(to), weights, activations));
 #endif
     }
 
-    static LB_INLINE __m256i negated(__m256i sum) { return _mm256_sub_epi32(_mm256_setzero_si256(), sum); }
+    static LB_INLINE __m256i scaled(sum products, __m256i run_scales) { return _mm256_mullo_epi32(__m256i(products), run_scales); }
 
-    static LB_INLINE __m256i scaled(__m256i sum, __m256i run_scales) { return _mm256_mullo_epi32(sum, run_scales); }
-
-    static LB_INLINE __m256i total(__m256i sum) { return sum; }
+    static LB_INLINE __m256i total(sum products) { return __m256i(products); }
 };
 
 } // namespace
