@@ -9,7 +9,7 @@ LIB := $(CURDIR)/build/$(PRESET)/lib
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/build/tools/bin:$(PATH)
 
-.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE test-frameworks test-convert test-evaluation test-templates wheel test-wheel test-workflows index
+.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang test-vnni gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE test-frameworks test-convert test-evaluation test-templates wheel test-wheel test-workflows index
 
 demo: install
 	$(BIN)/llamabind chat $(MODEL) "Why is the sky blue?" --max-tokens 120 </dev/null
@@ -74,7 +74,7 @@ test-workflows:
 index:
 	$(PYTHON) release/make_index.py $(WHEELS) dist/index $(if $(WHEEL_URL),--url $(WHEEL_URL))
 
-test-windows test-arm test-clang: test-%: build/tiny/done
+test-windows test-arm test-clang test-vnni: test-%: build/tiny/done
 	tests/platforms/$*.sh
 
 # The oldest release of each dependency that pyproject.toml allows.

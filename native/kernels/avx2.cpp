@@ -68,11 +68,11 @@ template <class Format> struct words {
 };
 
 template <class Format>
-using dot = std::conditional_t<Format::largest <= 32, byte_pairs<Format>, std::conditional_t<Format::is_coarse, limited_byte_pairs<Format>, words<Format>>>;
+using avx2_dot = std::conditional_t<Format::largest <= 32, byte_pairs<Format>, std::conditional_t<Format::is_coarse, limited_byte_pairs<Format>, words<Format>>>;
 
 } // namespace
 
-kernel & avx2_matmul() { return only<matmul<dot>>(); }
+kernel & avx2_matmul() { return only<matmul<avx2_dot>>(); }
 
 bool multiplies(const ggml_tensor * weights) {
     bool has_whole_group = false;

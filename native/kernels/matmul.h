@@ -201,7 +201,8 @@ template <class Format, class Dot> class product {
     }
 };
 
-// `Dot` gives an instruction set's arithmetic for each format.
+// `Dot` gives an instruction set's arithmetic for each format. Its name must be unique even in an unnamed
+// namespace, or GCC merges this class with another set's.
 template <template <class> class Dot> class matmul : public kernel {
   public:
     bool accepts(const ggml_tensor * op) const override {

@@ -5,7 +5,7 @@ namespace lb::kernels {
 namespace {
 
 // A lane holds one sum of 32 bits, so every format is multiplied as it is.
-template <class Format> struct dot {
+template <class Format> struct vnni_dot {
     using sum = uint32x8;
 
     static constexpr int  parts = 1, capacity = 1 << 14;
@@ -33,6 +33,6 @@ template <class Format> struct dot {
 
 } // namespace
 
-kernel & vnni_matmul() { return only<matmul<dot>>(); }
+kernel & vnni_matmul() { return only<matmul<vnni_dot>>(); }
 
 } // namespace lb::kernels

@@ -1,0 +1,56 @@
+"""How many items the kernels make for many cores, which cannot be timed on few."""
+
+import ctypes
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+HEADER = ROOT / "native/kernels/split.h"
+pytestmark = pytest.mark.skipif(
+    sys.platform == "win32" or not shutil.which("c++") or not HEADER.exists(),
+    reason="needs the source and a compiler",
+)
+SOURCE = """
+using namespace lb::kernels;
+extern "C" int product(int rows, int columns, int matrices, int threads) {
+    return matrices * product_split(rows, columns, matrices, threads).items;
+}
+extern "C" int attention(int runs, int kv_heads, int cells, int threads) {
+    const attention_split split(runs, kv_heads, 8, cells, threads);
+    return runs * split.blocks * split.parts;
+}
+"""
+THREADS = [2, 6, 8, 12, 16, 24, 32, 64]
+
+
+@pytest.fixture(scope="module")
+def items(tmp_path_factory):
+    library = tmp_path_factory.mktemp("split") / "split.so"
+    command = ["c++", "-std=c++17", "-shared", "-fPIC", "-include", HEADER, "-o", library]
+    subprocess.run([*command, "-xc++", "-"], input=SOURCE, text=True, check=True)
+    return ctypes.CDLL(str(library))
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "matrices"),
+    [(384, 512, 1), (1024, 256, 1), (4096, 1, 1), (4096, 4, 1), (704, 1, 8), (768, 16, 128)],
+)
+def test_each_thread_has_several_items_of_a_product(items, rows, columns, matrices):
+    for threads in THREADS:
+        assert 2 * threads <= items.product(rows, columns, matrices, threads), threads
+
+
+@pytest.mark.parametrize(("runs", "kv_heads"), [(1, 8), (1, 2), (4, 8), (22, 8)])
+def test_each_thread_has_several_items_of_attention(items, runs, kv_heads):
+    for threads in THREADS:
+        assert 2 * threads <= items.attention(runs, kv_heads, 16384, threads), threads
+
+
+def test_little_work_is_not_split_up(items):
+    assert items.attention(1, 8, 256, 64) == 8
+    assert items.attention(1, 8, 16384, 1) == 1
+    assert items.product(16, 40, 1, 64) == 1
