@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <unordered_set>
 #include <vector>
 
@@ -15,6 +16,8 @@ struct head {
     uint64_t characters = 0;
     int      length     = 0;
     bool     is_all     = false;
+    uint8_t  lead       = 0;     // the text's first byte, if that begins a longer character
+    bool     is_lead    = false; // whether that byte is all of the text
 
     uint64_t first(int n) const { return characters >> 21 * (length - n); }
 };
@@ -23,6 +26,10 @@ head head_of(const llama_vocab * vocab, llama_token token, size_t index) {
     head          found{index};
     char          text[128];
     const int32_t size = llama_vocab_is_eog(vocab, token) ? 0 : llama_token_to_piece(vocab, token, text, sizeof text, 0, true);
+    if (size > 0 && uint8_t(text[0]) >= 0xC2) {
+        found.lead    = uint8_t(text[0]);
+        found.is_lead = size == 1;
+    }
     for (int32_t at = 0; at < size && found.length < max_length;) {
         const auto lead  = uint8_t(text[at]);
         const int  bytes = lead < 0x80 ? 1 : lead < 0xC2 ? 0 : lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : lead < 0xF5 ? 4 : 0;
@@ -56,6 +63,24 @@ void apply_to(llama_sampler * grammar, const std::vector<head> & heads, llama_to
     }
 }
 
+// Most of a large vocabulary is in other scripts, whose thousands of characters begin with a few dozen bytes.
+void drop_refused_leads(llama_sampler * grammar, std::vector<head> & open, llama_token_data_array & array) {
+    std::vector<head> leads;
+    std::copy_if(open.begin(), open.end(), std::back_inserter(leads),
+                 [&](const head & head) { return head.is_lead && array.data[head.index].logit > -INFINITY; });
+    apply_to(grammar, leads, array);
+    bool is_refused[256] = {};
+    for (const head & head : leads) {
+        is_refused[head.lead] = array.data[head.index].logit == -INFINITY;
+    }
+    for (const head & head : open) {
+        if (is_refused[head.lead]) {
+            array.data[head.index].logit = -INFINITY;
+        }
+    }
+    open.erase(std::remove_if(open.begin(), open.end(), [&](const head & head) { return is_refused[head.lead]; }), open.end());
+}
+
 // Within a string, say, a grammar allows nearly everything, and there is nothing to prune.
 bool allows_most(llama_sampler * grammar, const llama_token_data_array & array) {
     constexpr size_t              count = 32;
@@ -72,13 +97,13 @@ bool allows_most(llama_sampler * grammar, const llama_token_data_array & array) 
 
 namespace lb {
 
-bool matches_only_text(std::string_view gbnf) {
+pruning pruning_for(std::string_view gbnf) {
     char closer = 0; // of the literal, class or comment that we are in
     for (size_t i = 0; i < gbnf.size(); i++) {
         const char c = gbnf[i];
         if (!closer) {
             if (c == '<') {
-                return false;
+                return pruning::none;
             }
             closer = c == '"' ? '"' : c == '[' ? ']' : c == '#' ? '\n' : 0;
         } else if (c == closer || (c == '\r' && closer == '\n')) {
@@ -87,10 +112,11 @@ bool matches_only_text(std::string_view gbnf) {
             i++;
         }
     }
-    return true;
+    // Upstream refuses a lone lead byte if a negated class excludes any character that begins with it.
+    return gbnf.find("[^") == gbnf.npos ? pruning::by_bytes : pruning::by_characters;
 }
 
-void apply_shortest_first(llama_sampler * grammar, const llama_vocab * vocab, llama_token_data_array & array) {
+void apply_shortest_first(llama_sampler * grammar, pruning way, const llama_vocab * vocab, llama_token_data_array & array) {
     if (allows_most(grammar, array)) {
         return llama_sampler_apply(grammar, &array);
     }
@@ -98,6 +124,9 @@ void apply_shortest_first(llama_sampler * grammar, const llama_vocab * vocab, ll
     open.reserve(array.size);
     for (size_t i = 0; i < array.size; i++) {
         open.push_back(head_of(vocab, array.data[i].id, i));
+    }
+    if (way == pruning::by_bytes) {
+        drop_refused_leads(grammar, open, array);
     }
     for (int length = 1; length <= max_length; length++) {
         const auto        is_due = [&](const head & head) { return head.is_all && head.length == length; };

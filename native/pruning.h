@@ -8,10 +8,12 @@
 
 namespace lb {
 
-// Whether a grammar names no token by id. Only then does the text alone decide.
-bool matches_only_text(std::string_view gbnf);
+// Which beginnings of a token decide for it. None do if the grammar names a token by its id.
+enum class pruning { none, by_characters, by_bytes };
 
-// The same result as llama_sampler_apply, for such a grammar.
-void apply_shortest_first(llama_sampler * grammar, const llama_vocab * vocab, llama_token_data_array & array);
+pruning pruning_for(std::string_view gbnf);
+
+// The same result as llama_sampler_apply, for a grammar that can be pruned.
+void apply_shortest_first(llama_sampler * grammar, pruning way, const llama_vocab * vocab, llama_token_data_array & array);
 
 } // namespace lb

@@ -25,7 +25,7 @@ struct step {
     lb_logits_callback       callback;
     llama_sampler_ptr        unused   = nullptr; // a grammar as it began; upstream's reset would compile it again
     bool                     lazy     = false;
-    bool                     textual  = false;
+    lb::pruning              pruning  = lb::pruning::none;
     bool                     recurses = false;   // a trigger pattern repeats, which std::regex does by recursion
 
     void reset() {
@@ -105,8 +105,8 @@ struct lb_sampler {
             std::for_each_n(array.data, array.size, [&](auto & c) { c.logit = row[c.id]; });
             array.sorted = false;
         } else if (step.kind == LB_STEP_GRAMMAR) {
-            if (grammar && step.textual && array.size > 2 * max_shortlist) {
-                budget.run([&] { lb::apply_shortest_first(step.native.get(), vocab, array); });
+            if (grammar && step.pruning != lb::pruning::none && array.size > 2 * max_shortlist) {
+                budget.run([&] { lb::apply_shortest_first(step.native.get(), step.pruning, vocab, array); });
             } else if (grammar && array.size) {
                 budget.run([&] { llama_sampler_apply(step.native.get(), &array); });
             }
@@ -238,7 +238,7 @@ int32_t lb_sampler_add_grammar(lb_sampler * sampler, const char * gbnf, const ch
         step added = {llama_sampler_ptr(llama_sampler_clone(grammar.get())), LB_STEP_GRAMMAR, 0, {}, nullptr};
         added.unused   = std::move(grammar);
         added.lazy     = n_patterns || n_tokens;
-        added.textual  = lb::matches_only_text(gbnf);
+        added.pruning  = lb::pruning_for(gbnf);
         added.recurses = std::any_of(patterns, patterns + n_patterns, [](const char * pattern) { return std::strpbrk(pattern, "*+{"); });
         sampler->steps.push_back(std::move(added));
     }, LB_INVALID);

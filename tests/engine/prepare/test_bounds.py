@@ -104,7 +104,8 @@ def test_a_trigger_pattern_that_backtracks_is_refused(quick):
 
 
 @pytest.mark.parametrize("written", ["", "A", "é"])
-def test_pruning_by_prefix_allows_the_same_tokens(quick, written):
+@pytest.mark.parametrize("letters", ["[^b-mé<]", "[n-zü中—]"])
+def test_pruning_by_prefix_allows_the_same_tokens(quick, letters, written):
     def allowed(gbnf):
         rows = []
         steps = (
@@ -117,7 +118,7 @@ def test_pruning_by_prefix_allows_the_same_tokens(quick, written):
             sampler._chain.draw(np.zeros(quick.n_vocab, np.float32))
         return rows[0].nonzero()[0].tolist()
 
-    gbnf = 'root ::= "A" ("nt" | [^b-mé<]*) | "é" [а-я ]* | " the" [a-z]+ | "Pari" "s"?'
+    gbnf = f'root ::= "A" ("nt" | {letters}*) | "é" [а-я ]* | " the" [a-z]+ | "Pari" "s"?'
     # A rule that names a token turns pruning off. This one is unused, and names an end token.
     assert allowed(gbnf) == allowed(gbnf + "\nunused ::= <[2]>") != []
 
