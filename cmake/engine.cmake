@@ -71,6 +71,9 @@ if(MINGW)  # its older headers have only the process's form of this structure, w
   endif()
 endif()
 
+if(MSVC AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND TARGET ggml-cpu-alderlake)
+  target_compile_options(ggml-cpu-alderlake PRIVATE -mavxvnni)  # upstream only defines the macro, which suits MSVC
+endif()
 if(LLAMABIND_TUNE)
   target_compile_options(ggml-cpu PRIVATE ${LLAMABIND_TUNE})
 endif()
@@ -84,7 +87,7 @@ function(force_include header)
   cmake_parse_arguments(arg "" "TARGET" "SOURCES" ${ARGN})
   set(path "${PROJECT_SOURCE_DIR}/native/redirect/${header}")
   set_source_files_properties(${arg_SOURCES} TARGET_DIRECTORY ${arg_TARGET} PROPERTIES
-    COMPILE_OPTIONS "$<IF:$<CXX_COMPILER_ID:MSVC>,/FI,-include>${path}")
+    COMPILE_OPTIONS "$<IF:$<BOOL:${MSVC}>,/FI,-include>${path}")
 endfunction()
 force_include(allocator.h TARGET ggml-base SOURCES "${LLAMA_DIR}/ggml/src/ggml-backend.cpp")
 force_include(grammar.h TARGET llama SOURCES "${LLAMA_DIR}/src/llama-grammar.cpp")

@@ -20,8 +20,11 @@ if(LLAMABIND_PEERS)  # they look for the backends beside themselves
     RUNTIME_OUTPUT_DIRECTORY "$<1:${LLAMABIND_LIB_DIR}>")
 endif()
 if(MINGW)  # Windows has none of GCC's own libraries
+  if(CMAKE_CXX_COMPILER_TARGET)
+    set(target_option --target=${CMAKE_CXX_COMPILER_TARGET})
+  endif()
   foreach(name libstdc++-6.dll libgcc_s_seh-1.dll libwinpthread-1.dll)
-    execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -print-file-name=${name}
+    execute_process(COMMAND "${CMAKE_CXX_COMPILER}" ${target_option} -print-file-name=${name}
       OUTPUT_VARIABLE path OUTPUT_STRIP_TRAILING_WHITESPACE)
     get_filename_component(beside "${CMAKE_CXX_COMPILER}" DIRECTORY)
     foreach(candidate "${path}" "${beside}/${name}")

@@ -5,6 +5,11 @@ cd "$(dirname "$0")/.."
 source release/environment.sh
 folder=build/release-${LLAMABIND_BACKEND:-default}
 
+# MSVC cannot compile our CPU kernels. Visual Studio's Clang makes code that links with its own.
+if [ "${OS:-}" = Windows_NT ]; then
+    export CC=${CC:-clang-cl} CXX=${CXX:-clang-cl} CMAKE_GENERATOR=Ninja
+fi
+
 rm -rf "$folder/plain" "$folder/repaired"
 new_environment "$folder/env"
 "$bin/python" -m pip install --quiet wheel "auditwheel; sys_platform == 'linux'" \
