@@ -61,12 +61,18 @@ class before_repacking : public ggml::cpu::extra_buffer_type {
         if (matmul.accepts(op)) {
             return chosen().leaves_prompts && suits_tiled_kernel(op) ? nullptr : &matmul;
         }
-        return attention().accepts(op) ? &attention() : repacking->get_tensor_traits(op);
+        for (kernel * other : others) {
+            if (other->accepts(op)) {
+                return other;
+            }
+        }
+        return repacking->get_tensor_traits(op);
     }
 
   private:
     extra_buffer_type * repacking;
     kernel &            matmul = chosen().matmul();
+    kernel * const      others[2] = {&attention(), &delta_net()};
 };
 
 } // namespace

@@ -18,6 +18,7 @@ struct kernel : ggml::cpu::tensor_traits {
 kernel & avx2_matmul();
 kernel & vnni_matmul();
 kernel & attention();
+kernel & delta_net();
 
 // It is never destroyed, since threads may still compute at exit.
 template <class Kernel> kernel & only() {

@@ -47,7 +47,7 @@ class Graph:
     def compute(self, op, threads):
         self._allocate(op)
         output = np.frombuffer(ffi.buffer(op.data, lib.ggml_nbytes(op)), np.float32)
-        output[:] = 12345  # shows what was never written
+        output[:] = reference.UNWRITTEN
         graph = lib.ggml_new_graph_custom(self.ctx, 16, False)
         lib.ggml_build_forward_expand(graph, op)
         backend = lib.ggml_backend_init_by_type(lib.GGML_BACKEND_DEVICE_TYPE_CPU, ffi.NULL)
@@ -182,9 +182,29 @@ def attention(graph, random, alibi=0.0, kinds=(Type.F16, Type.F16, Type.Q8_0, Ty
     return op
 
 
+def delta_net(graph, random, gate_for_each_column=False):
+    size, (key_heads, heads) = pick(random, 8, 40, 128), pick(random, (1, 1), (2, 4), (3, 3))
+    sequences, tokens = pick(random, 1, 1, 3), pick(random, 1, 1, 2, 5, 70)
+
+    def unit_vectors():  # a view, as llama.cpp passes them
+        values = random.normal(size=(sequences, key_heads, tokens, size))
+        return graph.swapped(graph.array(values / np.linalg.norm(values, axis=3, keepdims=True)))
+
+    each = (sequences, tokens, heads)
+    gates = -random.exponential(
+        pick(random, 0.01, 1, 50), (*each, 1 + gate_for_each_column * (size - 1))
+    )
+    operands = [unit_vectors(), unit_vectors(), graph.array(random.normal(size=(*each, size)))]
+    operands += [graph.array(gates), graph.array(random.random((*each, 1)))]
+    operands.append(graph.array(random.normal(size=(sequences, heads, size, size))))
+    return lib.ggml_gated_delta_net(graph.ctx, *operands, pick(random, 1, 1, 3))
+
+
 def unknown(graph, random):
     """Ops that differ from a known one in one respect."""
-    choice = random.integers(6)
+    choice = random.integers(7)
+    if choice == 6:
+        return delta_net(graph, random, gate_for_each_column=True)
     if choice == 0:
         return attention(graph, random, alibi=8.0)
     if choice == 1:
@@ -195,7 +215,7 @@ def unknown(graph, random):
         )
         inputs = graph.array(activations(random, (2, 5, shape[-1])))
         return lib.ggml_mul_mat(graph.ctx, weights(graph, random, kind, shape), inputs)
-    op = pick(random, product, experts, attention)(graph, random)
+    op = pick(random, product, experts, attention, delta_net)(graph, random)
     if choice == 4:
         op.src[7] = graph.array(np.zeros(1))
     else:

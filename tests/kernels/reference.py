@@ -7,6 +7,7 @@ from llamabind.backend import system
 from llamabind.capi import ffi, lib
 
 Type = gguf.GGMLQuantizationType
+UNWRITTEN = 12345  # what a result holds before its op runs
 
 
 def read(tensor):
@@ -62,3 +63,19 @@ def attention(op):
     outputs = weights.reshape(*by_kv_head, weights.shape[-1]) @ values
     outputs = outputs.reshape(slices, heads, tokens, -1).swapaxes(1, 2).reshape(-1, op.ne[0])
     return outputs, 2e-4 * np.abs(outputs).max(axis=1, keepdims=True) + 1e-12
+
+
+def delta_net(op):
+    queries, keys, values, gates, betas, state = map(read, op.src[0:6])
+    repeats = (1, 1, values.shape[2] // keys.shape[2], 1)
+    queries, keys = np.tile(queries, repeats), np.tile(keys, repeats)
+    outputs, states = np.empty_like(values), [np.full_like(state, UNWRITTEN)] * op.op_params[0]
+    for token in range(values.shape[1]):
+        key, query = keys[:, token], queries[:, token]
+        state = state * np.exp(gates[:, token, :, :, None])
+        change = (values[:, token] - np.einsum("shrc,shc->shr", state, key)) * betas[:, token]
+        state = state + np.einsum("shr,shc->shrc", change, key)
+        outputs[:, token] = np.einsum("shrc,shc->shr", state, query) / len(key[0, 0]) ** 0.5
+        states = [state, *states[:-1]]
+    expected = np.concatenate([outputs, *states], axis=None).reshape(-1, op.ne[0])
+    return expected, np.array(1e-5)

@@ -35,7 +35,7 @@ def count_same(ours, theirs):
 
 
 @pytest.mark.parametrize("count", [150, pytest.param(1500, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", ["product", "experts", "attention"])
+@pytest.mark.parametrize("kind", ["product", "experts", "attention", "delta_net"])
 @pytest.mark.parametrize("kernels", OURS)
 def test_results_are_right(kernels, kind, count, tmp_path):
     ours = run_ops(kernels, kind, count, tmp_path)
@@ -44,6 +44,14 @@ def test_results_are_right(kernels, kind, count, tmp_path):
         assert (error <= ours[f"allowed {seed}"]).all(), f"seed {seed}"
     # Upstream's sums are in another order, so equal bits would mean that it did the work.
     assert count_same(ours, run_ops("upstream", kind, 40, tmp_path)) < 12
+
+
+@pytest.mark.skipif("avx512" not in OURS, reason="needs AVX-512 with VNNI")
+def test_the_tiled_kernel_gets_only_long_prompts(tmp_path):
+    ours, theirs = (run_ops(name, "product", 150, tmp_path) for name in ("avx512", "upstream"))
+    same = [ours[name] for name in theirs if np.array_equal(ours[name], theirs[name])]
+    assert sum(len(result) >= 64 for result in same) >= 3  # about one case in 25 qualifies
+    assert sum(len(result) < 64 for result in same) < 5  # few outputs can be equal by chance
 
 
 @needs_ours
@@ -78,6 +86,7 @@ def test_a_misspelt_choice_is_refused():
 def test_only_weights_that_upstream_multiplies_are_repacked(kernels, quantization):
     code = """
     import logging
+    sys.stdout.reconfigure(encoding="ascii", errors="replace")
     logging.basicConfig(stream=sys.stdout, level=logging.DEBUG)
     lb.Model(sys.argv[1], device="cpu")
     """
