@@ -17,6 +17,8 @@ from llamabind.runtime import host, native
 
 ADAPTER = "adapter_model.safetensors"  # as PEFT saves one
 CONVERTER_VERSION = 2  # raise it when the converter's output changes, to convert again
+# Beside a conversion that goes with a Q8_0 projector. Earlier ones keep F16, which their saved images name.
+_QUANTIZED_PROJECTOR = "projector-Q8_0"
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # Those that need no importance matrix.
 QUANTIZED_TYPES = (
@@ -40,7 +42,8 @@ def weight_files(repository: Folder) -> list[str]:
 
 
 def sees_images(repository: Folder) -> bool:
-    return "preprocessor_config.json" in repository.files
+    """Or hears audio. Later releases of transformers write the second file in place of the first."""
+    return not {"preprocessor_config.json", "processor_config.json"}.isdisjoint(repository.files)
 
 
 @contextmanager
@@ -81,6 +84,17 @@ def cached(repository: Folder, kind: str, progress: bool | None, projector: bool
     return path
 
 
+def projector_type(kind: str) -> str:
+    """The type of the projector for a new conversion of this type."""
+    return "F16" if kind in FLOAT_TYPES else "Q8_0"
+
+
+def cached_projector(repository: Folder, kind: str, progress: bool | None) -> Path:
+    """The projector for the model's conversion of this type."""
+    is_quantized = cached(repository, kind, progress).with_name(_QUANTIZED_PROJECTOR).exists()
+    return cached(repository, "Q8_0" if is_quantized else "F16", progress, True)
+
+
 def _tokenizer_has_changed(repository: Folder) -> bool:
     """Whether version 1 of the converter left something out of this model."""
     from llamabind.files.converter import tokenizer
@@ -102,6 +116,8 @@ def _convert_once(
             for leftover in path.parent.glob(".*.tmp"):  # of a process that was killed
                 remove(leftover)
             if not path.exists():
+                if not projector and sees_images(repository) and projector_type(kind) == "Q8_0":
+                    path.with_name(_QUANTIZED_PROJECTOR).touch()
                 from_safetensors(repository, path, kind, progress, projector)
 
 
@@ -109,7 +125,7 @@ def from_safetensors(
     repository: Folder, path: Path, kind: str, progress: bool | None, projector: bool = False
 ) -> None:
     with _writing(path):
-        if kind in FLOAT_TYPES:
+        if kind in FLOAT_TYPES or projector:
             with replacing(path) as scratch:
                 _write(repository, scratch, kind, progress, projector)
         else:

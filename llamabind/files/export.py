@@ -38,7 +38,11 @@ def convert(
         conversion.from_safetensors(found.repository, target, kind, progress)
         if conversion.sees_images(found.repository):
             conversion.from_safetensors(
-                found.repository, projector_beside(target), "F16", progress, True
+                found.repository,
+                projector_beside(target),
+                conversion.projector_type(kind),
+                progress,
+                True,
             )
     elif kind:
         headers = read_model(found.path(progress))

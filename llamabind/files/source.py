@@ -52,8 +52,11 @@ class Located:
             chosen = choosing.projector(beside, model.name, lambda name: True)
             return model.with_name(chosen) if chosen else None
         if not self.gguf:
-            seeing = conversion.sees_images(self.repository)
-            return conversion.cached(self.repository, "F16", progress, True) if seeing else None
+            if not conversion.sees_images(self.repository):
+                return None
+            return conversion.cached_projector(
+                self.repository, self.quantization or "F16", progress
+            )
         folder = self.repository.path
         chosen = choosing.projector(
             self.repository.files, self.gguf, lambda f: (folder / f).exists()

@@ -48,6 +48,19 @@ def _mend_bert() -> None:
     kind.set_vocab = by_tokenizer
 
 
+def _mend_qwen() -> None:
+    """transformers saves a fine-tune without its prediction heads, which the scripts then miss."""
+    kind = vars(importlib.import_module("conversion.qwen"))["_QwenMtpMixin"]
+    theirs = kind.index_tensors
+
+    def noting_heads(self: Any, *arguments: Any, **options: Any) -> Any:
+        tensors = theirs(self, *arguments, **options)
+        type(self).no_mtp = self.no_mtp or not self.opt_num_mtp_layers
+        return tensors
+
+    kind.index_tensors = noting_heads
+
+
 def main() -> None:
     sys.argv = sys.argv[1:]
     scripts = os.path.dirname(sys.argv[0])
@@ -59,6 +72,7 @@ def main() -> None:
     loader.get_cached_module_file = loader.get_class_in_module = _refuse
     _mend_gpt2()
     _mend_bert()
+    _mend_qwen()
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 

@@ -15,7 +15,6 @@ from llamabind.files.converter.checkpoint import Checkpoint, StoredTensor
 from llamabind.files.progress import bar_class
 
 _BLOCK = 1 << 20  # values
-_NUMPY = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 
 
 @dataclass
@@ -30,7 +29,8 @@ class _Pending:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(_NUMPY[self.kind]).itemsize
+        size, n_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.kind]]
+        return math.prod(self.shape) // size * n_bytes
 
     def tofile(self, file: BinaryIO) -> None:
         """With `nbytes`, this is all that GGUFWriter asks of an array."""
@@ -90,14 +90,18 @@ class Output:
     def write(self, path: Path, kind: str | None, progress: bool | None) -> None:
         kind = kind or self._matrices[0].kind
         for matrix in self._matrices:
-            matrix.kind = kind
+            matrix.kind = "F16" if kind == "Q8_0" and matrix.shape[-1] % 32 else kind
         tensors: list[Any] = sorted(self._exact + self._matrices, key=lambda tensor: tensor.name)
         writer = self.writer
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for tensor in tensors:
-            dtype, raw = np.dtype(_NUMPY[tensor.kind]), gguf.GGMLQuantizationType[tensor.kind]
-            writer.add_tensor_info(tensor.name, tensor.shape, dtype, tensor.nbytes, raw)
+            raw = gguf.GGMLQuantizationType[
+                tensor.kind
+            ]  # with it, the dtype only tells elements from bytes
+            writer.add_tensor_info(
+                tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, raw
+            )
         total = sum(tensor.nbytes for tensor in tensors)
         try:
             writer.write_header_to_file(path)

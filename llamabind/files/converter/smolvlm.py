@@ -32,6 +32,7 @@ def describe_projector(checkpoint: Checkpoint) -> Output:
     }
     config |= checkpoint.config["vision_config"]
     images = checkpoint.json("preprocessor_config.json")
+    images = checkpoint.json("processor_config.json").get("image_processor", images)
     output = Output(checkpoint, gguf.MODEL_ARCH.MMPROJ, config["num_hidden_layers"])
     writer = output.writer
     writer.add_type(gguf.GGUFType.MMPROJ)
