@@ -240,7 +240,14 @@ class Scheduler(Generic[J]):
             places = [job.first_logit, job.first_logit - TAIL]
             if match.common >= WORTH_WAITING:
                 places.append(match.common)  # where two prompts were seen to part
-            job.checkpoints_due = {place for place in places if place > job.reused}
+            if job.blocks:  # so that another question does not encode the images again
+                places.append(max(job.blocks.values()))
+            job.checkpoints_due = {
+                place
+                for place in places
+                if place > job.reused
+                and not any(start < place < end for start, end in job.blocks.items())
+            }
         return True
 
     def _find_lead(self, job: J, at_least: int) -> Lead | None:
