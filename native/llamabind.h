@@ -214,10 +214,11 @@ LB_API int32_t lb_embed(lb_context * context, const lb_span * spans, int32_t n_s
 
 typedef struct lb_projector_needs {
     uint64_t gpu_bytes;
+    int32_t  image_tokens;   // the most that an image is scaled to; -1 if it is not scaled so
     int32_t  tokens_at_once; // the most that an image needs in one pass; 0 if it can be split
 } lb_projector_needs;
 
-// Allocates nothing. For a file that cannot be loaded, both figures are 0.
+// Allocates nothing. For a file that cannot be loaded, all figures are 0.
 LB_API lb_projector_needs lb_projector_measure(const char * path, struct mtmd_context_params params);
 LB_API mtmd_context * lb_projector_new(const char * path, const struct llama_model * model,
                                        struct mtmd_context_params params);

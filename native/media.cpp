@@ -43,6 +43,7 @@ lb_projector_needs lb_projector_measure(const char * path, mtmd_context_params p
         for (const auto & [device, size] : usage.backend_mem_usage) {
             needs.gpu_bytes += device && ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_CPU ? size : 0;
         }
+        needs.image_tokens   = usage.backend_mem_usage.empty() ? 0 : usage.image_max_tokens;
         needs.tokens_at_once = usage.use_non_causal ? std::max(usage.image_max_tokens, 0) : 0;
     });
     return needs;

@@ -48,4 +48,10 @@ def expand(encoder: Encoder, data: bytes, audio: bool, blocks: dict[int, Block])
         positions = min(length, lib.mtmd_input_chunk_get_n_pos(chunk))
         blocks[token] = Block(length, raw, chunk, chunks)
         tokens += [token] * positions + [token - 1] * (length - positions)
+    size, limit = sum(token < 0 for token in tokens), encoder.max_image_tokens
+    if limit and not audio and size > limit:
+        raise InvalidInputError(
+            f"This model's projector cannot scale the image to max_image_tokens={limit}: it takes "
+            f"{size} tokens. Raise max_image_tokens, or leave it out."
+        )
     return tokens

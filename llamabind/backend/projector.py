@@ -20,19 +20,21 @@ class Encoder(NamedTuple):
 
     raw: Any
     fingerprint: str  # of all that decides what an image becomes
+    max_image_tokens: int | None = None  # the user's limit, which only some projectors can scale to
 
 
-def _params(placement: Placement) -> Any:
+def _params(placement: Placement, limit: int | None = None) -> Any:
     params = lib.mtmd_context_params_default()
+    params.image_max_tokens = limit or params.image_max_tokens
     params.use_gpu = bool(placement.gpus)
     params.device = next(iter(placement.gpus.values()), ffi.NULL)
     params.print_timings = params.warmup = False
     return params
 
 
-def needs(path: Path, placement: Placement) -> Any:
+def needs(path: Path, placement: Placement, limit: int | None = None) -> Any:
     """An `lb_projector_needs`."""
-    return lib.lb_projector_measure(os.fsencode(path), _params(placement))
+    return lib.lb_projector_measure(os.fsencode(path), _params(placement, limit))
 
 
 class Projector:
@@ -50,17 +52,19 @@ class Projector:
         self._tokens_at_once = 0
         self.loaded: dict[tuple[int, int | None], Encoder] = {}
 
-    def open(self, threads: int, n_ubatch: int) -> Encoder:
+    def open(self, threads: int, n_ubatch: int, max_image_tokens: int | None) -> Encoder:
         """The encoder for a context of these sizes. Callers keep the model alive."""
         with self._lock:
             header = self._header = self._header or self._read()
             if self._placement.gpus:  # where the threads do little, and a copy costs much
                 threads = next((first for first, _ in self.loaded), threads)
             # A model that reads an image in one pass gets it scaled down to fit one.
-            limit = n_ubatch if self._tokens_at_once > n_ubatch else None
+            limit = max_image_tokens
+            if self._tokens_at_once and (limit or self._tokens_at_once) > n_ubatch:
+                limit = n_ubatch
             if (threads, limit) not in self.loaded:
                 self.loaded[threads, limit] = self._load(header, threads, limit)
-            return self.loaded[threads, limit]
+            return self.loaded[threads, limit]._replace(max_image_tokens=max_image_tokens)
 
     def _read(self) -> Header:
         if (path := self._find()) is None:
@@ -74,11 +78,14 @@ class Projector:
         return header
 
     def _load(self, header: Header, threads: int, limit: int | None) -> Encoder:
-        params, name = _params(self._placement), fingerprint([header])
+        params, name = _params(self._placement, limit), fingerprint([header])
         params.n_threads = threads
         if limit:
-            params.image_max_tokens = limit
             name += f" in {limit} tokens"
+            # mtmd enlarges small images, rounding up, and refuses a limit that is below their size.
+            if not needs(header.path, self._placement, max(1, limit * 3 // 4)).image_tokens:
+                params.image_min_tokens = max(1, limit // 2)
+                name += f", at least {params.image_min_tokens}"
         raw = lib.lb_projector_new(os.fsencode(header.path), self._model, params)
         if not raw:
             doing, reason = f"load the projector {header.path}", native.reason()

@@ -22,7 +22,11 @@ from llamabind.cli.shared import engine_options, given, projector_option, sampli
 from llamabind.files.progress import bar_class
 
 _AHEAD = 256  # lines in the engine, or waiting for an earlier one, at a time
-_SHAPING = ("chat_template", "kv_type")  # the engine's flags that change an answer
+_SHAPING = (
+    "chat_template",
+    "kv_type",
+    "max_image_tokens",
+)  # the engine's flags that change an answer
 # A column of one of these names is carried as "input_NAME".
 _OURS = {"line", "input", "run", "error", "text", "reasoning", "tool_calls", "logprobs", "usage"}
 _OURS |= {"finish_reason", "seed", "stop", "parsed", "choice_probs", "timings", "not_applied"}

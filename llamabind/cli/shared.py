@@ -84,6 +84,7 @@ engine_options = _combine(
     placement_options,
     click.option("--speculate", help="ngram, mtp, or a smaller model to draft with."),
     click.option("--max-parallel", type=int, help="Requests that run at once."),
+    click.option("--max-image-tokens", type=int, help="Scale each image down to this many tokens."),
     click.option(
         "--cache-ram",
         type=click.IntRange(0),

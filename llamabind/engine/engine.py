@@ -46,6 +46,7 @@ from llamabind.runtime.lifetime import Lifetime
 from llamabind.tokens import distinct_cells
 
 MAX_TEMPLATE_BYTES = 1 << 20
+MAX_IMAGE_TOKENS = 65536
 _HITS = ("pool_hits", "ram_hits", "disk_hits")
 
 
@@ -73,6 +74,7 @@ class Engine(Frontend):
         cache_dir: A folder in which prefixes outlast the process. Processes may share it.
         cache_disk: Bytes that the prefixes in that folder may take. The default is 16 GiB.
         defaults: Keywords of `chat`, for every request that does not set or contradict them.
+        max_image_tokens: Scale each image down to this many tokens. The default is the projector's own.
     """
 
     @explained(LoadOptions)
@@ -95,6 +97,7 @@ class Engine(Frontend):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_disk: int | None = None,
         defaults: ChatOptions | Mapping[str, Any] | None = None,
+        max_image_tokens: int | None = None,
         **load: Unpack[LoadOptions],
     ) -> None:
         settings = Settings(
@@ -105,6 +108,10 @@ class Engine(Frontend):
         _check_batch(settings, max_parallel)
         if max_queue is not None:
             max_queue = checks.integer("max_queue", max_queue)
+        if max_image_tokens is not None:
+            max_image_tokens = checks.integer(
+                "max_image_tokens", max_image_tokens, 1, MAX_IMAGE_TOKENS
+            )
         if speculate is not None:
             checks.path("speculate", speculate)
         if chat_template is not None:
@@ -115,7 +122,15 @@ class Engine(Frontend):
             load.setdefault("mtp", True)
         draft = speculation.find_draft(speculate, check_progress(load.get("progress")))
         setup = _Setup(
-            settings, max_parallel, max_queue, chat_template, speculate, draft, tiers, shared
+            settings,
+            max_parallel,
+            max_queue,
+            chat_template,
+            speculate,
+            draft,
+            tiers,
+            shared,
+            max_image_tokens,
         )
 
         demand = Demand(setup.settings_for, draft, heads=speculate == "mtp")
@@ -141,6 +156,7 @@ class _Setup(NamedTuple):
     draft: list[Header]
     tiers: TierLimits
     defaults: Defaults
+    max_image_tokens: int | None
 
     def sequences(self, traits: Traits) -> sizes.Sequences:
         return sizes.divide_sequences(traits, self.max_parallel, self.settings.n_batch)
@@ -179,7 +195,7 @@ class LocalDispatcher(Dispatcher):
         super().__init__(life, facts, setup.max_queue, setup.defaults)
 
         self._settings, self._vocab = settings, weights.vocab
-        self.preparer = Preparer(runner, setup.chat_template)
+        self.preparer = Preparer(runner, setup.chat_template, setup.max_image_tokens)
         steps = sizes.step_sizes(runner, settings)
         ram, self._disk = setup.tiers.open(weights, settings)
         self.worker = Worker(

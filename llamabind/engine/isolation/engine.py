@@ -51,6 +51,7 @@ class EngineOptions(LoadOptions, total=False):
     cache_dir: str | os.PathLike[str] | None
     cache_disk: int | None
     defaults: ChatOptions | Mapping[str, Any] | None
+    max_image_tokens: int | None
 
 
 @also_takes(Engine)

@@ -34,12 +34,16 @@ _CHARACTERS_PER_CELL = 1000
 class Preparer:
     """Makes a task of each request, on several threads at once. They keep the model alive."""
 
-    def __init__(self, runner: Runner, chat_template: str | None) -> None:
+    def __init__(
+        self, runner: Runner, chat_template: str | None, max_image_tokens: int | None
+    ) -> None:
         """It reads only the runner's sizes."""
         weights = self._weights = runner.weights
         self._vocab, self._max_length = weights.vocab, runner.max_length
         self._threads = runner.threads
-        open_encoder = functools.partial(weights.projector.open, runner.threads, runner.n_ubatch)
+        open_encoder = functools.partial(
+            weights.projector.open, runner.threads, runner.n_ubatch, max_image_tokens
+        )
         self._chat = Chat(weights, chat_template, open_encoder)
         self._defaults = sampling.defaults(weights)
         self._known = KnownScores()  # only the worker uses it

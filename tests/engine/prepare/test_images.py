@@ -3,12 +3,14 @@ import io
 import struct
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
 import llamabind as lb
 from llamabind.engine.prepare import prompt
+from llamabind.files.source import locate
 from llamabind.tokens import position
 from tests.support import (
     PLAIN_TEMPLATE,
@@ -98,6 +100,30 @@ def test_the_projector_is_found_by_name_and_loads_on_first_use():
         assert (
             sum(token < 0 for token in llm.chat_tokens(asking(image(square((0, 0, 0)))))) == 17 * 64
         )
+
+
+def test_a_projector_that_cannot_scale_says_so(seeing):
+    messages = asking(image(square((0, 0, 0))))
+    with lb.Engine(seeing.model, n_ctx=256, max_image_tokens=128) as llm:
+        assert llm.chat_tokens(messages)
+    with (
+        lb.Engine(seeing.model, n_ctx=256, max_image_tokens=127) as llm,
+        pytest.raises(lb.InvalidInputError, match=r"cannot scale .*=127: it takes 128 tokens"),
+    ):
+        llm.chat(messages).result()
+
+
+def test_only_a_new_quantized_conversion_gets_a_quantized_projector():
+    skip_unless_served(SMOLVLM)
+    found = locate(f"{SMOLVLM}:Q8_0")
+    kinds = {tensor.tensor_type.name for tensor in gguf.GGUFReader(found.projector(False)).tensors}
+    assert kinds == {"F32", "Q8_0"}
+    marker = found.path(False).with_name("projector-Q8_0")
+    marker.unlink()  # as an earlier release left it
+    try:
+        assert found.projector(False) == locate(SMOLVLM).projector(False)
+    finally:
+        marker.touch()
 
 
 def test_bad_images(seeing):
