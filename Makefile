@@ -9,7 +9,7 @@ LIB := $(CURDIR)/build/$(PRESET)/lib
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/build/tools/bin:$(PATH)
 
-.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang test-vnni gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE test-frameworks test-convert test-evaluation test-templates wheel test-wheel test-workflows index
+.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang test-vnni gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE test-frameworks test-convert test-evaluation test-multimodal test-templates wheel test-wheel test-workflows index
 
 demo: install
 	$(BIN)/llamabind chat $(MODEL) "Why is the sky blue?" --max-tokens 120 </dev/null
@@ -135,11 +135,12 @@ test-frameworks: install
 
 test-convert: TESTS = tests/files/test_upstream.py
 test-evaluation: TESTS = tests/test_evaluation.py
-test-convert test-evaluation: install
+test-multimodal: TESTS = tests/multimodal
+test-convert test-evaluation test-multimodal: install
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/convert
 	LLAMABIND_LIB_DIR=$(LIB) $(BIN)/uv pip install --quiet --python build/convert --editable '.[convert,server]' \
-		pytest pytest-timeout hypothesis psutil httpx peft 'lm-eval[api]' sentence-transformers
+		pytest pytest-timeout hypothesis psutil httpx torchvision peft 'lm-eval[api]' sentence-transformers
 	build/convert/bin/python -m pytest -m slow $(TESTS)
 
 build/reference/bin/python:
