@@ -10,7 +10,7 @@ template <class Format> struct byte_pairs {
 
     static constexpr int  parts       = 1;                                    // vectors that one of bytes becomes
     static constexpr int  capacity    = 32767 / (2 * Format::largest * 127);  // vectors whose products fit one sum
-    static constexpr int  tile        = 4;                                    // tokens whose sums for a panel fit the registers
+    static constexpr int  tile        = Format::has_run_scales ? 6 : 4;       // tokens that a panel multiplies at once, as timed
     static constexpr bool is_unsigned = true;                                 // whether `weights` leaves the format's zero in
     static constexpr bool limits_sums = false;                                // whether it has `excess`
 

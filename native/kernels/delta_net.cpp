@@ -83,15 +83,18 @@ class recurrence {
     }
 
     // Returns the new rows' products with the query, and then with the next key.
-    LB_INLINE __m256 update(const float * from, float * to, float decay, __m128 changes, const float * key, const float * query, const float * next_key) const {
+    __attribute__((noinline)) __m256 update(const float * from, float * to, float decay, __m128 changes, const float * key, const float * query, const float * next_key) const {
         const int64_t width       = size;
+        const __m256  decays      = _mm256_set1_ps(decay);
+        const __m256  spread[]    = {_mm256_set1_ps(changes[0]), _mm256_set1_ps(changes[1]), _mm256_set1_ps(changes[2]), _mm256_set1_ps(changes[3])};
         __m256        sums[lanes] = {};
         for (int64_t i = 0; i < width; i += lanes) {
+            const __m256 of_query = load_floats(query + i), of_next = load_floats(next_key + i);
             LB_UNROLL
             for (int row = 0; row < together; row++) {
-                const __m256 updated = _mm256_fmadd_ps(_mm256_set1_ps(changes[row]), load_floats(key + i), load_floats(from + row * width + i) * decay);
-                sums[row]            = _mm256_fmadd_ps(updated, load_floats(query + i), sums[row]);
-                sums[together + row] = _mm256_fmadd_ps(updated, load_floats(next_key + i), sums[together + row]);
+                const __m256 updated = _mm256_fmadd_ps(load_floats(from + row * width + i), decays, spread[row] * load_floats(key + i));
+                sums[row]            = _mm256_fmadd_ps(updated, of_query, sums[row]);
+                sums[together + row] = _mm256_fmadd_ps(updated, of_next, sums[together + row]);
                 _mm256_storeu_ps(to + row * width + i, updated);
             }
         }

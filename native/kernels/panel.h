@@ -63,9 +63,6 @@ template <class Format, class Dot> class panel {
         for (int t = 0; t < n; t++) {
             tokens[t] = all + chosen[t];
         }
-        if constexpr (Format::has_minimums) {
-            add_minimums(tokens, sums);
-        }
         volatile __m256i totals[n][bands]; // volatile leaves the registers to the inner loop
         if constexpr (Format::has_run_scales) {
             for_each<n>([&](int t, int band) { totals[t][band] = _mm256_setzero_si256(); });
@@ -76,17 +73,29 @@ template <class Format, class Dot> class panel {
             for (size_t lane = first_lane; lane < lanes; lane += summed_lanes) {
                 sum products[n][bands];
                 multiply_chain(c, lane, tokens, products);
+                const transposed & scales       = Format::has_run_scales ? run_scales[plan::set_of(c)] : scale;
+                const __m256i      own[bands] = {pinned(scales[lane][0]), pinned(scales[lane][1])};
                 for_each<n>([&](int t, int band) {
                     if constexpr (Format::has_run_scales) {
-                        totals[t][band] = _mm256_add_epi32(totals[t][band], Dot::scaled(products[t][band], run_scales[plan::set_of(c)][lane][band]));
+                        totals[t][band] = _mm256_add_epi32(totals[t][band], Dot::scaled(products[t][band], own[band]));
                     } else {
-                        add_scaled(Dot::total(products[t][band]), *tokens[t], lane, band, sums[t][band]);
+                        add_scaled(Dot::total(products[t][band]), own[band], *tokens[t], lane, sums[t][band]);
                     }
                 });
             }
         }
-        if constexpr (Format::has_run_scales) {
-            for_each<n>([&](int t, int band) { add_scaled(totals[t][band], *tokens[t], 0, band, sums[t][band]); });
+        if constexpr (Format::has_run_scales || Format::has_minimums) {
+            __m256 held[n][bands];
+            for_each<n>([&](int t, int band) {
+                held[t][band] = sums[t][band];
+                if constexpr (Format::has_run_scales) {
+                    add_scaled(totals[t][band], scale[0][band], *tokens[t], 0, held[t][band]);
+                }
+            });
+            if constexpr (Format::has_minimums) {
+                add_minimums(tokens, held);
+            }
+            for_each<n>([&](int t, int band) { sums[t][band] = held[t][band]; });
         }
     }
 
@@ -104,16 +113,14 @@ template <class Format, class Dot> class panel {
         }
     }
 
-    template <int n> LB_INLINE void add_minimums(const token * (&tokens)[n], row_sums * sums) const {
-        __m256 held[n][bands];
-        for_each<n>([&](int t, int band) { held[t][band] = sums[t][band]; });
-#pragma GCC unroll 1
+    template <int n> LB_INLINE void add_minimums(const token * (&tokens)[n], __m256 (&sums)[n][bands]) const {
+        LB_UNROLL
         for (size_t lane = 0; lane < lanes; lane++) {
+            const __m256 from_rows[bands] = {pinned(__m256(minimums[lane][0])), pinned(__m256(minimums[lane][1]))};
             for_each<n>([&](int t, int band) {
-                held[t][band] = _mm256_fmadd_ps(__m256(minimums[lane][band]), __m256(broadcast_lane(tokens[t]->sums, lane)), held[t][band]);
+                sums[t][band] = pinned(_mm256_fmadd_ps(from_rows[band], __m256(broadcast_lane(tokens[t]->sums, lane)), sums[t][band]));
             });
         }
-        for_each<n>([&](int t, int band) { sums[t][band] = held[t][band]; });
     }
 
     template <int n> LB_INLINE void multiply_chain(size_t c, size_t lane, const token * (&tokens)[n], sum (&sums)[n][bands]) const {
@@ -138,8 +145,8 @@ template <class Format, class Dot> class panel {
         }
     }
 
-    LB_INLINE void add_scaled(__m256i products, const token & from, size_t lane, int band, __m256 & to) const {
-        to = _mm256_fmadd_ps(_mm256_cvtepi32_ps(products), __m256(scale[lane][band]) * __m256(broadcast_lane(&from.scale, lane)), to);
+    static LB_INLINE void add_scaled(__m256i products, __m256i rows_scales, const token & from, size_t lane, __m256 & to) {
+        to = _mm256_fmadd_ps(_mm256_cvtepi32_ps(products), __m256(rows_scales) * __m256(broadcast_lane(&from.scale, lane)), to);
     }
 };
 
