@@ -15,7 +15,7 @@ template <class Format, class Dot> class product {
     using token = activations<Format, Dot>;
     using panel = kernels::panel<Format, Dot>;
     static constexpr size_t group_bytes = Format::blocks * sizeof(typename Format::block);
-    static constexpr int    look_ahead  = 512; // bytes
+    static constexpr int    look_ahead  = 320; // bytes
     static_assert(panel::rows == product_split::panel_rows);
 
   public:
@@ -138,7 +138,8 @@ template <class Format, class Dot> class product {
     // Memory sets the pace here, and a core reads fastest from several places that lie far apart.
     // So the rows are divided into streams, which advance together.
     template <int n> __attribute__((noinline)) void multiply_few(int64_t expert, int64_t first_row, int64_t end_row, int64_t first_column) const {
-        const int64_t length = divide_up(end_row - first_row, lanes);
+        // An odd length keeps the streams out of each other's sets in the CPU's cache.
+        const int64_t length = divide_up(end_row - first_row, lanes) | 1;
         const size_t  apart  = length * matrices->nb[1];
         for (int64_t row = first_row; row < first_row + length; row++) {
             const int     streams = int(divide_up(end_row - row, length));
