@@ -1,6 +1,7 @@
 """Real-sized models on the CPU: python -m benchmarks.cpu [WORKLOAD...]
 
-With QUICK=1 it leaves out the longest workloads and sizes. PEERS and ROUNDS are as for benchmarks.engine.
+With QUICK=1 it leaves out the longest workloads and sizes. PEERS and ROUNDS are as for benchmarks.engine,
+and TYPES lists the quantizations whose perplexity is compared.
 """
 
 import itertools
@@ -22,6 +23,7 @@ from benchmarks import texts
 from benchmarks.contenders import Answers, Contender, Library, llama_server
 from benchmarks.engine import Field, Requests, entered, exactly, race, request, write
 from benchmarks.harness import BUILD, MAIN, THREADS, compare, dasllama, gguf, llama_bench
+from llamabind.backend import system
 
 QUICK = bool(os.environ.get("QUICK"))
 UPSTREAM = "upstream's kernels"
@@ -91,7 +93,7 @@ def experts() -> None:
 
 
 def deep() -> None:
-    model, depth = gguf("llama8b"), 2048 if QUICK else 8192
+    model, depth = gguf("llama8b"), 2048 if QUICK else 6144
     contenders = field(model, depth + 256)
     contenders["llamabind, q8_0"] = partial(contenders["llamabind"], kv_type="q8_0")
 
@@ -108,6 +110,10 @@ def deep() -> None:
         compare(f"A prompt of {depth} tokens, the slice", runs, once=True)
         runs = {name: partial(run, contender, 24) for name, contender in running.items()}
         compare(f"One stream, 24 tokens, {depth} deep", runs)
+        bench = partial(
+            llama_bench, model, generate=24, depth=depth
+        )  # it reads the prompt each time
+        compare("The same", {"llamabind": runs["llamabind"], "llama-bench": bench}, once=True)
 
 
 def streams(count: int = 4, tokens: int = 24) -> None:
@@ -159,18 +165,23 @@ def footprint() -> None:
 
 def perplexity() -> None:
     """Any change in the order of sums moves each token's score a little, so the text must be long."""
+    for kind in os.environ.get("TYPES", "Q4_K_M").split():
+        perplexity_of(gguf(MAIN.replace("Q4_K_M", kind)))
+
+
+def perplexity_of(model: Path) -> None:
     code = (
         "import sys, llamabind as lb; llm = lb.Engine(sys.argv[1], n_ctx=1024)\n"
         "print(*(score for text in sys.argv[2:] for score in llm.score(text)))"
     )
     manual = (BUILD.parent / "vendor" / "llama.cpp" / "docs" / "build.md").read_text("utf-8")
-    parts, scores = [manual[at : at + 1500] for at in range(0, 15000, 1500)], {}
-    for kernels in ("avx2", "upstream"):
-        command = [sys.executable, "-c", code, gguf(MAIN), *parts]
+    parts, scores = [manual[at : at + 1500] for at in range(0, 4500 if QUICK else 15000, 1500)], {}
+    for kernels in (system.kernels(), "upstream"):
+        command = [sys.executable, "-c", code, model, *parts]
         output = subprocess.check_output(command, env=os.environ | {"LLAMABIND_KERNELS": kernels})
         scores[kernels] = np.array(output.split(), float)
-    changes = scores["upstream"] - scores["avx2"]
-    print(f"\nPerplexity on {len(changes)} tokens")
+    changes = scores["upstream"] - scores[system.kernels()]
+    print(f"\nPerplexity on {len(changes)} tokens, {model.stem}")
     for kernels, values in scores.items():
         print(f"  {kernels:<10} {math.exp(-values.mean()):.4f}")
     error = changes.std() / math.sqrt(len(changes))

@@ -69,9 +69,20 @@ def compare(
     return medians
 
 
-def llama_bench(path: Path, *, prompt: int = 0, generate: int = 0) -> float:
+def llama_bench(path: Path, *, prompt: int = 0, generate: int = 0, depth: int = 0) -> float:
     """Seconds for one run after llama-bench's own warm-up; for a small step, the median of five."""
-    sizes = ["-p", prompt, "-n", generate, "-t", THREADS, "-r", 5 if 0 < prompt < 64 else 1]
+    sizes = [
+        "-p",
+        prompt,
+        "-n",
+        generate,
+        "-d",
+        depth,
+        "-t",
+        THREADS,
+        "-r",
+        5 if 0 < prompt < 64 else 1,
+    ]
     command = [PEERS / "llama-bench", "-m", path, *map(str, sizes), "-o", "json"]
     [result] = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     return float(statistics.median(result["samples_ns"])) / 1e9

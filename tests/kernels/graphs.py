@@ -200,6 +200,14 @@ def delta_net(graph, random, gate_for_each_column=False):
     return lib.ggml_gated_delta_net(graph.ctx, *operands, pick(random, 1, 1, 3))
 
 
+def tanh(graph, random):
+    values = random.normal(
+        0, pick(random, 0.01, 1, 100), (pick(random, 1, 3), random.integers(20, 900))
+    )
+    values[0, :2] = -np.inf, np.inf
+    return lib.ggml_tanh(graph.ctx, graph.array(values))
+
+
 def unknown(graph, random):
     """Ops that differ from a known one in one respect."""
     choice = random.integers(7)

@@ -79,3 +79,7 @@ def delta_net(op):
         states = [state, *states[:-1]]
     expected = np.concatenate([outputs, *states], axis=None).reshape(-1, op.ne[0])
     return expected, np.array(1e-5)
+
+
+def tanh(op):
+    return np.tanh(read(op.src[0])[0, 0]), np.array(3e-7)

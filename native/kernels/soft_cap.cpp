@@ -1,0 +1,43 @@
+// TANH, with which Gemma caps its logits. Upstream gives their one long row to one thread, a value at a time.
+#include <cstring>
+
+#include "attention_math.h"
+#include "kernels.h"
+
+namespace lb::kernels {
+namespace {
+
+struct tanh_kernel : kernel {
+    bool accepts(const ggml_tensor * op) const override {
+        return op->op == GGML_OP_UNARY && ggml_get_unary_op(op) == GGML_UNARY_OP_TANH && has_only(op, 1, {0}) && op->type == GGML_TYPE_F32 &&
+               op->src[0]->type == GGML_TYPE_F32 && ggml_is_contiguous(op) && ggml_is_contiguous(op->src[0]);
+    }
+
+    bool work_size(int /* threads */, const ggml_tensor *, size_t & size) override {
+        size = 0;
+        return true;
+    }
+
+    bool compute_forward(ggml_compute_params * thread, ggml_tensor * op) override {
+        const float * from  = row_of<float>(op->src[0], 0);
+        float *       to    = row_of<float>(op, 0);
+        const int64_t total = ggml_nelements(op), share = lanes * divide_up(total, lanes * thread->nth);
+        const int64_t end   = std::min(total, share * (thread->ith + 1));
+        for (int64_t i = share * thread->ith; i < end; i += lanes) {
+            const __m256i within = _mm256_cmpgt_epi32(_mm256_set1_epi32(int(std::min<int64_t>(lanes, end - i))), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+            const __m256  result = soft_cap(_mm256_maskload_ps(from + i, within), 1);
+            if (end - i >= lanes) {
+                _mm256_storeu_ps(to + i, result);
+            } else {
+                std::memcpy(to + i, &result, (end - i) * sizeof(float));
+            }
+        }
+        return true;
+    }
+};
+
+} // namespace
+
+kernel & hyperbolic_tangent() { return only<tanh_kernel>(); }
+
+} // namespace lb::kernels
