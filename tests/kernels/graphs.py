@@ -118,6 +118,13 @@ def product(graph, random):
     return lib.ggml_mul_mat(graph.ctx, weights(graph, random, kind, (rows, width)), inputs)
 
 
+def ordinary_product(graph, random):
+    """Its activations must be rounded."""
+    kind, _, width = matrix_shape(random)
+    inputs = graph.array(random.standard_t(5, (pick(random, 4, 20), width)))
+    return lib.ggml_mul_mat(graph.ctx, weights(graph, random, kind, (100, width)), inputs)
+
+
 def experts(graph, random):
     kind, rows, width = matrix_shape(random)
     n_experts, tokens = pick(random, 1, 4, 9), pick(random, 1, 2, 7, 40, 130)

@@ -34,6 +34,12 @@ def product(op):
     return multiply(op.src[0].type, read(op.src[0])[0, 0], inputs.reshape(-1, inputs.shape[-1]))
 
 
+def ordinary_product(op):
+    """In place of an error: the multiple of upstream's that is allowed."""
+    is_limited = op.src[0].type in (Type.IQ4_NL, Type.IQ4_XS) and system.kernels() == "avx2"
+    return product(op)[0], np.array(3 if is_limited else 1.02)
+
+
 def experts(op):
     matrices, ids = read(op.src[0])[0], read(op.src[2])[0, 0]
     inputs = np.broadcast_to(read(op.src[1])[0], (*ids.shape, matrices.shape[-1]))

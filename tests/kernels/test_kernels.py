@@ -46,6 +46,16 @@ def test_results_are_right(kernels, kind, count, tmp_path):
     assert count_same(ours, run_ops("upstream", kind, 40, tmp_path)) < 12
 
 
+@pytest.mark.parametrize("kernels", OURS)
+def test_activations_are_rounded_as_well_as_upstream_does(kernels, tmp_path):
+    ours, theirs = (run_ops(k, "ordinary_product", 60, tmp_path) for k in (kernels, "upstream"))
+    for seed in range(60):
+        expected, name = ours[f"expected {seed}"], f"result {seed}"
+        our_error, their_error = (np.linalg.norm(side[name] - expected) for side in (ours, theirs))
+        assert not our_error > ours[f"allowed {seed}"] * their_error, f"seed {seed}"
+        assert np.isfinite(our_error)
+
+
 @pytest.mark.skipif("avx512" not in OURS, reason="needs AVX-512 with VNNI")
 def test_the_tiled_kernel_gets_only_long_prompts(tmp_path):
     ours, theirs = (run_ops(name, "product", 150, tmp_path) for name in ("avx512", "upstream"))
