@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from llamabind import checks
 from llamabind.engine.reply import Reply
 from llamabind.engine.request import messages as message_checks
-from llamabind.engine.request import types
 from llamabind.engine.request.defaults import Defaults, Keywords
 from llamabind.engine.request.options import ChatOptions, GenerateOptions, Options
 from llamabind.engine.request.options import check as check_options
@@ -22,6 +21,7 @@ from llamabind.engine.request.request import Request
 from llamabind.engine.results import Stats
 from llamabind.errors import ClosedError, InvalidInputError, OverloadedError
 from llamabind.runtime.lifetime import Lifetime
+from llamabind.schema import python_types
 
 
 class Facts(NamedTuple):
@@ -57,12 +57,12 @@ class Dispatcher(abc.ABC):
             self.check_prompt(prompt),
             checked,
             checks.flag("parse_special", parse_special),
-            parse=types.parser(options.get("schema")),
+            parse=python_types.parser(options.get("schema")),
         )
 
     def chat_request(self, messages: object, options: Mapping[str, Any]) -> Request:
         options, checked = self._check(options, ChatOptions)
-        parse = types.parser(options.get("schema"))
+        parse = python_types.parser(options.get("schema"))
         return Request("chat", message_checks.check(messages), checked, parse=parse)
 
     def score_requests(self, texts: Iterable[Any], prefix: Any, adapter: object) -> list[Request]:

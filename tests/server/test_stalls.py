@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import llamabind as lb
-from llamabind.engine.request import types
 from llamabind.protocols import openai_options, responses_input
 from llamabind.protocols.problems import Problem
+from llamabind.schema import python_types
 from llamabind.server import (
     anthropic_input,
     bodies,
@@ -83,8 +83,10 @@ def test_many_slow_requests_hold_up_no_plain_one(http, owner, name, route, body)
 
 
 def test_options_are_checked_once_and_too_many_prompts_never(http, monkeypatch):
-    checked, check = [], types.json_schema
-    monkeypatch.setattr(types, "json_schema", lambda value: checked.append(1) or check(value))
+    checked, check = [], python_types.json_schema
+    monkeypatch.setattr(
+        python_types, "json_schema", lambda value: checked.append(1) or check(value)
+    )
     response = http.post("/v1/completions", json=PLAIN | SCHEMA | {"prompt": [[1]] * 65})
     assert (response.status_code, "64 answers" in response.text, checked) == (400, True, [])
     http.post("/v1/completions", json=PLAIN | SCHEMA | {"prompt": [[1], [2]], "n": 32})

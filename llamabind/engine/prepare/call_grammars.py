@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from llamabind.engine.prepare.numbers import MAX_DIGITS, MAX_EXPONENT_DIGITS
+from llamabind.schema.number_bounds import MAX_DIGITS, MAX_EXPONENT_DIGITS
 
 Rules = dict[str, str]
 MAX_TRACKED = 5  # members of one object whose order is free; the rules double with each

@@ -11,16 +11,15 @@ import llguidance as llg
 import llguidance.numpy
 
 from llamabind.backend.weights import Weights
-from llamabind.engine.prepare import relaxing
-from llamabind.engine.prepare.numbers import DigitMasks, NumberWatch
-from llamabind.engine.request import schema_limits
-from llamabind.engine.request.schemas import Schema, walk
 from llamabind.errors import InvalidInputError
+from llamabind.schema import limits, lowering
+from llamabind.schema.number_bounds import DigitMasks, NumberWatch
+from llamabind.schema.traversal import Schema, walk
 
 CACHED = 64
 _RETRY_SECONDS = 0.5  # of CPU time, past which no looser version of a schema is tried
 _SEARCH_SECONDS = 0.3  # of CPU time, to find which keyword a schema fails at
-_MAX_ITEMS = 5 * schema_limits.MAX_PROPERTIES  # the parser holds four for each optional property
+_MAX_ITEMS = 5 * limits.MAX_PROPERTIES  # the parser holds four for each optional property
 # One fixed layout: nothing is spent on white space, and the text between values is forced.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _STRICT: Any = {"lenient": False, "coerce_one_of": False}
@@ -103,7 +102,7 @@ class Compiler:
                 raise _unenforceable("The regex", problem)
             return matcher
         deadline = time.thread_time() + _RETRY_SECONDS
-        for schema in relaxing.attempts(json.loads(schema_text)):
+        for schema in lowering.attempts(json.loads(schema_text)):
             matcher, problem = self._try(_json_grammar(schema))
             if not problem:
                 return matcher
@@ -172,7 +171,7 @@ def _culprit(schema: Schema) -> str:
             if '"$ref"' in text or keyword in ("$defs", "definitions"):
                 continue
             tried[keyword] = node[keyword]
-            if not schema_limits.allow(tried):  # an unused definition has not been checked
+            if not limits.allow(tried):  # an unused definition has not been checked
                 continue
             if llg.LLMatcher.validate_grammar_with_warnings(_json_grammar(tried))[1]:
                 return f"The keyword {keyword!r} at {path}"

@@ -3,9 +3,9 @@
 import copy
 from typing import Any
 
-from llamabind.engine.request.schema_limits import References, reachable
-from llamabind.engine.request.schemas import Schema
 from llamabind.engine.tasks.bare_values import ALL_TYPES, OtherTypes, type_of
+from llamabind.schema.limits import References, reachable
+from llamabind.schema.traversal import Schema
 
 Tools = list[dict[str, Any]]
 

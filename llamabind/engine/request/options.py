@@ -9,9 +9,9 @@ from typing import Any, Literal, TypedDict
 from llamabind import checks, renamed, samplers
 from llamabind.backend.adapters import AdapterChoice, check_choice
 from llamabind.backend.chain import StepLike, check_steps
-from llamabind.engine.request import schema_limits, schemas, types
 from llamabind.engine.request import tools as tool_specs
 from llamabind.errors import InvalidInputError
+from llamabind.schema import limits, python_types, traversal
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
@@ -203,16 +203,16 @@ def _template_args(name: str, value: object) -> Any:
     return checks.plain(name, value)
 
 
-def _schema(name: str, value: object) -> schemas.Schema:
-    schema = types.json_schema(value)
-    schema_limits.check("The schema", schema)
+def _schema(name: str, value: object) -> traversal.Schema:
+    schema = python_types.json_schema(value)
+    limits.check("The schema", schema)
     return schema
 
 
 def _regex(name: str, value: object) -> str:
     data = checks.utf8(name, value)
-    checks.integer("The length of regex", len(data), 1, schemas.MAX_BYTES)
-    schema_limits.check_pattern("regex", pattern := data.decode())
+    checks.integer("The length of regex", len(data), 1, traversal.MAX_BYTES)
+    limits.check_pattern("regex", pattern := data.decode())
     return pattern
 
 

@@ -11,9 +11,9 @@ import pydantic
 import pydantic_core
 
 from llamabind import checks
-from llamabind.engine.request import annotations
 from llamabind.engine.results import ToolCall
 from llamabind.errors import InvalidInputError
+from llamabind.schema import from_pydantic
 
 
 def run_tools(
@@ -34,7 +34,7 @@ def run_tools(
         if not isinstance(call, ToolCall):
             raise checks.wrong_type("Each of calls", call, "a ToolCall")
     given = checks.items("functions", functions, "functions")
-    parsers = [annotations.of_function(function).parse for function in given]
+    parsers = [from_pydantic.of_function(function).parse for function in given]
     tools = {f.__name__: (f, parse) for f, parse in zip(given, parsers, strict=True)}
     if len(tools) < len(given):
         raise InvalidInputError("Two tools have the same name. Rename one.")

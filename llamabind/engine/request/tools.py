@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from llamabind import checks
-from llamabind.engine.request import schema_limits, schemas
 from llamabind.errors import InvalidInputError
+from llamabind.schema import limits, traversal
 
 MAX_TOOLS = 256
 _NAME = re.compile(r"[\w.:-]{1,128}")
@@ -16,14 +16,14 @@ _NAME = re.compile(r"[\w.:-]{1,128}")
 def check(given: object) -> list[dict[str, Any]]:
     tools = checks.items("tools", given, "dicts or functions")
     checks.integer("The number of tools", len(tools), 0, MAX_TOOLS)
-    copier = checks.Copier("tools", schemas.MAX_BYTES)
+    copier = checks.Copier("tools", traversal.MAX_BYTES)
     functions = [
         _check(i, _describe(tool) if callable(tool) else tool, copier)
         for i, tool in enumerate(tools)
     ]
     if len({function["name"] for function in functions}) < len(functions):
         raise InvalidInputError("Two tools have the same name. Rename one.")
-    checks.integer("The size of tools in bytes", len(json.dumps(functions)), 0, schemas.MAX_BYTES)
+    checks.integer("The size of tools in bytes", len(json.dumps(functions)), 0, traversal.MAX_BYTES)
     return [{"type": "function", "function": function} for function in functions]
 
 
@@ -48,14 +48,14 @@ def _check(index: int, tool: Any, copier: checks.Copier) -> dict[str, Any]:
     function["parameters"] = function.get("parameters") or {"type": "object", "properties": {}}
     if function["parameters"].setdefault("type", "object") != "object":
         raise InvalidInputError(f"The parameters of {where} must have the type 'object'.")
-    schema_limits.check_tool(f"The schema of {where}", function["parameters"])
+    limits.check_tool(f"The schema of {where}", function["parameters"])
     return function
 
 
 def _describe(function: Callable[..., Any]) -> dict[str, Any]:
-    from llamabind.engine.request import annotations  # slow to import
+    from llamabind.schema import from_pydantic  # slow to import
 
-    parameters = annotations.of_function(function).schema
+    parameters = from_pydantic.of_function(function).schema
     description = parameters.pop("description", None)
     described = {"name": function.__name__, "description": description, "parameters": parameters}
     return {"function": described}

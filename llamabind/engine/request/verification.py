@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from llamabind.engine.request.options import Options
-from llamabind.engine.request.types import loads
 from llamabind.engine.results import Result
 from llamabind.errors import InvalidAnswerError, MalformedAnswerError
+from llamabind.schema.python_types import loads
 
 
 def conclude(options: Options, parse: Callable[[str], Any] | None, result: Result) -> Result:
@@ -52,7 +52,7 @@ def _check_cut(options: Options, result: Result) -> None:
 
 
 def _validate(value: Any, schema: dict[str, Any], what: str, advice: str) -> None:
-    from llamabind.engine.request import validation  # slow to import
+    from llamabind.schema import validation  # slow to import
 
     try:
         found = validation.first_error(value, schema)

@@ -19,8 +19,8 @@ from llamabind.backend.stopping import StopFlag
 from llamabind.engine.prepare import history
 from llamabind.engine.prepare.prompt import Chat
 from llamabind.engine.request import messages as message_checks
-from llamabind.engine.request import validation
 from llamabind.engine.request.options import Options
+from llamabind.schema import validation
 from tests.support import run_python, script, template, vocab_path
 
 ARITHMETIC = """

@@ -17,8 +17,8 @@ import regex
 from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry
 
-from llamabind.engine.request import patterns, schema_limits
-from llamabind.engine.request.schemas import Schema
+from llamabind.schema import limits, pattern_size
+from llamabind.schema.traversal import Schema
 
 SECONDS = 0.5  # of CPU time
 SECONDS_PER_CHARACTER = 1e-5  # of the value, on top
@@ -47,7 +47,7 @@ class _Validation:
     def first_error(self, schema: Schema) -> tuple[ValidationError, list[str | int]] | None:
         base = validators.validator_for(schema, Draft202012Validator)
         schema = copy.deepcopy(schema)
-        for node in schema_limits.reachable(schema):
+        for node in limits.reachable(schema):
             node.pop("$schema", None)  # it would switch to a validator without our keywords
             if base is Draft202012Validator:
                 _modernize(node)
@@ -81,7 +81,7 @@ class _Validation:
             yield ValidationError(f"{value!r} does not match {pattern!r}")
 
     def _matches(self, pattern: str, text: str) -> bool:
-        if patterns.longer_than(MAX_PATTERN, pattern, operator.add):
+        if pattern_size.longer_than(MAX_PATTERN, pattern, operator.add):
             raise PatternError(f"written out, it is over the limit of {MAX_PATTERN:,} characters")
         try:
             compiled = regex.compile(_CODE_POINT.sub(_as_python, pattern))

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from llamabind.engine.request import patterns
-from llamabind.engine.request.schemas import Schema, children
 from llamabind.errors import InvalidInputError
+from llamabind.schema import pattern_size
+from llamabind.schema.traversal import Schema, children
 
 MAX_DEPTH = 512  # subschemas; llguidance takes about 4 KiB of stack for each
 MAX_PROPERTIES = 2000  # of one object; compiling is quadratic in them
@@ -63,12 +63,12 @@ def check_tool(name: str, schema: Schema) -> None:
 
 
 def check_pattern(name: str, pattern: str) -> None:
-    if patterns.longer_than(MAX_DEMANDED, pattern, max):
+    if pattern_size.longer_than(MAX_DEMANDED, pattern, max):
         raise InvalidInputError(
             f"With its repetitions written out, {name} is over the limit of {MAX_DEMANDED:,} "
             "characters in one alternative. Shorten it."
         )
-    if patterns.count_optional(pattern) > MAX_OPTIONAL_PARTS:
+    if pattern_size.count_optional(pattern) > MAX_OPTIONAL_PARTS:
         raise InvalidInputError(
             f"There are over {MAX_OPTIONAL_PARTS:,} optional parts in {name}, which is the limit. "
             "Use a counted repetition."

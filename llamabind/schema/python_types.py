@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from llamabind import checks
-from llamabind.engine.request.schemas import MAX_BYTES, Schema
+from llamabind.schema.traversal import MAX_BYTES, Schema
 
 
 def json_schema(schema: Any) -> Schema:
@@ -40,6 +40,6 @@ def _described(kind: Any) -> Any:
     is_value = isinstance(kind, str | bytes | int | float | list | tuple | set)
     if is_value or (inspect.isroutine(kind) and not typing.get_origin(kind)):
         raise checks.wrong_type("schema", kind, "a JSON Schema dict, or a type that pydantic knows")
-    from llamabind.engine.request import annotations
+    from llamabind.schema import from_pydantic
 
-    return annotations.of_type(kind)
+    return from_pydantic.of_type(kind)

@@ -15,8 +15,8 @@ from pydantic.json_schema import GenerateJsonSchema
 from typing_extensions import NotRequired, TypedDict, get_type_hints
 
 from llamabind import checks
-from llamabind.engine.request.schemas import Schema, walk
 from llamabind.errors import InvalidInputError
+from llamabind.schema.traversal import Schema, walk
 
 _MAX_INLINED = 2000  # bytes of a definition
 _lock = threading.RLock()

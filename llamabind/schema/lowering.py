@@ -12,8 +12,8 @@ from typing import Any
 import llguidance as llg
 import regex
 
-from llamabind.engine.request import schema_limits
-from llamabind.engine.request.schemas import Schema, children, walk
+from llamabind.schema import limits
+from llamabind.schema.traversal import Schema, children, walk
 
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _FOURS = "(0[48]|[2468][048]|[13579][26])"
@@ -36,8 +36,8 @@ def attempts(original: Schema) -> Iterator[Schema]:
     for close, drop in [(True, ()), (True, _SOMETIMES), (False, ()), (False, _SOMETIMES)]:
         schema = copy.deepcopy(original)
         nodes = {id(node): node for _, node in walk(schema)}
-        nodes |= {id(node): node for node in schema_limits.reachable(schema)}
-        references = schema_limits.References(schema)
+        nodes |= {id(node): node for node in limits.reachable(schema)}
+        references = limits.References(schema)
         for node in nodes.values():
             _relax(node, references, drop)
         if close:
@@ -47,7 +47,7 @@ def attempts(original: Schema) -> Iterator[Schema]:
             yield schema
 
 
-def _relax(node: Schema, references: schema_limits.References, drop: tuple[str, ...]) -> None:
+def _relax(node: Schema, references: limits.References, drop: tuple[str, ...]) -> None:
     """Change a subschema in place."""
     for keyword in _ANNOTATIONS:
         node.pop(keyword, None)
@@ -78,14 +78,14 @@ def _add(node: Schema, keyword: str, value: Any) -> None:
         node["allOf"].append({keyword: value})
 
 
-def _spell_out_names(node: Schema, references: schema_limits.References) -> None:
+def _spell_out_names(node: Schema, references: limits.References) -> None:
     """Keys from a list or a pattern, as a dict's type gives them, can be said in other keywords."""
     names = node.get("propertyNames")
     if not isinstance(names, dict) or node.keys() & {"properties", "patternProperties"}:
         return
     [names, *_] = references.targets(names) or [names]
     values, listed = node.get("additionalProperties", True), names.get("enum")
-    if isinstance(listed, list) and len(listed) <= schema_limits.MAX_PROPERTIES:
+    if isinstance(listed, list) and len(listed) <= limits.MAX_PROPERTIES:
         node["properties"] = dict.fromkeys(map(str, listed), values)
     elif isinstance(names.get("pattern"), str) and not _is_beyond_grammars(names["pattern"]):
         node["patternProperties"] = {names["pattern"]: values}
@@ -120,11 +120,11 @@ class _Closer:
     An object that is composed of parts is closed as a whole, over the names of all of them.
     """
 
-    def __init__(self, references: schema_limits.References) -> None:
+    def __init__(self, references: limits.References) -> None:
         self._references = references
 
     def close(self, root: Schema) -> None:
-        nodes = schema_limits.reachable(root)
+        nodes = limits.reachable(root)
         wholes = {id(node): self._parts(node) for node in nodes if self._is_composed(node)}
         shared = {id(part) for parts in wholes.values() for part in parts[1:]}
         for parts in wholes.values():  # a property that several parts describe is composed too
