@@ -52,11 +52,12 @@ _HOMES = {
     "devices": "runtime.devices",
     "estimate": "core.estimates",
     "inspect": "files.inspection",
-    "run_tools": "engine.request.running",
+    "run_tools": "chat.run_tools",
 }
 
 if _typing.TYPE_CHECKING:
     from llamabind.backend.settings import RopeScaling
+    from llamabind.chat.run_tools import run_tools
     from llamabind.core.batch import Batch
     from llamabind.core.context import Context
     from llamabind.core.estimates import Estimate, estimate
@@ -67,7 +68,6 @@ if _typing.TYPE_CHECKING:
     from llamabind.engine.engine import Engine
     from llamabind.engine.generation import Generation
     from llamabind.engine.isolation.engine import IsolatedEngine
-    from llamabind.engine.request.running import run_tools
     from llamabind.engine.results import (
         Chunk,
         Logprob,

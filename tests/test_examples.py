@@ -12,8 +12,8 @@ import httpx
 import pytest
 
 import llamabind as lb
-from tests.engine.prepare.test_images import SMOLVLM, square
-from tests.engine.request.test_tools import QWEN
+from tests.chat.test_images import SMOLVLM, square
+from tests.chat.test_tools import QWEN
 from tests.support import (
     ROOT,
     SMOL,

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from llamabind.capi import _loader
-from tests.engine.request.test_tools import QWEN
+from tests.chat.test_tools import QWEN
 from tests.platforms.installed import Installed
 from tests.support import ROOT, UPSTREAM, free_port, until
 from tests.test_install import run

@@ -34,7 +34,7 @@ class Conversation:
         self._images = []
 
     def attach(self, path: Path) -> None:
-        from llamabind.engine.request import attachments
+        from llamabind.chat import attachments
 
         data = attachments.read("The image", {"type": "image", "image": path}, 0).data
         part = {"type": "image", "image": data}
@@ -85,7 +85,7 @@ class Conversation:
 
     def load(self, path: Path) -> int:
         """Also takes a bare list of messages. Returns how many there are."""
-        from llamabind.engine.request import messages as message_checks
+        from llamabind.chat import messages as message_checks
 
         if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
             raise lb.InvalidInputError(f"{path} is no file, or over {MAX_FILE_BYTES >> 30} GiB.")

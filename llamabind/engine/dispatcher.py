@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llamabind import checks
+from llamabind.chat import messages as message_checks
 from llamabind.engine.reply import Reply
-from llamabind.engine.request import messages as message_checks
 from llamabind.engine.request.defaults import Defaults, Keywords
 from llamabind.engine.request.options import ChatOptions, GenerateOptions, Options
 from llamabind.engine.request.options import check as check_options

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from llamabind.engine.request.dialects import as_text
+from llamabind.chat.provider_formats import as_text
 from llamabind.protocols import openai_options
 from llamabind.protocols.fields import REQUIRED, Fields
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from llamabind.engine.request.dialects import as_text
+from llamabind.chat.provider_formats import as_text
 from llamabind.protocols import openai_options
 from llamabind.protocols.fields import REQUIRED, Fields
 

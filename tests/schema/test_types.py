@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 import llamabind as lb
-from llamabind.engine.request import tools as tool_specs
+from llamabind.chat import tools as tool_specs
 from tests.support import ROOT, spell
 
 

@@ -11,8 +11,8 @@ from typing import IO, Any
 
 from llamabind import errors, samplers
 from llamabind.backend.settings import RopeScaling
+from llamabind.chat.attachments import Attachment
 from llamabind.engine import results
-from llamabind.engine.request.attachments import Attachment
 from llamabind.engine.request.options import Options
 from llamabind.engine.request.request import Request
 from llamabind.errors import InvalidInputError, NativeError

@@ -8,17 +8,17 @@ from llamabind import samplers
 from llamabind.backend.chain import FormatGrammar
 from llamabind.backend.template import Format
 from llamabind.backend.vocab import Vocab
-from llamabind.engine.prepare import parameters
-from llamabind.engine.request.options import EFFORTS, Options
-from llamabind.engine.tasks.parsers import MarkupParser
-from llamabind.engine.tasks.phases import (
+from llamabind.chat import tool_parameters
+from llamabind.chat.answer_plan import AnswerPlan, GrammarScope, ReasoningPlan
+from llamabind.chat.phases import (
     Phase,
     Place,
     Reasoning,
     example_reply,
     reasoning_after_prompt,
 )
-from llamabind.engine.tasks.plan import AnswerPlan, GrammarScope, ReasoningPlan
+from llamabind.chat.reply_parsers import MarkupParser
+from llamabind.engine.request.options import EFFORTS, Options
 from llamabind.errors import InvalidInputError, NativeError
 
 _PROBE = "answer"
@@ -65,7 +65,7 @@ def plan_answer(
         plan,
         plain_calls=plain_calls,
         may_call=bool(options.tools) and plan.constrained,
-        other_types=parameters.other_types(options.tools) if form.nulls else {},
+        other_types=tool_parameters.other_types(options.tools) if form.nulls else {},
     )
     plan = _with_format_grammar(plan, calls, options)
     return dataclasses.replace(plan, reasoning=_reasoning(form, state, options, plan.constrained))

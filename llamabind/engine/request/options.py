@@ -9,7 +9,7 @@ from typing import Any, Literal, TypedDict
 from llamabind import checks, renamed, samplers
 from llamabind.backend.adapters import AdapterChoice, check_choice
 from llamabind.backend.chain import StepLike, check_steps
-from llamabind.engine.request import tools as tool_specs
+from llamabind.chat import tools as tool_specs
 from llamabind.errors import InvalidInputError
 from llamabind.schema import limits, python_types, traversal
 

@@ -10,14 +10,14 @@ from typing import Any
 from llamabind.backend.chain import Chain
 from llamabind.backend.runner import Draw, Drawn
 from llamabind.backend.vocab import Vocab
+from llamabind.chat.answer_plan import AnswerPlan
+from llamabind.chat.phases import Matcher, Phase, Phases
+from llamabind.chat.reply_parsers import Delta, parser_for
 from llamabind.engine.reply import Reply
 from llamabind.engine.request.options import Options
 from llamabind.engine.results import Chunk, FinishReason, Logprob
 from llamabind.engine.schedule.cache import Scope
 from llamabind.engine.tasks.choices import Choice, Chooser
-from llamabind.engine.tasks.parsers import Delta, parser_for
-from llamabind.engine.tasks.phases import Matcher, Phase, Phases
-from llamabind.engine.tasks.plan import AnswerPlan
 from llamabind.engine.tasks.task import Outcome, Redraw, Task
 from llamabind.errors import MalformedAnswerError, NativeError
 from llamabind.text import StopFilter

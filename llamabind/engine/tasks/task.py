@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from llamabind.backend.media import Block
 from llamabind.backend.runner import Draw, Drawn
 from llamabind.backend.vocab import Vocab
+from llamabind.chat.phases import Matcher
 from llamabind.engine.reply import Reply
 from llamabind.engine.results import Logprob
 from llamabind.engine.schedule.cache import Scope
 from llamabind.engine.schedule.scheduler import Job
-from llamabind.engine.tasks.phases import Matcher
 from llamabind.tokens import position
 
 Redraw = Callable[[int, Draw], Drawn]  # another draw from a row of the last step

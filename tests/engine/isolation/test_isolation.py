@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import llamabind as lb
 from llamabind.engine.isolation import supervisor, wire
+from tests.chat.test_tools import QWEN, weather
 from tests.core.test_lifetime import assert_refuses_everything
 from tests.engine.prepare.test_constraints import Person
-from tests.engine.request.test_tools import QWEN, weather
 from tests.support import (
     python_command,
     rpc_workers,

@@ -16,9 +16,9 @@ from llamabind import checks, samplers
 from llamabind.backend import escaping
 from llamabind.backend.fitting import OverfullError
 from llamabind.backend.stopping import StopFlag
-from llamabind.engine.prepare import history
-from llamabind.engine.prepare.prompt import Chat
-from llamabind.engine.request import messages as message_checks
+from llamabind.chat import messages as message_checks
+from llamabind.chat import truncation
+from llamabind.chat.prompt import Chat
 from llamabind.engine.request.options import Options
 from llamabind.schema import validation
 from tests.support import run_python, script, template, vocab_path
@@ -280,8 +280,8 @@ def test_dropping_the_oldest_reads_only_the_end_of_a_long_history(llm, tokenized
 def test_a_long_history_keeps_its_cut_as_it_grows():
     def cut(length):
         roles = ["system", *["user", "assistant"] * length, "user"]
-        sizes = history.measure(roles, [400] * len(roles), lambda _: 100, 8000)
-        return next(history.cuts(roles, sizes, 8000))
+        sizes = truncation.measure(roles, [400] * len(roles), lambda _: 100, 8000)
+        return next(truncation.cuts(roles, sizes, 8000))
 
     assert len({cut(length) for length in range(1000, 1400)}) <= 400 // 20 + 3
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from llamabind.backend.runner import Draw, Drawn, PoolFull, Span
 from llamabind.backend.stopping import StopFlag
-from llamabind.engine.prepare.history import cuts
+from llamabind.chat.truncation import cuts
 from llamabind.engine.reply import Reply
 from llamabind.engine.schedule.cache import Scope
 from llamabind.engine.schedule.scheduler import CPU_STEPS

@@ -12,11 +12,11 @@ from typing import NamedTuple, Protocol
 
 from llamabind.backend.template import Format, Parsed
 from llamabind.backend.vocab import Vocab
+from llamabind.chat.answer_plan import AnswerPlan
+from llamabind.chat.bare_values import OtherTypes, with_types
+from llamabind.chat.phases import Branch, Phase, Place
 from llamabind.engine.request.options import Options
 from llamabind.engine.results import ToolCallDelta
-from llamabind.engine.tasks.bare_values import OtherTypes, with_types
-from llamabind.engine.tasks.phases import Branch, Phase, Place
-from llamabind.engine.tasks.plan import AnswerPlan
 from llamabind.errors import MalformedAnswerError, NativeError
 from llamabind.text import StopFilter, partial_start, utf8_decoder
 

@@ -15,9 +15,16 @@ from llamabind.backend.projector import Encoder
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.template import Format, Template
 from llamabind.backend.weights import Weights
-from llamabind.engine.prepare import call_grammars, history, parameters, plain_tools, probing, turns
-from llamabind.engine.request.attachments import prepared
-from llamabind.engine.request.messages import Message
+from llamabind.chat import (
+    call_grammars,
+    plain_tools,
+    prompt_lower_bound,
+    template_capabilities,
+    tool_parameters,
+    truncation,
+)
+from llamabind.chat.attachments import prepared
+from llamabind.chat.messages import Message
 from llamabind.engine.request.options import Options
 from llamabind.errors import InvalidInputError
 
@@ -45,8 +52,8 @@ class Chat:
         self._weights, self._source, self._open_encoder = weights, source, open_encoder
         self._compiled: list[Template] = []  # empty until it is first needed
         self._plain: list[Template] = []  # likewise
-        self._prober = probing.Prober()
-        self._markup: dict[turns.Turn, int | None] = {}
+        self._prober = template_capabilities.Prober()
+        self._markup: dict[prompt_lower_bound.Turn, int | None] = {}
 
     def template(self, stop: StopFlag) -> Template:
         # Threads may compile it at once, but all use the first: each has an escape mark of its own.
@@ -70,16 +77,16 @@ class Chat:
             return self._prompt_within(limit, messages, options, stop)
         reserve = max_length // 4 if options.max_tokens is None else options.max_tokens
         budget = max_length - max(1, min(reserve, max_length // 2))
-        roles, texts = [m["role"] for m in messages], list(map(history.text_of, messages))
-        sizes = history.measure(
+        roles, texts = [m["role"] for m in messages], list(map(truncation.text_of, messages))
+        sizes = truncation.measure(
             roles, list(map(len, texts)), lambda i: self._size(texts[i], budget, stop), budget
         )
-        ranges = list(history.cuts(roles, sizes, budget, history.within_calls(messages)))
+        ranges = list(truncation.cuts(roles, sizes, budget, truncation.within_calls(messages)))
         if sum(sizes) <= 2 * budget or not ranges:
             ranges.insert(0, (0, 0))
 
         def within(limit: int | None, cut: tuple[int, int]) -> Prompt:
-            kept = history.without(messages, *cut)
+            kept = truncation.without(messages, *cut)
             prompt = self._prompt_within(limit, kept, options, stop)
             return prompt._replace(dropped_messages=len(messages) - len(kept))
 
@@ -114,8 +121,8 @@ class Chat:
         garbled = self._prober.garbled(self._renderer(options, stop)) if has_calls else ()
         return self._render(chat, options, stop, garbled=garbled)
 
-    def _renderer(self, options: Options, stop: StopFlag) -> probing.Render:
-        def render(chat: list[Message], tools: probing.Tools) -> tuple[str, Format]:
+    def _renderer(self, options: Options, stop: StopFlag) -> template_capabilities.Render:
+        def render(chat: list[Message], tools: template_capabilities.Tools) -> tuple[str, Format]:
             parts, form = self._render(chat, options, stop, tools=tools)
             return _text(parts), form
 
@@ -152,12 +159,12 @@ class Chat:
         self, limit: int, messages: list[Message], options: Options, stop: StopFlag
     ) -> None:
         """Count, without rendering, what every template shows."""
-        texts = list(turns.texts_of_tools(options.tools))
+        texts = list(prompt_lower_bound.texts_of_tools(options.tools))
         markup = 0
         long = len(messages) >= _MANY_MESSAGES or sum(len(m["content"]) for m in messages) > QUICK
-        if long and self._markup_of(turns.EXCHANGE, stop) is not None:
-            texts += turns.texts_of_messages(messages)
-            for turn, count in turns.count(messages).items():
+        if long and self._markup_of(prompt_lower_bound.EXCHANGE, stop) is not None:
+            texts += prompt_lower_bound.texts_of_messages(messages)
+            for turn, count in prompt_lower_bound.count(messages).items():
                 markup += count * (self._markup_of(turn, stop) or 0)
         if not long and len(texts) < _MANY_MESSAGES:
             return
@@ -166,12 +173,16 @@ class Chat:
         if room < 0 or fewest_tokens(self._weights.vocab, texts, room, stop) > room:
             raise OverfullError
 
-    def _markup_of(self, turn: turns.Turn, stop: StopFlag) -> int | None:
+    def _markup_of(self, turn: prompt_lower_bound.Turn, stop: StopFlag) -> int | None:
         """The tokens that the template adds to such a turn. None if it drops or refuses old ones."""
         if turn not in self._markup:
             try:
                 short, long = (
-                    len(self._prompt(None, turns.example(turn, n), Options(0), stop).tokens)
+                    len(
+                        self._prompt(
+                            None, prompt_lower_bound.example(turn, n), Options(0), stop
+                        ).tokens
+                    )
                     for n in (8, 9)
                 )
             except InvalidInputError:  # the request's own rendering will say why, if it fails too
@@ -274,7 +285,7 @@ def _format_of_calls(
     form: Format | None, options: Options, render: Callable[..., tuple[list[Part], Format]]
 ) -> Format:
     """The grammar and parser for the tools as they are. `form`, the prompt's, may already be that."""
-    tools, forced = parameters.with_open_objects(options.tools), options.forced_tools
+    tools, forced = tool_parameters.with_open_objects(options.tools), options.forced_tools
     if forced:  # upstream cannot name a tool, so the others are left out
         tools = [tool for tool in tools if tool["function"]["name"] in forced]
     is_tagged = form is not None and call_grammars.has_tagged_arguments(form.grammar)

@@ -5,11 +5,11 @@ import random
 import pytest
 
 from llamabind.backend.chain import Chain, FormatGrammar
-from llamabind.engine.prepare.prompt import Chat
-from llamabind.engine.request import messages as message_checks
-from llamabind.engine.request import tools as tool_specs
+from llamabind.chat import messages as message_checks
+from llamabind.chat import tools as tool_specs
+from llamabind.chat.prompt import Chat
 from llamabind.engine.request.options import Options
-from tests.engine.request.test_tools import weather
+from tests.chat.test_tools import weather
 from tests.support import UPSTREAM
 
 # Those for speech synthesis are no chats.

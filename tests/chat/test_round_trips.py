@@ -11,9 +11,9 @@ import re
 import pytest
 
 import llamabind as lb
-from tests.engine.prepare.test_shapes import TEMPLATES
-from tests.engine.request.test_calls import HI, KINDS, tool_of
-from tests.engine.request.test_tools import FAMILIES
+from tests.chat.test_calls import HI, KINDS, tool_of
+from tests.chat.test_message_rewrites import TEMPLATES
+from tests.chat.test_tools import FAMILIES
 from tests.support import script
 
 NESTED = {

@@ -6,7 +6,7 @@ import random
 import pytest
 
 import llamabind as lb
-from tests.engine.request.test_tools import GLM_CALL, JSON_CALL, ONE, QWEN, weather
+from tests.chat.test_tools import GLM_CALL, JSON_CALL, ONE, QWEN, weather
 from tests.support import script, spell, template
 
 HI = {"role": "user", "content": "Hi"}

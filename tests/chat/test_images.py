@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 import llamabind as lb
-from llamabind.engine.prepare import prompt
+from llamabind.chat import prompt
 from llamabind.files.source import locate
 from llamabind.tokens import position
 from tests.support import (

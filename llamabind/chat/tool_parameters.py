@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from llamabind.engine.tasks.bare_values import ALL_TYPES, OtherTypes, type_of
+from llamabind.chat.bare_values import ALL_TYPES, OtherTypes, type_of
 from llamabind.schema.limits import References, reachable
 from llamabind.schema.traversal import Schema
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llamabind.backend.template import Format
-from llamabind.engine.prepare.reshaping import AS_GIVEN, PLAIN_ID, RESHAPINGS, Messages, Reshaping
-from llamabind.engine.request.messages import Message
+from llamabind.chat.message_rewrites import AS_GIVEN, PLAIN_ID, RESHAPINGS, Messages, Reshaping
+from llamabind.chat.messages import Message
 from llamabind.errors import InvalidInputError
 
 Tools = list[dict[str, Any]]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import accumulate
 
-from llamabind.engine.request.messages import Message
+from llamabind.chat.messages import Message
 
 _MIN_BLOCK = 1 << 18  # characters
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from llamabind.backend.template import Format
-from llamabind.engine.tasks.bare_values import OtherTypes
+from llamabind.chat.bare_values import OtherTypes
 from llamabind.samplers import Step
 
 

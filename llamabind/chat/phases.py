@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from llamabind.backend.chain import Chain
 from llamabind.backend.template import Format
 from llamabind.backend.vocab import Vocab
-from llamabind.engine.tasks.plan import AnswerPlan, GrammarScope
+from llamabind.chat.answer_plan import AnswerPlan, GrammarScope
 from llamabind.errors import InvalidInputError
 from llamabind.text import StopFilter, utf8_decoder
 

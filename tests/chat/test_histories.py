@@ -5,12 +5,12 @@ import re
 
 import pytest
 
-from llamabind.engine.prepare.prompt import Chat
-from llamabind.engine.request import messages as message_checks
-from llamabind.engine.request import tools as tool_specs
+from llamabind.chat import messages as message_checks
+from llamabind.chat import tools as tool_specs
+from llamabind.chat.prompt import Chat
 from llamabind.engine.request.options import Options
-from tests.engine.prepare.test_shapes import TEMPLATES
-from tests.engine.request.test_tools import weather
+from tests.chat.test_message_rewrites import TEMPLATES
+from tests.chat.test_tools import weather
 from tests.support import template
 
 each_template = pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)

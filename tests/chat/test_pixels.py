@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import llamabind as lb
-from llamabind.engine.request import attachments
+from llamabind.chat import attachments
 
 PICTURE = np.full((2, 3, 3), 255, np.uint8)
 PICTURE[0, 0] = 0

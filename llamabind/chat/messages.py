@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from llamabind import checks
-from llamabind.engine.request import attachments, dialects, pairing
+from llamabind.chat import attachments, call_pairing, provider_formats
 from llamabind.errors import InvalidInputError
 
 Message = dict[str, Any]
@@ -39,7 +39,7 @@ def check(given: object) -> list[Message]:
         raise InvalidInputError(
             "The last message calls tools. Add a 'tool' message with each result."
         )
-    return pairing.in_order(checked)
+    return call_pairing.in_order(checked)
 
 
 def _is_empty_answer(message: Message) -> bool:
@@ -53,7 +53,7 @@ def _messages(where: str, given: Any, copier: checks.Copier) -> list[Message]:
         given = given.model_dump()
     if not isinstance(given, Mapping):
         raise checks.wrong_type(where, given, "a dict with a role and content")
-    given = dialects.plain(where, given)
+    given = provider_formats.plain(where, given)
     results = [_message(where, result, copier) for result in given.pop("results", ())]
     if results and not given.get("content"):
         return results

@@ -27,7 +27,7 @@ def prepared(attachment: Attachment) -> bytes:
     """Its data as llama.cpp is to get it. This decodes an image, so it is not for a caller's thread."""
     if attachment.audio:
         return attachment.data
-    from llamabind.engine.request import images
+    from llamabind.chat import images
 
     return images.decode(attachment.data, attachment.web_only)
 
@@ -52,7 +52,7 @@ def read(where: str, part: Mapping[str, Any], offset: int) -> Attachment:
     if not isinstance(value, bytes | bytearray | memoryview):
         if kind != "image":
             raise checks.wrong_type(where, value, "bytes, a pathlib.Path or a binary file")
-        from llamabind.engine.request import images  # slow to import
+        from llamabind.chat import images  # slow to import
 
         if (pixels := images.encode(value)) is None:
             wanted = "bytes, a pathlib.Path, a binary file, a PIL image or an array"

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from llamabind.engine.prepare import plain_tools
-from llamabind.engine.request.messages import Message
+from llamabind.chat import plain_tools
+from llamabind.chat.messages import Message
 
 Messages = list[Message]
 PLAIN_ID = re.compile("[A-Za-z0-9]{9}")  # the only kind that some templates take

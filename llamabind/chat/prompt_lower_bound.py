@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from llamabind.engine.request.messages import Message
+from llamabind.chat.messages import Message
 
 Turn = tuple[str, ...]  # roles, with "call" for an assistant's message that calls tools
 EXCHANGE: Turn = ("user", "assistant")

@@ -6,10 +6,10 @@ import pytest
 
 import llamabind as lb
 from llamabind.backend.template import Template
+from llamabind.chat import reply_parsers
+from llamabind.chat import tools as tool_specs
+from llamabind.chat.phases import Phase, Place
 from llamabind.engine.reply import Reply
-from llamabind.engine.request import tools as tool_specs
-from llamabind.engine.tasks import parsers
-from llamabind.engine.tasks.phases import Phase, Place
 from tests.support import script, template
 
 QWEN = "Qwen-Qwen2.5-7B-Instruct"
@@ -87,7 +87,7 @@ def summary(result):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_split_point_gives_the_same_reply(quick, name, monkeypatch):
-    monkeypatch.setattr(parsers, "_PATIENCE", 0)
+    monkeypatch.setattr(reply_parsers, "_PATIENCE", 0)
     text, reasoning, n_calls = FAMILIES[name]
     messages, data = [{"role": "user", "content": "Hi"}], text.encode()
     form = Template(quick._weights, template(name)).render(messages, tools=tool_specs.check(TOOLS))[
@@ -96,7 +96,7 @@ def test_every_split_point_gives_the_same_reply(quick, name, monkeypatch):
 
     def read(pieces, eager):
         vocab = SimpleNamespace(piece=lambda token, special: pieces[token - 1000])
-        reader, reply = parsers.MarkupParser(vocab, form), Reply()
+        reader, reply = reply_parsers.MarkupParser(vocab, form), Reply()
         for i in range(len(pieces)):
             reply.add(lb.Chunk(*reader.feed(1000 + i, Place(Phase.ANSWER), eager)))
         reply.add(lb.Chunk(*reader.finish(True)))
@@ -196,15 +196,17 @@ def test_parsing_work_stays_a_share_of_the_time(make, quick, monkeypatch):
     def parse(self, partial):
         parses.append(len(self._text))
         clock_[0] += len(self._text) * 1e-6
-        return parsers.Parsed("", "", [])
+        return reply_parsers.Parsed("", "", [])
 
     monkeypatch.setattr(
         parsers,
         "time",
         SimpleNamespace(perf_counter=lambda: clock_[0], thread_time=lambda: clock_[0]),
     )
-    monkeypatch.setattr(parsers.MarkupParser, "_parse", parse)
-    reader = parsers.MarkupParser(quick._weights.vocab, SimpleNamespace(preserved=[], stops=[]))
+    monkeypatch.setattr(reply_parsers.MarkupParser, "_parse", parse)
+    reader = reply_parsers.MarkupParser(
+        quick._weights.vocab, SimpleNamespace(preserved=[], stops=[])
+    )
     for _ in range(20_000):
         clock_[0] += 0.001
         reader.feed(500, Place(Phase.ANSWER), True)

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from llamabind.engine.request.messages import Message
+from llamabind.chat.messages import Message
 
 CALL_TAG = "<tool_call>"
 # No prompt is made with this. Upstream derives a grammar and a parser from how it writes a call.

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.engine.request.test_calls import ANSWER
-from tests.engine.request.test_tools import GEMMA_CALL, GLM_CALL, JSON_CALL, ONE, XML_CALL, weather
+from tests.chat.test_calls import ANSWER
+from tests.chat.test_tools import GEMMA_CALL, GLM_CALL, JSON_CALL, ONE, XML_CALL, weather
 from tests.support import script, template
 
 QWEN, GLM = "Qwen3.5-4B", "GLM-4.7-Flash"
