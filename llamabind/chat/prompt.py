@@ -25,7 +25,7 @@ from llamabind.chat import (
 )
 from llamabind.chat.attachments import prepared
 from llamabind.chat.messages import Message
-from llamabind.engine.request.options import Options
+from llamabind.engine.options import Options
 from llamabind.errors import InvalidInputError
 
 

@@ -15,7 +15,7 @@ from llamabind.backend.vocab import Vocab
 from llamabind.chat.answer_plan import AnswerPlan
 from llamabind.chat.bare_values import OtherTypes, with_types
 from llamabind.chat.phases import Branch, Phase, Place
-from llamabind.engine.request.options import Options
+from llamabind.engine.options import Options
 from llamabind.engine.results import ToolCallDelta
 from llamabind.errors import MalformedAnswerError, NativeError
 from llamabind.text import StopFilter, partial_start, utf8_decoder

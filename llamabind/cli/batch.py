@@ -145,7 +145,7 @@ def _answerer(
 
 
 def _check_flags(job: _Job, encoding: str | None) -> None:
-    from llamabind.engine.request import options
+    from llamabind.engine import options
 
     options.check(job.defaults, 1)
     try:

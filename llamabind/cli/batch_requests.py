@@ -11,7 +11,7 @@ from llamabind.cli.batch_input import PROMPTS, Line
 from llamabind.engine import frontend
 from llamabind.engine.engine import Engine
 from llamabind.engine.generation import Generation
-from llamabind.engine.request.options import SAMPLING, ChatOptions
+from llamabind.engine.options import SAMPLING, ChatOptions
 from llamabind.errors import InvalidInputError
 from llamabind.protocols import openai_options, responses_input
 from llamabind.protocols.fields import REQUIRED, Fields

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 from llamabind import checks
 from llamabind.chat import messages as message_checks
+from llamabind.engine.defaults import Defaults, Keywords
+from llamabind.engine.options import ChatOptions, GenerateOptions, Options
+from llamabind.engine.options import check as check_options
 from llamabind.engine.reply import Reply
-from llamabind.engine.request.defaults import Defaults, Keywords
-from llamabind.engine.request.options import ChatOptions, GenerateOptions, Options
-from llamabind.engine.request.options import check as check_options
-from llamabind.engine.request.request import Request
+from llamabind.engine.request import Request
 from llamabind.engine.results import Stats
 from llamabind.errors import ClosedError, InvalidInputError, OverloadedError
 from llamabind.runtime.lifetime import Lifetime

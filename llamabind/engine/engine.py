@@ -19,22 +19,22 @@ from llamabind.core.loading import Loaded, LoadOptions, load_for
 from llamabind.core.model import Model
 from llamabind.docstrings import also_takes
 from llamabind.engine import sizes
+from llamabind.engine.cache import persistence
+from llamabind.engine.cache.limits import TierLimits
+from llamabind.engine.cache.pool import Slot
+from llamabind.engine.cache.saved import MIN_TOKENS
+from llamabind.engine.defaults import Defaults
 from llamabind.engine.dispatcher import Dispatcher, Facts
 from llamabind.engine.frontend import Frontend
 from llamabind.engine.generation import Generation
+from llamabind.engine.options import ChatOptions
 from llamabind.engine.prepare.preparer import Preparer
 from llamabind.engine.prepare.threads import PreparingThreads
 from llamabind.engine.reply import Reply, Status
-from llamabind.engine.request.defaults import Defaults
-from llamabind.engine.request.options import ChatOptions
-from llamabind.engine.request.request import Request
+from llamabind.engine.request import Request
 from llamabind.engine.results import Stats
-from llamabind.engine.schedule.cache import Slot
 from llamabind.engine.speculation import setup as speculation
-from llamabind.engine.tasks import persistence
 from llamabind.engine.tasks.score import ScoreTask
-from llamabind.engine.tiers.limits import TierLimits
-from llamabind.engine.tiers.saved import MIN_TOKENS
 from llamabind.engine.worker import Worker
 from llamabind.errors import InvalidInputError
 from llamabind.files.header import Header

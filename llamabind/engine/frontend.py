@@ -11,17 +11,17 @@ from typing_extensions import Unpack
 from llamabind import checks
 from llamabind.backend.adapters import AdapterChoice
 from llamabind.docstrings import also_takes
+from llamabind.engine.answer_check import conclude
 from llamabind.engine.dispatcher import Dispatcher
 from llamabind.engine.generation import Generation
-from llamabind.engine.reply import Reply
-from llamabind.engine.request.options import (
+from llamabind.engine.options import (
     ChatKeywords,
     ChatOptions,
     GenerateKeywords,
     GenerateOptions,
 )
-from llamabind.engine.request.request import Request
-from llamabind.engine.request.verification import conclude
+from llamabind.engine.reply import Reply
+from llamabind.engine.request import Request
 from llamabind.engine.results import Stats
 from llamabind.renamed import explained
 from llamabind.runtime.lifetime import Handle

@@ -6,7 +6,7 @@ from llamabind.backend import system
 from llamabind.backend.offload import Traits
 from llamabind.backend.runner import Runner
 from llamabind.backend.settings import MAX_SEQUENCES, Settings
-from llamabind.engine.schedule.scheduler import CPU_STEPS, StepSizes
+from llamabind.engine.scheduler import CPU_STEPS, StepSizes
 
 MIN_BATCH = 32  # a pass must hold a token with its longest draft
 MIXED_CELLS = 1024  # about where attending to them costs a prompt as much as a step of its own

@@ -11,9 +11,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from llamabind.backend.runner import Draw, Drawn, PoolFull, Runner, Span, Stopped
+from llamabind.engine.cache.disk import Disk
+from llamabind.engine.cache.pool import Cache
+from llamabind.engine.cache.ram import Ram
+from llamabind.engine.cache.tier_manager import Mover
 from llamabind.engine.reply import Reply, Status
-from llamabind.engine.schedule.cache import Cache
-from llamabind.engine.schedule.scheduler import (
+from llamabind.engine.scheduler import (
     Scheduler,
     Slice,
     StepSizes,
@@ -21,9 +24,6 @@ from llamabind.engine.schedule.scheduler import (
 from llamabind.engine.speculation.drafters import Drafter
 from llamabind.engine.speculation.speculator import Draft, Speculator
 from llamabind.engine.tasks.task import Outcome, Task
-from llamabind.engine.tiers.disk import Disk
-from llamabind.engine.tiers.mover import Mover
-from llamabind.engine.tiers.ram import Ram
 from llamabind.errors import ClosedError, ContextOverflowError, DeviceLostError, NativeError
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import Future, refuse_deadlock, start_thread

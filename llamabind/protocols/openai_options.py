@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llamabind.engine.request import tuning
+from llamabind.engine import sampling_fields
 from llamabind.protocols.fields import REQUIRED, Fields
 
 Json = dict[str, Any]
@@ -73,7 +73,7 @@ def of_completion(fields: Fields) -> Json:
 def sampling(fields: Fields) -> Json:
     options = fields.same("temperature", "top_p", "frequency_penalty", "presence_penalty", "min_p")
     options |= fields.same("repeat_penalty", "ignore_eos", "grammar", "regex", "adapter", "top_k")
-    options["tuning"] = fields.same(*tuning.FIELDS)
+    options["tuning"] = fields.same(*sampling_fields.FIELDS)
     if options.get("top_k") == -1:
         options["top_k"] = 0
     if options.get("grammar") == "":

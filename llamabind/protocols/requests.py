@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any, Literal
 
+from llamabind.engine import sampling_fields
 from llamabind.engine.dispatcher import Dispatcher
-from llamabind.engine.request import tuning
-from llamabind.engine.request.request import Request
+from llamabind.engine.request import Request
 
 MAX_GENERATIONS = 64  # in one call
 Method = Literal["chat", "generate"]
@@ -16,7 +16,7 @@ def requests_for(
 ) -> list[Request]:
     """A request for each prompt. The options, which can be slow to check, are checked once."""
     parse_special, tuned = options.pop("parse_special", False), options.pop("tuning", {})
-    tuning.build(tuned, 1, 0)
+    sampling_fields.build(tuned, 1, 0)
     if method == "chat":
         first = dispatcher.chat_request(prompts[0], options)
     else:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import llamabind as lb
 from llamabind.engine.dispatcher import Dispatcher
 from llamabind.engine.frontend import Started, dispatcher_of, start
-from llamabind.engine.request.request import Request
+from llamabind.engine.request import Request
 from llamabind.protocols.fields import REQUIRED, Fields
 from llamabind.protocols.problems import Problem
 from llamabind.protocols.requests import MAX_GENERATIONS, Method, requests_for

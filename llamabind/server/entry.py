@@ -9,8 +9,8 @@ from typing import Any
 
 import llamabind as lb
 from llamabind import checks
+from llamabind.engine.defaults import Defaults
 from llamabind.engine.isolation.engine import EngineOptions
-from llamabind.engine.request.defaults import Defaults
 from llamabind.runtime.lifetime import Handle
 from llamabind.server.probe import Probe
 

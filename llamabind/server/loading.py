@@ -7,7 +7,7 @@ from llamabind.backend import system
 from llamabind.backend.settings import DEFAULT_N_CTX
 from llamabind.backend.weights import Kind, kind_of
 from llamabind.core.loading import LoadOptions
-from llamabind.engine.tiers import limits, ram
+from llamabind.engine.cache import limits, ram
 from llamabind.files import source
 from llamabind.files.header import read_model
 from llamabind.runtime import devices, host

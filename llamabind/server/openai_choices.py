@@ -6,7 +6,7 @@ from typing import Any
 
 import llamabind as lb
 from llamabind import checks
-from llamabind.engine.request.request import Request
+from llamabind.engine.request import Request
 from llamabind.protocols.requests import MAX_GENERATIONS
 from llamabind.server.bodies import event
 from llamabind.server.call import Answer, Call

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import llamabind as lb
-from llamabind.engine.request.request import Request
+from llamabind.engine.request import Request
 from llamabind.protocols import openai_options
 from llamabind.protocols.fields import REQUIRED
 from llamabind.server import openai_choices

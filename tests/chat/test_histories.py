@@ -8,7 +8,7 @@ import pytest
 from llamabind.chat import messages as message_checks
 from llamabind.chat import tools as tool_specs
 from llamabind.chat.prompt import Chat
-from llamabind.engine.request.options import Options
+from llamabind.engine.options import Options
 from tests.chat.test_message_rewrites import TEMPLATES
 from tests.chat.test_tools import weather
 from tests.support import template

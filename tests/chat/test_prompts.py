@@ -7,7 +7,7 @@ import pytest
 import llamabind as lb
 from llamabind.chat import messages as message_checks
 from llamabind.chat.prompt import Chat
-from llamabind.engine.request import options as engine_options
+from llamabind.engine import options as engine_options
 from tests import checkpoints
 from tests.support import UPSTREAM, reference, template, tiny_path, vocab_path
 

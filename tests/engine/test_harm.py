@@ -12,7 +12,7 @@ from llamabind.capi._library import ffi, lib
 from llamabind.engine import frontend
 from llamabind.engine.prepare.preparer import Preparer
 from llamabind.samplers import Greedy
-from tests.engine.schedule.test_cache import P, cached, checked, start
+from tests.engine.cache.test_pool import P, cached, checked, start
 from tests.support import (
     MEMORY_KINDS,
     TOLERANCE,

@@ -23,10 +23,10 @@ from hypothesis.stateful import (
 )
 
 import llamabind as lb
+from llamabind.engine.cache import tier_manager
+from llamabind.engine.cache.saved import Speed
 from llamabind.engine.speculation.planner import Planner
-from llamabind.engine.tiers import mover
-from llamabind.engine.tiers.saved import Speed
-from tests.engine.schedule.test_cache import error_of
+from tests.engine.cache.test_pool import error_of
 from tests.engine.speculation.test_heads import counting_model
 from tests.engine.test_harm import Interposer
 from tests.support import (
@@ -317,7 +317,7 @@ def run_machine(kind, folder, monkeypatch, examples, steps, **load):
     path = counting_model(tiny_path("qwen35"), folder / "m.gguf") if has_heads else tiny_path(kind)
     adapter = random_adapter(folder / "a.gguf", path, "attn_v|ffn_up|ssm_in", 1e20)
     monkeypatch.setattr(Speed, "seconds", lambda self, size: 0.0)
-    monkeypatch.setattr(mover, "MIN_ON_DISK", 16)
+    monkeypatch.setattr(tier_manager, "MIN_ON_DISK", 16)
     compared = Counter()
     with lb.Model(path, adapters={"overflowing": adapter}, mtp=has_heads, **load) as model:
         run_state_machine_as_test(

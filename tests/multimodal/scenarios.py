@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import llamabind as lb
-from llamabind.engine.tiers.mover import Mover
+from llamabind.engine.cache.tier_manager import Mover
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"

@@ -16,7 +16,7 @@ from llamabind.engine.engine import Engine
 from llamabind.engine.frontend import dispatcher_of
 from llamabind.engine.isolation import wire
 from llamabind.engine.reply import Reply
-from llamabind.engine.request.request import Request
+from llamabind.engine.request import Request
 from llamabind.engine.results import Chunk
 from llamabind.runtime.threads import start_thread
 

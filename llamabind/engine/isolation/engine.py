@@ -15,15 +15,15 @@ from llamabind import checks
 from llamabind.backend.settings import KVType, RopeScaling
 from llamabind.core.loading import LoadOptions
 from llamabind.docstrings import also_takes
+from llamabind.engine.defaults import Defaults
 from llamabind.engine.dispatcher import Dispatcher, Facts
 from llamabind.engine.engine import Engine
 from llamabind.engine.frontend import Frontend
 from llamabind.engine.isolation import wire
 from llamabind.engine.isolation.supervisor import Supervisor
+from llamabind.engine.options import ChatOptions
 from llamabind.engine.reply import Reply
-from llamabind.engine.request.defaults import Defaults
-from llamabind.engine.request.options import ChatOptions
-from llamabind.engine.request.request import Request
+from llamabind.engine.request import Request
 from llamabind.engine.results import Stats
 from llamabind.errors import BackendError, CancelledError, DeadlineError, WorkerCrashedError
 from llamabind.files.source import Source

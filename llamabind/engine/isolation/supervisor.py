@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from llamabind.engine.isolation import wire
-from llamabind.engine.isolation.lane import Lane
 from llamabind.engine.isolation.process import Child, Pending
+from llamabind.engine.isolation.serial_executor import Lane
 from llamabind.engine.reply import Reply
-from llamabind.engine.request.request import Request
+from llamabind.engine.request import Request
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import Future
 

@@ -13,8 +13,8 @@ from llamabind import errors, samplers
 from llamabind.backend.settings import RopeScaling
 from llamabind.chat.attachments import Attachment
 from llamabind.engine import results
-from llamabind.engine.request.options import Options
-from llamabind.engine.request.request import Request
+from llamabind.engine.options import Options
+from llamabind.engine.request import Request
 from llamabind.errors import InvalidInputError, NativeError
 
 MAX_FRAME_BYTES = 1 << 30

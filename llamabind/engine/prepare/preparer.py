@@ -11,13 +11,13 @@ from llamabind.backend.stopping import StopFlag
 from llamabind.backend.template import Format
 from llamabind.chat.answer_plan import AnswerPlan
 from llamabind.chat.prompt import Chat, Prompt
+from llamabind.engine.cache.pool import Scope
+from llamabind.engine.options import Options
 from llamabind.engine.prepare import sampling
 from llamabind.engine.prepare.answer import plan_answer, plan_text, thinking_for
 from llamabind.engine.reply import Reply
-from llamabind.engine.request.options import Options
-from llamabind.engine.request.request import Request
+from llamabind.engine.request import Request
 from llamabind.engine.results import Chunk, Usage
-from llamabind.engine.schedule.cache import Scope
 from llamabind.engine.tasks.choices import Chooser
 from llamabind.engine.tasks.generate import GenerateTask
 from llamabind.engine.tasks.score import KnownScores, ScoreTask

@@ -7,8 +7,8 @@ from llamabind import checks
 from llamabind import samplers as s
 from llamabind.backend.vocab import Vocab
 from llamabind.backend.weights import Weights
-from llamabind.engine.request import tuning
-from llamabind.engine.request.options import SAMPLING, Options
+from llamabind.engine import sampling_fields
+from llamabind.engine.options import SAMPLING, Options
 from llamabind.errors import InvalidInputError
 
 _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repeat_penalty": 1.0}
@@ -34,7 +34,7 @@ def adjusting(options: Options, vocab: Vocab, model_defaults: dict[str, float]) 
         chain.append(options.logit_bias)
     if options.sampler is not None:
         return chain
-    tuned = tuning.build(options.tuning, values["temperature"], options.seed)
+    tuned = sampling_fields.build(options.tuning, values["temperature"], options.seed)
     amounts = values["repeat_penalty"], values["frequency_penalty"], values["presence_penalty"]
     if amounts != (1, 0, 0):
         chain.append(s.Penalties(*amounts, tuned.last_n))
@@ -47,7 +47,7 @@ def picking(options: Options, model_defaults: dict[str, float]) -> list[s.Step]:
         return options.sampler
     if values["temperature"] == 0:
         return [s.Greedy()]
-    tuned = tuning.build(options.tuning, values["temperature"], options.seed)
+    tuned = sampling_fields.build(options.tuning, values["temperature"], options.seed)
     if tuned.mirostat:
         return [s.Temperature(values["temperature"]), tuned.mirostat]
     return [

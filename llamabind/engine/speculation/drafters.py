@@ -6,8 +6,8 @@ from collections.abc import Hashable, Sequence
 from weakref import WeakKeyDictionary
 
 from llamabind.backend.runner import Draw, PoolFull, Runner, Span, Stopped
-from llamabind.engine.schedule.cache import Pool
-from llamabind.engine.schedule.scheduler import CPU_STEPS
+from llamabind.engine.cache.pool import Pool
+from llamabind.engine.scheduler import CPU_STEPS
 from llamabind.engine.speculation.planner import LENGTHS
 from llamabind.engine.tasks.task import Task
 from llamabind.errors import NativeError

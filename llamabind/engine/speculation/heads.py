@@ -10,7 +10,7 @@ from typing import Any
 
 from llamabind.backend.heads import Heads
 from llamabind.backend.runner import Runner, Span
-from llamabind.engine.schedule.cache import Pool
+from llamabind.engine.cache.pool import Pool
 from llamabind.engine.speculation.drafters import Drafter
 from llamabind.engine.tasks.task import Task
 from llamabind.runtime.lifetime import Lifetime

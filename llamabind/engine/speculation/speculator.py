@@ -9,8 +9,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from llamabind.backend.runner import Runner, Span
-from llamabind.engine.schedule.cache import Cache
-from llamabind.engine.schedule.scheduler import Slice
+from llamabind.engine.cache.pool import Cache
+from llamabind.engine.scheduler import Slice
 from llamabind.engine.speculation.drafters import Drafter
 from llamabind.engine.speculation.planner import Planner
 from llamabind.engine.tasks.task import Task

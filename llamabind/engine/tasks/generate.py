@@ -13,10 +13,10 @@ from llamabind.backend.vocab import Vocab
 from llamabind.chat.answer_plan import AnswerPlan
 from llamabind.chat.phases import Matcher, Phase, Phases
 from llamabind.chat.reply_parsers import Delta, parser_for
+from llamabind.engine.cache.pool import Scope
+from llamabind.engine.options import Options
 from llamabind.engine.reply import Reply
-from llamabind.engine.request.options import Options
 from llamabind.engine.results import Chunk, FinishReason, Logprob
-from llamabind.engine.schedule.cache import Scope
 from llamabind.engine.tasks.choices import Choice, Chooser
 from llamabind.engine.tasks.task import Outcome, Redraw, Task
 from llamabind.errors import MalformedAnswerError, NativeError

@@ -7,10 +7,10 @@ from llamabind.backend.media import Block
 from llamabind.backend.runner import Draw, Drawn
 from llamabind.backend.vocab import Vocab
 from llamabind.chat.phases import Matcher
+from llamabind.engine.cache.pool import Scope
 from llamabind.engine.reply import Reply
 from llamabind.engine.results import Logprob
-from llamabind.engine.schedule.cache import Scope
-from llamabind.engine.schedule.scheduler import Job
+from llamabind.engine.scheduler import Job
 from llamabind.tokens import position
 
 Redraw = Callable[[int, Draw], Drawn]  # another draw from a row of the last step

@@ -1,6 +1,6 @@
 """OpenAI's routes, with the fields that llama-server and vLLM add."""
 
-from llamabind.engine.request import tuning
+from llamabind.engine import sampling_fields
 from llamabind.protocols.tables.rules import (
     ALWAYS_OFF,
     AS_TEXT,
@@ -25,7 +25,10 @@ _TEXT: Table = {"text": HONOURED, **_BREAKPOINT}
 _COMMON: Table = {
     **each(HONOURED, "model stream temperature top_p frequency_penalty presence_penalty stop"),
     **each(HONOURED, "seed logit_bias top_k min_p repeat_penalty repetition_penalty ignore_eos"),
-    **each(HONOURED, "grammar regex adapter cache_prompt json_schema " + " ".join(tuning.FIELDS)),
+    **each(
+        HONOURED,
+        "grammar regex adapter cache_prompt json_schema " + " ".join(sampling_fields.FIELDS),
+    ),
     **each(HONOURED, "guided_json guided_regex guided_choice guided_grammar"),
     "structured_outputs": {
         **each(HONOURED, "json regex choice grammar"),

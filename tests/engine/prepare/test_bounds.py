@@ -19,7 +19,7 @@ from llamabind.backend.stopping import StopFlag
 from llamabind.chat import messages as message_checks
 from llamabind.chat import truncation
 from llamabind.chat.prompt import Chat
-from llamabind.engine.request.options import Options
+from llamabind.engine.options import Options
 from llamabind.schema import validation
 from tests.support import run_python, script, template, vocab_path
 
@@ -364,7 +364,7 @@ def test_validation_that_would_not_end_is_refused():
     ]
     code = """
         import json
-        from llamabind.engine.request.verification import _validate
+        from llamabind.engine.answer_check import _validate
         for value, schema in json.loads(sys.argv[1]):
             try:
                 _validate(value, schema, "It", "")

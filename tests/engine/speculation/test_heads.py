@@ -9,7 +9,7 @@ import pytest
 import llamabind as lb
 from llamabind.engine.speculation.planner import Planner
 from llamabind.tokens import common_length
-from tests.engine.schedule.test_cache import P, assert_history_shows, cached, checked, start
+from tests.engine.cache.test_pool import P, assert_history_shows, cached, checked, start
 from tests.support import prepared, rewrite_gguf, tiny_path, worker_of
 
 KINDS = {

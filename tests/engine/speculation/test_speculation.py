@@ -5,7 +5,7 @@ import pytest
 
 import llamabind as lb
 from llamabind.engine.speculation.planner import Planner
-from tests.engine.schedule.test_cache import P, checked, error_of, start
+from tests.engine.cache.test_pool import P, checked, error_of, start
 from tests.support import MEMORY_KINDS, TOLERANCE, prepared, tiny_path, worker_of
 
 TEXT = "The keeper trimmed the lamp every evening and wrote the weather in a book. "

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import llamabind as lb
-from llamabind.engine.tiers.saved import Speed
+from llamabind.engine.cache.saved import Speed
 from llamabind.runtime import host
-from tests.engine.schedule.test_cache import cached, checked, model, start  # noqa: F401
+from tests.engine.cache.test_pool import cached, checked, model, start  # noqa: F401
 from tests.support import prepared, random_adapter, tiny_path, worker_of
 
 

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from llamabind.engine.request.options import Options
+from llamabind.engine.options import Options
 from llamabind.engine.results import Result
 from llamabind.errors import InvalidAnswerError, MalformedAnswerError
 from llamabind.schema.python_types import loads

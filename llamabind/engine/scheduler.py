@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
-from llamabind.engine.schedule.cache import Cache, Scope, Slot
+from llamabind.engine.cache.pool import Cache, Scope, Slot
 from llamabind.tokens import common_length, distinct_cells
 
 WORTH_WAITING = 8  # shared tokens for which a job waits until another has evaluated them

@@ -12,7 +12,7 @@ from llamabind import checks
 from llamabind.backend import statefile
 from llamabind.backend.runner import Runner
 from llamabind.backend.settings import Settings
-from llamabind.engine.schedule.cache import Cache, Scope, Slot
+from llamabind.engine.cache.pool import Cache, Scope, Slot
 from llamabind.errors import InvalidInputError
 from llamabind.tokens import common_length
 

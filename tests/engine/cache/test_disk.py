@@ -8,10 +8,10 @@ import gguf
 import pytest
 
 import llamabind as lb
-from llamabind.engine.tiers.folder import Folder
+from llamabind.engine.cache.folder import Folder
 from llamabind.files.header import fingerprint, read_model
-from tests.engine.schedule.test_cache import cached, model, start  # noqa: F401
-from tests.engine.tiers.test_ram import crowd_out, prompt
+from tests.engine.cache.test_pool import cached, model, start  # noqa: F401
+from tests.engine.cache.test_ram import crowd_out, prompt
 from tests.support import SMOL, rewrite_gguf, run_python, tiny_path, until
 
 

@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from llamabind.engine.tiers.folder import File, Folder
-from llamabind.engine.tiers.saved import Saved, Speed
+from llamabind.engine.cache.folder import File, Folder
+from llamabind.engine.cache.saved import Saved, Speed
 from llamabind.errors import BackendError
 from llamabind.runtime.threads import start_thread
 

@@ -1,6 +1,6 @@
 """The tier in RAM. Only the worker changes it."""
 
-from llamabind.engine.tiers.saved import MAX_SEQUENCES, Saved
+from llamabind.engine.cache.saved import MAX_SEQUENCES, Saved
 from llamabind.runtime import host
 
 MAX_DEFAULT = 8 << 30

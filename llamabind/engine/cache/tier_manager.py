@@ -10,12 +10,12 @@ from collections.abc import Iterable
 import numpy as np
 
 from llamabind.backend.runner import Runner
-from llamabind.engine.schedule.cache import Cache, Slot
-from llamabind.engine.schedule.scheduler import Job
-from llamabind.engine.tiers.disk import Disk
-from llamabind.engine.tiers.folder import File
-from llamabind.engine.tiers.ram import Ram
-from llamabind.engine.tiers.saved import MIN_TOKENS, Content, Saved, Speed, longest
+from llamabind.engine.cache.disk import Disk
+from llamabind.engine.cache.folder import File
+from llamabind.engine.cache.pool import Cache, Slot
+from llamabind.engine.cache.ram import Ram
+from llamabind.engine.cache.saved import MIN_TOKENS, Content, Saved, Speed, longest
+from llamabind.engine.scheduler import Job
 from llamabind.errors import NativeError
 
 MIN_ON_DISK = 64  # tokens that a sequence must add to those on disk

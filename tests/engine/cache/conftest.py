@@ -1,6 +1,6 @@
 import pytest
 
-from llamabind.engine.tiers.saved import Speed
+from llamabind.engine.cache.saved import Speed
 
 
 @pytest.fixture(autouse=True)

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from llamabind.backend.runner import Draw, Drawn, PoolFull, Span
 from llamabind.backend.stopping import StopFlag
 from llamabind.chat.truncation import cuts
+from llamabind.engine.cache.pool import Scope
+from llamabind.engine.cache.ram import Ram
 from llamabind.engine.reply import Reply
-from llamabind.engine.schedule.cache import Scope
-from llamabind.engine.schedule.scheduler import CPU_STEPS
+from llamabind.engine.scheduler import CPU_STEPS
 from llamabind.engine.tasks.task import Outcome, Task
-from llamabind.engine.tiers.ram import Ram
 from llamabind.engine.worker import Worker
 
 

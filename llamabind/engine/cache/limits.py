@@ -6,9 +6,9 @@ from typing import NamedTuple
 from llamabind import checks
 from llamabind.backend.settings import Settings
 from llamabind.backend.weights import Weights
-from llamabind.engine.tiers import folder
-from llamabind.engine.tiers.disk import Disk
-from llamabind.engine.tiers.ram import Ram, default_limit
+from llamabind.engine.cache import folder
+from llamabind.engine.cache.disk import Disk
+from llamabind.engine.cache.ram import Ram, default_limit
 from llamabind.errors import InvalidInputError
 
 

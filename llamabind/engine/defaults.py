@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from llamabind import checks
-from llamabind.engine.request.options import ChatOptions, Options, refuse_unknown
+from llamabind.engine.options import ChatOptions, Options, refuse_unknown
 from llamabind.errors import InvalidInputError, WrongTypeError
 
 Keywords = dict[str, Any]

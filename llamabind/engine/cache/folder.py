@@ -22,8 +22,8 @@ from llamabind import checks
 from llamabind.backend import statefile
 from llamabind.backend.settings import Settings
 from llamabind.backend.weights import Weights
-from llamabind.engine.schedule.cache import Scope
-from llamabind.engine.tiers.saved import MAX_SEQUENCES, Content, Saved
+from llamabind.engine.cache.pool import Scope
+from llamabind.engine.cache.saved import MAX_SEQUENCES, Content, Saved
 from llamabind.errors import InvalidInputError
 from llamabind.files.storage import SCRATCH_NAME
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from llamabind.engine.request.options import Options
+from llamabind.engine.options import Options
 
 
 @dataclass

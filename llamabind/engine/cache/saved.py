@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from llamabind.engine.schedule.cache import Scope, resumable
+from llamabind.engine.cache.pool import Scope, resumable
 from llamabind.tokens import common_length
 
 MIN_TOKENS = 16  # fewer than these are not worth a copy

@@ -1,1 +1,0 @@
-"""On the caller's thread: checking a request's arguments, and last its answer."""

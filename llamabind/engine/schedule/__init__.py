@@ -1,1 +1,0 @@
-"""Pure logic, on the worker's thread: which tokens run next, and which are cached."""

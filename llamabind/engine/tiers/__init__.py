@@ -1,1 +1,0 @@
-"""The prefix cache beyond the pool: sequences in RAM and on disk."""
