@@ -7,9 +7,9 @@ import llamabind as lb
 from llamabind.cli.batch_input import Line
 from llamabind.cli.batch_output import Record
 from llamabind.protocols.fields import REQUIRED, Fields
+from llamabind.protocols.openai import openai_tables
 from llamabind.protocols.problems import Problem
-from llamabind.protocols.tables import openai
-from llamabind.protocols.tables.rules import sift
+from llamabind.protocols.rules import sift
 
 
 def is_for_embeddings(line: Line) -> bool:
@@ -33,7 +33,7 @@ def _answer(embedder: lb.Embedder, line: Line, record: Record) -> None:
     record["id"] = record["custom_id"] = given.take("custom_id")
     if given.take("url") != "/v1/embeddings":
         raise given.refuse("url", "must be /v1/embeddings, as on the first line")
-    body, not_applied = sift(given.take("body", dict, REQUIRED), openai.EMBEDDINGS)
+    body, not_applied = sift(given.take("body", dict, REQUIRED), openai_tables.EMBEDDINGS)
     fields = Fields(body, "body")
     texts = fields.take("input", str | list, REQUIRED)
     vectors = embedder.embed(

@@ -13,12 +13,11 @@ from llamabind.engine.engine import Engine
 from llamabind.engine.generation import Generation
 from llamabind.engine.options import SAMPLING, ChatOptions
 from llamabind.errors import InvalidInputError
-from llamabind.protocols import openai_options, responses_input
 from llamabind.protocols.fields import REQUIRED, Fields
+from llamabind.protocols.openai import openai_options, openai_tables, responses_input
 from llamabind.protocols.problems import Problem
 from llamabind.protocols.requests import Method, requests_for
-from llamabind.protocols.tables import openai
-from llamabind.protocols.tables.rules import sift
+from llamabind.protocols.rules import sift
 
 Json = dict[str, Any]
 _OPTIONS = (*ChatOptions.__annotations__, "parse_special")
@@ -28,9 +27,9 @@ _PLACE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _PLAIN_NAME = re.compile(r"\w[\w -]*")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.' \xa0\u202f])\d{3}(?:\1\d{3})*")
 _ROUTES = {
-    "/v1/chat/completions": openai.CHAT,
-    "/v1/completions": openai.COMPLETIONS,
-    "/v1/responses": openai.RESPONSES,
+    "/v1/chat/completions": openai_tables.CHAT,
+    "/v1/completions": openai_tables.COMPLETIONS,
+    "/v1/responses": openai_tables.RESPONSES,
 }
 _OF_THE_SERVER = {"n": 1, "echo": False, "suffix": ""}  # with the value that asks for nothing
 

@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import llamabind as lb
-from llamabind.protocols import openai_options
+from llamabind.protocols.anthropic import messages_input
 from llamabind.protocols.fields import REQUIRED
-from llamabind.server import anthropic_input
+from llamabind.protocols.openai import openai_options
 from llamabind.server.bodies import event
 from llamabind.server.call import GENERATORS, Answer, Call
 from llamabind.server.streams import additions, timings
@@ -20,7 +20,7 @@ _DELTAS = {
 
 
 async def _request(call: Call) -> tuple[list[Json], Json]:
-    conversation, options = await call.convert(lambda: anthropic_input.read(call.fields))
+    conversation, options = await call.convert(lambda: messages_input.read(call.fields))
     wishes = ["thinking"] if options.get("thinking", False) is not False else []
     if openai_options.asks_for_effort(options):
         wishes.append("output_config.effort")

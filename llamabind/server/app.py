@@ -14,9 +14,10 @@ from starlette.routing import Route
 
 from llamabind import checks
 from llamabind.errors import InvalidInputError
+from llamabind.protocols.anthropic import anthropic_tables
+from llamabind.protocols.openai import openai_tables
 from llamabind.protocols.problems import Problem
-from llamabind.protocols.tables import anthropic, openai
-from llamabind.protocols.tables.rules import Rule
+from llamabind.protocols.rules import Rule
 from llamabind.server import (
     anthropic_messages,
     openai_chat,
@@ -31,14 +32,14 @@ from llamabind.server.registry import Registry
 from llamabind.server.threads import Threads
 
 _ROUTES: dict[str, tuple[Handler, Mapping[str, Rule]]] = {
-    "/v1/chat/completions": (openai_chat.chat, openai.CHAT),
-    "/v1/completions": (openai_completions.completions, openai.COMPLETIONS),
-    "/v1/responses": (openai_responses.responses, openai.RESPONSES),
-    "/v1/messages": (anthropic_messages.messages, anthropic.MESSAGES),
-    "/v1/messages/count_tokens": (anthropic_messages.count_tokens, anthropic.MESSAGES),
-    "/v1/embeddings": (vectors.embeddings, openai.EMBEDDINGS),
-    "/v1/rerank": (vectors.rerank, openai.RERANK),
-    "/tokenize": (vectors.tokenize, openai.TOKENIZE),
+    "/v1/chat/completions": (openai_chat.chat, openai_tables.CHAT),
+    "/v1/completions": (openai_completions.completions, openai_tables.COMPLETIONS),
+    "/v1/responses": (openai_responses.responses, openai_tables.RESPONSES),
+    "/v1/messages": (anthropic_messages.messages, anthropic_tables.MESSAGES),
+    "/v1/messages/count_tokens": (anthropic_messages.count_tokens, anthropic_tables.MESSAGES),
+    "/v1/embeddings": (vectors.embeddings, openai_tables.EMBEDDINGS),
+    "/v1/rerank": (vectors.rerank, openai_tables.RERANK),
+    "/tokenize": (vectors.tokenize, openai_tables.TOKENIZE),
 }
 
 

@@ -14,7 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 from llamabind.protocols import problems
 from llamabind.protocols.fields import Fields
 from llamabind.protocols.problems import Problem
-from llamabind.protocols.tables.rules import Rule, sift
+from llamabind.protocols.rules import Rule, sift
 from llamabind.server.bodies import dumps, parse
 from llamabind.server.call import Arrival, Call, Handler, Service
 from llamabind.server.unapplied import Unapplied

@@ -4,11 +4,11 @@ import functools
 from typing import Any
 
 import llamabind as lb
-from llamabind.protocols import openai_options
 from llamabind.protocols.fields import REQUIRED
+from llamabind.protocols.openai import openai_options
+from llamabind.protocols.openai.content_tokens import ContentTokens
 from llamabind.server import openai_choices
 from llamabind.server.call import Answer, Call
-from llamabind.server.content_tokens import ContentTokens
 
 
 async def chat(call: Call) -> Answer:

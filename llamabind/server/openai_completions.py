@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import llamabind as lb
 from llamabind.engine.request import Request
-from llamabind.protocols import openai_options
 from llamabind.protocols.fields import REQUIRED
+from llamabind.protocols.openai import openai_options
 from llamabind.server import openai_choices
 from llamabind.server.call import Answer, Call
 

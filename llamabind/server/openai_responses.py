@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import llamabind as lb
-from llamabind.protocols import openai_options, responses_input
-from llamabind.protocols.responses_input import Declared
+from llamabind.protocols.openai import openai_options, responses_input
+from llamabind.protocols.openai.responses_input import Declared
 from llamabind.server.bodies import event
 from llamabind.server.call import Answer, Call
 from llamabind.server.streams import Addition, additions, timings

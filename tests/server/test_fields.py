@@ -6,19 +6,20 @@ import re
 import pytest
 
 import llamabind as lb
+from llamabind.protocols.anthropic import anthropic_tables
 from llamabind.protocols.fields import Fields
-from llamabind.protocols.tables import anthropic, openai
-from llamabind.protocols.tables.rules import HONOURED, Kinds
+from llamabind.protocols.openai import openai_tables
+from llamabind.protocols.rules import HONOURED, Kinds
 from llamabind.server import call, create_app, http_client
 from llamabind.server.unapplied import HEADER
 from tests.support import template
 
 HI = [{"role": "user", "content": "Hi"}]
 ROUTES = {
-    "chat/completions": (openai.CHAT, {"messages": HI, "max_tokens": 1}),
-    "completions": (openai.COMPLETIONS, {"prompt": "Hi", "max_tokens": 1}),
-    "responses": (openai.RESPONSES, {"input": "Hi", "max_output_tokens": 1}),
-    "messages": (anthropic.MESSAGES, {"messages": HI, "max_tokens": 1}),
+    "chat/completions": (openai_tables.CHAT, {"messages": HI, "max_tokens": 1}),
+    "completions": (openai_tables.COMPLETIONS, {"prompt": "Hi", "max_tokens": 1}),
+    "responses": (openai_tables.RESPONSES, {"input": "Hi", "max_output_tokens": 1}),
+    "messages": (anthropic_tables.MESSAGES, {"messages": HI, "max_tokens": 1}),
 }
 # False or 0 is what these are when they are left out.
 OFF_BY_DEFAULT = """

@@ -10,16 +10,10 @@ import numpy as np
 import pytest
 
 import llamabind as lb
-from llamabind.protocols import openai_options, responses_input
+from llamabind.protocols.openai import openai_options, responses_input
 from llamabind.protocols.problems import Problem
 from llamabind.schema import python_types
-from llamabind.server import (
-    anthropic_input,
-    bodies,
-    call,
-    create_app,
-    openai_completions,
-)
+from llamabind.server import bodies, call, create_app, openai_completions
 from tests.embed.test_embedder import MINILM
 from tests.support import TOLERANCE, serving, tiny_path, until, worker_of
 

@@ -10,8 +10,9 @@ from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 
-from llamabind.protocols.tables import anthropic, openai
-from llamabind.protocols.tables.rules import Kinds
+from llamabind.protocols.anthropic import anthropic_tables
+from llamabind.protocols.openai import openai_tables
+from llamabind.protocols.rules import Kinds
 
 
 def objects(hint):
@@ -48,13 +49,13 @@ def unplaced(request_type, rule, path=""):
 @pytest.mark.parametrize(
     ("request_type", "table"),
     [
-        (chat_params.CompletionCreateParamsStreaming, openai.CHAT),
-        (completion_create_params.CompletionCreateParamsStreaming, openai.COMPLETIONS),
-        (embedding_create_params.EmbeddingCreateParams, openai.EMBEDDINGS),
-        (response_create_params.ResponseCreateParamsStreaming, openai.RESPONSES),
-        (message_create_params.MessageCreateParamsStreaming, anthropic.MESSAGES),
-        (beta_message_params.MessageCreateParamsStreaming, anthropic.MESSAGES),
-        (message_count_tokens_params.MessageCountTokensParams, anthropic.MESSAGES),
+        (chat_params.CompletionCreateParamsStreaming, openai_tables.CHAT),
+        (completion_create_params.CompletionCreateParamsStreaming, openai_tables.COMPLETIONS),
+        (embedding_create_params.EmbeddingCreateParams, openai_tables.EMBEDDINGS),
+        (response_create_params.ResponseCreateParamsStreaming, openai_tables.RESPONSES),
+        (message_create_params.MessageCreateParamsStreaming, anthropic_tables.MESSAGES),
+        (beta_message_params.MessageCreateParamsStreaming, anthropic_tables.MESSAGES),
+        (message_count_tokens_params.MessageCountTokensParams, anthropic_tables.MESSAGES),
     ],
 )
 def test_every_field_of_the_sdk_has_a_place(request_type, table):

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from llamabind.chat.provider_formats import as_text
-from llamabind.protocols import openai_options
 from llamabind.protocols.fields import REQUIRED, Fields
+from llamabind.protocols.openai import openai_options
 
 Json = dict[str, Any]
 # Claude Code's note to Anthropic. It changes with each request, so nothing behind it would be cached.

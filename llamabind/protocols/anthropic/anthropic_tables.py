@@ -1,6 +1,6 @@
 """Anthropic's routes."""
 
-from llamabind.protocols.tables.rules import (
+from llamabind.protocols.rules import (
     ALWAYS_OFF,
     AS_TEXT,
     HONOURED,

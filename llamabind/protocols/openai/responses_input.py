@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from llamabind.chat.provider_formats import as_text
-from llamabind.protocols import openai_options
 from llamabind.protocols.fields import REQUIRED, Fields
+from llamabind.protocols.openai import openai_options
 
 Json = dict[str, Any]
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}

@@ -1,7 +1,7 @@
 """OpenAI's routes, with the fields that llama-server and vLLM add."""
 
 from llamabind.engine import sampling_fields
-from llamabind.protocols.tables.rules import (
+from llamabind.protocols.rules import (
     ALWAYS_OFF,
     AS_TEXT,
     HONOURED,
