@@ -10,7 +10,7 @@
 #include "llama-ext.h"
 #include "llama-memory.h"
 #include "remote.h"
-#include "turns.h"
+#include "cpu_gate.h"
 
 #ifdef __linux__
 #include <sys/mman.h>

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "crew.h"
+#include "adaptive_threadpool.h"
 #include "guard.h"
 #include "llama-cpp.h"
 

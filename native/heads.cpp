@@ -4,7 +4,7 @@
 #include "context.h"
 #include "llama-model.h"
 #include "speculative.h"
-#include "turns.h"
+#include "cpu_gate.h"
 
 struct lb_heads {
     lb_context *           own;

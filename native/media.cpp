@@ -6,7 +6,7 @@
 #include "context.h"
 #include "finite.h"
 #include "mtmd-helper.h"
-#include "turns.h"
+#include "cpu_gate.h"
 
 namespace {
 

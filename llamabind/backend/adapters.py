@@ -8,8 +8,8 @@ from llamabind import checks
 from llamabind.capi._library import lib
 from llamabind.errors import InvalidInputError, ModelLoadError
 from llamabind.files.header import Header, fingerprint, read_header
+from llamabind.files.incomplete_download import refuse_unfinished
 from llamabind.files.source import Source, locate
-from llamabind.files.zeros import refuse_unfinished
 from llamabind.runtime import native
 
 AdapterChoice: TypeAlias = str | Mapping[str, float] | None

@@ -15,7 +15,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from llamabind.backend.fitting import Meter
+from llamabind.backend.prompt_limit import Meter
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.vocab import Vocab
 from llamabind.capi._library import lib

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llamabind.backend import projector
+from llamabind.backend.memory_estimate import c_paths, default_n_ctx, measure
 from llamabind.backend.placement import Placement
-from llamabind.backend.planning import c_paths, default_n_ctx, measure
 from llamabind.backend.settings import Settings
 from llamabind.backend.stopping import StopFlag
 from llamabind.capi._library import ffi, lib

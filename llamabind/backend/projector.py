@@ -10,7 +10,7 @@ from llamabind.backend.placement import Placement
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError, ModelLoadError
 from llamabind.files.header import Header, fingerprint, read_header
-from llamabind.files.zeros import refuse_unfinished
+from llamabind.files.incomplete_download import refuse_unfinished
 from llamabind.runtime import native
 from llamabind.runtime.lifetime import Lifetime
 

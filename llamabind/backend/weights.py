@@ -8,8 +8,8 @@ from typing import Any
 
 from llamabind.backend import offload
 from llamabind.backend.adapters import Adapters
+from llamabind.backend.memory_estimate import c_paths, default_n_ctx, fault_of_file, measure
 from llamabind.backend.placement import Placement
-from llamabind.backend.planning import c_paths, default_n_ctx, fault_of_file, measure
 from llamabind.backend.projector import Projector
 from llamabind.backend.settings import CELL_BLOCK, Settings
 from llamabind.backend.stopping import StopFlag
@@ -18,8 +18,8 @@ from llamabind.capi._library import lib
 from llamabind.errors import BackendError, Error, InvalidInputError, ModelLoadError
 from llamabind.files.header import Header, fingerprint
 from llamabind.files.identity import Identity
+from llamabind.files.incomplete_download import refuse_unfinished
 from llamabind.files.zero_sizes import refuse_zero_sizes
-from llamabind.files.zeros import refuse_unfinished
 from llamabind.runtime import devices, host, native
 from llamabind.runtime.lifetime import Lifetime
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from llamabind.backend.escaping import Escaper, Part
-from llamabind.backend.fitting import QUICK, Meter, OverfullError, fewest_tokens
 from llamabind.backend.media import Block, expand
 from llamabind.backend.projector import Encoder
+from llamabind.backend.prompt_limit import QUICK, Meter, OverfullError, fewest_tokens
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.template import Format, Template
 from llamabind.backend.weights import Weights

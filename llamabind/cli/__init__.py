@@ -9,18 +9,8 @@ from typing import Any
 import click
 
 import llamabind as lb
-from llamabind.cli import (
-    batch,
-    bench,
-    chat,
-    complete,
-    convert,
-    doctor,
-    inspect,
-    rpc_worker,
-    serve,
-    stored,
-)
+from llamabind.cli import bench, chat, complete, convert, doctor, inspect, rpc_worker, serve, stored
+from llamabind.cli.batch import command as batch
 from llamabind.cli.shared import spell_out_flags
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from llamabind.backend import offload, planning
+from llamabind.backend import memory_estimate, offload
 from llamabind.backend.placement import Placement
 from llamabind.backend.settings import KVType, Settings
 from llamabind.files.header import read_model
@@ -48,8 +48,8 @@ def estimate(
     headers = read_model(locate(source, revision, check_progress(progress)).path(progress))
     refuse_zero_sizes(headers)
     offload.fit(headers, placement, offload.Demand(lambda traits: settings), lambda: None)
-    params = settings.params(settings.n_ctx or planning.default_n_ctx(headers[0]))
-    places = planning.measure(headers, placement, params)
+    params = settings.params(settings.n_ctx or memory_estimate.default_n_ctx(headers[0]))
+    places = memory_estimate.measure(headers, placement, params)
     devices = {
         name: Estimate(use.weights, use.kv_cache, use.compute) for name, use in places.items()
     }

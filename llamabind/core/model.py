@@ -18,10 +18,10 @@ from llamabind.core.context import Context
 from llamabind.core.sampler import Sampler
 from llamabind.errors import InvalidInputError
 from llamabind.files.header import read_header, read_model
+from llamabind.files.incomplete_download import refuse_unfinished
 from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Located, Source, check_digests, locate, verify
-from llamabind.files.zeros import refuse_unfinished
-from llamabind.renamed import explained
+from llamabind.keyword_hints import explained
 from llamabind.runtime.lifetime import Handle, Lifetime, keeps_open
 
 

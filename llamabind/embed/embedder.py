@@ -18,7 +18,7 @@ from llamabind.embed import splitting
 from llamabind.embed.encoder import Encoder
 from llamabind.errors import InvalidInputError
 from llamabind.files.source import Source, locate
-from llamabind.renamed import explained
+from llamabind.keyword_hints import explained
 from llamabind.runtime import devices
 from llamabind.runtime.lifetime import keeps_open
 

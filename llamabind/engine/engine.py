@@ -40,7 +40,7 @@ from llamabind.errors import InvalidInputError
 from llamabind.files.header import Header
 from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Source
-from llamabind.renamed import explained
+from llamabind.keyword_hints import explained
 from llamabind.runtime import native
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.tokens import distinct_cells

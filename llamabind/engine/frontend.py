@@ -23,7 +23,7 @@ from llamabind.engine.options import (
 from llamabind.engine.reply import Reply
 from llamabind.engine.request import Request
 from llamabind.engine.results import Stats
-from llamabind.renamed import explained
+from llamabind.keyword_hints import explained
 from llamabind.runtime.lifetime import Handle
 
 if TYPE_CHECKING:

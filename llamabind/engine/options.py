@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
-from llamabind import checks, renamed, samplers
+from llamabind import checks, keyword_hints, samplers
 from llamabind.backend.adapters import AdapterChoice, check_choice
 from llamabind.backend.chain import StepLike, check_steps
 from llamabind.chat import tools as tool_specs
@@ -159,7 +159,7 @@ class Options:
 def refuse_unknown(keywords: Mapping[str, Any], allowed: Any) -> None:
     """`allowed` is the TypedDict of the method that was called."""
     for name in keywords.keys() - allowed.__annotations__.keys():
-        raise renamed.unknown(str(name), allowed.__annotations__)
+        raise keyword_hints.unknown(str(name), allowed.__annotations__)
 
 
 def check(keywords: Mapping[str, Any], n_vocab: int, adapters: Collection[str] = ()) -> Options:

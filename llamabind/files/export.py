@@ -7,9 +7,9 @@ from llamabind import checks
 from llamabind.errors import InvalidInputError
 from llamabind.files import conversion
 from llamabind.files.header import read_model
+from llamabind.files.incomplete_download import refuse_unfinished
 from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Source, locate, projector_beside
-from llamabind.files.zeros import refuse_unfinished
 
 
 def convert(

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from llamabind.files import choosing, conversion
+from llamabind.files import conversion, file_selection
 from llamabind.files.header import shard_names
 from llamabind.files.source import hub_name
 from llamabind.files.storage import cache_root, remove
@@ -43,7 +43,7 @@ def everything() -> list[Kept]:
     found: dict[tuple[str, bool], list[Path]] = {}
     for snapshot in snapshots:
         files = [p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()]
-        for first in choosing.ggufs(files):
+        for first in file_selection.ggufs(files):
             shards = [snapshot / name for name in shard_names(first)]
             found.setdefault((f"{_repository(snapshot)}:{first}", True), []).extend(shards)
         if any(file.endswith(".safetensors") for file in files):
@@ -82,7 +82,7 @@ def named(text: str) -> list[Kept]:
     own = {e.name.partition(":")[2]: e for e in kept if e.name.partition(":")[0] == name.repository}
     if not name.selector:
         return list(own.values())
-    chosen = choosing.matching(own, name.selector)
+    chosen = file_selection.matching(own, name.selector)
     return [e for key, e in own.items() if key in chosen or key.lower() == name.selector.lower()]
 
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from llamabind import checks
 from llamabind.errors import InvalidInputError, ModelLoadError
-from llamabind.files import choosing, conversion, names
+from llamabind.files import conversion, file_selection, names
 from llamabind.files.header import shard_names
 from llamabind.files.repository import Folder, HubRepository
 from llamabind.files.storage import stamp
@@ -48,8 +48,8 @@ class Located:
         if self.repository is None:
             model = Path(str(self.gguf))
             beside = [path.name for path in model.parent.glob("*mmproj*")]
-            beside = [name for name in beside if choosing.may_belong(name, model.name)]
-            chosen = choosing.projector(beside, model.name, lambda name: True)
+            beside = [name for name in beside if file_selection.may_belong(name, model.name)]
+            chosen = file_selection.projector(beside, model.name, lambda name: True)
             return model.with_name(chosen) if chosen else None
         if not self.gguf:
             if not conversion.sees_images(self.repository):
@@ -58,7 +58,7 @@ class Located:
                 self.repository, self.quantization or "F16", progress
             )
         folder = self.repository.path
-        chosen = choosing.projector(
+        chosen = file_selection.projector(
             self.repository.files, self.gguf, lambda f: (folder / f).exists()
         )
         return self.repository.fetch(chosen) if chosen else None
@@ -110,18 +110,18 @@ def locate(source: Source, revision: str | None = None, progress: bool | None = 
 
 
 def _choose(repository: Folder, selector: str) -> Located:
-    matches = choosing.matching(repository.files, selector)
+    matches = file_selection.matching(repository.files, selector)
     if len(matches) == 1:
         return Located(repository, matches[0])
     if not matches and conversion.weight_files(repository):
         return Located(repository, None, conversion.check_type(selector) if selector else None)
-    ggufs = choosing.ggufs(repository.files)
+    ggufs = file_selection.ggufs(repository.files)
     if not selector and len(ggufs) == 1 and "mmproj" not in ggufs[0].lower():
         return Located(repository, ggufs[0])
     if not ggufs:
         raise ModelLoadError(f"{repository.name} holds no GGUF file and no safetensors model.")
     problem = "is ambiguous" if matches else "matches no file"
-    listed = matches or choosing.models(ggufs) or ggufs
+    listed = matches or file_selection.models(ggufs) or ggufs
     choices = "".join(f"\n  {repository.name}:{file}" for file in listed)
     asked = f"{repository.name}:{selector}".rstrip(":")
     raise ModelLoadError(f"{asked} {problem}. Choose one of:{choices}")

@@ -20,10 +20,10 @@ from llamabind.protocols.problems import Problem
 from llamabind.protocols.requests import MAX_GENERATIONS, Method, requests_for
 from llamabind.server.bodies import dumps
 from llamabind.server.metrics import Metrics
+from llamabind.server.model_queue import Ticket
+from llamabind.server.not_applied import Unapplied
 from llamabind.server.registry import Registry
 from llamabind.server.threads import Threads
-from llamabind.server.turns import Ticket
-from llamabind.server.unapplied import Unapplied
 
 GENERATORS = (lb.Engine, lb.IsolatedEngine)
 MAX_COPIED_BYTES = 256 << 20  # each answer sends an `IsolatedEngine` its own copy of the request

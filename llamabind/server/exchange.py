@@ -17,7 +17,7 @@ from llamabind.protocols.problems import Problem
 from llamabind.protocols.rules import Rule, sift
 from llamabind.server.bodies import dumps, parse
 from llamabind.server.call import Arrival, Call, Handler, Service
-from llamabind.server.unapplied import Unapplied
+from llamabind.server.not_applied import Unapplied
 
 T = TypeVar("T")
 KEEP_ALIVE_SECONDS = 5.0

@@ -17,8 +17,8 @@ from llamabind import checks
 from llamabind.protocols.problems import Problem
 from llamabind.runtime.lifetime import Handle
 from llamabind.server import loading
-from llamabind.server.entry import Entry, configure
-from llamabind.server.turns import Ticket, Turns
+from llamabind.server.model_entry import Entry, configure
+from llamabind.server.model_queue import Ticket, Turns
 
 _logger = logging.getLogger("llamabind.server")
 LONGEST_WAIT = 300.0  # seconds that a request waits for busy models to make room

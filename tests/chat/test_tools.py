@@ -199,7 +199,7 @@ def test_parsing_work_stays_a_share_of_the_time(make, quick, monkeypatch):
         return reply_parsers.Parsed("", "", [])
 
     monkeypatch.setattr(
-        parsers,
+        reply_parsers,
         "time",
         SimpleNamespace(perf_counter=lambda: clock_[0], thread_time=lambda: clock_[0]),
     )

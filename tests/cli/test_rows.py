@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import llamabind as lb
-from llamabind.cli import batch as batch_command
-from llamabind.cli import batch_requests
-from llamabind.cli.batch_input import Line, read_lines
+from llamabind.cli.batch import command as batch_command
+from llamabind.cli.batch import requests
+from llamabind.cli.batch.reader import Line, read_lines
 from tests.cli import test_tables
 from tests.cli.test_chat_and_batch import records
 from tests.cli.test_commands import run
@@ -71,7 +71,7 @@ def test_an_encoding_that_is_not_unicode_is_named(batch):
 
 
 def asked(fields, template=None):
-    return batch_requests.read(Line(1, json.dumps(fields), is_row=True), template, None, {})
+    return requests.read(Line(1, json.dumps(fields), is_row=True), template, None, {})
 
 
 @pytest.mark.parametrize("column", ["Why did you leave?", "Price (€)", "Q1. Age", "#", "a/b: c"])

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from llamabind.cli.batch_input import read_lines
+from llamabind.cli.batch.reader import read_lines
 from tests.cli.test_chat_and_batch import GREEDY, QUESTION, records
 from tests.cli.test_commands import run
 

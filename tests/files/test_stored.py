@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from llamabind.files import choosing, names
+from llamabind.files import file_selection, names
 from tests.files.test_hub import open_models, server  # noqa: F401
 from tests.support import rewrite_gguf, run_python, tiny_path
 
@@ -40,11 +40,13 @@ def test_spellings(text, selector, revision):
 
 def test_a_model_and_its_projector_are_told_from_the_other_files():
     others = ["imatrix.gguf", "mtp-m-Q8_0.gguf", "mmproj-F16.gguf", "m-F16.gguf"]
-    assert choosing.matching([*others, "m-Q8_0.gguf"], "Q8_0") == ["m-Q8_0.gguf"]
-    assert choosing.matching([*others, "m-Q8_0.gguf", "m-Q4_K_M.gguf"], "") == ["m-Q4_K_M.gguf"]
-    assert choosing.matching(others, "") == ["m-F16.gguf"]
+    assert file_selection.matching([*others, "m-Q8_0.gguf"], "Q8_0") == ["m-Q8_0.gguf"]
+    assert file_selection.matching([*others, "m-Q8_0.gguf", "m-Q4_K_M.gguf"], "") == [
+        "m-Q4_K_M.gguf"
+    ]
+    assert file_selection.matching(others, "") == ["m-F16.gguf"]
     nested = [f"{size}/{name}" for size in "ab" for name in ("m.gguf", "mmproj.gguf")]
-    assert choosing.projector(nested, "b/m.gguf", lambda file: False) == "b/mmproj.gguf"
+    assert file_selection.projector(nested, "b/m.gguf", lambda file: False) == "b/mmproj.gguf"
 
 
 def test_a_busy_hub_is_asked_again(hub):
@@ -122,7 +124,7 @@ def test_a_conversion_of_the_first_version_opens_offline_without_its_source(hub)
 def test_a_tag_takes_the_file_that_it_names_most_exactly(selector, chosen):
     files = ["m-I-Quality", "m-Quality", "m-UD-Q4_K_XL", "m-mtp-Q6_K", "m-mtp-Q8_0", "m-Q8_0"]
     files = [f"{name}.gguf" for name in [*files, "mtp-m-F16", "mmproj-F16"]]
-    assert choosing.matching(files, selector) == ([chosen] if chosen else [])
+    assert file_selection.matching(files, selector) == ([chosen] if chosen else [])
 
 
 def test_the_hub_s_own_header_says_how_long_to_wait(hub):

@@ -12,7 +12,7 @@ import llamabind as lb
 from llamabind.files import source
 from llamabind.server import create_app, http_client, registry
 from tests.server import test_turns
-from tests.server.test_turns import PATHS
+from tests.server.test_model_queue import PATHS
 from tests.support import until
 
 server = test_turns.server

@@ -11,7 +11,7 @@ from llamabind.protocols.fields import Fields
 from llamabind.protocols.openai import openai_tables
 from llamabind.protocols.rules import HONOURED, Kinds
 from llamabind.server import call, create_app, http_client
-from llamabind.server.unapplied import HEADER
+from llamabind.server.not_applied import HEADER
 from tests.support import template
 
 HI = [{"role": "user", "content": "Hi"}]

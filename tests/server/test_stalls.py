@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import llamabind as lb
+from llamabind.protocols.anthropic import messages_input
 from llamabind.protocols.openai import openai_options, responses_input
 from llamabind.protocols.problems import Problem
 from llamabind.schema import python_types
@@ -57,10 +58,10 @@ def holding(owner, name, when=lambda *args: True):
 @pytest.mark.parametrize(
     ("owner", "name", "route", "body"),
     [
-        (types, "json_schema", "/v1/completions", PLAIN | SCHEMA),
-        (types, "json_schema", "/v1/chat/completions", {"messages": HI} | SCHEMA),
-        (anthropic_input, "_turn", "/v1/messages", {"system": LONG, "max_tokens": 1}),
-        (anthropic_input, "_turn", "/v1/messages/count_tokens", {"system": LONG}),
+        (python_types, "json_schema", "/v1/completions", PLAIN | SCHEMA),
+        (python_types, "json_schema", "/v1/chat/completions", {"messages": HI} | SCHEMA),
+        (messages_input, "_turn", "/v1/messages", {"system": LONG, "max_tokens": 1}),
+        (messages_input, "_turn", "/v1/messages/count_tokens", {"system": LONG}),
         (responses_input, "_messages", "/v1/responses", {"input": LONG}),
         (openai_options, "effort", "/v1/chat/completions", {"user": LONG, "messages": []}),
         (openai_completions, "_top_by_text", "/v1/completions", PLAIN | {"logprobs": 100, "n": 4}),

@@ -27,7 +27,7 @@ from llamabind.engine.request import Request
 from llamabind.engine.results import Stats
 from llamabind.errors import BackendError, CancelledError, DeadlineError, WorkerCrashedError
 from llamabind.files.source import Source
-from llamabind.renamed import explained
+from llamabind.keyword_hints import explained
 from llamabind.runtime.lifetime import Lifetime
 
 _SECONDS_TO_WRITE = 60  # for a child that is being closed to fill its `cache_dir`

@@ -5,7 +5,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from llamabind.backend.chain import Chain
-from llamabind.backend.fitting import Meter, OverfullError
+from llamabind.backend.prompt_limit import Meter, OverfullError
 from llamabind.backend.runner import Runner
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.template import Format

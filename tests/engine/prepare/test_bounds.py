@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import llamabind as lb
 from llamabind import checks, samplers
 from llamabind.backend import escaping
-from llamabind.backend.fitting import OverfullError
+from llamabind.backend.prompt_limit import OverfullError
 from llamabind.backend.stopping import StopFlag
 from llamabind.chat import messages as message_checks
 from llamabind.chat import truncation

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import click
 
 import llamabind as lb
-from llamabind.cli.batch_input import PROMPTS, Line, read_lines
-from llamabind.cli.batch_output import Output, Record
+from llamabind.cli.batch.reader import PROMPTS, Line, read_lines
+from llamabind.cli.batch.writer import Output, Record
 from llamabind.cli.shared import engine_options, given, projector_option, sampling_options
 from llamabind.files.progress import bar_class
 
@@ -98,7 +98,7 @@ def command(
     defaults = {name: flags.pop(name) for name in ("max_tokens", "temperature", "seed", "schema")}
     job = _Job(template, system, defaults)
     _check_flags(job, encoding)
-    from llamabind.cli.batch_requests import columns_of
+    from llamabind.cli.batch.requests import columns_of
 
     with ExitStack() as stack:
         if str(source) == "-" or not source.is_file():  # it is read more than once
@@ -130,14 +130,14 @@ def _answerer(
     model: str, first: Line, job: _Job, flags: dict[str, Any], stack: ExitStack
 ) -> Callable[[Iterable[Line]], Iterator[tuple[Line, Record]]]:
     """Load the model, as the kind that the first line needs."""
-    from llamabind.cli import batch_embeddings
+    from llamabind.cli.batch import embeddings
 
-    if batch_embeddings.is_for_embeddings(first):
+    if embeddings.is_for_embeddings(first):
         placing = {
             name: flags[name] for name in ("threads", "device", "gpu_layers") if name in flags
         }
         embedder = stack.enter_context(lb.Embedder(model, **placing))
-        return functools.partial(batch_embeddings.answers, embedder)
+        return functools.partial(embeddings.answers, embedder)
     llm = stack.enter_context(lb.Engine(model, **flags))
     if (schema := job.defaults["schema"]) is not None:  # compiled now, or every line would fail
         llm.generate([0], schema=schema, max_tokens=0).result()
@@ -164,7 +164,7 @@ def _spooled(source: Path, stack: ExitStack) -> Path:
 
 def _count(lines: Iterator[Line], job: _Job) -> int:
     """A table's columns are known at once, so a wrong one fails before any work."""
-    from llamabind.cli.batch_requests import missing_columns
+    from llamabind.cli.batch.requests import missing_columns
 
     first = next(lines, None)
     if first and first.is_row and first.text.startswith("{"):
@@ -209,14 +209,14 @@ def _answers(llm: "lb.Engine", lines: Iterable[Line], job: _Job) -> Iterator[tup
 
 
 def _start(llm: "lb.Engine", line: Line, job: _Job) -> tuple[Record, "lb.Generation | None"]:
-    from llamabind.cli import batch_requests
+    from llamabind.cli.batch import requests
 
     carried: Record = {}
     generation = None
     remarks: Record
     try:
-        asked = batch_requests.read(line, job.template, job.system, carried)
-        generation = batch_requests.start(llm, asked, job.defaults)
+        asked = requests.read(line, job.template, job.system, carried)
+        generation = requests.start(llm, asked, job.defaults)
         remarks = {"not_applied": asked.not_applied} if asked.not_applied else {}
     except (lb.InvalidInputError, TypeError, ValueError, RecursionError) as error:
         remarks = {"error": str(error)}

@@ -1,4 +1,4 @@
-#include "crew.h"
+#include "adaptive_threadpool.h"
 
 #include <algorithm>
 #include <cstdio>

@@ -12,7 +12,7 @@ from llamabind import checks
 from llamabind.engine.defaults import Defaults
 from llamabind.engine.isolation.engine import EngineOptions
 from llamabind.runtime.lifetime import Handle
-from llamabind.server.probe import Probe
+from llamabind.server.child_probe import Probe
 
 # Seconds between attempts to load a model that keeps failing. The delay doubles each time.
 FIRST_DELAY = 0.25

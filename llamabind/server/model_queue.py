@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from enum import Enum, auto
 from typing import Any
 
-from llamabind.server.entry import Entry
+from llamabind.server.model_entry import Entry
 
 
 class State(Enum):

@@ -12,7 +12,7 @@ from typing import Any
 import click
 from typing_extensions import Self
 
-from llamabind.cli.batch_input import Line
+from llamabind.cli.batch.reader import Line
 from llamabind.files.storage import replacing
 
 Record = dict[str, Any]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from llamabind.cli.batch_input import PROMPTS, Line
+from llamabind.cli.batch.reader import PROMPTS, Line
 from llamabind.engine import frontend
 from llamabind.engine.engine import Engine
 from llamabind.engine.generation import Generation

@@ -1,4 +1,4 @@
-#include "turns.h"
+#include "cpu_gate.h"
 
 #include <chrono>
 #include <condition_variable>

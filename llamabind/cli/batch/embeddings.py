@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterable, Iterator
 
 import llamabind as lb
-from llamabind.cli.batch_input import Line
-from llamabind.cli.batch_output import Record
+from llamabind.cli.batch.reader import Line
+from llamabind.cli.batch.writer import Record
 from llamabind.protocols.fields import REQUIRED, Fields
 from llamabind.protocols.openai import openai_tables
 from llamabind.protocols.problems import Problem

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llamabind.checks import MAX_TEXT_BYTES
-from llamabind.cli import batch_tables
+from llamabind.cli.batch import tables
 from llamabind.errors import InvalidInputError
 from llamabind.text import without_lone_surrogates
 
@@ -86,7 +86,7 @@ def _text_lines(path: Path) -> Iterator[Line]:
             rest = text
             while len(rest) > MAX_TEXT_BYTES and not rest.endswith("\n"):
                 rest = file.readline(MAX_TEXT_BYTES + 2)
-            if text := text.strip(batch_tables.PADDING):
+            if text := text.strip(tables.PADDING):
                 yield Line(number, text)
 
 
@@ -110,11 +110,11 @@ def _rows(
 ) -> Iterator[Line]:
     if not encoding:
         encoding = _encoding(path)
-        if encoding == "utf-8" and (guess := batch_tables.code_page(path)):
+        if encoding == "utf-8" and (guess := tables.code_page(path)):
             encoding, number = guess
             tell(
                 f"Reading the table as {encoding}, a guess, since line {number} is not UTF-8. "
                 "If that is wrong, give --encoding."
             )
-    for number, row in batch_tables.rows(path, encoding, wanted):
+    for number, row in tables.rows(path, encoding, wanted):
         yield Line(number, json.dumps(row, ensure_ascii=False), is_row=True)

@@ -1,0 +1,1 @@
+"""`llamabind batch`."""

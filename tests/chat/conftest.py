@@ -1,0 +1,1 @@
+from tests.engine.conftest import engine_class, llm, make  # noqa: F401
