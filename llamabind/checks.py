@@ -28,6 +28,15 @@ def wrong_type(name: str, value: object, wanted: str) -> WrongTypeError:
     return WrongTypeError(f"{name} must be {wanted}, not {type(value).__name__} ({show(value)}).")
 
 
+def whole(value: Any) -> Any:
+    """40.0 as 40, since JSON, pandas and people write counts so. Any other value is left for its check."""
+    return (
+        int(value)
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**63
+        else value
+    )
+
+
 def integer(name: str, value: object, low: int = 0, high: int = INT32_MAX) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise wrong_type(name, value, "an integer")

@@ -3,7 +3,7 @@
 import re
 import textwrap
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, is_typeddict
 
 T = TypeVar("T")
 _LEADING = ("source", "model_or_source")  # each callable describes its own
@@ -26,6 +26,10 @@ def also_takes(*others: object) -> Callable[[T], T]:
 
 def _split(documented: object) -> tuple[str, list[str]]:
     """What precedes `Args:`, and the entry for each argument."""
+    if is_typeddict(documented):
+        hints = documented.__annotations__.items()
+        entries = (f"{name}: {hint.__metadata__[-1].documentation}" for name, hint in hints)
+        return "", [textwrap.fill(entry, 100, subsequent_indent="    ") for entry in entries]
     first, _, rest = (documented.__doc__ or "").partition("\n")
     summary, _, listed = f"{first}\n{textwrap.dedent(rest)}".partition("Args:\n")
     return summary, re.split(r"\n(?=\w)", textwrap.dedent(listed).strip())

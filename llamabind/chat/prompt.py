@@ -25,7 +25,7 @@ from llamabind.chat import (
 )
 from llamabind.chat.attachments import prepared
 from llamabind.chat.messages import Message
-from llamabind.engine.options import Options
+from llamabind.chat.settings import ChatSettings
 from llamabind.errors import InvalidInputError
 
 
@@ -64,7 +64,7 @@ class Chat:
     def prompt(
         self,
         messages: list[Message],
-        options: Options,
+        options: ChatSettings,
         max_length: int,
         *,
         must_fit: bool = True,
@@ -97,13 +97,13 @@ class Chat:
         return within(limit, ranges[-1])
 
     def render(
-        self, messages: list[Message], options: Options, stop: StopFlag, **overrides: Any
+        self, messages: list[Message], options: ChatSettings, stop: StopFlag, **overrides: Any
     ) -> tuple[list[Part], Format]:
         chat, options, _ = self._fit(messages, options, stop)
         return self._render(chat, options, stop, **overrides)
 
     def _render(
-        self, chat: list[Message], options: Options, stop: StopFlag, **overrides: Any
+        self, chat: list[Message], options: ChatSettings, stop: StopFlag, **overrides: Any
     ) -> tuple[list[Part], Format]:
         template = self.template(stop)
         settings: dict[str, Any] = {
@@ -114,14 +114,14 @@ class Chat:
         return template.render(chat, **settings | _variables(options, template) | overrides)
 
     def _render_whole(
-        self, chat: list[Message], options: Options, stop: StopFlag
+        self, chat: list[Message], options: ChatSettings, stop: StopFlag
     ) -> tuple[list[Part], Format]:
         """With every argument of its past calls intact."""
         has_calls = any("tool_calls" in message for message in chat)
         garbled = self._prober.garbled(self._renderer(options, stop)) if has_calls else ()
         return self._render(chat, options, stop, garbled=garbled)
 
-    def _renderer(self, options: Options, stop: StopFlag) -> template_capabilities.Render:
+    def _renderer(self, options: ChatSettings, stop: StopFlag) -> template_capabilities.Render:
         def render(chat: list[Message], tools: template_capabilities.Tools) -> tuple[str, Format]:
             parts, form = self._render(chat, options, stop, tools=tools)
             return _text(parts), form
@@ -129,8 +129,8 @@ class Chat:
         return render
 
     def _fit(
-        self, messages: list[Message], options: Options, stop: StopFlag, plain: bool = False
-    ) -> tuple[list[Message], Options, bool]:
+        self, messages: list[Message], options: ChatSettings, stop: StopFlag, plain: bool = False
+    ) -> tuple[list[Message], ChatSettings, bool]:
         """The chat in a shape that the template takes, its options, and whether its tools became text."""
         template = self.template(stop)
         chat = list(_with_placeholders(messages, template.escaper))
@@ -148,7 +148,7 @@ class Chat:
         return len(tokens) + 3  # each turn costs a few tokens of markup too
 
     def _prompt_within(
-        self, limit: int | None, messages: list[Message], options: Options, stop: StopFlag
+        self, limit: int | None, messages: list[Message], options: ChatSettings, stop: StopFlag
     ) -> Prompt:
         if limit is not None:
             self._refuse_by_turns(limit, messages, options, stop)
@@ -156,7 +156,7 @@ class Chat:
         return self._prompt(limit, messages, options, stop)
 
     def _refuse_by_turns(
-        self, limit: int, messages: list[Message], options: Options, stop: StopFlag
+        self, limit: int, messages: list[Message], options: ChatSettings, stop: StopFlag
     ) -> None:
         """Count, without rendering, what every template shows."""
         texts = list(prompt_lower_bound.texts_of_tools(options.tools))
@@ -180,7 +180,7 @@ class Chat:
                 short, long = (
                     len(
                         self._prompt(
-                            None, prompt_lower_bound.example(turn, n), Options(0), stop
+                            None, prompt_lower_bound.example(turn, n), ChatSettings(), stop
                         ).tokens
                     )
                     for n in (8, 9)
@@ -192,7 +192,7 @@ class Chat:
         return self._markup[turn]
 
     def _refuse_by_long_texts(
-        self, limit: int, messages: list[Message], options: Options, stop: StopFlag
+        self, limit: int, messages: list[Message], options: ChatSettings, stop: StopFlag
     ) -> None:
         """Only the template knows whether it shows a very long text, so try it on the text's ends."""
         given = [list(map(_without_media, messages)), options.template_args]
@@ -211,7 +211,7 @@ class Chat:
             raise OverfullError
 
     def _prompt(
-        self, limit: int | None, messages: list[Message], options: Options, stop: StopFlag
+        self, limit: int | None, messages: list[Message], options: ChatSettings, stop: StopFlag
     ) -> Prompt:
         chat, fitted, is_plain = self._fit(messages, options, stop)
         try:
@@ -249,7 +249,7 @@ class Chat:
         return Prompt(tokens, form, media=tuple(blocks.items()), plain_calls=calls)
 
     def _with_calls(
-        self, form: Format, chat: list[Message], options: Options, stop: StopFlag
+        self, form: Format, chat: list[Message], options: ChatSettings, stop: StopFlag
     ) -> Format:
         if not (form.calls_grammar or form.grammar):
             raise InvalidInputError(
@@ -259,7 +259,7 @@ class Chat:
         nulls = self._prober.nulls(self._renderer(options, stop))
         return dataclasses.replace(_format_of_calls(form, options, render), nulls=nulls)
 
-    def _plain_calls(self, options: Options, stop: StopFlag) -> Format:
+    def _plain_calls(self, options: ChatSettings, stop: StopFlag) -> Format:
         if not self._plain:
             self._plain.append(Template(self._weights, plain_tools.TEMPLATE, stop))
         chat, parallel = [{"role": "user", "content": ""}], options.parallel_tool_calls
@@ -270,7 +270,7 @@ class Chat:
         return dataclasses.replace(form, opening="", trigger_patterns=triggers, trigger_tokens=[])
 
 
-def _variables(options: Options, template: Template) -> dict[str, Any]:
+def _variables(options: ChatSettings, template: Template) -> dict[str, Any]:
     # A forced call starts at once, unless reasoning was asked for.
     thinking = not options.forced_tools if options.thinking is None else bool(options.thinking)
     arguments, effort = options.template_args, options.reasoning_effort
@@ -282,7 +282,7 @@ def _variables(options: Options, template: Template) -> dict[str, Any]:
 
 
 def _format_of_calls(
-    form: Format | None, options: Options, render: Callable[..., tuple[list[Part], Format]]
+    form: Format | None, options: ChatSettings, render: Callable[..., tuple[list[Part], Format]]
 ) -> Format:
     """The grammar and parser for the tools as they are. `form`, the prompt's, may already be that."""
     tools, forced = tool_parameters.with_open_objects(options.tools), options.forced_tools

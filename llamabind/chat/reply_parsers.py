@@ -14,9 +14,9 @@ from llamabind.backend.template import Format, Parsed
 from llamabind.backend.vocab import Vocab
 from llamabind.chat.answer_plan import AnswerPlan
 from llamabind.chat.bare_values import OtherTypes, with_types
+from llamabind.chat.calls import ToolCallDelta
 from llamabind.chat.phases import Branch, Phase, Place
-from llamabind.engine.options import Options
-from llamabind.engine.results import ToolCallDelta
+from llamabind.chat.settings import ChatSettings
 from llamabind.errors import MalformedAnswerError, NativeError
 from llamabind.text import StopFilter, partial_start, utf8_decoder
 
@@ -48,7 +48,7 @@ class Parser(Protocol):
         """The rest. A reply that is not `whole` was cut short."""
 
 
-def parser_for(plan: AnswerPlan, vocab: Vocab, options: Options) -> Parser:
+def parser_for(plan: AnswerPlan, vocab: Vocab, options: ChatSettings) -> Parser:
     def is_shown(control: str) -> bool:
         """A stop string that names a control token must be able to meet it."""
         named = (control in stop or control.startswith(stop) for stop in options.stop)

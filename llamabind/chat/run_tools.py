@@ -11,7 +11,7 @@ import pydantic
 import pydantic_core
 
 from llamabind import checks
-from llamabind.engine.results import ToolCall
+from llamabind.chat.calls import ToolCall
 from llamabind.errors import InvalidInputError
 from llamabind.schema import from_pydantic
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from llamabind import checks
-from llamabind.engine.options import ChatOptions, Options, refuse_unknown
+from llamabind.engine.keywords import ChatOptions
+from llamabind.engine.options import Options, refuse_unknown
 from llamabind.errors import InvalidInputError, WrongTypeError
 
 Keywords = dict[str, Any]

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 from llamabind import checks
 from llamabind.chat import messages as message_checks
 from llamabind.engine.defaults import Defaults, Keywords
-from llamabind.engine.options import ChatOptions, GenerateOptions, Options
+from llamabind.engine.keywords import ChatOptions, GenerateOptions
+from llamabind.engine.options import Options
 from llamabind.engine.options import check as check_options
 from llamabind.engine.reply import Reply
 from llamabind.engine.request import Request

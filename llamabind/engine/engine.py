@@ -27,7 +27,7 @@ from llamabind.engine.defaults import Defaults
 from llamabind.engine.dispatcher import Dispatcher, Facts
 from llamabind.engine.frontend import Frontend
 from llamabind.engine.generation import Generation
-from llamabind.engine.options import ChatOptions
+from llamabind.engine.keywords import ChatOptions
 from llamabind.engine.prepare.preparer import Preparer
 from llamabind.engine.prepare.threads import PreparingThreads
 from llamabind.engine.reply import Reply, Status

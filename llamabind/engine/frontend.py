@@ -14,12 +14,7 @@ from llamabind.docstrings import also_takes
 from llamabind.engine.answer_check import conclude
 from llamabind.engine.dispatcher import Dispatcher
 from llamabind.engine.generation import Generation
-from llamabind.engine.options import (
-    ChatKeywords,
-    ChatOptions,
-    GenerateKeywords,
-    GenerateOptions,
-)
+from llamabind.engine.keywords import ChatKeywords, ChatOptions, GenerateKeywords, GenerateOptions
 from llamabind.engine.reply import Reply
 from llamabind.engine.request import Request
 from llamabind.engine.results import Stats
@@ -97,7 +92,7 @@ class Frontend(Handle):
         self, text_or_messages: Messages, *, schema: Any = None, **options: Unpack[ChatKeywords]
     ) -> Generation[Any]: ...
 
-    @also_takes(GenerateOptions, ChatOptions)
+    @also_takes(ChatOptions)
     @explained(ChatOptions)
     def chat(self, text_or_messages: Messages, **options: Unpack[ChatOptions]) -> Generation:
         """Answer a conversation. Returns a `Generation` that has already started.
@@ -108,7 +103,7 @@ class Frontend(Handle):
         """
         return start(self, self._dispatcher.chat_request(text_or_messages, options)).generation
 
-    @also_takes(GenerateOptions, ChatOptions)
+    @also_takes(ChatOptions)
     def chat_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """The prompt that `chat` would evaluate for the same arguments.
 

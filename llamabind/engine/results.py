@@ -6,6 +6,9 @@ from typing import Any, Generic, Literal
 
 from typing_extensions import TypeVar
 
+from llamabind.chat.calls import ToolCall as ToolCall
+from llamabind.chat.calls import ToolCallDelta as ToolCallDelta
+
 T = TypeVar("T", default=Any, covariant=True)
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -23,25 +26,6 @@ class Logprob:
     def text(self) -> str:
         """`piece` decoded. A token can hold part of a character."""
         return self.piece.decode(errors="replace")
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    """A call that the model asks for."""
-
-    id: str
-    name: str
-    arguments: dict[str, Any]
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCallDelta:
-    """More of call number `index`. The `arguments` of its deltas join into JSON."""
-
-    index: int
-    id: str
-    name: str
-    arguments: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,16 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from llamabind.checks import show
+from llamabind.checks import show, whole
 from llamabind.protocols.problems import Problem
 
 REQUIRED: Any = object()
-
-
-def _whole(value: Any) -> Any:
-    """JSON has one kind of number, and a client's slider may write 40 as 40.0."""
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-    return int(value) if is_whole else value
 
 
 class Fields:
@@ -33,7 +27,7 @@ class Fields:
     def take(self, key: str, kind: Any = object, default: Any = None) -> Any:
         value = self._left.pop(key, default)
         if kind is int:
-            value = _whole(value)
+            value = whole(value)
         if value is REQUIRED:
             raise self.refuse(key, "is required")
         if value is not default and (
@@ -57,4 +51,4 @@ class Fields:
 
     def same(self, *keys: str) -> dict[str, Any]:
         """Keys that the engine takes under the same names, and checks itself."""
-        return {key: _whole(self._left.pop(key)) for key in keys if key in self._left}
+        return {key: whole(self._left.pop(key)) for key in keys if key in self._left}

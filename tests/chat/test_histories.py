@@ -8,7 +8,7 @@ import pytest
 from llamabind.chat import messages as message_checks
 from llamabind.chat import tools as tool_specs
 from llamabind.chat.prompt import Chat
-from llamabind.engine.options import Options
+from llamabind.chat.settings import ChatSettings
 from tests.chat.test_message_rewrites import TEMPLATES
 from tests.chat.test_tools import weather
 from tests.support import template
@@ -34,7 +34,7 @@ def renderer(model, source):
     chat = Chat(model._weights, source, None)
 
     def render(messages, n_ctx=8192, **options):
-        options = Options(0, tools=tool_specs.check([weather]), **options)
+        options = ChatSettings(tools=tool_specs.check([weather]), **options)
         tokens = chat.prompt(message_checks.check(messages), options, n_ctx).tokens
         # Some templates print today's date and time.
         return re.sub(r"\d\d:\d\d(:\d\d)?", "", model.detokenize(tokens, special=True)), len(tokens)

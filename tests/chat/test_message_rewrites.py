@@ -8,7 +8,7 @@ from llamabind.backend.chain import Chain, FormatGrammar
 from llamabind.chat import messages as message_checks
 from llamabind.chat import tools as tool_specs
 from llamabind.chat.prompt import Chat
-from llamabind.engine.options import Options
+from llamabind.chat.settings import ChatSettings
 from tests.chat.test_tools import weather
 from tests.support import UPSTREAM
 
@@ -30,7 +30,7 @@ TEXTS = ["Be brief.", "Use Celsius.", "Is it cold?", "Tromso", "Minus nine", "Ge
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
 def test_no_text_is_dropped(quick, path):
     chat = Chat(quick._weights, path.read_text(encoding="utf-8"), None)
-    options = Options(0, tools=tool_specs.check([weather]))
+    options = ChatSettings(tools=tool_specs.check([weather]))
     prompt = quick.detokenize(chat.prompt(message_checks.check(CHAT), options, 8192).tokens)
     assert [text for text in TEXTS if text not in prompt] == []
 
@@ -74,7 +74,7 @@ def test_no_text_of_an_irregular_history_is_dropped(quick, path):
     )
     for _ in range(6):
         messages, texts = irregular_history(rng)
-        options = Options(0, tools=tool_specs.check(rng.choice([[weather], []])))
+        options = ChatSettings(tools=tool_specs.check(rng.choice([[weather], []])))
         prompt = quick.detokenize(chat.prompt(message_checks.check(messages), options, 8192).tokens)
         assert [text for text in texts if text not in prompt] == [], messages
 
@@ -82,7 +82,7 @@ def test_no_text_of_an_irregular_history_is_dropped(quick, path):
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
 def test_a_required_call_cannot_be_left_out(shallow, path):
     chat = Chat(shallow._weights, path.read_text(encoding="utf-8"), None)
-    options = Options(0, tools=tool_specs.check([weather]), forced_tools=["weather"])
+    options = ChatSettings(tools=tool_specs.check([weather]), forced_tools=["weather"])
     prompt = chat.prompt(message_checks.check("Hi"), options, 8192)
     form = prompt.plain_calls or prompt.format
     chain = Chain(shallow._weights, [FormatGrammar(form.calls_grammar or form.grammar)])

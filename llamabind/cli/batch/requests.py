@@ -7,11 +7,12 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from llamabind.checks import whole
 from llamabind.cli.batch.reader import PROMPTS, Line
 from llamabind.engine import frontend
 from llamabind.engine.engine import Engine
 from llamabind.engine.generation import Generation
-from llamabind.engine.options import SAMPLING, ChatOptions
+from llamabind.engine.keywords import SAMPLING, ChatOptions
 from llamabind.errors import InvalidInputError
 from llamabind.protocols.fields import REQUIRED, Fields
 from llamabind.protocols.openai import openai_options, openai_tables, responses_input
@@ -76,8 +77,8 @@ def read(line: Line, template: str | None, system: str | None, carried: Json) ->
         raise InvalidInputError("A line needs one of 'messages', 'prompt' and 'text'.")
     prompt, continues = request.pop(keys[0]), keys == ["text"]
     for name in _INTEGERS:  # pandas writes a column with gaps as floats
-        if isinstance(request.get(name), float) and request[name].is_integer():
-            request[name] = int(request[name])
+        if name in request:
+            request[name] = whole(request[name])
     if isinstance(biases := request.get("logit_bias"), dict):  # JSON keys are strings
         request["logit_bias"] = {int(token): bias for token, bias in biases.items()}
     if (system := request.pop("system", system)) is not None:

@@ -39,6 +39,4 @@ class TierLimits(NamedTuple):
 
 def size(name: str, value: object) -> int:
     """A number of bytes, which people also write as 4e9."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return checks.integer(name, value, 0, 2**62)
+    return checks.integer(name, checks.whole(value), 0, 2**62)

@@ -6,6 +6,7 @@ its prefixes behind; RAM gets a sequence only as it leaves the pool.
 
 import time
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,8 +16,10 @@ from llamabind.engine.cache.folder import File
 from llamabind.engine.cache.pool import Cache, Slot
 from llamabind.engine.cache.ram import Ram
 from llamabind.engine.cache.saved import MIN_TOKENS, Content, Saved, Speed, longest
-from llamabind.engine.scheduler import Job
 from llamabind.errors import NativeError
+
+if TYPE_CHECKING:
+    from llamabind.engine.scheduler import Job
 
 MIN_ON_DISK = 64  # tokens that a sequence must add to those on disk
 GROWTH = 8  # and the part of its length that they must be, so that a chat is not written every turn
@@ -147,7 +150,7 @@ class Mover:
 
     # Into the pool.
 
-    def recall(self, job: Job, in_pool: int) -> bool:
+    def recall(self, job: "Job", in_pool: int) -> bool:
         """Put a longer prefix of the job into the pool, if one pays. False while it is being read."""
         while best := self._best(job, in_pool):
             tier, saved = best
@@ -173,7 +176,7 @@ class Mover:
             self.disk.discard(saved)
         return True
 
-    def _best(self, job: Job, in_pool: int) -> tuple[str, Saved] | None:
+    def _best(self, job: "Job", in_pool: int) -> tuple[str, Saved] | None:
         if job.scratch or job.scope.private or job.first_logit - in_pool < MIN_TOKENS:
             return None
         tiers = {"ram": (self.ram.sequences, self._copying)}

@@ -21,7 +21,7 @@ from llamabind.engine.engine import Engine
 from llamabind.engine.frontend import Frontend
 from llamabind.engine.isolation import wire
 from llamabind.engine.isolation.supervisor import Supervisor
-from llamabind.engine.options import ChatOptions
+from llamabind.engine.keywords import ChatOptions
 from llamabind.engine.reply import Reply
 from llamabind.engine.request import Request
 from llamabind.engine.results import Stats

@@ -18,7 +18,8 @@ from llamabind.chat.phases import (
     reasoning_after_prompt,
 )
 from llamabind.chat.reply_parsers import MarkupParser
-from llamabind.engine.options import EFFORTS, Options
+from llamabind.engine.keywords import EFFORTS
+from llamabind.engine.options import Options
 from llamabind.errors import InvalidInputError, NativeError
 
 _PROBE = "answer"

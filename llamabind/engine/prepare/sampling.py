@@ -8,7 +8,8 @@ from llamabind import samplers as s
 from llamabind.backend.vocab import Vocab
 from llamabind.backend.weights import Weights
 from llamabind.engine import sampling_fields
-from llamabind.engine.options import SAMPLING, Options
+from llamabind.engine.keywords import SAMPLING
+from llamabind.engine.options import Options
 from llamabind.errors import InvalidInputError
 
 _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repeat_penalty": 1.0}
@@ -20,7 +21,7 @@ def defaults(weights: Weights) -> dict[str, float]:
     for name in _DEFAULTS:
         value = weights.metadata.get(f"general.sampling.{_KEYS.get(name, name)}")
         with contextlib.suppress(InvalidInputError):  # absent, or nonsense
-            values[name] = checks.number(name, 0 if value == -1 else value, *SAMPLING[name])
+            values[name] = SAMPLING[name](name, 0 if value == -1 else checks.whole(value))
     return values
 
 

@@ -19,7 +19,7 @@ from llamabind.backend.stopping import StopFlag
 from llamabind.chat import messages as message_checks
 from llamabind.chat import truncation
 from llamabind.chat.prompt import Chat
-from llamabind.engine.options import Options
+from llamabind.chat.settings import ChatSettings
 from llamabind.schema import validation
 from tests.support import run_python, script, template, vocab_path
 
@@ -191,7 +191,7 @@ def test_a_template_gives_up_with_its_request(quick):
     escaper = chat.template(stop).escaper
     escaper.hide = lambda value, _: stop.set() or value  # the last step before the native call
     with pytest.raises(lb.CancelledError):
-        chat.render([user("Hi")] * 2000, Options(0), stop)
+        chat.render([user("Hi")] * 2000, ChatSettings(), stop)
 
 
 @pytest.mark.linux
@@ -262,12 +262,12 @@ def test_a_long_text_that_the_template_leaves_out_is_no_reason_to_refuse(make):
 def test_many_messages_are_refused_unrendered_only_if_they_cannot_fit(quick, monkeypatch, turn):
     chat, lengths = Chat(quick._weights, template(GEMMA), None), []
     messages = message_checks.check([user("Hi"), *turn * 55, user("Hi")])
-    tokens = chat.prompt(messages, Options(0), 1, must_fit=False).tokens
-    assert chat.prompt(messages, Options(0), len(tokens)).tokens == tokens
+    tokens = chat.prompt(messages, ChatSettings(), 1, must_fit=False).tokens
+    assert chat.prompt(messages, ChatSettings(), len(tokens)).tokens == tokens
     render = chat.render
     monkeypatch.setattr(chat, "render", lambda m, *rest: lengths.append(len(m)) or render(m, *rest))
     with pytest.raises(OverfullError):
-        chat.prompt(messages, Options(0), len(tokens) // 2)
+        chat.prompt(messages, ChatSettings(), len(tokens) // 2)
     assert len(messages) not in lengths
 
 
