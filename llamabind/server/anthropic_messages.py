@@ -1,22 +1,16 @@
 """/v1/messages and its token count."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
-import llamabind as lb
 from llamabind.protocols.anthropic import messages_input
+from llamabind.protocols.anthropic.messages_output import Output
 from llamabind.protocols.fields import REQUIRED
 from llamabind.protocols.openai import openai_options
 from llamabind.server.bodies import event
 from llamabind.server.call import GENERATORS, Answer, Call
-from llamabind.server.streams import additions, timings
 
 Json = dict[str, Any]
-_DELTAS = {
-    "text": ("text_delta", "text"),
-    "reasoning": ("thinking_delta", "thinking"),
-    "call": ("input_json_delta", "partial_json"),
-}
 
 
 async def _request(call: Call) -> tuple[list[Json], Json]:
@@ -41,72 +35,17 @@ async def messages(call: Call) -> Answer:
     stream, limit = call.fields.take("stream", bool), call.fields.take("max_tokens", int, REQUIRED)
     conversation, options = await _request(call)
     generation = await call.chat(conversation, options | {"max_tokens": limit})
-    head = {"id": f"msg_{call.id}", "type": "message", "role": "assistant", "model": call.name}
-    if stream:
-        return _events(call, head, generation)
-    result = await generation
-    texts = {"reasoning": result.reasoning, "text": result.text}
-    blocks = [_block((kind,), text) for kind, text in texts.items() if text]
-    blocks += [_block(("call", c.id, c.name), c.arguments) for c in result.tool_calls]
-    return head | {
-        "content": blocks,
-        **_ending(result),
-        "usage": _usage(result.usage),
-        **timings(result),
-    }
+    output = Output(call.id, call.name)
 
+    def written(bodies: Iterable[Json]) -> str:
+        return "".join(event(body, body["type"]) for body in bodies)
 
-async def _events(call: Call, head: Json, generation: lb.Generation) -> AsyncIterator[str]:
-    def named(kind: str, **body: Any) -> str:
-        return event({"type": kind, **body}, kind)
-
-    chunk = await anext(generation, None)
-    empty: Json = {
-        "content": [],
-        "stop_reason": None,
-        "stop_sequence": None,
-        "usage": _usage(call.usage_so_far()),
-    }
-    yield named("message_start", message=head | empty)
-    index, block = -1, tuple[str, ...]()
-    while chunk:
-        for addition in additions(chunk):
-            if addition.block != block:
-                if block:
-                    yield named("content_block_stop", index=index)
-                index, block = index + 1, addition.block
-                yield named("content_block_start", index=index, content_block=_block(block, None))
-            kind, key = _DELTAS[block[0]]
-            yield named(
-                "content_block_delta", index=index, delta={"type": kind, key: addition.text}
-            )
+    async def events() -> AsyncIterator[str]:
         chunk = await anext(generation, None)
-    result = await generation
-    if block:
-        yield named("content_block_stop", index=index)
-    yield named(
-        "message_delta", delta=_ending(result), usage=_usage(result.usage), **timings(result)
-    ) + named("message_stop")
+        yield written(output.begin(call.usage_so_far()))
+        while chunk:
+            yield written(output.add(chunk))
+            chunk = await anext(generation, None)
+        yield written(output.end(await generation))
 
-
-def _block(block: tuple[str, ...], content: Any) -> Json:
-    if block[0] == "call":
-        return {"type": "tool_use", "id": block[1], "name": block[2], "input": content or {}}
-    if block[0] == "text":
-        return {"type": "text", "text": content or ""}
-    return {"type": "thinking", "thinking": content or "", "signature": ""}
-
-
-def _ending(result: lb.Result) -> Json:
-    reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(
-        str(result.finish_reason), "end_turn"
-    )
-    return {"stop_reason": "stop_sequence" if result.stop else reason, "stop_sequence": result.stop}
-
-
-def _usage(usage: lb.Usage) -> Json:
-    return {
-        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
-        "cache_read_input_tokens": usage.cached_tokens,
-        "output_tokens": usage.completion_tokens,
-    }
+    return events() if stream else output.whole(await generation)

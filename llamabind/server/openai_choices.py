@@ -1,19 +1,18 @@
 """The list of choices that /v1/chat/completions and /v1/completions both answer with."""
 
 import functools
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator
 from typing import Any
 
 import llamabind as lb
 from llamabind import checks
 from llamabind.engine.request import Request
+from llamabind.protocols.answers import timings
+from llamabind.protocols.openai.choices_output import Render, usage
 from llamabind.protocols.requests import MAX_GENERATIONS
 from llamabind.server.bodies import event
 from llamabind.server.call import Answer, Call
-from llamabind.server.streams import merged, timings
-
-# Given a choice's index, what it has gained or its whole result, and whether it is streamed.
-Render = Callable[[int, lb.Chunk | lb.Result, bool], dict[str, Any]]
+from llamabind.server.streams import merged
 
 
 def count(call: Call) -> int:
@@ -58,14 +57,14 @@ async def answer(
             extra = timings(item) if isinstance(item, lb.Result) else {}
             yield event(head | {"choices": [choice(index, item)]} | extra)
         if with_usage:
-            yield event(head | {"choices": [], "usage": _usage([await g for g in generations], n)})
+            yield event(head | {"choices": [], "usage": usage([await g for g in generations], n)})
         yield "data: [DONE]\n\n"
 
     if stream:
         return events()
     results = [await generation for generation in generations]
     choices = [functools.partial(choice, *pair) for pair in enumerate(results)]
-    whole = head | {"choices": choices, "usage": _usage(results, n)}
+    whole = head | {"choices": choices, "usage": usage(results, n)}
     whole |= timings(max(results, key=lambda result: result.timings.total))
     return await call.encode(extra_size + sum(map(_size, results)), whole)
 
@@ -74,20 +73,3 @@ def _size(result: lb.Result) -> int:
     """Roughly how many bytes of JSON it makes."""
     logprobs = len(result.logprobs) * (1 + len(result.logprobs[0].top)) if result.logprobs else 0
     return 4 * len(result.tokens) + 64 * logprobs
-
-
-def _usage(results: Sequence[lb.Result], n: int) -> dict[str, Any]:
-    """A prompt counts once, however many answers it has."""
-    prompt = sum(result.usage.prompt_tokens for result in results[::n])
-    completion = sum(result.usage.completion_tokens for result in results)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {
-            "cached_tokens": sum(result.usage.cached_tokens for result in results[::n])
-        },
-        "completion_tokens_details": {
-            "reasoning_tokens": sum(result.usage.reasoning_tokens for result in results)
-        },
-    }

@@ -1,27 +1,17 @@
 """/v1/completions, with the prompt's own log-probabilities and filling in the middle."""
 
-import functools
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import llamabind as lb
 from llamabind.engine.request import Request
 from llamabind.protocols.fields import REQUIRED
-from llamabind.protocols.openai import openai_options
+from llamabind.protocols.openai import choices_output, openai_options
 from llamabind.server import openai_choices
 from llamabind.server.call import Answer, Call
 
 _SHARED = (
     16  # tokens or characters at the start, for which a prompt waits to reuse another's scores
 )
-
-
-class _Echo(NamedTuple):
-    """A prompt as its answer repeats it. Its first token has no log-probability."""
-
-    text: str
-    first: str = ""
-    logprobs: tuple[lb.Logprob, ...] = ()
 
 
 async def completions(call: Call) -> Answer:
@@ -40,38 +30,9 @@ async def completions(call: Call) -> Answer:
         prompts = [await _around_the_middle(call, prompts[0], suffix, options["parse_special"])]
     requests = await call.check("generate", prompts, options, n)
     echoed = await _echoes(call, requests[::n]) if echoes else []
-    has_logprobs = requests[0].options.logprobs is not None
-    offsets: dict[int, int] = {}
-
-    def render(index: int, item: lb.Chunk | lb.Result, streaming: bool) -> dict[str, Any]:
-        item = lb.Chunk() if streaming and isinstance(item, lb.Result) else item
-        echo = echoed[index // n] if echoed and index not in offsets else None
-        text, offset = (echo.text if echo else "") + item.text, offsets.setdefault(index, 0)
-        if not has_logprobs:
-            return {"text": text, "logprobs": None}
-        entries = [*(echo.logprobs if echo else ()), *item.logprobs]
-        columns: dict[str, list[Any]] = {
-            "tokens": [entry.text for entry in entries],
-            "token_logprobs": [max(entry.logprob, -9999) for entry in entries],
-            "top_logprobs": [functools.partial(_top_by_text, entry) for entry in entries],
-        }
-        if echo:
-            for column, first in zip(columns.values(), (echo.first, None, None), strict=True):
-                column.insert(0, first)
-        columns["text_offset"] = []
-        for token in columns["tokens"]:
-            columns["text_offset"].append(offset)
-            offset += len(token)
-        offsets[index] = offset
-        return {"text": text, "logprobs": columns}
-
+    render = choices_output.for_completions(n, requests[0].options.logprobs is not None, echoed)
     size = sum(len(echo.text) + 128 * len(echo.logprobs) for echo in echoed)
     return await openai_choices.answer(call, requests, n, render, n * size)
-
-
-def _top_by_text(entry: lb.Logprob) -> dict[str, float]:
-    # Parts of characters can read alike, and then the likeliest counts.
-    return {top.text: top.logprob for top in reversed(entry.top)}
 
 
 async def _around_the_middle(call: Call, prefix: str, suffix: str, special: bool) -> list[int]:
@@ -83,7 +44,7 @@ async def _around_the_middle(call: Call, prefix: str, suffix: str, special: bool
     return [*start[:1], marks[0], *before, marks[1], *after, marks[2]]
 
 
-async def _echoes(call: Call, requests: list[Request]) -> list[_Echo]:
+async def _echoes(call: Call, requests: list[Request]) -> list[choices_output.Echo]:
     dispatcher = await call.dispatcher()
 
     async def text_of(prompt: Any) -> str:
@@ -91,7 +52,7 @@ async def _echoes(call: Call, requests: list[Request]) -> list[_Echo]:
             return prompt
         return await call.compute(lambda: dispatcher.detokenize(prompt))
 
-    echoes = [_Echo(await text_of(request.prompt)) for request in requests]
+    echoes = [choices_output.Echo(await text_of(request.prompt)) for request in requests]
     if requests[0].options.logprobs is None:
         return echoes
     # The answers to one question share it. So one of them goes first, and the rest reuse its scores.

@@ -1,9 +1,7 @@
-"""Views of generations that several protocols stream."""
+"""Reading several generations at once."""
 
 import asyncio
-import dataclasses
 from collections.abc import AsyncIterator
-from typing import NamedTuple
 
 import llamabind as lb
 
@@ -29,24 +27,3 @@ async def merged(
         for task in reading:
             task.cancel()
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
-
-
-class Addition(NamedTuple):
-    """More of a block: "reasoning", "text", or a "call" with its id and name."""
-
-    block: tuple[str, ...]
-    text: str
-
-
-def additions(chunk: lb.Chunk) -> list[Addition]:
-    found = [
-        Addition((kind,), text) for kind in ("reasoning", "text") if (text := getattr(chunk, kind))
-    ]
-    return found + [
-        Addition(("call", call.id, call.name), call.arguments) for call in chunk.tool_calls
-    ]
-
-
-def timings(result: lb.Result) -> dict[str, dict[str, float]]:
-    """The field that every protocol's answer has beside its own."""
-    return {"timings": {k: round(v, 6) for k, v in dataclasses.asdict(result.timings).items()}}

@@ -1,0 +1,91 @@
+"""The answer of /v1/messages, whole or as events."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import llamabind as lb
+from llamabind.protocols.answers import additions, timings
+
+Json = dict[str, Any]
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class Output:
+    """One answer. An event's name is its "type"."""
+
+    def __init__(self, call_id: str, model: str) -> None:
+        self._head = {
+            "id": f"msg_{call_id}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+        }
+        self._index, self._block = -1, tuple[str, ...]()
+
+    def whole(self, result: lb.Result) -> Json:
+        texts = {"reasoning": result.reasoning, "text": result.text}
+        blocks = [_block((kind,), text) for kind, text in texts.items() if text]
+        blocks += [_block(("call", c.id, c.name), c.arguments) for c in result.tool_calls]
+        return self._head | {
+            "content": blocks,
+            **_ending(result),
+            "usage": _usage(result.usage),
+            **timings(result),
+        }
+
+    def begin(self, usage: lb.Usage) -> Iterator[Json]:
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+        yield {"type": "message_start", "message": self._head | empty | {"usage": _usage(usage)}}
+
+    def add(self, chunk: lb.Chunk) -> Iterator[Json]:
+        for addition in additions(chunk):
+            if addition.block != self._block:
+                yield from self._close_block()
+                self._index, self._block = self._index + 1, addition.block
+                yield self._of_block("start", content_block=_block(self._block, None))
+            kind, key = _DELTAS[self._block[0]]
+            yield self._of_block("delta", delta={"type": kind, key: addition.text})
+
+    def end(self, result: lb.Result) -> Iterator[Json]:
+        yield from self._close_block()
+        yield {
+            "type": "message_delta",
+            "delta": _ending(result),
+            "usage": _usage(result.usage),
+            **timings(result),
+        }
+        yield {"type": "message_stop"}
+
+    def _close_block(self) -> Iterator[Json]:
+        if self._block:
+            yield self._of_block("stop")
+
+    def _of_block(self, stage: str, **body: Json) -> Json:
+        return {"type": f"content_block_{stage}", "index": self._index, **body}
+
+
+def _block(block: tuple[str, ...], content: Any) -> Json:
+    if block[0] == "call":
+        return {"type": "tool_use", "id": block[1], "name": block[2], "input": content or {}}
+    if block[0] == "text":
+        return {"type": "text", "text": content or ""}
+    return {"type": "thinking", "thinking": content or "", "signature": ""}
+
+
+def _ending(result: lb.Result) -> Json:
+    reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(
+        str(result.finish_reason), "end_turn"
+    )
+    return {"stop_reason": "stop_sequence" if result.stop else reason, "stop_sequence": result.stop}
+
+
+def _usage(usage: lb.Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "output_tokens": usage.completion_tokens,
+    }

@@ -1,0 +1,140 @@
+"""The answer of /v1/responses, whole or as events."""
+
+import json
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import llamabind as lb
+from llamabind.protocols.answers import Addition, timings
+from llamabind.protocols.openai.responses_input import Declared
+
+Json = dict[str, Any]
+
+
+def _call_item(call_id: str, tool: Declared) -> Json:
+    kind, key = ("custom_tool_call", "input") if tool.is_custom else ("function_call", "arguments")
+    item = {"type": kind, "call_id": call_id, "name": tool.name, key: ""}
+    return item | {"namespace": tool.namespace} if tool.namespace else item
+
+
+def _free_text(arguments: str) -> str:
+    try:
+        return str(json.loads(arguments)["input"])
+    except (ValueError, LookupError, TypeError):  # it was cut short
+        return arguments
+
+
+class Output:
+    """The output items, and the events that build them."""
+
+    def __init__(self, call_id: str, tools: dict[str, Declared], head: Json) -> None:
+        """`head` has the fields that do not depend on the answer."""
+        self._call_id, self._tools = call_id, tools
+        self._head = {"id": f"resp_{call_id}", "object": "response", **head}
+        self._items: list[Json] = []
+        self._block: tuple[str, ...] = ()
+        self._texts: list[str] = []
+
+    @property
+    def _is_custom(self) -> bool:
+        return bool(self._items[-1]["type"] == "custom_tool_call")
+
+    @property
+    def _stem(self) -> str:
+        if self._is_custom:
+            return "custom_tool_call_input"
+        return {
+            "reasoning": "reasoning_text",
+            "text": "output_text",
+            "call": "function_call_arguments",
+        }[self._block[0]]
+
+    @property
+    def _place(self) -> Json:
+        place = {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}
+        return place if self._block[0] == "call" else place | {"content_index": 0, "logprobs": []}
+
+    def _part(self, text: str) -> Json:
+        return {"type": self._stem, "text": text, "annotations": [], "logprobs": []}
+
+    def add(self, addition: Addition) -> Iterator[tuple[str, Json]]:
+        if addition.block != self._block:
+            yield from self.close(None)
+            self._block, self._texts, (kind, *call) = addition.block, [], addition.block
+            item: Json = {"id": f"item_{self._call_id}_{len(self._items)}", "status": "in_progress"}
+            if call:
+                item |= _call_item(call[0], self._tools.get(call[1], Declared(call[1])))
+            else:
+                item |= (
+                    {"type": "message", "role": "assistant"}
+                    if kind == "text"
+                    else {"type": kind, "summary": []}
+                )
+                item["content"] = []
+            self._items.append(item)
+            yield "output_item.added", {"output_index": len(self._items) - 1, "item": item}
+            if not call:
+                yield "content_part.added", self._place | {"part": self._part("")}
+        self._texts.append(addition.text)
+        if not self._is_custom:  # its text comes whole, once it can be taken out of its JSON
+            yield f"{self._stem}.delta", self._place | {"delta": addition.text}
+
+    def close(self, result: lb.Result | None) -> Iterator[tuple[str, Json]]:
+        if not self._block:
+            return
+        item, text = self._items[-1], "".join(self._texts)
+        item["status"] = (
+            "incomplete" if result and result.finish_reason == "length" else "completed"
+        )
+        if self._is_custom:
+            item["input"] = text = _free_text(text)
+            yield f"{self._stem}.delta", self._place | {"delta": text}
+            yield f"{self._stem}.done", self._place | {"input": text}
+        elif self._block[0] == "call":
+            item["arguments"] = text
+            yield f"{self._stem}.done", self._place | {"arguments": text, "name": item["name"]}
+        else:
+            item["content"] = [self._part(text)]
+            yield f"{self._stem}.done", self._place | {"text": text}
+            yield "content_part.done", self._place | {"part": self._part(text)}
+        yield "output_item.done", {"output_index": len(self._items) - 1, "item": item}
+
+    def begin(self) -> Iterator[tuple[str, Json]]:
+        for kind in ("created", "in_progress"):
+            yield kind, {"response": self._head | {"status": "in_progress", "output": []}}
+
+    def whole(self, result: lb.Result) -> Json:
+        """The response to a request that was not streamed."""
+        parts = [Addition(("reasoning",), result.reasoning), Addition(("text",), result.text)]
+        for call in result.tool_calls:
+            parts.append(
+                Addition(
+                    ("call", call.id, call.name), json.dumps(call.arguments, ensure_ascii=False)
+                )
+            )
+        for part in parts:
+            if part.text:
+                list(self.add(part))
+        list(self.close(result))
+        return self.summary(result)
+
+    def summary(self, result: lb.Result) -> Json:
+        usage, cut = result.usage, result.finish_reason == "length"
+        return self._head | {
+            "status": "incomplete" if cut else "completed",
+            "completed_at": None if cut else int(time.time()),
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "output": self._items,
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.total_tokens,
+            },
+            **timings(result),
+        }
