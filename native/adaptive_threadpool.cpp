@@ -19,13 +19,13 @@
 namespace {
 
 constexpr double verdict_seconds = 0.1;  // of computing, over which waits are averaged
-constexpr double lasting_seconds = 0.2;  // of contention; a caller's own short bursts must not shrink the crew
+constexpr double lasting_seconds = 0.2;  // of contention; a caller's own short bursts must not shrink the pool
 constexpr double trial_seconds   = 0.02; // for which a new pool spins, where the cores may be taken
 constexpr double tolerated_loss  = 0.3;  // in cores
 constexpr double min_patience = 0.25, max_patience = 8;
 
-double seconds_since(lb::crew::clock::time_point then) {
-    return std::chrono::duration<double>(lb::crew::clock::now() - then).count();
+double seconds_since(lb::adaptive_threadpool::clock::time_point then) {
+    return std::chrono::duration<double>(lb::adaptive_threadpool::clock::now() - then).count();
 }
 
 // The pool lives in the CPU backend, which is a loadable module.
@@ -94,8 +94,8 @@ bool cores_look_free(int threads) {
 
 // ggml does not tell which threads a pool has, so each is asked by a graph of one op, which spins for `seconds`.
 std::vector<long> helper_ids(ggml_threadpool * pool, int threads, double seconds = 0) {
-    struct roll { std::vector<long> ids; lb::crew::clock::time_point began; double seconds; };
-    roll                   call{std::vector<long>(threads), lb::crew::clock::now(), seconds};
+    struct roll { std::vector<long> ids; lb::adaptive_threadpool::clock::time_point began; double seconds; };
+    roll                   call{std::vector<long>(threads), lb::adaptive_threadpool::clock::now(), seconds};
     const ggml_context_ptr ctx(ggml_init({ggml_tensor_overhead() + ggml_graph_overhead_custom(2, false) + 1024, nullptr, false}));
     const ggml_custom_op_t note = [](ggml_tensor *, int ith, int, void * out) {
         roll & call   = *static_cast<roll *>(out);
@@ -129,10 +129,10 @@ std::vector<long> helper_ids(ggml_threadpool *, int, double = 0) { return {}; }
 
 namespace lb {
 
-crew::crew(int most, bool spins) : most(most), threads(most), wanted(most), workers(new_pool(most, spins)), patience(min_patience) {}
+adaptive_threadpool::adaptive_threadpool(int most, bool spins) : most(most), threads(most), wanted(most), workers(new_pool(most, spins)), patience(min_patience) {}
 
 // A pool cannot run with fewer threads than it has, since the others would spin between the graphs.
-void crew::resize(int count) {
+void adaptive_threadpool::resize(int count) {
     try {
         workers = new_pool(count, true);
         threads = count;
@@ -145,7 +145,7 @@ void crew::resize(int count) {
     idle_before = idle_seconds();
 }
 
-double crew::helper_waits() const {
+double adaptive_threadpool::helper_waits() const {
     double sum = 0;
     for (const long id : helpers) {
         sum += waits_of(id);
@@ -153,13 +153,13 @@ double crew::helper_waits() const {
     return sum;
 }
 
-void crew::grow_if_idle(bool has_rested) {
+void adaptive_threadpool::grow_if_idle(bool has_rested) {
     const double passed = seconds_since(looked_at);
     if (passed < patience) {
         return;
     }
     const double idle = idle_seconds();
-    // While this crew rested, the cores that it already has were idle too.
+    // While this pool rested, the cores that it already has were idle too.
     const double resting = threads * std::max(0.0, 1 - computed_since_look / passed);
     const int    spare   = int((idle - idle_before) / passed - resting + tolerated_loss);
     looked_at            = clock::now();
@@ -175,7 +175,7 @@ void crew::grow_if_idle(bool has_rested) {
 }
 
 // One step with a thread too many can take seconds, since each of its barriers waits for the scheduler.
-void crew::try_out(bool grows) {
+void adaptive_threadpool::try_out(bool grows) {
     helpers           = helper_ids(workers.get(), threads);
     const double had  = helper_waits() + waits_of(own_id());
     const auto   then = clock::now();
@@ -191,7 +191,7 @@ void crew::try_out(bool grows) {
     }
 }
 
-void crew::shrink_by(double lost) {
+void adaptive_threadpool::shrink_by(double lost) {
     if (lost > tolerated_loss) {
         wanted = std::max(1, int(threads - lost + tolerated_loss / 2));
         // Cores can look idle and still not be ours, as under a quota. So each failed try doubles the wait for the next.
@@ -200,8 +200,8 @@ void crew::shrink_by(double lost) {
     }
 }
 
-void crew::begin() {
-    // The helpers of a crew that has rested are asleep, and so are not counted as running.
+void adaptive_threadpool::begin() {
+    // The helpers of a pool that has rested are asleep, and so are not counted as running.
     const bool has_rested = seconds_since(step_ended) > lasting_seconds;
     if (wanted == threads && threads < most) {
         grow_if_idle(has_rested);
@@ -224,7 +224,7 @@ void crew::begin() {
     step_began = clock::now();
 }
 
-void crew::end() {
+void adaptive_threadpool::end() {
     const double seconds = seconds_since(step_began);
     computed_since_look += seconds;
     step_ended = clock::now();

@@ -1,7 +1,7 @@
 // The threads that compute for a context, and how many of them there should be now.
 //
 // ggml's threads spin at a barrier after every op. When another program takes a core from one of them, all the
-// rest wait out its whole time slice, and two threads are many times slower than one. So the crew shrinks to the
+// rest wait out its whole time slice, and two threads are many times slower than one. So the pool shrinks to the
 // cores that it really gets, and grows again when cores are idle. It learns both from Linux; elsewhere it is fixed.
 #pragma once
 
@@ -14,12 +14,12 @@
 
 namespace lb {
 
-class crew {
+class adaptive_threadpool {
   public:
     using clock = std::chrono::steady_clock;
 
     // Beside a GPU the threads must not spin: every step wakes them, though it has no work for them.
-    crew(int most, bool spins);
+    adaptive_threadpool(int most, bool spins);
 
     // Call these around each step. After `begin`, `size` and `pool` are those to use.
     void begin();

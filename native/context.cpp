@@ -93,24 +93,24 @@ void check_finite(lb_context & context, const std::vector<int32_t> & rows, const
 } // namespace
 
 void lb_context::attach() {
-    if (pools.empty() || pools.back() != crew->pool()) {
-        pools.push_back(crew->pool());
+    if (pools.empty() || pools.back() != threadpool->pool()) {
+        pools.push_back(threadpool->pool());
         llama_attach_threadpool(raw.get(), pools.back().get(), pools.back().get());
-        llama_set_n_threads(raw.get(), crew->size(), crew->size());
+        llama_set_n_threads(raw.get(), threadpool->size(), threadpool->size());
     }
 }
 
 void lb_context::process() {
-    const lb::turn turn(crew->size(), cpus, stop);
+    const lb::cpu_gate gate(threadpool->size(), cpus, stop);
     if (cpus) { // otherwise a GPU does the work
-        crew->begin();
+        threadpool->begin();
     }
     attach();
     // Only the CPU backend stops within a graph.
     compute([&] { return stop_requested(stop) ? 2 : llama_process(raw.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()); });
     pools.erase(pools.begin(), pools.end() - 1);
     if (cpus) {
-        crew->end();
+        threadpool->end();
     }
 }
 
@@ -160,7 +160,7 @@ lb_context * lb_context_new(llama_model * model, llama_context_params params, in
             return nullptr;
         }
         context->attends_on_cpu = copies_keys_to_cpu(lb::check_graph(context->raw.get(), params));
-        context->crew = partner ? partner->crew : std::make_shared<lb::crew>(params.n_threads, cpus != 0);
+        context->threadpool = partner ? partner->threadpool : std::make_shared<lb::adaptive_threadpool>(params.n_threads, cpus != 0);
         context->attach();
         context->batch.reset(llama_batch_ext_init(context->raw.get()), llama_batch_ext_free);
         context->stop        = stop;

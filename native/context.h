@@ -9,7 +9,7 @@
 
 // Members are freed last to first, which is the order llama.cpp needs.
 struct lb_context {
-    std::shared_ptr<lb::crew> crew;
+    std::shared_ptr<lb::adaptive_threadpool> threadpool;
     // The last is attached. ggml still touches the one before, in the first graph after a change.
     std::vector<std::shared_ptr<ggml_threadpool>> pools;
 
@@ -24,7 +24,7 @@ struct lb_context {
     bool                             attends_on_cpu  = false;
     std::string                      device_error; // why its GPU failed, after which nothing runs
 
-    // Has llama.cpp use the threads that the crew has now.
+    // Has llama.cpp use the threads that the pool has now.
     void attach();
     // Runs the filled batch, or throws lb::failure.
     void process();

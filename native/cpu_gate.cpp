@@ -30,7 +30,7 @@ queue * shared = [] {
 
 namespace lb {
 
-turn::turn(int32_t threads, int32_t cpus, const volatile int32_t * stop) {
+cpu_gate::cpu_gate(int32_t threads, int32_t cpus, const volatile int32_t * stop) {
     if (cpus == 0) {
         return;
     }
@@ -44,7 +44,7 @@ turn::turn(int32_t threads, int32_t cpus, const volatile int32_t * stop) {
     shared->changed.notify_all();
 }
 
-turn::~turn() {
+cpu_gate::~cpu_gate() {
     if (taken) {
         const std::lock_guard lock(shared->mutex);
         shared->running -= taken;

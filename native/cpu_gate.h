@@ -6,13 +6,13 @@
 
 namespace lb {
 
-class turn {
+class cpu_gate {
   public:
     // Waits, first come first served, until `threads` more fit in `cpus` or nothing else runs.
     // Gives up waiting once `*stop` is set.
-    turn(int32_t threads, int32_t cpus, const volatile int32_t * stop);
-    ~turn();
-    turn(const turn &) = delete;
+    cpu_gate(int32_t threads, int32_t cpus, const volatile int32_t * stop);
+    ~cpu_gate();
+    cpu_gate(const cpu_gate &) = delete;
 
   private:
     int32_t taken = 0;

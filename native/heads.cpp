@@ -11,9 +11,9 @@ struct lb_heads {
     common_speculative_ptr driver;
     common_batch           batch;
 
-    lb::turn turn() const {
+    lb::cpu_gate gate() const {
         own->attach();
-        return {own->crew->size(), own->cpus, own->stop};
+        return {own->threadpool->size(), own->cpus, own->stop};
     }
 };
 
@@ -48,7 +48,7 @@ int32_t lb_heads_follow(lb_heads * heads, const lb_span * spans, int32_t n_spans
                 heads->batch.add(*tokens++, span->pos + i, span->seq, i >= span->n_tokens - span->n_outputs);
             }
         }
-        const lb::turn turn = heads->turn();
+        const lb::cpu_gate gate = heads->gate();
         if (!common_speculative_process(heads->driver.get(), heads->batch)) {
             throw lb::failure(LB_FAILED, "");
         }
@@ -65,7 +65,7 @@ int32_t lb_heads_draft(lb_heads * heads, llama_seq_id seq, llama_pos pos, llama_
         request.id_last  = last;
         request.prompt   = &prompt;
         request.result   = &draft;
-        const lb::turn turn = heads->turn();
+        const lb::cpu_gate gate = heads->gate();
         common_speculative_draft(heads->driver.get());
     });
     request = {};

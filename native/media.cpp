@@ -75,7 +75,7 @@ int32_t lb_media_step(lb_context * context, mtmd_context * projector, const mtmd
             throw lb::failure(LB_FAILED, "this model reads an image in one pass, and this one is over " +
                                              std::to_string(llama_n_ubatch(raw)) + " tokens. Raise n_ubatch");
         }
-        const lb::turn turn(llama_n_threads(raw), context->cpus, context->stop);
+        const lb::cpu_gate gate(llama_n_threads(raw), context->cpus, context->stop);
         // A batch has its own output, so engines can share the projector.
         const std::unique_ptr<mtmd_batch, decltype(&mtmd_batch_free)> batch(mtmd_batch_init(projector), mtmd_batch_free);
         lb_context::check(*context->stop ? 2 : 0);

@@ -15,7 +15,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from llamabind.backend.prompt_limit import Meter
+from llamabind.backend.prompt_limit import BoundedTokenizer
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.vocab import Vocab
 from llamabind.capi._library import lib
@@ -70,23 +70,26 @@ class Escaper:
         return f"{self._mark}9{index:06}"
 
     def tokenize(
-        self, parts: list[Part], attached: Sequence[list[int]] = (), meter: Meter | None = None
+        self,
+        parts: list[Part],
+        attached: Sequence[list[int]] = (),
+        tokenizer: BoundedTokenizer | None = None,
     ) -> list[int]:
         """Stretches with nothing to protect go to the tokenizer whole, so they split as usual."""
-        meter = meter or Meter(self._vocab, None, StopFlag())
+        tokenizer = tokenizer or BoundedTokenizer(self._vocab, None, StopFlag())
         text, tokens, done = "".join(text for _, text in parts), [], 0
-        for start, end, before, after in self._guarded(text, parts, meter.stop):
+        for start, end, before, after in self._guarded(text, parts, tokenizer.stop):
             plain = self.reveal(text[start:end])
             # Some control tokens swallow the white space beside them.
             if before is not None and self._vocab.attributes[before] & lib.LLAMA_TOKEN_ATTR_RSTRIP:
                 plain = plain.lstrip(" \t\n\r\v\f")
             if after is not None and self._vocab.attributes[after] & lib.LLAMA_TOKEN_ATTR_LSTRIP:
                 plain = plain.rstrip(" \t\n\r\v\f")
-            tokens += meter.tokenize(text[done:start], True)
+            tokens += tokenizer.tokenize(text[done:start], True)
             for i, piece in enumerate(self._marks.split(plain)):
-                tokens += attached[int(piece[1:])] if i % 2 else meter.tokenize(piece, False)
+                tokens += attached[int(piece[1:])] if i % 2 else tokenizer.tokenize(piece, False)
             done = end
-        return tokens + meter.tokenize(text[done:], True)
+        return tokens + tokenizer.tokenize(text[done:], True)
 
     def _guarded(
         self, text: str, parts: list[Part], stop: StopFlag

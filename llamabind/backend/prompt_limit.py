@@ -11,7 +11,7 @@ _CUT_TOKENS = 8  # more than cutting a text in two can add to its tokens
 _USUAL_WIDTH = 5  # characters in a token; a text with fewer for each free cell may well fit
 
 
-class OverfullError(Exception):
+class PromptOverLimitError(Exception):
     """The prompt has more tokens than the limit. Its preparer says so in the request's terms."""
 
 
@@ -31,7 +31,7 @@ def fewest_tokens(
     return count
 
 
-class Meter:
+class BoundedTokenizer:
     """Tokenizes the stretches of one prompt, and gives up on a long one that is over `limit`."""
 
     def __init__(self, vocab: Vocab, limit: int | None, stop: StopFlag) -> None:
@@ -48,7 +48,7 @@ class Meter:
                 suspicious
                 and fewest_tokens(self._vocab, [text], room, self.stop, parse_special) > room
             ):
-                raise OverfullError
+                raise PromptOverLimitError
         tokens = self._vocab.tokenize(text, False, parse_special)
         self._tokens += len(tokens)
         return tokens

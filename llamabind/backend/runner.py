@@ -160,7 +160,7 @@ class Runner:
             self.max_length = min(self.n_ctx, weights.n_ctx_train)
         self.recurrent = weights.recurrent
         # Whether part of a sequence's past is overwritten, so that it cannot simply go back.
-        self.forgets = weights.recurrent or weights.window > 0
+        self.needs_checkpoints = weights.recurrent or weights.window > 0
         # Even so, it can take back the end of a step in which the sequence had this few tokens.
         self.undoable: int = lib.llama_n_rs_seq(self.raw) + 1 if weights.recurrent else self.n_batch
 
@@ -179,7 +179,7 @@ class Runner:
     ) -> list[list[Drawn]]:
         """Run one batch, and make each span's draws. With `logits`, every row is copied there.
 
-        After a failure other than `PoolFull`, see `spoils_all`.
+        After a failure other than `PoolFull`, see `must_clear_kv`.
         """
         wanted: list[tuple[int, Draw]] = []
         row = 0
@@ -273,7 +273,7 @@ class Runner:
         """
         return self.recurrent and len(seqs) > 1
 
-    def spoils_all(self, error: BaseException, seqs: Collection[int]) -> bool:
+    def must_clear_kv(self, error: BaseException, seqs: Collection[int]) -> bool:
         """Whether the pool must be `clear`ed after a step over `seqs` has failed.
 
         Otherwise each of those is to be truncated to what it held. A recurrent state cannot be, and is lost.
@@ -289,12 +289,18 @@ class Runner:
         """Let `target` refer to all of `source`."""
         lib.llama_memory_seq_rm(self._memory, target, -1, -1)
         lib.llama_memory_seq_cp(self._memory, source, target, -1, -1)
-        if self.forgets:  # or the copy could land on top of a checkpoint that is restored next
+        if (
+            self.needs_checkpoints
+        ):  # or the copy could land on top of a checkpoint that is restored next
             self.check(lib.lb_finish_copies(self.context))
 
     @property
     def can_shift(self) -> bool:
-        return not self.forgets and self.weights.rotary and lib.llama_memory_can_shift(self._memory)
+        return (
+            not self.needs_checkpoints
+            and self.weights.rotary
+            and lib.llama_memory_can_shift(self._memory)
+        )
 
     def cut(self, seq: int, start: int, end: int) -> None:
         """Remove a range and move what follows into its place. Needs `can_shift`."""
@@ -305,7 +311,7 @@ class Runner:
         return int(lib.llama_state_seq_get_size_ext(self.raw, seq, 0))
 
     def snapshot(self, seq: int, *, partial: bool = False) -> NDArray[np.uint8]:
-        """A sequence's cache; with `partial`, only the part that a model which `forgets` overwrites."""
+        """A sequence's cache; with `partial`, only the part that a model which `needs_checkpoints` overwrites."""
         flags = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
         data = np.empty(lib.llama_state_seq_get_size_ext(self.raw, seq, flags), np.uint8)
         pointer = ffi.from_buffer("uint8_t[]", data)

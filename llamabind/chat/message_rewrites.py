@@ -102,7 +102,7 @@ def without_reasoning(messages: Messages) -> Messages:
     return [*({k: v for k, v in m.items() if k != "reasoning_content"} for m in past), last]
 
 
-class Reshaping(NamedTuple):
+class Rewrite(NamedTuple):
     """Steps to take after `tidy`. With `plain`, tools and calls first become text."""
 
     steps: tuple[Callable[[Messages], Messages], ...] = ()
@@ -120,16 +120,16 @@ class Reshaping(NamedTuple):
         return messages
 
 
-AS_GIVEN = Reshaping(tidies=False)
+AS_GIVEN = Rewrite(tidies=False)
 _WAYS = (
-    Reshaping(),
-    Reshaping((alternate,)),
-    Reshaping((one_call_each,)),
-    Reshaping((alternate, one_call_each)),
-    Reshaping((without_system, alternate)),
-    Reshaping((without_system, alternate, one_call_each)),
-    Reshaping((alternate,), plain=True),
-    Reshaping((without_system, alternate), plain=True),
+    Rewrite(),
+    Rewrite((alternate,)),
+    Rewrite((one_call_each,)),
+    Rewrite((alternate, one_call_each)),
+    Rewrite((without_system, alternate)),
+    Rewrite((without_system, alternate, one_call_each)),
+    Rewrite((alternate,), plain=True),
+    Rewrite((without_system, alternate), plain=True),
 )
 # From the least change to the most.
 RESHAPINGS = (

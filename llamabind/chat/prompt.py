@@ -11,7 +11,12 @@ from typing import Any, NamedTuple
 from llamabind.backend.escaping import Escaper, Part
 from llamabind.backend.media import Block, expand
 from llamabind.backend.projector import Encoder
-from llamabind.backend.prompt_limit import QUICK, Meter, OverfullError, fewest_tokens
+from llamabind.backend.prompt_limit import (
+    QUICK,
+    BoundedTokenizer,
+    PromptOverLimitError,
+    fewest_tokens,
+)
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.template import Format, Template
 from llamabind.backend.weights import Weights
@@ -52,7 +57,7 @@ class Chat:
         self._weights, self._source, self._open_encoder = weights, source, open_encoder
         self._compiled: list[Template] = []  # empty until it is first needed
         self._plain: list[Template] = []  # likewise
-        self._prober = template_capabilities.Prober()
+        self._probe = template_capabilities.TemplateProbe()
         self._markup: dict[prompt_lower_bound.Turn, int | None] = {}
 
     def template(self, stop: StopFlag) -> Template:
@@ -70,7 +75,7 @@ class Chat:
         must_fit: bool = True,
         stop: StopFlag | None = None,
     ) -> Prompt:
-        """With `must_fit`, a long prompt of over `max_length` tokens may raise `OverfullError`."""
+        """With `must_fit`, a long prompt of over `max_length` tokens may raise `PromptOverLimitError`."""
         stop = stop or StopFlag()
         limit = max_length if must_fit else None
         if options.overflow == "error":
@@ -91,7 +96,7 @@ class Chat:
             return prompt._replace(dropped_messages=len(messages) - len(kept))
 
         for cut in ranges[:-1]:
-            with contextlib.suppress(OverfullError):
+            with contextlib.suppress(PromptOverLimitError):
                 if len((prompt := within(budget, cut)).tokens) <= budget:
                     return prompt
         return within(limit, ranges[-1])
@@ -118,7 +123,7 @@ class Chat:
     ) -> tuple[list[Part], Format]:
         """With every argument of its past calls intact."""
         has_calls = any("tool_calls" in message for message in chat)
-        garbled = self._prober.garbled(self._renderer(options, stop)) if has_calls else ()
+        garbled = self._probe.garbled(self._renderer(options, stop)) if has_calls else ()
         return self._render(chat, options, stop, garbled=garbled)
 
     def _renderer(self, options: ChatSettings, stop: StopFlag) -> template_capabilities.Render:
@@ -135,15 +140,15 @@ class Chat:
         template = self.template(stop)
         chat = list(_with_placeholders(messages, template.escaper))
         variables, render = _variables(options, template), self._renderer(options, stop)
-        way = self._prober.reshaping(chat, bool(options.tools), plain, variables, render)
+        way = self._probe.rewrite_for(chat, bool(options.tools), plain, variables, render)
         chat = way.apply(chat, options.tools, options.schema)
         return chat, dataclasses.replace(options, tools=[]) if way.plain else options, way.plain
 
     def _size(self, text: str, budget: int, stop: StopFlag) -> int:
         """A message's tokens, or too few if even those are twice the budget."""
         try:
-            tokens = Meter(self._weights.vocab, 2 * budget, stop).tokenize(text, False)
-        except OverfullError:
+            tokens = BoundedTokenizer(self._weights.vocab, 2 * budget, stop).tokenize(text, False)
+        except PromptOverLimitError:
             return 2 * budget + 1
         return len(tokens) + 3  # each turn costs a few tokens of markup too
 
@@ -171,7 +176,7 @@ class Chat:
         # Beside the markup, a text can split into a token less than it does alone.
         room = limit - markup + len(texts)
         if room < 0 or fewest_tokens(self._weights.vocab, texts, room, stop) > room:
-            raise OverfullError
+            raise PromptOverLimitError
 
     def _markup_of(self, turn: prompt_lower_bound.Turn, stop: StopFlag) -> int | None:
         """The tokens that the template adds to such a turn. None if it drops or refuses old ones."""
@@ -203,12 +208,12 @@ class Chat:
         try:
             brief = dataclasses.replace(options, template_args=shortened[1])
             parts, _ = self.render(shortened[0], brief, stop)
-            meter = Meter(self._weights.vocab, limit, stop)
-            tokens = template.escaper.tokenize(parts, [], meter)
+            tokenizer = BoundedTokenizer(self._weights.vocab, limit, stop)
+            tokens = template.escaper.tokenize(parts, [], tokenizer)
         except InvalidInputError:  # perhaps because of the shortening
             return
         if len(tokens) > limit:
-            raise OverfullError
+            raise PromptOverLimitError
 
     def _prompt(
         self, limit: int | None, messages: list[Message], options: ChatSettings, stop: StopFlag
@@ -233,13 +238,13 @@ class Chat:
             encoder = self._open_encoder()
             attached.append(expand(encoder, prepared(attachment), attachment.audio, blocks))
             if limit is not None and sum(map(len, attached)) > limit:
-                raise OverfullError
+                raise PromptOverLimitError
         if any(escaper.placeholder(i) not in text for i in range(len(attached))):
             raise InvalidInputError(
                 "The chat template leaves out a message with an image or audio. Move it to a user's turn."
             )
-        meter = Meter(self._weights.vocab, limit, stop)
-        tokens = escaper.tokenize(parts, attached, meter)
+        tokenizer = BoundedTokenizer(self._weights.vocab, limit, stop)
+        tokens = escaper.tokenize(parts, attached, tokenizer)
         calls = None
         if options.tools and is_plain:
             calls = self._plain_calls(options, stop)
@@ -256,7 +261,7 @@ class Chat:
                 "This model's chat template shows neither tools nor text. Give another as chat_template=."
             )
         render = functools.partial(self._render, chat, options, stop)
-        nulls = self._prober.nulls(self._renderer(options, stop))
+        nulls = self._probe.nulls(self._renderer(options, stop))
         return dataclasses.replace(_format_of_calls(form, options, render), nulls=nulls)
 
     def _plain_calls(self, options: ChatSettings, stop: StopFlag) -> Format:

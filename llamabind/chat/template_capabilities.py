@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llamabind.backend.template import Format
-from llamabind.chat.message_rewrites import AS_GIVEN, PLAIN_ID, RESHAPINGS, Messages, Reshaping
+from llamabind.chat.message_rewrites import AS_GIVEN, PLAIN_ID, RESHAPINGS, Messages, Rewrite
 from llamabind.chat.messages import Message
 from llamabind.errors import InvalidInputError
 
@@ -98,17 +98,17 @@ def _example(shape: tuple[_Kind, ...], ids: str, has_tools: bool) -> tuple[Messa
     return messages, [_tool("tool", mark())] if has_tools else [], len(marks)
 
 
-class Prober:
+class TemplateProbe:
     """What is known of one template. Several threads may find out the same thing at once."""
 
     def __init__(self) -> None:
-        self._reshapings: dict[object, Reshaping] = {}
+        self._reshapings: dict[object, Rewrite] = {}
         self._nulls: tuple[str, ...] | None = None
         self._garbled: tuple[type, ...] | None = None
 
-    def reshaping(
+    def rewrite_for(
         self, messages: Messages, has_tools: bool, plain: bool, settings: object, render: Render
-    ) -> Reshaping:
+    ) -> Rewrite:
         """The least change after which the template shows everything. `settings` may sway it too.
 
         With `plain`, it is one that makes tools text.
@@ -165,7 +165,7 @@ def _with_argument(value: object, render: Render) -> str:
 
 
 def _shows_all(
-    way: Reshaping, messages: Messages, tools: Tools, n_marks: int, render: Render
+    way: Rewrite, messages: Messages, tools: Tools, n_marks: int, render: Render
 ) -> bool:
     try:
         text, form = render(way.apply(messages, tools), [] if way.plain else tools)

@@ -73,7 +73,7 @@ class Sequences:
                 self.runner.step(batch, logits=logits[row:])
                 row += sum(span.n_outputs for span in batch)
         except (PoolFull, Stopped, NativeError) as error:
-            if self.runner.spoils_all(error, ends):
+            if self.runner.must_clear_kv(error, ends):
                 self.recover()
             for seq in ends:
                 kept = 0 if self.runner.recurrent else self.cached[seq]
@@ -109,7 +109,7 @@ class Sequences:
         """Make the sequence's cache as long a prefix of `tokens` as can be had without a step."""
         if self.cached[seq] > len(tokens):
             self.cached[seq] = self.runner.truncate(seq, len(tokens))
-        if self.cached[seq] == len(tokens) or self.runner.forgets:
+        if self.cached[seq] == len(tokens) or self.runner.needs_checkpoints:
             return
         for other, theirs in enumerate(self.tokens):
             length = min(common_length(tokens, theirs), self.cached[other])

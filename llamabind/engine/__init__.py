@@ -1,1 +1,1 @@
-"""`Engine`. Each folder's code runs on one kind of thread; docs/architecture.md has the table."""
+"""`Engine`. docs/architecture.md says which thread runs each part."""

@@ -14,7 +14,7 @@ from llamabind.errors import InvalidAnswerError, MalformedAnswerError
 from llamabind.schema.python_types import loads
 
 
-def conclude(options: Options, parse: Callable[[str], Any] | None, result: Result) -> Result:
+def checked_result(options: Options, parse: Callable[[str], Any] | None, result: Result) -> Result:
     functions = {tool["function"]["name"]: tool["function"] for tool in options.tools}
     for call in result.tool_calls if result.finish_reason else ():
         if call.name not in (options.forced_tools or functions):

@@ -1,4 +1,4 @@
-"""An engine's `defaults`, and how they give way to a request's own keywords."""
+"""An engine's `defaults`, which a request's own keywords override."""
 
 import contextlib
 from collections.abc import Callable, Mapping

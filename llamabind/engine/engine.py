@@ -206,7 +206,7 @@ class LocalDispatcher(Dispatcher):
         preparing = Lifetime("Engine", loaded.model_life)
         preparing.may_straggle = True
         life.on_close.append(lambda: preparing.close(wait=False))
-        # Apart, so that no number of schemas or images holds up a plain request.
+        # Separate pools, so that schemas and images never delay a plain request.
         self._plain = PreparingThreads(preparing, "prompts")
         self._heavy = PreparingThreads(preparing, "constraints")
 
@@ -243,7 +243,7 @@ class LocalDispatcher(Dispatcher):
             **totals,
             tokens_per_second=worker.tokens_per_second,
             pool_tokens=distinct_cells(list(slot.tokens) for slot in worker.cache.slots),
-            ram_bytes=worker.mover.ram.size,
+            ram_bytes=worker.tiers.ram.size,
             disk_bytes=self._disk.size if self._disk else 0,
         )
 

@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from llamabind import checks
 from llamabind.backend.adapters import AdapterChoice
 from llamabind.docstrings import also_takes
-from llamabind.engine.answer_check import conclude
+from llamabind.engine.answer_check import checked_result
 from llamabind.engine.dispatcher import Dispatcher
 from llamabind.engine.generation import Generation
 from llamabind.engine.keywords import ChatKeywords, ChatOptions, GenerateKeywords, GenerateOptions
@@ -186,7 +186,7 @@ def start(engine: Frontend, request: Request) -> Started:
     """Start a request that the engine's dispatcher has checked."""
     dispatcher = dispatcher_of(engine)
     reply = Reply(request.options.seed, request.options.timeout)
-    last_check = functools.partial(conclude, request.options, request.parse)
+    last_check = functools.partial(checked_result, request.options, request.parse)
     generation = Generation(engine, dispatcher.life, reply, last_check)
     dispatcher.submit(request, reply)
     return Started(generation, reply)

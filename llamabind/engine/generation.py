@@ -30,10 +30,10 @@ class Generation(Generic[T]):
         engine: object,
         life: Lifetime,
         reply: Reply,
-        conclude: Callable[[Result], Result] = lambda result: result,
+        checked_result: Callable[[Result], Result] = lambda result: result,
     ) -> None:
         self._engine = engine  # dropping it would close it
-        self._life, self._reply, self._conclude = life, reply, conclude
+        self._life, self._reply, self._conclude = life, reply, checked_result
         self._seen = 0
         self._result: Result | None = None
 

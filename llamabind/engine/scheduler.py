@@ -1,7 +1,7 @@
 """Which tokens go into the next step. It never touches the model.
 
 A job is waiting or active, and only the scheduler moves it between the two. Jobs start in the order
-of their arrival. The oldest is never set aside, so every job ends.
+of their arrival. The oldest is never preempted, so every job ends.
 """
 
 from collections import deque
@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 from llamabind.engine.cache.pool import Cache, Scope, Slot
 from llamabind.tokens import common_length, distinct_cells
 
-WORTH_WAITING = 8  # shared tokens for which a job waits until another has evaluated them
+MIN_SHARED_PREFIX = 8  # shared tokens for which a job waits until another has evaluated them
 HEADROOM = 16  # cells that a job is expected to need soon
 TURN = 8  # steps for one blend of adapters; a change costs llama.cpp a new graph
 TAIL = 16  # a prompt's next version most often differs within this many tokens of its end
@@ -22,8 +22,8 @@ class StepSizes(NamedTuple):
 
     alone: int
     beside_streams: int  # while someone is reading a stream
-    # Where a prompt's tokens pay for all the cells of their step, it shares none with more than these.
-    mixed_cells: int | None = None
+    # Don't batch a prefill with decodes that hold more KV cells than this.
+    max_mixed_cells: int | None = None
     parallel_masks: bool = False  # on the CPU, they would compete with ggml's spinning threads
 
 
@@ -64,7 +64,7 @@ class Job:
         return self.slot.seq
 
     @property
-    def reads_prompt(self) -> bool:
+    def is_prefilling(self) -> bool:
         """A job that is decoding is far behind its logits only when it is being recomputed."""
         return not self.decoding or self.first_logit - self.evaluated > TAIL
 
@@ -91,7 +91,7 @@ class Scheduler(Generic[J]):
         self.active: list[J] = []
         self._n_ctx, self._max_parallel = n_ctx, max_parallel
         self._n_batch, self._n_outputs = n_batch, n_outputs
-        # Given a job and how much of it the pool has, it may add more. False: ask again later.
+        # Loads a longer prefix of a job from RAM or disk. It returns False while that is being read.
         self.recall: Callable[[J, int], bool] = lambda job, in_pool: True
         self._too_large: J | None = None  # a waiting job that cannot fit until an active one ends
         self._turns: list[Hashable] = []  # blends of adapters; the first has the turn
@@ -142,19 +142,19 @@ class Scheduler(Generic[J]):
             self._too_large = None
         return gone
 
-    def set_aside(self) -> J | None:
-        """The pool is full: send the newest job back to wait, unless it is the only one."""
+    def preempt(self) -> J | None:
+        """The KV cache is full: send the newest job back to the queue, unless it is the only one."""
         if len(self.active) < 2:
             return None
         job = self.active[-1]
         if job.slot and not job.scratch:
-            self.cache.push_out(job.slot)
+            self.cache.evict_slot(job.slot)
         self.remove(job)
         self.waiting.appendleft(job)
         self._too_large = job
         return job
 
-    def plan(self, prompt_tokens: int, mixed_cells: int | None = None) -> dict[J, Slice]:
+    def plan(self, prompt_tokens: int, max_mixed_cells: int | None = None) -> dict[J, Slice]:
         """The next step: a token for each job that is decoding, then as much of the prompts as fits."""
         jobs = [job for job in self.active if job.slot or self._start(job)]
         suspect = next((job for job in jobs if job.suspect), None)
@@ -162,19 +162,19 @@ class Scheduler(Generic[J]):
         if job := self._next_block(jobs):
             return {job: Slice(job.evaluated, job.blocks[job.evaluated], 0)}
 
-        if mixed_cells is not None:
-            jobs = self._unmixed(jobs, mixed_cells)
+        if max_mixed_cells is not None:
+            jobs = self._prefills_or_decodes(jobs, max_mixed_cells)
 
         plan: dict[J, Slice] = {}
         room, rows = self._n_batch, self._n_outputs
         for job in sorted(jobs, key=lambda job: not job.decoding):
-            part = _slice(job, min(room, prompt_tokens) if job.reads_prompt else room, rows)
+            part = _slice(job, min(room, prompt_tokens) if job.is_prefilling else room, rows)
             if part is None:
                 continue
             plan[job] = part
             room -= part.end - part.start
             rows -= max(1, part.n_outputs)  # the shim checks a row of every slice
-            if job.reads_prompt:
+            if job.is_prefilling:
                 prompt_tokens -= part.end - part.start
         # In any other order, llama.cpp swaps whole rows of logits afterwards.
         return dict(sorted(plan.items(), key=lambda item: item[0].seq))
@@ -191,10 +191,10 @@ class Scheduler(Generic[J]):
             self._turns.append(self._turns.pop(0))
         return [job for job in jobs if job.scope.blend == self._turns[0]]
 
-    def _unmixed(self, jobs: list[J], most_cells: int) -> list[J]:
-        """Prompts and deep streams take turns, so that neither attends to the other's cells."""
-        prompts = [job for job in jobs if job.reads_prompt]
-        streams = [job for job in jobs if not job.reads_prompt]
+    def _prefills_or_decodes(self, jobs: list[J], most_cells: int) -> list[J]:
+        """Prefills and long decodes alternate, so that neither attends to the other's KV cells."""
+        prompts = [job for job in jobs if job.is_prefilling]
+        streams = [job for job in jobs if not job.is_prefilling]
         if not prompts or sum(job.evaluated for job in streams) <= most_cells:
             return jobs
         self._prompts_ran = not self._prompts_ran
@@ -227,18 +227,18 @@ class Scheduler(Generic[J]):
         if not self.recall(job, match.usable):
             return False
         match = self.cache.match(job.tokens, job.first_logit, job.scope)  # slots may have changed
-        job.lead = self._find_lead(job, match.usable + WORTH_WAITING)
+        job.lead = self._find_lead(job, match.usable + MIN_SHARED_PREFIX)
         if job.lead:
-            if self.cache.pool.forgets:
+            if self.cache.pool.needs_checkpoints:
                 job.lead.job.checkpoints_due.add(job.lead.length)
             return False
         job.slot = self.cache.take(match.slot, match.usable, job.scope, job.scratch)
         if not job.slot:
             return False
         job.reused = job.evaluated
-        if self.cache.pool.forgets:
+        if self.cache.pool.needs_checkpoints:
             places = [job.first_logit, job.first_logit - TAIL]
-            if match.common >= WORTH_WAITING:
+            if match.common >= MIN_SHARED_PREFIX:
                 places.append(match.common)  # where two prompts were seen to part
             if job.blocks:  # so that another question does not encode the images again
                 places.append(max(job.blocks.values()))

@@ -9,7 +9,7 @@ from llamabind.backend.settings import MAX_SEQUENCES, Settings
 from llamabind.engine.scheduler import CPU_STEPS, StepSizes
 
 MIN_BATCH = 32  # a pass must hold a token with its longest draft
-MIXED_CELLS = 1024  # about where attending to them costs a prompt as much as a step of its own
+MIXED_CELLS = 1024  # beyond this, attending to them costs a prefill more than a separate step
 _OUR_CACHES = ("f16", "q8_0", "q4_0")  # those that native/kernels reads
 
 

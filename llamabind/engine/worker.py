@@ -14,7 +14,7 @@ from llamabind.backend.runner import Draw, Drawn, PoolFull, Runner, Span, Stoppe
 from llamabind.engine.cache.disk import Disk
 from llamabind.engine.cache.pool import Cache
 from llamabind.engine.cache.ram import Ram
-from llamabind.engine.cache.tier_manager import Mover
+from llamabind.engine.cache.tier_manager import TierManager
 from llamabind.engine.reply import Reply, Status
 from llamabind.engine.scheduler import (
     Scheduler,
@@ -51,8 +51,8 @@ class Worker:
         self.scheduler: Scheduler[Task] = Scheduler(
             self.cache, runner.n_ctx, max_parallel, runner.n_batch, runner.n_outputs
         )
-        self.mover = Mover(self.cache, runner, ram, disk)
-        self.scheduler.recall = self.mover.recall
+        self.tiers = TierManager(self.cache, runner, ram, disk)
+        self.scheduler.recall = self.tiers.recall
         self.speculator = Speculator(drafter, self.cache, runner) if drafter else None
         self.totals: Counter[str] = Counter()
         self.thread: int | None = None
@@ -67,8 +67,8 @@ class Worker:
     def start(self) -> None:
         wake = functools.partial(self._inbox.put, lambda: None)
         self._life.on_close.append(wake)
-        if self.mover.disk:
-            self.mover.disk.wake = wake
+        if self.tiers.disk:
+            self.tiers.disk.wake = wake
         self.thread = start_thread("engine", self._run).ident
 
     def submit(self, task: Task) -> None:
@@ -124,20 +124,20 @@ class Worker:
             self._life.close(wait=False)
 
     def _loop(self) -> None:
-        with self.mover:
+        with self.tiers:
             while not self._life.closed:
-                self.mover.back_up()
+                self.tiers.back_up()
                 if self.scheduler.active or self.scheduler.waiting:
                     self.step()
                 else:
-                    self.mover.rest()
+                    self.tiers.rest()
                     self._inbox.get()()
 
     def step(self) -> None:
         began = time.monotonic()
         plan, draws = self._schedule(began)
         if not plan:
-            if self.mover.disk and self.mover.disk.is_reading:
+            if self.tiers.disk and self.tiers.disk.is_reading:
                 with contextlib.suppress(queue.Empty):
                     self._inbox.get(timeout=0.05)()  # not for long: a request may be cancelled
             return
@@ -164,7 +164,7 @@ class Worker:
         self._admit(now)
         streams = any(task.decoding and task.reply.streaming for task in self.scheduler.active)
         size = self._steps.beside_streams if streams else self._steps.alone
-        plan = self.scheduler.plan(size, self._steps.mixed_cells)
+        plan = self.scheduler.plan(size, self._steps.max_mixed_cells)
         if self._steps.parallel_masks:
             matchers = [t.masking for t, part in plan.items() if part.n_outputs and t.masking]
             if len(matchers) > 1:
@@ -214,7 +214,7 @@ class Worker:
         except DeviceLostError:
             raise
         except (Stopped, NativeError) as error:
-            if self.runner.spoils_all(error, seqs):
+            if self.runner.must_clear_kv(error, seqs):
                 self.runner.clear()
                 for slot in self.cache.slots:
                     self.cache.clear(slot)
@@ -253,7 +253,7 @@ class Worker:
         began = time.perf_counter()
         drawn = self.runner.step(spans)
         seconds = time.perf_counter() - began
-        self.mover.note_step(sum(len(span.tokens) for span in spans), seconds)
+        self.tiers.note_step(sum(len(span.tokens) for span in spans), seconds)
         if self.speculator:
             self.speculator.follow(spans, seconds, all(task.decoding for task in plan))
         return drawn
@@ -276,7 +276,7 @@ class Worker:
         """The step does not fit, even with every idle sequence evicted."""
         if had_drafts and self.speculator:
             self.speculator.rest()
-        elif newest := self.scheduler.set_aside():
+        elif newest := self.scheduler.preempt():
             newest.reply.move(Status.WAITING)
         else:
             [only] = self.scheduler.active

@@ -124,6 +124,6 @@ def available_memory() -> int | None:
         if limit.isdigit():
             stat = _figures(
                 folder / "memory.stat"
-            )  # the page cache gives way, so it is not counted
+            )  # the page cache is reclaimed, so it is not counted
             limits.append(max(0, int(limit) - stat.get("anon", stat.get("total_rss", 0))))
     return min(limits, default=None)

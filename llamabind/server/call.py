@@ -133,7 +133,7 @@ class Call:
         return dispatcher_of(await self.model(*GENERATORS))
 
     async def unless_default(self, name: str, value: object) -> Any:
-        """A protocol's own default, which gives way to the engine's."""
+        """A protocol's own default, which the engine's overrides."""
         return None if name in (await self.dispatcher()).defaults.keywords else value
 
     async def note_reasoning(self, *fields: str) -> None:

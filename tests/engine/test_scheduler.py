@@ -18,12 +18,17 @@ from llamabind.engine.worker import Worker
 
 
 class PretendRunner:
-    """Each sequence is a list of (cell, token), and a state that cannot go back if `forgets`."""
+    """Each sequence is a list of (cell, token), and a state that cannot go back if `needs_checkpoints`."""
 
     n_batch, n_outputs = 256, 64
 
-    def __init__(self, n_ctx, n_seq, forgets):
-        self.n_ctx, self.n_seq, self.forgets, self.recurrent = n_ctx, n_seq, forgets, forgets
+    def __init__(self, n_ctx, n_seq, needs_checkpoints):
+        self.n_ctx, self.n_seq, self.needs_checkpoints, self.recurrent = (
+            n_ctx,
+            n_seq,
+            needs_checkpoints,
+            needs_checkpoints,
+        )
         self.cells, self.state = [[] for _ in range(n_seq)], [()] * n_seq
         self.stop, self.ids, self.blend = StopFlag(), itertools.count(), ()
         self.steps = []  # the spans of each
@@ -57,7 +62,7 @@ class PretendRunner:
         self.cells[target], self.state[target] = list(self.cells[source]), self.state[source]
 
     def truncate(self, seq, length):
-        assert not (self.forgets and 0 < length < len(self.state[seq]))
+        assert not (self.needs_checkpoints and 0 < length < len(self.state[seq]))
         self.cells[seq], self.state[seq] = self.cells[seq][:length], self.state[seq][:length]
         return length
 
@@ -93,8 +98,8 @@ class Counting(Task):
 
 
 class Harness:
-    def __init__(self, n_ctx=4096, parallel=32, forgets=False, steps=CPU_STEPS):
-        self.runner = PretendRunner(n_ctx, parallel + 2, forgets)
+    def __init__(self, n_ctx=4096, parallel=32, needs_checkpoints=False, steps=CPU_STEPS):
+        self.runner = PretendRunner(n_ctx, parallel + 2, needs_checkpoints)
         self.worker = Worker(
             SimpleNamespace(closed=False), self.runner, parallel, 0, None, steps, Ram(0), None
         )
@@ -131,8 +136,8 @@ PROMPT = st.tuples(st.integers(0, 60), st.lists(st.integers(0, 1), min_size=1, m
     st.integers(1, 6),
     st.booleans(),
 )
-def test_every_job_ends_whole_and_starts_in_order(requests, parallel, forgets):
-    harness = Harness(128, parallel, forgets)
+def test_every_job_ends_whole_and_starts_in_order(requests, parallel, needs_checkpoints):
+    harness = Harness(128, parallel, needs_checkpoints)
     jobs = [harness.add([5] * n + tail, new, scope) for (n, tail), new, scope in requests]
     harness.run()
     assert [job.left for job in jobs] == [0] * len(jobs)
@@ -141,8 +146,8 @@ def test_every_job_ends_whole_and_starts_in_order(requests, parallel, forgets):
 
 
 @given(st.booleans())
-def test_a_shared_prefix_is_evaluated_once(forgets):
-    harness = Harness(forgets=forgets)
+def test_a_shared_prefix_is_evaluated_once(needs_checkpoints):
+    harness = Harness(needs_checkpoints=needs_checkpoints)
     for i in range(32):
         harness.add([1] * 400 + [100 + i] * 5)
     harness.run()
@@ -205,8 +210,8 @@ def test_a_block_stays_whole_and_lets_streams_flow():
 
 
 def test_a_prompt_and_deep_streams_take_turns_where_attention_would_mix_them():
-    def kinds_of_steps(mixed_cells):
-        harness = Harness(steps=CPU_STEPS._replace(alone=100, mixed_cells=mixed_cells))
+    def kinds_of_steps(max_mixed_cells):
+        harness = Harness(steps=CPU_STEPS._replace(alone=100, max_mixed_cells=max_mixed_cells))
         stream = harness.add([1] * 100, new=50)
         harness.step()
         prompt = harness.add([2] * 400)

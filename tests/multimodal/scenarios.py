@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import llamabind as lb
-from llamabind.engine.cache.tier_manager import Mover
+from llamabind.engine.cache.tier_manager import TierManager
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"
@@ -97,7 +97,7 @@ class Scenarios:
 
     def test_an_evicted_chat_is_restored(self, model, llm, attach, check, monkeypatch):
         monkeypatch.setattr(
-            Mover, "note_step", lambda *_: None
+            TierManager, "note_step", lambda *_: None
         )  # or so quick a model would not bother
         first = [user("Think hard. " * 30, attach(0), "What is this?")]
         messages = first + later_turn("Why?")

@@ -20,7 +20,7 @@ from llamabind.tokens import common_length
 def save(cache: Cache, runner: Runner, settings: Settings, path: Path) -> None:
     slots = [slot for slot in cache.slots if slot.tokens and not slot.scope.private]
     for slot in sorted(slots, key=lambda slot: slot.used):
-        if not runner.forgets and any(
+        if not runner.needs_checkpoints and any(
             other is not slot and _covers(other, slot) for other in slots
         ):
             slots.remove(slot)

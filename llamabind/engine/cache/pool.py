@@ -1,6 +1,6 @@
 """The prefix cache: which tokens each sequence of the KV pool holds. It has no native handle.
 
-A model that `forgets` (sliding-window, recurrent or hybrid) cannot go back within a sequence. It
+A model that `needs_checkpoints` (sliding-window, recurrent or hybrid) cannot go back within a sequence. It
 resumes only at the sequence's end, or where a checkpoint of the overwritten part was taken.
 """
 
@@ -19,7 +19,7 @@ class Pool(Protocol):
     """The KV pool, as `Runner` offers it."""
 
     n_seq: int
-    forgets: bool
+    needs_checkpoints: bool
     recurrent: bool
 
     def share(self, source: int, target: int) -> None: ...
@@ -47,7 +47,7 @@ class Scope(NamedTuple):
 
 
 def resumable(wanted: int, held: int, checkpoints: Iterable[int]) -> int:
-    """How many of the first `wanted` tokens a model that `forgets` can have from a sequence."""
+    """How many of the first `wanted` tokens a model that `needs_checkpoints` can have from a sequence."""
     return wanted if wanted == held else max((at for at in checkpoints if at <= wanted), default=0)
 
 
@@ -72,7 +72,7 @@ class Match(NamedTuple):
 
 
 class Cache:
-    """The slots. Idle ones keep their tokens until the least recently used must give way."""
+    """The slots. Idle ones keep their tokens until the least recently used is evicted."""
 
     def __init__(self, pool: Pool, n_scratch: int = 0) -> None:
         """The last `n_scratch` slots keep no prefix, so that scratch work always finds one empty."""
@@ -80,7 +80,7 @@ class Cache:
         self.slots = [Slot(seq) for seq in range(pool.n_seq)]
         self._keeping = self.slots[: pool.n_seq - n_scratch]
         self._clock = itertools.count(1)
-        self.on_leave: Callable[[Slot], None] = lambda slot: None  # before its tokens give way
+        self.on_evict: Callable[[Slot], None] = lambda slot: None  # before its tokens are evicted
         self.on_release: Callable[[Slot], None] = lambda slot: None
 
     def match(self, tokens: list[int], limit: int, scope: Scope, but: Slot | None = None) -> Match:
@@ -93,7 +93,7 @@ class Cache:
             if not length:
                 continue
             common = max(common, length)
-            if self.pool.forgets:
+            if self.pool.needs_checkpoints:
                 length = resumable(length, len(slot.tokens), slot.checkpoints)
             # Among equals, one that can be continued in place needs no copy.
             in_place = length == len(slot.tokens) and not slot.busy
@@ -111,11 +111,11 @@ class Cache:
         in_place = source and not (scratch or source.busy) and length == len(source.tokens)
         if source:
             source.used = next(self._clock)
-        slot = source if in_place else self._vacant(scratch)
+        slot = source if in_place else self._free_slot(scratch)
         if slot is None:
             return None
         if slot.tokens and not in_place:
-            self.on_leave(slot)
+            self.on_evict(slot)
         if not source:
             self.clear(slot)
         elif not in_place:
@@ -123,14 +123,14 @@ class Cache:
         slot.scope, slot.busy = scope, True
         return slot
 
-    def _vacant(self, scratch: bool) -> Slot | None:
+    def _free_slot(self, scratch: bool) -> Slot | None:
         if scratch:
             return next((s for s in reversed(self.slots) if not (s.busy or s.tokens)), None)
         return min((s for s in self._keeping if not s.busy), key=lambda s: s.used, default=None)
 
     def _state_at(self, slot: Slot, length: int) -> Sized | None:
-        """What a model that `forgets` has overwritten since it held `length` of the slot's tokens."""
-        if not self.pool.forgets:
+        """What a model that `needs_checkpoints` has overwritten since it held `length` of the slot's tokens."""
+        if not self.pool.needs_checkpoints:
             return None
         if length < len(slot.tokens):
             return slot.checkpoints[length]
@@ -176,9 +176,9 @@ class Cache:
         """The fewest cells that the busy slots can be holding."""
         return distinct_cells(slot.tokens for slot in self.slots if slot.busy)
 
-    def push_out(self, slot: Slot) -> None:
-        """Clear a slot whose tokens are still good."""
-        self.on_leave(slot)
+    def evict_slot(self, slot: Slot) -> None:
+        """Clear a slot, and offer its tokens to the outer tiers."""
+        self.on_evict(slot)
         self.clear(slot)
 
     def clear(self, slot: Slot) -> None:
@@ -200,7 +200,7 @@ class Cache:
         """Free the least recently used idle slot, if there is one."""
         idle = [slot for slot in self.slots if slot.tokens and not slot.busy]
         if idle:
-            self.push_out(min(idle, key=lambda slot: slot.used))
+            self.evict_slot(min(idle, key=lambda slot: slot.used))
         return bool(idle)
 
     def forget(self, scope: Scope) -> None:

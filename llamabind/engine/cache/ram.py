@@ -23,7 +23,7 @@ class Ram:
         return self.limit if free is None else min(self.limit, (self.size + free) // 2)
 
     def add(self, saved: Saved) -> list[Saved]:
-        """Returns those that had to give way. One that could never fit displaces nothing."""
+        """Returns those that it evicted. One that could never fit displaces nothing."""
         room = self.room()
         if saved.size > room:
             return []

@@ -38,14 +38,14 @@ S = TypeVar("S", bound=Saved)
 
 
 def longest(
-    candidates: Iterable[S], tokens: list[int], limit: int, scope: Scope, forgets: bool
+    candidates: Iterable[S], tokens: list[int], limit: int, scope: Scope, needs_checkpoints: bool
 ) -> tuple[S | None, int]:
     """The candidate that can give the most of these tokens, up to `limit`, and how many."""
     best, usable = None, 0
     for saved in candidates:
         if saved.scope == scope:
             length = min(limit, common_length(saved.tokens, tokens))
-            if forgets:
+            if needs_checkpoints:
                 length = resumable(length, len(saved.tokens), saved.checkpoints)
             if length > usable:
                 best, usable = saved, length
@@ -65,6 +65,6 @@ class Speed:
     def seconds(self, size: int) -> float:
         return size / self._rate
 
-    def doubt(self) -> None:
-        """It was too slow to use. Without this, one bad moment would never be measured again."""
+    def raise_estimate(self) -> None:
+        """For a tier that was too slow to use. Otherwise one slow copy would rule it out for good."""
         self._rate *= 1.05

@@ -22,20 +22,22 @@ if TYPE_CHECKING:
     from llamabind.engine.scheduler import Job
 
 MIN_ON_DISK = 64  # tokens that a sequence must add to those on disk
-GROWTH = 8  # and the part of its length that they must be, so that a chat is not written every turn
+GROWTH = (
+    8  # a sequence must also grow by one part in this, so that a chat is not written every turn
+)
 _TIMED_STEP = 32  # tokens; a smaller step says little about a prompt's cost
 
 
-class Mover:
+class TierManager:
     """Keeps what leaves the pool, and brings it back."""
 
     def __init__(self, cache: Cache, runner: Runner, ram: Ram, disk: Disk | None) -> None:
         self.ram, self.disk = ram, disk
-        self._cache, self._runner, self._forgets = cache, runner, runner.forgets
+        self._cache, self._runner, self._needs_checkpoints = cache, runner, runner.needs_checkpoints
         self._copying = Speed(2e9)
         self._token_seconds: float | None = None
         self._to_back_up: dict[Slot, None] = {}
-        cache.on_leave, cache.on_release = self._keep, self._note_release
+        cache.on_evict, cache.on_release = self._keep, self._note_release
 
     def __enter__(self) -> None:
         if self.disk:
@@ -63,12 +65,15 @@ class Mover:
         # Before the first prompt, take evaluating to be slow.
         saving = tokens * (self._token_seconds or 1) - speed.seconds(size)
         if saving <= 0:
-            speed.doubt()
+            speed.raise_estimate()
         return saving
 
     def _new_tokens(self, sequence: Slot | Saved, held: Iterable[Saved]) -> int:
         tokens = sequence.tokens
-        return len(tokens) - longest(held, tokens, len(tokens), sequence.scope, self._forgets)[1]
+        return (
+            len(tokens)
+            - longest(held, tokens, len(tokens), sequence.scope, self._needs_checkpoints)[1]
+        )
 
     # Out of the pool.
 
@@ -188,7 +193,9 @@ class Mover:
         best, most = None, 0.0
         for tier, (sequences, speed) in tiers.items():
             fitting = (saved for saved in sequences if len(saved.tokens) <= room)
-            saved, usable = longest(fitting, job.tokens, job.first_logit, job.scope, self._forgets)
+            saved, usable = longest(
+                fitting, job.tokens, job.first_logit, job.scope, self._needs_checkpoints
+            )
             if saved and (saving := self._saving(usable - in_pool, saved.size, speed)) > most:
                 best, most = (tier, saved), saving
         return best

@@ -9,7 +9,7 @@ from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import start_thread
 
 
-class Lane:
+class SerialExecutor:
     """A queue of functions, and its thread."""
 
     def __init__(self, life: Lifetime, name: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from llamabind.engine.isolation import wire
 from llamabind.engine.isolation.process import Child, Pending
-from llamabind.engine.isolation.serial_executor import Lane
+from llamabind.engine.isolation.serial_executor import SerialExecutor
 from llamabind.engine.reply import Reply
 from llamabind.engine.request import Request
 from llamabind.runtime.lifetime import Lifetime
@@ -40,7 +40,7 @@ class Supervisor:
         self.child = Child(setup, self._cwd, show_progress)
         life.on_close.append(lambda: self.child.ask_to_end() if patience else self.child.kill())
         life.on_free.append(lambda: self.child.reap(patience))
-        self._lane = Lane(life, "requests")
+        self._lane = SerialExecutor(life, "requests")
 
     def start(self, reply: Reply, request: Request) -> int:
         """Returns the request's number. Raises here, in the caller, if something cannot cross."""

@@ -5,7 +5,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from llamabind.backend.chain import Chain
-from llamabind.backend.prompt_limit import Meter, OverfullError
+from llamabind.backend.prompt_limit import BoundedTokenizer, PromptOverLimitError
 from llamabind.backend.runner import Runner
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.template import Format
@@ -63,7 +63,7 @@ class Preparer:
             tokens, first = prompt.tokens, 1
             if request.prefix is not None:
                 tokens, first = self._behind_prefix(request, tokens, stop)
-        except OverfullError:
+        except PromptOverLimitError:
             raise self._overflow(f"over {self._max_length} tokens", request) from None
         reply.usage = Usage(len(tokens), dropped_messages=prompt.dropped_messages)
         if request.kind == "tokens" or (request.kind == "score" and len(tokens) <= first):
@@ -119,7 +119,9 @@ class Preparer:
             return self._chat.prompt(
                 given, request.options, self._max_length, must_fit=must_fit, stop=stop
             )
-        tokens = Meter(self._vocab, self._max_length, stop).tokenize(given, request.parse_special)
+        tokens = BoundedTokenizer(self._vocab, self._max_length, stop).tokenize(
+            given, request.parse_special
+        )
         return Prompt(self._vocab.begin(tokens) if tokens else tokens)
 
     def _scope(self, options: Options) -> Scope:

@@ -61,7 +61,11 @@ class _Paired:
 
     def __init__(self, target: Runner, heads: Runner) -> None:
         self._target, self._heads = target, heads
-        self.n_seq, self.forgets, self.recurrent = target.n_seq, target.forgets, target.recurrent
+        self.n_seq, self.needs_checkpoints, self.recurrent = (
+            target.n_seq,
+            target.needs_checkpoints,
+            target.recurrent,
+        )
 
     def share(self, source: int, target: int) -> None:
         self._target.share(source, target)

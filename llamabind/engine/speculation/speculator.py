@@ -69,7 +69,7 @@ class Speculator:
                 continue
             drafts[task] = Draft(tokens, kind)
             size, expected, rows = size + len(tokens), expected + gain, rows - len(tokens)
-        if self._cache.pool.forgets:
+        if self._cache.pool.needs_checkpoints:
             self._take_checkpoints(plan, drafts)
         return drafts
 

@@ -105,7 +105,7 @@ def test_a_saved_cache_resumes(model, tmp_path, monkeypatch, later_engine):
         llm.load_cache(tmp_path / "cache")
         assert cached(llm, model, turn, cache="ann") == len(turn) - 2
         # Another engine evaluates the tokens again, and has no checkpoint within them.
-        lost = later_engine and worker_of(llm).runner.forgets
+        lost = later_engine and worker_of(llm).runner.needs_checkpoints
         assert cached(llm, model, P, cache="ann") == (0 if lost else len(P) - 1)
         assert cached(llm, model, turn) == cached(llm, model, P[::-1]) == 0
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import llamabind as lb
 from llamabind import checks, samplers
 from llamabind.backend import escaping
-from llamabind.backend.prompt_limit import OverfullError
+from llamabind.backend.prompt_limit import PromptOverLimitError
 from llamabind.backend.stopping import StopFlag
 from llamabind.chat import messages as message_checks
 from llamabind.chat import truncation
@@ -266,7 +266,7 @@ def test_many_messages_are_refused_unrendered_only_if_they_cannot_fit(quick, mon
     assert chat.prompt(messages, ChatSettings(), len(tokens)).tokens == tokens
     render = chat.render
     monkeypatch.setattr(chat, "render", lambda m, *rest: lengths.append(len(m)) or render(m, *rest))
-    with pytest.raises(OverfullError):
+    with pytest.raises(PromptOverLimitError):
         chat.prompt(messages, ChatSettings(), len(tokens) // 2)
     assert len(messages) not in lengths
 
