@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import json
-import threading
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
@@ -12,14 +11,14 @@ import docstring_parser
 import pydantic
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
-from typing_extensions import NotRequired, TypedDict, get_type_hints
+from typing_extensions import NotRequired, TypedDict
 
 from llamabind import checks
 from llamabind.errors import InvalidInputError
+from llamabind.schema import typed_dicts
 from llamabind.schema.traversal import Schema, walk
 
 _MAX_INLINED = 2000  # bytes of a definition
-_lock = threading.RLock()
 
 
 class Described(NamedTuple):
@@ -76,17 +75,13 @@ def _without(schema: Schema, keyword: str) -> Schema:
 def _with_notes(schema: Schema, holder: Any) -> Schema:
     """Take the text in `Annotated[str, "..."]` as a description, which pydantic does not."""
     with contextlib.suppress(NameError, TypeError, AttributeError):
-        for name, hint in _hints(holder).items():
+        for name, hint in typed_dicts.hints(holder).items():
             while get_origin(hint) not in (None, Annotated) and len(get_args(hint)) == 1:
                 [hint] = get_args(hint)  # from within NotRequired
             notes = [note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)]
             if notes and name in schema.get("properties", ()):
                 schema["properties"][name].setdefault("description", " ".join(notes))
     return schema
-
-
-def _hints(holder: Any) -> dict[str, Any]:
-    return get_type_hints(holder, localns={holder.__name__: holder}, include_extras=True)
 
 
 def _adapter(kind: Any) -> "pydantic.TypeAdapter[Any]":
@@ -97,15 +92,7 @@ def _adapter(kind: Any) -> "pydantic.TypeAdapter[Any]":
     except pydantic.PydanticUserError as error:
         if error.code != "typed-dict-version":
             raise
-    # Before Python 3.12 it refuses typing.TypedDict, whose bases it cannot search for validators.
-    from pydantic._internal import _generate_schema as generator
-
-    with _lock:
-        setattr(generator, "_SUPPORTS_TYPEDDICT", True)  # noqa: B010
-        try:
-            return pydantic.TypeAdapter(kind)
-        finally:
-            setattr(generator, "_SUPPORTS_TYPEDDICT", False)  # noqa: B010
+    return typed_dicts.adapter(kind)
 
 
 def _describe(kind: Any, name: str) -> Described:
@@ -139,7 +126,7 @@ def of_function(function: Callable[..., Any]) -> Described:
         raise checks.wrong_type("A tool", function, "a dict, a function or a method")
     name = function.__name__
     try:
-        hints = _hints(function)
+        hints = typed_dicts.hints(function)
     except (NameError, TypeError, AttributeError) as error:
         raise InvalidInputError(
             f"The annotations of {name} cannot be read: {error}. Define their types at module level."

@@ -7,7 +7,7 @@ import pytest
 from llamabind.runtime import host
 from tests.support import SMOL, run_python
 
-pytestmark = pytest.mark.linux
+pytestmark = [pytest.mark.linux, pytest.mark.alone]
 
 
 @pytest.mark.skipif(host.usable_cpus() < 2, reason="needs two cores")

@@ -13,6 +13,7 @@ import pytest
 
 import llamabind as lb
 from llamabind.chat import tools as tool_specs
+from llamabind.schema import from_pydantic
 from tests.support import ROOT, spell
 
 
@@ -160,3 +161,27 @@ def test_a_type_checker_knows_what_is_parsed(tmp_path, checker, flags):
     env = os.environ | {"PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"}  # or it looks for a newer release
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+class Branch(TypedDict, total=False):
+    """A tree."""
+
+    name: Annotated[str, "What it is called"]
+    branches: list["Branch"]
+
+
+@dataclass
+class Garden:
+    trees: dict[str, Branch]
+
+
+def test_a_plain_typed_dict_works_at_any_depth_and_is_left_as_it_was():
+    schema, parse = from_pydantic.of_type(Garden)
+    tree = schema["$defs"]["Branch"]
+    assert (tree["description"], "required" in tree) == ("A tree.", False)
+    assert tree["properties"]["name"]["description"] == "What it is called"
+    grown = parse('{"trees": {"oak": {"branches": [{"name": "low"}]}}}')
+    assert grown == Garden({"oak": {"branches": [{"name": "low"}]}})
+    with pytest.raises(ValueError, match="valid string"):
+        parse('{"trees": {"oak": {"branches": [{"name": 1}]}}}')
+    assert not hasattr(Branch, "__get_pydantic_core_schema__")

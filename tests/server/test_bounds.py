@@ -11,11 +11,11 @@ import pytest
 import llamabind as lb
 from llamabind.files import source
 from llamabind.server import create_app, http_client, registry
-from tests.server import test_turns
+from tests.server import test_model_queue
 from tests.server.test_model_queue import PATHS
 from tests.support import until
 
-server = test_turns.server
+server = test_model_queue.server
 
 
 async def post(app, body, receive=None, send=None):
