@@ -1,6 +1,5 @@
-"""The public surface, as lines to compare and as a reference page. `make api` writes both."""
+"""The public surface, as lines to compare. `make api` writes them."""
 
-import dataclasses
 import inspect
 import re
 
@@ -15,7 +14,7 @@ from llamabind.engine.keywords import ChatOptions, GenerateOptions
 from llamabind.server import create_app
 from tests.support import ROOT
 
-SNAPSHOT, PAGE = ROOT / "tests" / "fixtures" / "api.txt", ROOT / "docs" / "api.md"
+SNAPSHOT = ROOT / "tests" / "fixtures" / "api.txt"
 KEYWORDS = {
     kind.__name__: kind for kind in (EngineOptions, ChatOptions, GenerateOptions, LoadOptions)
 }
@@ -79,37 +78,6 @@ def lines():
         yield f"{min(route.methods)} {route.path}"
 
 
-def page():
-    text = "# API reference\n\nMade from the docstrings by `make api`. The package has type annotations.\n"
-    for name, thing, member in things():
-        listed = parameters(thing)
-        call = name + (
-            "" if listed is None else str(inspect.Signature(listed)).replace("Ellipsis", "...")
-        )
-        about = inspect.getdoc(thing) or ""
-        if dataclasses.is_dataclass(thing) and about.startswith(f"{thing.__name__}("):
-            about = ""
-        about, _, described = about.partition("Args:\n")
-        entries = [
-            " ".join(entry.split()) for entry in re.split(r"\n(?=    \w)", described) if entry
-        ]
-        if name.startswith("lb.IsolatedEngine") or name.endswith(".chat_tokens"):
-            entries = []  # as for `Engine`, and for `chat`
-        entries = [re.sub(r"^(\w+):", r"- `\1`:", entry) for entry in entries]
-        if member:
-            text += f"\n- `{call.removeprefix(name.rpartition('.')[0])}`: {' '.join(about.split())}"
-            text += "".join(f"\n  {entry}" for entry in entries)
-        else:
-            text += f"\n\n## {name}\n\n"
-            if listed:
-                text += f"`{call}`\n\n"
-            text += f"{about.strip()}\n\n" + "".join(f"{entry}\n" for entry in entries)
-            if entries and isinstance(thing, type):
-                text += "\nIts members:\n"
-    return re.sub(r"\n{3,}", "\n\n", text).rstrip() + "\n"
-
-
 if __name__ == "__main__":
     released = SNAPSHOT.read_text().splitlines() if SNAPSHOT.exists() else []
     SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted({*released, *lines()})))
-    PAGE.write_text(page())

@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 
 import llamabind as lb
@@ -23,14 +24,17 @@ from tests.support import (
     skip_unless_served,
     until,
     worker_of,
+    write_adapter,
 )
 
 EXAMPLES = ROOT / "examples"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+# A program, and the output that may follow it, in which "..." stands for any text.
+PROGRAM = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.S)
 BLOCKS = {
-    f"{page.stem}-{i}": code
+    f"{page.stem}-{i}": found
     for page in PAGES
-    for i, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+    for i, found in enumerate(PROGRAM.findall(page.read_text("utf-8")))
 }
 
 
@@ -43,9 +47,18 @@ def example(name, *args, stdin=""):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_the_manual_s_code(name, capsys):
-    exec(BLOCKS[name], {"__name__": "__main__"})
-    assert bool(capsys.readouterr().out.strip()) == ("print(" in BLOCKS[name])
+def test_the_manual_s_code(name, capsys, tmp_path, monkeypatch):
+    code, expected = BLOCKS[name]
+    if SMOLVLM in code:
+        skip_unless_served(SMOLVLM)
+    monkeypatch.chdir(tmp_path)
+    pair = [np.full(shape, 0.01, np.float32) for shape in [(4, 576), (1536, 4)]]
+    write_adapter(tmp_path / "adapter.gguf", "llama", {"blk.0.ffn_up.weight": pair})
+    exec(code, {"__name__": "__main__"})
+    printed = capsys.readouterr().out.strip()
+    assert bool(printed) == ("print(" in code)
+    pattern = ".*".join(map(re.escape, (expected or "...").strip().split("...")))
+    assert re.fullmatch(pattern, printed, re.S), printed
 
 
 def test_the_manual_s_links():

@@ -22,7 +22,6 @@ def test_the_public_api_is_the_snapshot():
     released, present = set(public_api.SNAPSHOT.read_text().splitlines()), set(public_api.lines())
     assert not released - present, "these were released, and must keep working"
     assert not present - released, "if these are meant to be public for good, run `make api`"
-    assert public_api.PAGE.read_text() == public_api.page(), "run `make api`"
 
 
 @pytest.fixture

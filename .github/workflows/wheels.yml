@@ -98,6 +98,7 @@ jobs:
           merge-multiple: true
           path: wheelhouse
       - run: release/publish.sh "$GITHUB_REF_NAME" "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
+      - run: make docs && mv dist/manual dist/index/manual
       - uses: actions/upload-pages-artifact@v4
         with:
           path: dist/index
