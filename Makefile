@@ -1,4 +1,4 @@
-# `make demo` and `make test` set everything up. CONTRIBUTING.md lists the other targets.
+# `make demo` and `make test` set everything up. `make help` lists the other targets.
 PYTHON ?= python3
 PRESET ?= cpu
 GPU ?= cuda
@@ -9,13 +9,31 @@ LIB := $(CURDIR)/build/$(PRESET)/lib
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/build/tools/bin:$(PATH)
 
-.PHONY: demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang test-vnni gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE test-frameworks test-convert test-evaluation test-multimodal test-templates wheel test-wheel test-workflows index
+# Usage: $(call environment,NAME,PROJECT_WITH_EXTRAS PACKAGE...). It makes build/NAME, apart from .venv.
+define environment
+$(BIN)/pip install --quiet uv
+$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/$1
+LLAMABIND_LIB_DIR=$(LIB) $(BIN)/uv pip install --quiet --python build/$1 --editable $2 pytest pytest-timeout hypothesis psutil httpx
+endef
+
+.PHONY: help test-fast test-sdks docs demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang test-vnni gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE test-frameworks test-convert test-evaluation test-multimodal test-templates wheel test-wheel test-workflows index
 
 demo: install
 	$(BIN)/llamabind chat $(MODEL) "Why is the sky blue?" --max-tokens 120 </dev/null
 
+# CONTRIBUTING.md has the list, so that it is kept once.
+help:
+	@awk -F ' *[|] *' '/^### /{sub(/### /, ""); print "\n" $$0} /^[|] `make/{gsub(/`|make |[][]|[(]docs[^)]*[)]/, ""); printf "  %-40s %s\n", $$2, $$3}' CONTRIBUTING.md
+
 test: lint build/tiny/done
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow and not alone'
+	$(BIN)/pytest -m alone
+
+FAST := tests/backend tests/capi tests/core/test_context.py tests/core/test_sampler.py tests/core/test_state.py \
+	tests/engine/cache tests/engine/test_adapters.py tests/engine/test_scheduler.py tests/files/test_local.py \
+	tests/gpu/test_faults.py tests/multimodal tests/server/test_tables.py tests/test_promises.py tests/test_text.py
+test-fast: build/tiny/done
+	HF_HUB_OFFLINE=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --tiny-only $(FAST)
 
 lint: install
 	$(BIN)/ruff check .
@@ -48,7 +66,7 @@ build/tiny/done: cmake/pin.json tests/tiny.py | install
 	touch $@
 
 test-install: install
-	$(BIN)/pytest -m slow tests/test_install.py
+	$(BIN)/pytest -m slow tests/test_install.py tests/gpu/test_pack.py
 
 # Each builds that wheel, installs it in an environment of its own, and tests it there.
 test-vulkan test-cuda: test-%: build/tiny/done
@@ -85,7 +103,7 @@ test-floors: build/tiny/done
 		--editable '.[server]'
 	$(BIN)/uv pip freeze --quiet --exclude-editable --python build/floors | grep -v -i '^pydantic\|^typing\|^docstring' >build/floors/held.txt
 	$(BIN)/uv pip install --quiet --python build/floors --constraint build/floors/held.txt \
-		pip anthropic httpx hypothesis jinja2 openai psutil pydantic pytest pytest-timeout wheel
+		pip 'anthropic<2.26' celery flask httpx hypothesis jinja2 'openai<3.77' psutil pydantic pytest pytest-timeout wheel
 	build/floors/bin/python -m pytest --ignore tests/test_install.py $(TESTS)
 
 gpu-pack: install
@@ -118,29 +136,27 @@ sanitize: build/tiny/done
 
 # The two variables keep Ray on loopback.
 test-examples: install
-	$(BIN)/pip install --quiet 'ray[serve,data]'
-	RAY_USAGE_STATS_ENABLED=0 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 $(BIN)/pytest -m slow tests/test_examples.py
+	$(call environment,ray,'.[server]' 'ray[serve,data]')
+	RAY_USAGE_STATS_ENABLED=0 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 build/ray/bin/python -m pytest -m slow tests/test_examples.py
+
+test-sdks: build/tiny/done
+	$(call environment,sdks,'.[server]' anthropic openai)
+	build/sdks/bin/python -m pytest tests/server
 
 test-hosts: install
 	$(BIN)/pytest -m slow tests/test_hosts.py
 
 # In an environment of their own, since they pin the SDKs. The variables turn their telemetry off.
 test-frameworks: install
-	$(BIN)/pip install --quiet uv
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/frameworks
-	LLAMABIND_LIB_DIR=$(LIB) $(BIN)/uv pip install --quiet --python build/frameworks --editable '.[server]' \
-		pytest pytest-timeout hypothesis psutil langchain langchain-openai llama-index-llms-openai-like \
-		llama-index-embeddings-openai-like 'pydantic-ai-slim[openai]' openai-agents instructor
+	$(call environment,frameworks,'.[server]' langchain langchain-openai llama-index-llms-openai-like \
+		llama-index-embeddings-openai-like 'pydantic-ai-slim[openai]' openai-agents instructor)
 	OTEL_SDK_DISABLED=true LANGSMITH_TRACING=false build/frameworks/bin/python -m pytest -m slow tests/frameworks
 
 test-convert: TESTS = tests/files/test_upstream.py
 test-evaluation: TESTS = tests/test_evaluation.py
 test-multimodal: TESTS = tests/multimodal
 test-convert test-evaluation test-multimodal: install
-	$(BIN)/pip install --quiet uv
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/convert
-	LLAMABIND_LIB_DIR=$(LIB) $(BIN)/uv pip install --quiet --python build/convert --editable '.[convert,server]' \
-		pytest pytest-timeout hypothesis psutil httpx torchvision peft 'lm-eval[api]' sentence-transformers
+	$(call environment,convert,'.[convert,server]' torchvision peft 'lm-eval[api]' sentence-transformers)
 	build/convert/bin/python -m pytest -m slow $(TESTS)
 
 build/reference/bin/python:
@@ -149,6 +165,15 @@ build/reference/bin/python:
 
 api: install
 	$(BIN)/python -m tests.public_api
+
+build/docs-env/bin/mkdocs: pyproject.toml
+	$(PYTHON) -m venv build/docs-env
+	build/docs-env/bin/pip install --quiet griffe-typingdoc 'mkdocs<2' mkdocs-material 'mkdocstrings[python]' ruff
+	touch $@
+
+docs: build/docs-env/bin/mkdocs
+	rm -rf build/pages && mkdir -p build/pages && cp -r README.md CONTRIBUTING.md docs examples build/pages
+	PATH=$(CURDIR)/build/docs-env/bin:$$PATH mkdocs build --quiet
 
 reference: install build/reference/bin/python
 	build/reference/bin/python tests/reference/generate.py

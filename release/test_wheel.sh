@@ -20,5 +20,6 @@ cp -r vendor/llama.cpp/{models,ggml,include,docs} "$tree/vendor/llama.cpp/"
 
 cd "$tree"
 # The suite's tolerances are the CPU's, and a runner has no real GPU.
-GGML_METAL_DEVICES=0 PYTHONWARNINGS="ignore:llamabind was built for" \
-    "$bin/python" -m pytest -m "not slow and not checkout" "$@"
+export GGML_METAL_DEVICES=0 PYTHONWARNINGS="ignore:llamabind was built for"
+"$bin/python" -m pytest --numprocesses 2 --dist loadfile -m "not slow and not checkout and not alone" "$@"
+"$bin/python" -m pytest -m alone "$@"

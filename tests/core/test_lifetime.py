@@ -172,6 +172,7 @@ def test_fork(quick):
 
 
 @pytest.mark.linux
+@pytest.mark.alone  # on busy cores more threads overlap, and glibc keeps an arena and a stack for each
 def test_cycles_leave_memory_threads_and_files_flat():
     run_python(
         """

@@ -9,6 +9,7 @@ from tests.gpu import check, pack
 pytestmark = [pytest.mark.checkout, pytest.mark.linux]
 
 
+@pytest.mark.slow
 def test_the_pack_is_small_enough_and_needs_no_network(tmp_path):
     archive = tmp_path / "pack.tar.gz"
     pack.pack(archive, "{}.{}".format(*sys.version_info))

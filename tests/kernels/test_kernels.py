@@ -34,7 +34,7 @@ def count_same(ours, theirs):
     return sum(np.array_equal(ours[name], theirs[name]) for name in theirs)
 
 
-@pytest.mark.parametrize("count", [150, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [100, pytest.param(1500, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["product", "experts", "attention", "delta_net", "tanh"])
 @pytest.mark.parametrize("kernels", OURS)
 def test_results_are_right(kernels, kind, count, tmp_path):

@@ -11,10 +11,10 @@ import pytest
 
 import llamabind as lb
 from llamabind.protocols.anthropic import messages_input
-from llamabind.protocols.openai import openai_options, responses_input
+from llamabind.protocols.openai import choices_output, openai_options, responses_input
 from llamabind.protocols.problems import Problem
 from llamabind.schema import python_types
-from llamabind.server import bodies, call, create_app, openai_completions
+from llamabind.server import bodies, call, create_app
 from tests.embed.test_embedder import MINILM
 from tests.support import TOLERANCE, serving, tiny_path, until, worker_of
 
@@ -64,7 +64,7 @@ def holding(owner, name, when=lambda *args: True):
         (messages_input, "_turn", "/v1/messages/count_tokens", {"system": LONG}),
         (responses_input, "_messages", "/v1/responses", {"input": LONG}),
         (openai_options, "effort", "/v1/chat/completions", {"user": LONG, "messages": []}),
-        (openai_completions, "_top_by_text", "/v1/completions", PLAIN | {"logprobs": 100, "n": 4}),
+        (choices_output, "_top_by_text", "/v1/completions", PLAIN | {"logprobs": 100, "n": 4}),
     ],
 )
 def test_many_slow_requests_hold_up_no_plain_one(http, owner, name, route, body):
