@@ -31,7 +31,7 @@ test: lint build/tiny/done
 
 FAST := tests/backend tests/capi tests/core/test_context.py tests/core/test_sampler.py tests/core/test_state.py \
 	tests/engine/cache tests/engine/test_adapters.py tests/engine/test_scheduler.py tests/files/test_local.py \
-	tests/gpu/test_faults.py tests/multimodal tests/server/test_tables.py tests/test_promises.py tests/test_text.py
+	tests/gpu/test_faults.py tests/server/test_tables.py tests/test_promises.py tests/test_text.py
 test-fast: build/tiny/done
 	HF_HUB_OFFLINE=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --tiny-only $(FAST)
 
@@ -152,11 +152,12 @@ test-frameworks: install
 		llama-index-embeddings-openai-like 'pydantic-ai-slim[openai]' openai-agents instructor)
 	OTEL_SDK_DISABLED=true LANGSMITH_TRACING=false build/frameworks/bin/python -m pytest -m slow tests/frameworks
 
+BOTH_EXTRAS := '.[convert,server]'
 test-convert: TESTS = tests/files/test_upstream.py
 test-evaluation: TESTS = tests/test_evaluation.py
 test-multimodal: TESTS = tests/multimodal
 test-convert test-evaluation test-multimodal: install
-	$(call environment,convert,'.[convert,server]' torchvision peft 'lm-eval[api]' sentence-transformers)
+	$(call environment,convert,$(BOTH_EXTRAS) torchvision peft 'lm-eval[api]' sentence-transformers)
 	build/convert/bin/python -m pytest -m slow $(TESTS)
 
 build/reference/bin/python:
