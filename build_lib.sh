@@ -1,7 +1,10 @@
 #!/bin/sh
 # Build the native libraries alone, into build/PRESET/lib.
 # Usage: ./build_lib.sh [PRESET [CMAKE_OPTION...]]
+# LLAMABIND_LLAMA_CPP names another llama.cpp than the pin.
 set -eu
+source=${LLAMABIND_LLAMA_CPP:-}
+[ ! -d "$source" ] || source=$(cd "$source" && pwd)
 cd "$(dirname "$0")"
 preset=${1:-cpu}
 [ $# -eq 0 ] || shift
@@ -20,7 +23,7 @@ if [ -n "$needs" ]; then
     python=build/tools/bin/python
 fi
 
-cmake --preset "$preset" --log-level=WARNING --no-warn-unused-cli \
+cmake --preset "$preset" --log-level=WARNING --no-warn-unused-cli -DLLAMABIND_LLAMA_CPP="$source" \
     -DPython_EXECUTABLE="$("$python" -c 'import sys; print(sys.executable)')" "$@"
 cmake --build "build/$preset"
 echo "Built $PWD/build/$preset/lib"

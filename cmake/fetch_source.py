@@ -6,6 +6,7 @@ Both routes deliver git objects, and the checkout is by commit id, so the bytes 
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -33,11 +34,13 @@ def git(folder: Path, *args: str) -> None:
         raise RuntimeError(done.stderr.strip())
 
 
-def from_upstream(repo: Path) -> None:
-    git(repo, "fetch", "--quiet", "--depth=1", PIN["url"], PIN["commit"])
+def from_upstream(repo: Path, ref: str) -> str:
+    """Each route returns what to check out."""
+    git(repo, "fetch", "--quiet", "--depth=1", "--", PIN["url"], ref)
+    return "FETCH_HEAD"
 
 
-def from_mirror(repo: Path) -> None:
+def from_mirror(repo: Path, ref: str) -> str:
     import unearth
 
     mirror = PIN["mirror"]
@@ -65,19 +68,22 @@ def from_mirror(repo: Path) -> None:
                     target.parent.mkdir(parents=True, exist_ok=True)
                     target.write_bytes(data.read())
     git(repo, "fsck", "--no-dangling")
+    return ref
 
 
-def fetch(target: Path) -> None:
+def fetch(target: Path, ref: str = PIN["commit"]) -> None:
     failures = []
     target.parent.mkdir(parents=True, exist_ok=True)
-    for route in (from_upstream, from_mirror):
+    # The mirror gives objects and no names, so it serves only a commit's id.
+    for route in (
+        (from_upstream, from_mirror) if re.fullmatch("[0-9a-f]{40}", ref) else (from_upstream,)
+    ):
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             repo = Path(scratch, "checkout")
             repo.mkdir()
             try:
                 git(repo, "init", "--quiet")
-                route(repo)
-                git(repo, "checkout", "--quiet", "--detach", PIN["commit"])
+                git(repo, "checkout", "--quiet", "--detach", route(repo, ref))
             except Exception as error:
                 failures.append(f"  {route.__name__.replace('_', ' ')}: {error}")
                 continue
@@ -87,7 +93,7 @@ def fetch(target: Path) -> None:
             return
     sys.exit(
         "Could not fetch llama.cpp:\n" + "\n".join(failures) + "\nSupply a checkout yourself:\n"
-        f"  git clone {PIN['url']} {target}\n  git -C {target} checkout {PIN['commit']}"
+        f"  git clone {PIN['url']} {target}\n  git -C {target} checkout {ref}"
     )
 
 
@@ -97,4 +103,4 @@ if __name__ == "__main__":
         sys.exit("Fetching llama.cpp needs git. Install it, or install from llamabind's sdist.")
     if folder.exists() and any(folder.iterdir()):
         sys.exit(f"{folder} is not a llama.cpp checkout. Empty it and build again.")
-    fetch(folder)
+    fetch(folder, *sys.argv[2:])

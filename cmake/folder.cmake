@@ -37,19 +37,19 @@ endif()
 
 set(digests ${LLAMA_PIN})
 foreach(header
-    vendor/llama.cpp/include/llama.h
-    vendor/llama.cpp/ggml/include/ggml.h
-    vendor/llama.cpp/ggml/include/ggml-alloc.h
-    vendor/llama.cpp/ggml/include/ggml-backend.h
-    vendor/llama.cpp/ggml/include/ggml-cpu.h
-    vendor/llama.cpp/ggml/include/ggml-opt.h
-    vendor/llama.cpp/ggml/include/gguf.h
-    vendor/llama.cpp/tools/mtmd/mtmd.h
-    vendor/llama.cpp/tools/mtmd/mtmd-helper.h
-    native/llamabind.h)
-  get_filename_component(name ${header} NAME)
-  configure_file(${header} "${LLAMABIND_LIB_DIR}/include/${name}" COPYONLY)
-  file(SHA256 "${PROJECT_SOURCE_DIR}/${header}" digest)
+    "${LLAMA_DIR}/include/llama.h"
+    "${LLAMA_DIR}/ggml/include/ggml.h"
+    "${LLAMA_DIR}/ggml/include/ggml-alloc.h"
+    "${LLAMA_DIR}/ggml/include/ggml-backend.h"
+    "${LLAMA_DIR}/ggml/include/ggml-cpu.h"
+    "${LLAMA_DIR}/ggml/include/ggml-opt.h"
+    "${LLAMA_DIR}/ggml/include/gguf.h"
+    "${LLAMA_DIR}/tools/mtmd/mtmd.h"
+    "${LLAMA_DIR}/tools/mtmd/mtmd-helper.h"
+    "${PROJECT_SOURCE_DIR}/native/llamabind.h")
+  get_filename_component(name "${header}" NAME)
+  configure_file("${header}" "${LLAMABIND_LIB_DIR}/include/${name}" COPYONLY)
+  file(SHA256 "${header}" digest)
   string(APPEND digests ${digest})
 endforeach()
 string(SHA256 headers ${digests})
@@ -59,6 +59,7 @@ if(LLAMABIND_BACKEND STREQUAL "cuda")
 endif()
 file(CONFIGURE OUTPUT "${LLAMABIND_LIB_DIR}/build.json" @ONLY CONTENT
   [[{"pin": "@LLAMA_PIN@", "backend": "@LLAMABIND_BACKEND@", "headers": "@headers@",
+ "source": "@LLAMA_SOURCE@", "left_out": "@LLAMABIND_LEFT_OUT@", "unguarded": "@LLAMABIND_UNGUARDED@",
  "cuda": "@cuda@", "cuda_architectures": "@CMAKE_CUDA_ARCHITECTURES@", "toolkit": "@LLAMABIND_TOOLKIT_DIRS@"}
 ]])
 

@@ -1,4 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+foreach(part ${LLAMABIND_LEFT_OUT})
+  list(REMOVE_ITEM sources "${CMAKE_CURRENT_SOURCE_DIR}/${part}.cpp")
+endforeach()
 add_library(llamabind SHARED ${sources})
 find_package(Threads REQUIRED)
 target_link_libraries(llamabind PRIVATE upstream-common mtmd Threads::Threads)

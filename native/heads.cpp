@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "context.h"
-#include "llama-model.h"
 #include "speculative.h"
 #include "cpu_gate.h"
 
@@ -16,14 +15,6 @@ struct lb_heads {
         return {own->threadpool->size(), own->cpus, own->stop};
     }
 };
-
-bool lb_has_heads(const llama_model * model) {
-    // An architecture that cannot run its heads does not load them.
-    const auto & tensors = model->tensors_by_name;
-    return std::any_of(tensors.begin(), tensors.end(), [](const auto & entry) {
-        return entry.first.find(".nextn.eh_proj") != std::string::npos;
-    });
-}
 
 lb_heads * lb_heads_new(lb_context * target, lb_context * own, int32_t length) {
     return lb::guard_new([&]() -> lb_heads * {

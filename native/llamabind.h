@@ -65,7 +65,7 @@ LB_API struct llama_adapter_lora * lb_adapter_load(struct llama_model * model, c
 LB_API int32_t lb_quantize(const char * source, const char * target,
                            const llama_model_quantize_params * params);
 
-// memory.cpp
+// fit.cpp, devices.cpp and layers.cpp
 
 // What a model and context would allocate. Two fields for each place: the device's name, empty
 // for RAM, and three int64 (weights, cache, compute).
@@ -187,7 +187,7 @@ LB_API int32_t lb_finish_copies(lb_context * context);
 LB_API int32_t lb_set_adapters(lb_context * context, struct llama_adapter_lora ** adapters, float * scales,
                                size_t n);
 
-// heads.cpp
+// heads.cpp, and layers.cpp for the first
 
 typedef struct lb_heads lb_heads;
 

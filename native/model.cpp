@@ -4,6 +4,7 @@
 #include "assertions.h"
 #include "ggml-cpp.h"
 #include "guard.h"
+#include "remote.h"
 
 namespace {
 
@@ -29,6 +30,7 @@ ggml_backend_reg_t lb_backend_start(ggml_backend_reg_t (*init)(void)) {
     const lb::assertions_throw scope;
     return lb::guard_new([&] {
         const ggml_backend_reg_t registry = init();
+        lb::check_api_version(registry);
         // CUDA says only in the log why it has no device.
         return registry && !ggml_backend_reg_dev_count(registry) && !lb::logged_errors().empty() ? nullptr : registry;
     });

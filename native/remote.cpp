@@ -7,6 +7,7 @@
 
 #include "ggml-backend-impl.h"
 #include "ggml-impl.h"
+#include "guard.h"
 #include "llama-ext.h"
 
 namespace {
@@ -44,5 +45,11 @@ void lb::send_whole_graphs(const llama_model * model) {
                 device->iface.init_backend = init;
             }
         }
+    }
+}
+
+void lb::check_api_version(ggml_backend_reg_t registry) {
+    if (registry && registry->api_version != GGML_BACKEND_API_VERSION) {
+        throw failure(LB_FAILED, "it was built for another version of ggml");
     }
 }

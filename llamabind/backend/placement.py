@@ -7,9 +7,9 @@ from llamabind import checks
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError
 from llamabind.runtime import devices
+from llamabind.runtime.upstream_text import EXPERT_TENSORS
 
 SplitMode = Literal["layer", "row", "tensor"]
-_EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
 
 
 class Placement:
@@ -86,7 +86,7 @@ class Placement:
 
         if cpu_experts and self.gpus:
             layers = r"\d+" if cpu_experts is True else "|".join(map(str, range(cpu_experts)))
-            pattern = self.keep("char[]", rf"blk\.({layers}){_EXPERTS}".encode())
+            pattern = self.keep("char[]", rf"blk\.({layers}){EXPERT_TENSORS}".encode())
             rules = [(pattern, lib.ggml_backend_cpu_buffer_type()), (ffi.NULL, ffi.NULL)]
             params.tensor_buft_overrides = self.keep(
                 "struct llama_model_tensor_buft_override[]", rules

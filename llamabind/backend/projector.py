@@ -13,6 +13,7 @@ from llamabind.files.header import Header, fingerprint, read_header
 from llamabind.files.incomplete_download import refuse_unfinished
 from llamabind.runtime import native
 from llamabind.runtime.lifetime import Lifetime
+from llamabind.runtime.upstream_text import too_new
 
 
 class Encoder(NamedTuple):
@@ -90,6 +91,6 @@ class Projector:
         if not raw:
             doing, reason = f"load the projector {header.path}", native.reason()
             native.refuse_machine_fault(doing, reason)
-            raise ModelLoadError(f"Could not {doing}: {reason}")
+            raise ModelLoadError(f"Could not {doing}: {too_new(reason) or reason}")
         self._life.on_free.append(lambda: lib.mtmd_free(raw))
         return Encoder(raw, name)

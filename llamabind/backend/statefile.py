@@ -40,7 +40,8 @@ class State(NamedTuple):
 
 def engine(settings: object) -> str:
     """What must be equal for one engine to use another's blobs."""
-    return json.dumps([_loader.build_info()["pin"], settings])
+    build = _loader.build_info()
+    return json.dumps([build.get("source") or build["pin"], settings])
 
 
 def write(

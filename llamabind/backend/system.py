@@ -5,9 +5,9 @@ import itertools
 from pathlib import Path
 from typing import NamedTuple
 
-from llamabind.capi import _loader
+from llamabind.capi import _loader, _parts
 from llamabind.capi._library import ffi, lib
-from llamabind.runtime import devices, native
+from llamabind.runtime import devices, native, upstream_text
 
 
 class Build(NamedTuple):
@@ -16,16 +16,26 @@ class Build(NamedTuple):
     pin: str
     folder: Path
     has_gpu: bool  # whether a GPU backend is among them
+    source: str  # what it is instead, if it is not the pin
+    left_out: list[str]  # what the missing parts are for
+    unguarded: list[str]
 
 
 def build() -> Build:
     info = _loader.build_info()
-    return Build(str(info.get("pin")), _loader.folder(), info.get("backend") != "cpu")
+    return Build(
+        str(info.get("pin")),
+        _loader.folder(),
+        info.get("backend") != "cpu",
+        info.get("source", ""),
+        [_parts.PARTS[part][0] for part in _parts.listed(info, "left_out")],
+        _parts.listed(info, "unguarded"),
+    )
 
 
 def describe_cpu() -> str:
     """The CPU backend's variant, and the instructions that it uses."""
-    features = native.text(lib.llama_print_system_info()).partition("CPU : ")[2]
+    features = native.text(lib.llama_print_system_info()).partition(upstream_text.CPU_FEATURES)[2]
     variant = _cpu_module().stem.partition("ggml-cpu-")[2] or "native"
     return f"variant {variant}: {features.replace(' = 1 |', '').strip()}"
 

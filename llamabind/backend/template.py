@@ -13,6 +13,7 @@ from llamabind.backend.weights import Weights
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError, MalformedAnswerError
 from llamabind.runtime import native
+from llamabind.runtime.upstream_text import template_fault
 
 _OURS = ("messages", "tools", "bos_token", "eos_token", "add_generation_prompt")
 
@@ -92,7 +93,7 @@ class Template:
         raw = lib.lb_templates_new(weights.raw, (source or "").encode(), stop.raw)
         if not raw:
             reason = _input_fault("compile the chat template", stop)
-            reason = reason.split("error: ", 1)[-1].partition("; common_chat")[0]
+            reason = template_fault(reason)
             raise InvalidInputError(
                 f"The chat template does not compile: {reason}. Correct chat_template=."
             )

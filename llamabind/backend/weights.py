@@ -1,6 +1,7 @@
 """A loaded llama_model, and what contexts need to know about it."""
 
 import enum
+import logging
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from llamabind.backend.projector import Projector
 from llamabind.backend.settings import CELL_BLOCK, Settings
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.vocab import Vocab
+from llamabind.capi import _loader
 from llamabind.capi._library import lib
 from llamabind.errors import BackendError, Error, InvalidInputError, ModelLoadError
 from llamabind.files.header import Header, fingerprint
@@ -22,6 +24,7 @@ from llamabind.files.incomplete_download import refuse_unfinished
 from llamabind.files.zero_sizes import refuse_zero_sizes
 from llamabind.runtime import devices, host, native
 from llamabind.runtime.lifetime import Lifetime
+from llamabind.runtime.upstream_text import too_new
 
 _RANKING_HEAD = {"cls.weight", "cls.output.weight"}
 
@@ -102,12 +105,8 @@ class Weights:
                 return raw
             reason = native.reason()
             native.refuse_machine_fault(f"load {self.headers[0].path}", reason)
-            architecture = self.metadata.get("general.architecture")
-            if "unknown model architecture" in reason:
-                reason = (
-                    f"it has an unknown architecture, {architecture!r}. "
-                    "It may need a newer llamabind."
-                )
+            if advice := too_new(reason):
+                reason = advice
             elif "cannot use these values" in reason:
                 reason += ". The file may be damaged: download or convert it again."
             raise ModelLoadError(f"Could not load {self.headers[0].path}: {reason}")
@@ -157,6 +156,11 @@ class Weights:
         bound = cells * per_cell + 1024 * width * params.n_ubatch
         if self._cache_width() <= 2 * width and bound < min(free.values(), default=1 << 62):
             return None
+        if not _loader.has_part("fit"):
+            logging.getLogger("llamabind").warning(
+                "This build cannot check that a context fits in memory."
+            )
+            return None
         for name, use in measure(self.headers, self.placement, params).items():
             needed = use.kv_cache + use.compute
             if name in free and needed > free[name]:
@@ -191,7 +195,9 @@ class Weights:
     @property
     def computes_on_cpu(self) -> bool:
         placement = self.placement
-        return not placement.gpus or placement.has_experts_in_ram or "cpu" in self.layer_devices()
+        if not placement.gpus or placement.has_experts_in_ram or not _loader.has_part("layers"):
+            return True
+        return "cpu" in self.layer_devices()
 
     def layer_devices(self) -> tuple[str, ...]:
         return tuple(map(self.placement.our_name, native.fields(lib.lb_layer_devices(self.raw))))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from llamabind.capi import _loader
+from llamabind.capi import _loader, _parts
 
 
 class Library:
@@ -21,6 +21,7 @@ class Library:
                     continue
                 setattr(self, name, value)
                 return value
+        _parts.require_function(_loader.build_info(), name)
         raise AttributeError(f"llama.cpp has no function or constant {name!r}")
 
     def __dir__(self) -> list[str]:

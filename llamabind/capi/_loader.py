@@ -3,13 +3,14 @@
 import contextlib
 import ctypes
 import json
+import logging
 import os
 import sys
 import threading
 from pathlib import Path
 from typing import Any
 
-from llamabind.capi import _declarations
+from llamabind.capi import _declarations, _parts
 from llamabind.capi._backends import Attempt, find_modules, start_best
 from llamabind.errors import BackendError, ForkError
 
@@ -48,6 +49,10 @@ def build_info() -> dict[str, str]:
             f"{folder()} is not a llamabind library folder ({error}). Point LLAMABIND_LIB_DIR at "
             "the folder that build_lib.sh prints, or unset it and reinstall llamabind."
         ) from None
+
+
+def has_part(part: str) -> bool:
+    return part not in _parts.listed(build_info(), "left_out")
 
 
 def load() -> list[Any]:
@@ -119,6 +124,12 @@ def _open() -> list[Any]:
     if (kernels := os.environ.get("LLAMABIND_KERNELS")) and kernels not in _KERNELS:
         raise BackendError(
             f"LLAMABIND_KERNELS is {kernels!r}. Set it to one of {', '.join(_KERNELS)}, or unset it."
+        )
+    if kernels and kernels != "upstream":
+        _parts.require(build_info(), "kernels")
+    for guard in _parts.listed(build_info(), "unguarded"):
+        logging.getLogger("llamabind").warning(
+            "The guard %s may not work with this llama.cpp.", guard
         )
     mode = ffi.RTLD_NOW | ffi.RTLD_LOCAL
     if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "ggml_init"):

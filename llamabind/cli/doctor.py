@@ -25,7 +25,15 @@ def command() -> None:
     from llamabind.runtime import devices, host
 
     build = system.build()
-    write(f"llama.cpp  {build.pin}\n")
+    write(
+        f"llama.cpp  {build.source}, NOT the pin {build.pin}\n"
+        if build.source
+        else f"llama.cpp  {build.pin}\n"
+    )
+    for part in build.left_out:
+        write(f"left out   {part}\n")
+    for guard in build.unguarded:
+        write(f"unguarded  {guard}\n")
     write(f"libraries  {build.folder}\n")
     write(f"CPU        {system.describe_cpu()}\n")
     write(f"kernels    {_KERNELS[system.kernels()]}\n")

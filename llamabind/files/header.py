@@ -12,6 +12,7 @@ from typing import Any
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import ModelLoadError
 from llamabind.runtime import native
+from llamabind.runtime.upstream_text import too_new
 
 SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.S)
 _MAX_ARRAY = 1024  # longer arrays, such as the vocabulary, stay native
@@ -77,8 +78,10 @@ def read_header(path: Path) -> Header:
     native.sync_logs()
     gguf = lib.lb_gguf_open(os.fsencode(path))
     if not gguf:
+        if advice := too_new(reason := native.reason()):
+            raise ModelLoadError(f"Could not read {path}: {advice}")
         raise ModelLoadError(
-            f"{path} is truncated or damaged ({native.reason()}). Download or convert it again."
+            f"{path} is truncated or damaged ({reason}). Download or convert it again."
         )
     try:
         pairs = (

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import logging
 import queue
-import re
 import struct
 import threading
 from collections.abc import Callable
@@ -13,16 +12,14 @@ from typing import Any, TypeVar
 
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import BackendError, InvalidInputError, NativeError
+from llamabind.runtime.upstream_text import LOG_LEVELS, NO_BACKEND, OUT_OF_MEMORY
 
 T = TypeVar("T")
 
 # Where a program sets up no logging, Python prints our own warnings, and llama.cpp's stay quiet.
 _logger = logging.getLogger("llamabind.native")
 _logger.addHandler(logging.NullHandler())
-_LEVELS = {1: logging.DEBUG, 2: logging.INFO, 3: logging.WARNING, 4: logging.ERROR}
 # llama.cpp tells these two apart from bad input only in its log.
-_OUT_OF_MEMORY = re.compile(r"(failed|unable) to allocate")
-_NO_BACKEND = re.compile(r"failed to initialize \S+ backend")
 
 
 @functools.cache
@@ -37,13 +34,13 @@ def sync_logs(highest: int = logging.ERROR) -> None:
     if _start()[0]:
         for line in fields(lib.lb_log_drain()):
             _logger.log(
-                min(_LEVELS[line[0]], highest), "%s", line[1:].decode(errors="replace").rstrip()
+                min(LOG_LEVELS[line[0]], highest), "%s", line[1:].decode(errors="replace").rstrip()
             )
 
 
 @functools.lru_cache(maxsize=1)
 def _set_level(level: int) -> None:
-    lib.lb_log_level(min((ours for ours in _LEVELS if _LEVELS[ours] >= level), default=5))
+    lib.lb_log_level(min((ours for ours in LOG_LEVELS if LOG_LEVELS[ours] >= level), default=5))
 
 
 def text(pointer: Any) -> str:
@@ -68,12 +65,12 @@ def reason() -> str:
 
 
 def is_out_of_memory(why: str) -> bool:
-    return bool(_OUT_OF_MEMORY.search(why))
+    return bool(OUT_OF_MEMORY.search(why))
 
 
 def refuse_machine_fault(doing: str, why: str) -> None:
     """Raise `BackendError` if this thread's last shim call failed for a GPU or for memory."""
-    if lib.lb_error_status() == lib.LB_DEVICE or _NO_BACKEND.search(why):
+    if lib.lb_error_status() == lib.LB_DEVICE or NO_BACKEND.search(why):
         raise BackendError(
             f"Could not {doing}: the GPU failed: {why}. "
             "See whether another process holds or fills it, or pass device='cpu'."

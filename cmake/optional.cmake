@@ -1,0 +1,59 @@
+# Off the pin, find the optional parts that no longer compile, and the guards that no longer take hold.
+#
+# On the pin nothing is tried here, so that any such failure stops the build.
+
+set(LLAMABIND_LEFT_OUT "")
+set(LLAMABIND_UNGUARDED "")
+if(NOT LLAMA_SOURCE)
+  return()
+endif()
+message(WARNING "This llama.cpp (${LLAMA_SOURCE}) is not the pin, so llamabind has not been tested with it.")
+
+function(try_part part)
+  cmake_parse_arguments(arg "" "" "SOURCES;FLAGS" ${ARGN})
+  set(includes include src common vendor tools/mtmd ggml/include ggml/src ggml/src/ggml-cpu)
+  list(TRANSFORM includes PREPEND "${LLAMA_DIR}/")
+  list(TRANSFORM arg_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/native/")
+  set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
+  try_compile(compiles "${PROJECT_BINARY_DIR}/parts/${part}" SOURCES ${arg_SOURCES} CXX_STANDARD 17
+    CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${includes}" COMPILE_DEFINITIONS -DLLAMABIND_BUILD ${arg_FLAGS} OUTPUT_VARIABLE output)
+  if(NOT compiles)
+    file(WRITE "${PROJECT_BINARY_DIR}/parts/${part}.log" "${output}")
+    message(WARNING "The part '${part}' is left out, since it does not compile with this llama.cpp. "
+      "The compiler's messages are in ${PROJECT_BINARY_DIR}/parts/${part}.log")
+    set(LLAMABIND_LEFT_OUT ${LLAMABIND_LEFT_OUT} ${part} PARENT_SCOPE)
+  endif()
+endfunction()
+
+# No other native file calls these. llamabind/capi/_parts.py says what each is for.
+foreach(part fit heads layers media)
+  try_part(${part} SOURCES ${part}.cpp)
+endforeach()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$" AND CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  file(GLOB sources RELATIVE "${PROJECT_SOURCE_DIR}/native" "${PROJECT_SOURCE_DIR}/native/kernels/*.cpp")
+  list(REMOVE_ITEM sources kernels/vnni.cpp)  # it uses no more of upstream than avx2.cpp does
+  try_part(kernels SOURCES ${sources} redirect/sgemm_chooser.cpp FLAGS -mavx2 -mfma -mf16c)
+endif()
+
+# A guard redefines a name in one of upstream's files. If that name is gone, all still compiles.
+file(READ "${CMAKE_CURRENT_LIST_DIR}/assumptions.json" assumptions)
+string(JSON count LENGTH "${assumptions}")
+foreach(number RANGE 1 ${count})
+  math(EXPR index "${number} - 1")
+  string(JSON entry GET "${assumptions}" ${index})
+  string(JSON is_guard ERROR_VARIABLE is_other GET "${entry}" guard)
+  if(NOT is_other)
+    foreach(key ours upstream text assumes)
+      string(JSON ${key} GET "${entry}" ${key})
+    endforeach()
+    set(content "")
+    if(EXISTS "${LLAMA_DIR}/${upstream}")
+      file(READ "${LLAMA_DIR}/${upstream}" content)
+    endif()
+    string(FIND "${content}" "${text}" place)
+    if(place EQUAL -1)
+      message(WARNING "The guard ${ours} may not work: ${upstream} no longer has '${text}'. It assumes: ${assumes}")
+      list(APPEND LLAMABIND_UNGUARDED ${ours})
+    endif()
+  endif()
+endforeach()

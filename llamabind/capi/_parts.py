@@ -1,0 +1,39 @@
+"""The optional parts, which a build against another llama.cpp leaves out if they do not compile."""
+
+from collections.abc import Mapping
+
+from llamabind.errors import BackendError
+
+# What each is for, and how its functions' names begin.
+PARTS = {
+    "fit": (
+        "estimating memory and fitting a model to the GPUs with no gpu_layers=",
+        ("lb_measure", "lb_fit"),
+    ),
+    "heads": ("speculating with prediction heads", ("lb_heads_",)),
+    "kernels": ("llamabind's CPU kernels", ()),
+    "layers": (
+        "finding a model's layers and prediction heads",
+        ("lb_layer_devices", "lb_has_heads"),
+    ),
+    "media": ("images and audio", ("lb_projector_", "lb_media_")),
+}
+
+
+def listed(build: Mapping[str, str], key: str) -> list[str]:
+    """The parts that are "left_out", or the guards' files that are "unguarded"."""
+    return [name for name in build.get(key, "").split(";") if name]
+
+
+def require(build: Mapping[str, str], part: str) -> None:
+    if part in listed(build, "left_out"):
+        raise BackendError(
+            f"This build lacks the part for {PARTS[part][0]}, which did not compile with its llama.cpp "
+            f"({build['source']}). Install again without LLAMABIND_LLAMA_CPP, or with an earlier llama.cpp."
+        )
+
+
+def require_function(build: Mapping[str, str], name: str) -> None:
+    for part, (_, prefixes) in PARTS.items():
+        if name.startswith(prefixes):
+            require(build, part)
