@@ -24,6 +24,12 @@ def test_the_public_api_is_the_snapshot():
     assert not present - released, "if these are meant to be public for good, run `make api`"
 
 
+def test_the_c_api_is_its_snapshot():
+    released, present = set(public_api.C_SNAPSHOT.read_text().splitlines()), public_api.c_names()
+    assert not released - present, "these were released: keep them working from native/"
+    assert not present - released, "run `make api`"
+
+
 @pytest.fixture
 def model(tmp_path):
     checkpoints.make(tmp_path)
