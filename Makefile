@@ -16,7 +16,7 @@ $(BIN)/uv venv --quiet --clear --python $(BIN)/python build/$1
 LLAMABIND_LIB_DIR=$(LIB) $(BIN)/uv pip install --quiet --python build/$1 --editable $2 pytest pytest-timeout hypothesis psutil httpx
 endef
 
-.PHONY: help test-fast test-sdks docs demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang test-vnni gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE test-frameworks test-convert test-evaluation test-multimodal test-templates wheel test-wheel test-workflows index
+.PHONY: move-pin test-off-pin help test-fast test-sdks docs demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang test-vnni gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE test-frameworks test-convert test-evaluation test-multimodal test-templates wheel test-wheel test-workflows index
 
 demo: install
 	$(BIN)/llamabind chat $(MODEL) "Why is the sky blue?" --max-tokens 120 </dev/null
@@ -103,7 +103,7 @@ test-floors: build/tiny/done
 		--editable '.[server]'
 	$(BIN)/uv pip freeze --quiet --exclude-editable --python build/floors | grep -v -i '^pydantic\|^typing\|^docstring' >build/floors/held.txt
 	$(BIN)/uv pip install --quiet --python build/floors --constraint build/floors/held.txt \
-		pip 'anthropic<2.26' celery flask httpx hypothesis jinja2 'openai<3.77' psutil pydantic pytest pytest-timeout wheel
+		pip 'anthropic<2.26' celery flask mcp opentelemetry-sdk pandas httpx hypothesis jinja2 'openai<3.77' psutil pydantic pytest pytest-timeout wheel
 	build/floors/bin/python -m pytest --ignore tests/test_install.py $(TESTS)
 
 gpu-pack: install
@@ -167,6 +167,14 @@ build/reference/bin/python:
 api: install
 	$(BIN)/python -m tests.public_api
 
+# The second make reads the new pin.
+move-pin: install
+	$(BIN)/python cmake/move_pin.py $(REF)
+	$(MAKE) test
+
+test-off-pin: build/tiny/done
+	$(BIN)/pytest -m slow tests/pin
+
 build/docs-env/bin/mkdocs: pyproject.toml
 	$(PYTHON) -m venv build/docs-env
 	build/docs-env/bin/pip install --quiet griffe-typingdoc 'mkdocs<2' mkdocs-material 'mkdocstrings[python]' ruff
@@ -192,7 +200,7 @@ build/bench-env/bin/python:
 
 bench: peers build/bench-env/bin/python
 	./build_lib.sh portable
-	for module in cpu kernels photo embed service portable engine core overheads sharing boundaries; do $(BIN)/python -m benchmarks.$$module || exit; done
+	for module in cpu kernels photo mapping embed service portable engine core overheads sharing boundaries; do $(BIN)/python -m benchmarks.$$module || exit; done
 
 bench-quick: peers build/bench-env/bin/python
 	QUICK=1 ROUNDS=2 $(BIN)/python -m benchmarks.cpu
