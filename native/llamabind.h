@@ -129,6 +129,8 @@ LB_API int32_t lb_sampler_accept(lb_sampler * sampler, const llama_token * token
                                  bool grammars, bool others);
 // Sets a bit for each token that the grammars allow next. `mask` starts as zeros.
 LB_API int32_t lb_sampler_allowed(lb_sampler * sampler, uint8_t * mask);
+// Gives a new sampler the state of one with the same steps.
+LB_API int32_t lb_sampler_copy(lb_sampler * to, const lb_sampler * from);
 LB_API int32_t lb_sampler_reset(lb_sampler * sampler);
 LB_API const char * lb_sampler_error(const lb_sampler * sampler);
 

@@ -270,6 +270,17 @@ int32_t lb_sampler_allowed(lb_sampler * sampler, uint8_t * mask) {
     }, LB_INVALID);
 }
 
+int32_t lb_sampler_copy(lb_sampler * to, const lb_sampler * from) {
+    return lb::guard([&] {
+        to->history = from->history;
+        for (size_t i = 0; i < to->steps.size(); i++) {
+            if (const llama_sampler * native = from->steps.at(i).native.get()) {
+                to->steps[i].native.reset(llama_sampler_clone(native));
+            }
+        }
+    });
+}
+
 int32_t lb_sampler_reset(lb_sampler * sampler) {
     return lb::guard([&] {
         sampler->history.clear();

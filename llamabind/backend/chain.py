@@ -17,9 +17,8 @@ from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError, NativeError
 from llamabind.runtime import native
 
-StepLike: TypeAlias = (
-    s.Step | Callable[[list[int], NDArray[np.float32]], NDArray[np.float32] | None]
-)
+LogitsFunction: TypeAlias = Callable[[list[int], NDArray[np.float32]], NDArray[np.float32] | None]
+StepLike: TypeAlias = s.Step | LogitsFunction
 
 MAX_STEPS = 64
 _PICKS = (s.Greedy, s.Dist, s.MirostatV2, s.AdaptiveP)
@@ -104,6 +103,10 @@ class Chain:
         mask = ffi.new("uint8_t[]", self._vocab.size // 8 + 1)
         native.check(lib.lb_sampler_allowed(self.raw, mask), "follow the grammar")
         return int.from_bytes(ffi.buffer(mask), "little")
+
+    def take_state(self, other: "Chain") -> None:
+        """`other` has the same steps."""
+        native.check(lib.lb_sampler_copy(self.raw, other.raw), "copy the sampler")
 
     def reset(self) -> None:
         native.check(lib.lb_sampler_reset(self.raw), "reset the sampler")

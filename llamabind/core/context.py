@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,6 +56,15 @@ class Context(Handle):
     def _describe(self) -> str:
         held = sum(map(len, self._held.tokens))
         return f"n_ctx={self.n_ctx}, n_seq={self.n_seq}, holding {held} tokens"
+
+    @property
+    def handle(self) -> Any:
+        """The `llama_context *`, for `llamabind.capi`. It is valid while this context is open.
+
+        Do not change its sequences through it: this object keeps its own record of them.
+        """
+        self._life.check()
+        return self._runner.raw
 
     @property
     def n_ctx(self) -> int:

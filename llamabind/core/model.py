@@ -121,6 +121,11 @@ class Model(Handle):
         return self._weights
 
     @property
+    def handle(self) -> Any:
+        """The `llama_model *`, for `llamabind.capi`. It is valid while this model is open."""
+        return self._open.raw
+
+    @property
     def path(self) -> Path:
         """The GGUF file that was loaded; the first, of a split model."""
         return self._open.headers[0].path

@@ -13,7 +13,7 @@ class Sampler(Handle):
 
     def __init__(self, model: Handle, weights: Weights, steps: Iterable[StepLike]) -> None:
         self._model, self._weights = model, weights
-        checked = check_steps(steps, weights.vocab.size)
+        checked = self._steps = check_steps(steps, weights.vocab.size)
         self._names = ", ".join(type(step).__name__ for step in checked)
         self._life = Lifetime("Sampler", model._life)
         self._life.survives_fork = True
@@ -31,3 +31,10 @@ class Sampler(Handle):
     def reset(self) -> None:
         """Forget the accepted tokens, and restart grammars and random generators."""
         self._life.run(self._chain.reset, alone=True)
+
+    def clone(self) -> "Sampler":
+        """A copy with the same state. It shares any Python function, and `AdaptiveP` draws from its seed again."""
+        self._life.check()
+        copy = Sampler(self._model, self._weights, self._steps)
+        self._life.run(lambda: copy._chain.take_state(self._chain), alone=True)
+        return copy
