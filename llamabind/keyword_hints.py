@@ -45,7 +45,6 @@ _ADVICE = {
     "temp": "Use temperature=.",
     "echo": "Use score() for a prompt's log-probabilities.",
     "stopping_criteria": "Use stop=, or cancel() the generation.",
-    "logits_processor": "Put the function in sampler=.",
     "add_bos": "Use add_special=.",
     "special": "Use parse_special=.",
     "seed": "Give it to each request, or as defaults={'seed': ...}.",

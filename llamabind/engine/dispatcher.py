@@ -45,20 +45,34 @@ class Dispatcher(abc.ABC):
         self, life: Lifetime, facts: Facts, max_queue: int | None, defaults: Defaults
     ) -> None:
         self.life, self.facts, self.defaults = life, facts, defaults
+        self.tracer: Any = None  # OpenTelemetry's
         self._check_keywords(defaults.keywords)
         capacity = None if max_queue is None else facts.parallel + max_queue
         self._open = OpenReplies(life, capacity)
 
     def generate_request(
-        self, prompt: str | Iterable[int], options: Mapping[str, Any], parse_special: bool = False
+        self,
+        prompt: str | Iterable[int],
+        options: Mapping[str, Any],
+        parse_special: bool = False,
+        suffix: str | None = None,
     ) -> Request:
         options, checked = self._check(options, GenerateOptions)
+        if suffix is not None:
+            suffix = checks.utf8("suffix", suffix).decode()
+            if not isinstance(prompt, str):
+                raise checks.wrong_type("A prompt with a suffix", prompt, "a str")
+            if not self.facts.infill:
+                raise InvalidInputError(
+                    "This model has no tokens for filling in the middle. Leave out suffix, or use a code model."
+                )
         return Request(
             "generate",
-            self.check_prompt(prompt),
+            "" if suffix and prompt == "" else self.check_prompt(prompt),
             checked,
             checks.flag("parse_special", parse_special),
             parse=python_types.parser(options.get("schema")),
+            suffix=suffix,
         )
 
     def chat_request(self, messages: object, options: Mapping[str, Any]) -> Request:
@@ -95,7 +109,9 @@ class Dispatcher(abc.ABC):
         try:
             self._open.add(reply, limited=request.kind != "tokens")
             self._dispatch(request, reply)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, OverloadedError):  # for its span
+                reply.fail(error)
             reply.cancel()
             raise
 

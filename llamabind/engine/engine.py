@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from typing_extensions import Unpack
 
@@ -18,7 +18,7 @@ from llamabind.backend.weights import Kind
 from llamabind.core.loading import Loaded, LoadOptions, load_for
 from llamabind.core.model import Model
 from llamabind.docstrings import also_takes
-from llamabind.engine import sizes
+from llamabind.engine import sizes, tracing
 from llamabind.engine.cache import persistence
 from llamabind.engine.cache.limits import TierLimits
 from llamabind.engine.cache.pool import Slot
@@ -44,6 +44,9 @@ from llamabind.keyword_hints import explained
 from llamabind.runtime import native
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.tokens import distinct_cells
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
 
 MAX_TEMPLATE_BYTES = 1 << 20
 MAX_IMAGE_TOKENS = 65536
@@ -75,6 +78,7 @@ class Engine(Frontend):
         cache_disk: Bytes that the prefixes in that folder may take. The default is 16 GiB.
         defaults: Keywords of `chat`, for every request that does not set or contradict them.
         max_image_tokens: Scale each image down to this many tokens. The default is the projector's own.
+        tracer: An OpenTelemetry `Tracer`, to make a span for each request.
     """
 
     @explained(LoadOptions)
@@ -98,6 +102,7 @@ class Engine(Frontend):
         cache_disk: int | None = None,
         defaults: ChatOptions | Mapping[str, Any] | None = None,
         max_image_tokens: int | None = None,
+        tracer: "Tracer | None" = None,
         **load: Unpack[LoadOptions],
     ) -> None:
         settings = Settings(
@@ -117,7 +122,7 @@ class Engine(Frontend):
         if chat_template is not None:
             _check_template(chat_template)
         tiers = TierLimits.checked(cache_ram, cache_dir, cache_disk)
-        shared = Defaults(defaults)
+        shared, tracer = Defaults(defaults), tracing.check(tracer)
         if speculate == "mtp" and not isinstance(model_or_source, Model):
             load.setdefault("mtp", True)
         draft = speculation.find_draft(speculate, check_progress(load.get("progress")))
@@ -137,6 +142,7 @@ class Engine(Frontend):
         loaded = load_for("Engine", model_or_source, load, demand)
         self._model, self._life = loaded.model, loaded.life
         self._dispatcher = self._life.build(lambda: LocalDispatcher(loaded, setup))
+        self._dispatcher.tracer = tracer
 
     @property
     def model(self) -> Model:

@@ -3,21 +3,26 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, overload
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar, overload
 
 from typing_extensions import Unpack
 
 from llamabind import checks
 from llamabind.backend.adapters import AdapterChoice
 from llamabind.docstrings import also_takes
+from llamabind.engine import tracing
 from llamabind.engine.answer_check import checked_result
 from llamabind.engine.dispatcher import Dispatcher
 from llamabind.engine.generation import Generation
 from llamabind.engine.keywords import ChatKeywords, ChatOptions, GenerateKeywords, GenerateOptions
+from llamabind.engine.mapping import Results, Window
 from llamabind.engine.reply import Reply
 from llamabind.engine.request import Request
-from llamabind.engine.results import Stats
+from llamabind.engine.results import Result, Stats
+from llamabind.errors import Error
+from llamabind.files.progress import bar_class
+from llamabind.files.progress import check as check_progress
 from llamabind.keyword_hints import explained
 from llamabind.runtime.lifetime import Handle
 
@@ -51,6 +56,7 @@ class Frontend(Handle):
         *,
         schema: "TypeForm[T]",
         parse_special: bool = False,
+        suffix: str | None = None,
         **options: Unpack[GenerateKeywords],
     ) -> Generation[T]: ...
 
@@ -61,6 +67,7 @@ class Frontend(Handle):
         *,
         schema: Any = None,
         parse_special: bool = False,
+        suffix: str | None = None,
         **options: Unpack[GenerateKeywords],
     ) -> Generation[Any]: ...
 
@@ -71,6 +78,7 @@ class Frontend(Handle):
         text_or_tokens: str | Iterable[int],
         *,
         parse_special: bool = False,
+        suffix: str | None = None,
         **options: Unpack[GenerateOptions],
     ) -> Generation:
         """Continue a text with no chat template. Returns a `Generation` that has already started.
@@ -78,8 +86,9 @@ class Frontend(Handle):
         Args:
             text_or_tokens: The prompt, as text or as token ids.
             parse_special: Whether the text of a control token becomes that token.
+            suffix: The text after the place to fill in, for a code model that fills in the middle.
         """
-        request = self._dispatcher.generate_request(text_or_tokens, options, parse_special)
+        request = self._dispatcher.generate_request(text_or_tokens, options, parse_special, suffix)
         return start(self, request).generation
 
     @overload
@@ -102,6 +111,87 @@ class Frontend(Handle):
                 assistant message is continued.
         """
         return start(self, self._dispatcher.chat_request(text_or_messages, options)).generation
+
+    @overload
+    def map(
+        self,
+        inputs: Iterable[Messages],
+        *,
+        schema: "TypeForm[T]",
+        return_errors: Literal[False] = False,
+        progress: bool | None = False,
+        **options: Unpack[ChatKeywords],
+    ) -> Results[Result[T]]: ...
+
+    @overload
+    def map(
+        self,
+        inputs: Iterable[Messages],
+        *,
+        schema: "TypeForm[T]",
+        return_errors: bool,
+        progress: bool | None = False,
+        **options: Unpack[ChatKeywords],
+    ) -> Results[Result[T] | Error]: ...
+
+    @overload
+    def map(
+        self,
+        inputs: Iterable[Messages],
+        *,
+        schema: Any = None,
+        return_errors: Literal[False] = False,
+        progress: bool | None = False,
+        **options: Unpack[ChatKeywords],
+    ) -> Results[Result[Any]]: ...
+
+    @overload
+    def map(
+        self,
+        inputs: Iterable[Messages],
+        *,
+        schema: Any = None,
+        return_errors: bool,
+        progress: bool | None = False,
+        **options: Unpack[ChatKeywords],
+    ) -> Results[Result[Any] | Error]: ...
+
+    @also_takes(ChatOptions)
+    @explained(ChatOptions)
+    def map(
+        self,
+        inputs: Iterable[Messages],
+        *,
+        return_errors: bool = False,
+        progress: bool | None = False,
+        **options: Unpack[ChatOptions],
+    ) -> Results[Any]:
+        """Chat on each input, many at a time. Iterate it, with `for` or `async for`, for the results in order.
+
+        An error, Ctrl-C or leaving the loop cancels the rest.
+
+        Args:
+            inputs: Any iterable of what `chat` takes. It is read only a little ahead, so it may be endless.
+            return_errors: Whether an input that fails gives its error, and the rest go on.
+            progress: Whether to show a bar. None shows one on a terminal.
+        """
+        is_table = hasattr(inputs, "columns")  # which would iterate over its columns' names
+        if (
+            is_table
+            or isinstance(inputs, str | bytes | Mapping)
+            or not isinstance(inputs, Iterable)
+        ):
+            raise checks.wrong_type(
+                "inputs", inputs, "an iterable of prompts, such as a list or one column"
+            )
+        self._dispatcher.chat_request(
+            "?", options
+        )  # a wrong option raises now, and not for each input
+        total = len(inputs) if isinstance(inputs, Sized) else None
+        bar = functools.partial(bar_class(check_progress(progress)), total=total, unit="input")
+        limit = max(1, self._dispatcher.facts.parallel - 1)  # one place is left for other callers
+        window = Window(inputs, lambda item: self.chat(item, **options), limit)
+        return Results(window, checks.flag("return_errors", return_errors), bar)
 
     @also_takes(ChatOptions)
     def chat_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
@@ -182,11 +272,13 @@ def dispatcher_of(engine: Frontend) -> Dispatcher:
     return engine._dispatcher  # noqa: SLF001
 
 
-def start(engine: Frontend, request: Request) -> Started:
+def start(engine: Frontend, request: Request, trace_parent: Any = None) -> Started:
     """Start a request that the engine's dispatcher has checked."""
     dispatcher = dispatcher_of(engine)
     reply = Reply(request.options.seed, request.options.timeout)
     last_check = functools.partial(checked_result, request.options, request.parse)
     generation = Generation(engine, dispatcher.life, reply, last_check)
+    if dispatcher.tracer:
+        tracing.follow(dispatcher.tracer, dispatcher.facts.name, request, reply, trace_parent)
     dispatcher.submit(request, reply)
     return Started(generation, reply)

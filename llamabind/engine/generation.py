@@ -13,6 +13,7 @@ from typing_extensions import Self
 
 from llamabind.engine.reply import Reply, Status
 from llamabind.engine.results import Chunk, Result, T
+from llamabind.engine.views import PartialJson, Stream
 from llamabind.errors import Error
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import refuse_deadlock, waits_for
@@ -60,6 +61,15 @@ class Generation(Generic[T]):
         """Wait for the end. Raises what stopped it, if anything did."""
         self._wait(None)
         return self._outcome()
+
+    @property
+    def text_stream(self) -> Stream[str]:
+        """The answer's text in pieces, for `for` or `async for`."""
+        return Stream(self, lambda text: [text] if text else [])
+
+    def partials(self) -> Stream[Any]:
+        """The answer's JSON so far, as plain values that grow, for `for` or `async for`."""
+        return Stream(self, PartialJson().feed)
 
     def __iter__(self) -> Self:
         return self
@@ -186,3 +196,8 @@ class Generation(Generic[T]):
         finally:
             if timer:
                 timer.cancel()
+
+
+def when_done(generation: Generation, wake: Callable[[], object]) -> None:
+    """Have any thread call `wake` once the generation's outcome is decided."""
+    generation._reply.watch(wake)  # noqa: SLF001

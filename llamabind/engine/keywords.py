@@ -13,7 +13,7 @@ from typing_extensions import Doc
 
 from llamabind import checks, samplers
 from llamabind.backend.adapters import AdapterChoice
-from llamabind.backend.chain import StepLike
+from llamabind.backend.chain import LogitsFunction, StepLike
 from llamabind.chat import tools as tool_specs
 from llamabind.errors import InvalidInputError
 from llamabind.schema import limits, python_types, traversal
@@ -107,6 +107,11 @@ class GenerateKeywords(TypedDict, total=False):
         Check(checks.integer),
         Doc("The most tokens to write. By default it runs to its end, or fills the context."),
     ]
+    min_tokens: Annotated[
+        int | None,
+        Check(checks.integer, 0),
+        Doc("The model may not end its answer before this many tokens. A stop string still can."),
+    ]
     temperature: Annotated[
         float | None,
         Sampling(_number(0, 1e6)),
@@ -157,6 +162,14 @@ class GenerateKeywords(TypedDict, total=False):
     sampler: Annotated[
         Sequence[StepLike] | None,
         Doc("A list of steps from `llamabind.samplers`, in place of the sampling keywords."),
+    ]
+    logits_processor: Annotated[
+        LogitsFunction | None,
+        Check(lambda name, value: samplers.Custom(value)),
+        Doc(
+            "A function of the tokens so far and the logits, as for `samplers.Custom`. "
+            "It runs before the usual sampling."
+        ),
     ]
     stop: Annotated[
         str | Sequence[str] | None,

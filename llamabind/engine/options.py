@@ -111,11 +111,15 @@ def _check_together(options: Options, given: dict[str, Any]) -> None:
         raise refuse(*binding[:2])
     if binding and options.ignore_eos:
         raise refuse(binding[0], "ignore_eos")
+    if binding and options.min_tokens:
+        raise refuse(binding[0], "min_tokens")
+    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+        raise InvalidInputError("min_tokens is above max_tokens. Lower it, or raise max_tokens.")
     if options.forced_tools:
         options.schema = None  # the answer is a call
     if options.choices:
         # A whole label is drawn at once, so there is no token for these to act on.
-        by_token = [name for name in given if name.endswith(("_penalty", "_bias"))]
+        by_token = [name for name in given if name.endswith(("_penalty", "_bias", "_processor"))]
         by_token += [str(s) for s in options.sampler or () if isinstance(s, _BY_TOKEN)]
         if by_token:
             raise refuse("choices", by_token[0])

@@ -18,6 +18,7 @@ class Request:
     parse_special: bool = False
     parse: Callable[[str], Any] | None = None  # makes `Result.parsed`, in the caller's process
     prefix: str | list[int] | None = None  # of a text to score: what comes before it
+    suffix: str | None = None  # of a text to generate: what comes after it
     # Copies of a request share this. They are prepared one at a time, so they hold up no other.
     origin: int = field(default_factory=lambda: secrets.randbits(62))
 

@@ -1,6 +1,7 @@
 """The frozen values that an engine returns."""
 
 import json
+import reprlib
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Generic, Literal
 
@@ -68,7 +69,7 @@ class Timings:
     tokens_per_second: float = 0.0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, repr=False)
 class Result(Generic[T]):
     """A whole generation. `finish_reason` is None only in an error's `partial`."""
 
@@ -84,6 +85,14 @@ class Result(Generic[T]):
     parsed: T = None  # type: ignore[assignment]  # None unless the answer followed a schema to its end
     choice_probs: dict[str, float] | None = None
     timings: Timings = field(default=Timings(), compare=False)
+
+    def __repr__(self) -> str:
+        brief = reprlib.Repr()
+        brief.maxstring = brief.maxother = 80
+        brief.maxlevel = 2
+        names = ("text", "reasoning", "tool_calls", "parsed", "finish_reason")
+        shown = [f"{name}={brief.repr(value)}" for name in names if (value := getattr(self, name))]
+        return f"Result({', '.join([*shown, f'{len(self.tokens)} tokens'])})"
 
     @property
     def message(self) -> dict[str, Any]:

@@ -16,11 +16,12 @@ def requests_for(
 ) -> list[Request]:
     """A request for each prompt. The options, which can be slow to check, are checked once."""
     parse_special, tuned = options.pop("parse_special", False), options.pop("tuning", {})
+    suffix = options.pop("suffix", None)
     sampling_fields.build(tuned, 1, 0)
     if method == "chat":
         first = dispatcher.chat_request(prompts[0], options)
     else:
-        first = dispatcher.generate_request(prompts[0], options, parse_special)
+        first = dispatcher.generate_request(prompts[0], options, parse_special, suffix)
     first.options.tuning, first.options.may_skip_thinking = tuned, True
     seeded = "seed" in options | dispatcher.defaults.keywords
     return [first] + [

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import llamabind as lb
+from llamabind.engine import tracing
 from llamabind.engine.dispatcher import Dispatcher
 from llamabind.engine.frontend import Started, dispatcher_of, start
 from llamabind.engine.request import Request
@@ -67,6 +68,7 @@ class Arrival(NamedTuple):
     size: int  # of the body, in bytes
     unapplied: Unapplied
     numbers: Iterator[int]  # for a stream's events, the last of which may be an error
+    headers: Mapping[str, str]
 
 
 class Call:
@@ -75,7 +77,7 @@ class Call:
     def __init__(
         self, service: Service, arrival: Arrival, fields: Fields, cleanup: ExitStack
     ) -> None:
-        self.id, self._scope, self._size, self.unapplied, self.numbers = arrival
+        self.id, self._scope, self._size, self.unapplied, self.numbers, self._headers = arrival
         self.fields, self.created = fields, int(time.time())
         self.name: str = self.fields.take("model", str, REQUIRED)
         self.parse_special = service.parse_special
@@ -173,11 +175,12 @@ class Call:
     async def start(self, requests: list[Request]) -> list[lb.Generation]:
         """The generations are cancelled, and counted, when the call ends."""
         engine, before = await self.model(*GENERATORS), len(self._started)
+        parent = tracing.incoming(self._headers) if dispatcher_of(engine).tracer else None
 
         def start_all() -> None:
             for request in requests:
                 if not self._ended:
-                    self._adopt(start(engine, request), request.kind != "score")
+                    self._adopt(start(engine, request, parent), request.kind != "score")
 
         await self._service.threads.run(self._kind, self._size, start_all)
         return [started.generation for started in self._started[before:]]

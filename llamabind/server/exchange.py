@@ -108,7 +108,7 @@ class Exchange:
         self._wrote_at = time.monotonic()
         if body.get("stream") is True and self._endpoint.route in _STREAMING:
             self._beats = asyncio.ensure_future(self._keep_alive())
-        arrival = Arrival(self._id, scope, len(data), self._unapplied, self._numbers)
+        arrival = Arrival(self._id, scope, len(data), self._unapplied, self._numbers, self._headers)
         return Call(self._service, arrival, Fields(body), cleanup)
 
     def _read(self, data: bytearray) -> tuple[dict[str, Any], list[str]]:

@@ -27,21 +27,14 @@ async def completions(call: Call) -> Answer:
     if suffix:
         if echoes or len(prompts) > 1 or not isinstance(prompts[0], str):
             raise fields.refuse("suffix", "needs one prompt of text, and no echo")
-        prompts = [await _around_the_middle(call, prompts[0], suffix, options["parse_special"])]
+        if not (await call.dispatcher()).facts.infill:
+            raise fields.refuse("suffix", "needs a model with tokens for filling in the middle")
+        options["suffix"] = suffix
     requests = await call.check("generate", prompts, options, n)
     echoed = await _echoes(call, requests[::n]) if echoes else []
     render = choices_output.for_completions(n, requests[0].options.logprobs is not None, echoed)
     size = sum(len(echo.text) + 128 * len(echo.logprobs) for echo in echoed)
     return await openai_choices.answer(call, requests, n, render, n * size)
-
-
-async def _around_the_middle(call: Call, prefix: str, suffix: str, special: bool) -> list[int]:
-    marks = (await call.dispatcher()).facts.infill
-    if not marks:
-        raise call.fields.refuse("suffix", "needs a model with tokens for filling in the middle")
-    start = await call.tokenize("", True, False)
-    before, after = [await call.tokenize(text, False, special) for text in (prefix, suffix)]
-    return [*start[:1], marks[0], *before, marks[1], *after, marks[2]]
 
 
 async def _echoes(call: Call, requests: list[Request]) -> list[choices_output.Echo]:

@@ -7,7 +7,6 @@ import json
 import shutil
 import sys
 import tempfile
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,7 +20,6 @@ from llamabind.cli.batch.writer import Output, Record
 from llamabind.cli.shared import engine_options, given, projector_option, sampling_options
 from llamabind.files.progress import bar_class
 
-_AHEAD = 256  # lines in the engine, or waiting for an earlier one, at a time
 _SHAPING = (
     "chat_template",
     "kv_type",
@@ -199,13 +197,20 @@ def _check_resumed(out: Output, keep: bool) -> None:
 
 def _answers(llm: "lb.Engine", lines: Iterable[Line], job: _Job) -> Iterator[tuple[Line, Record]]:
     """In the order of the input."""
-    started: deque[tuple[Line, Record, lb.Generation | None]] = deque()
-    for line in lines:
-        started.append((line, *_start(llm, line, job)))
-        while started and (len(started) >= _AHEAD or not started[0][2] or started[0][2].done):
-            yield _finish(*started.popleft())
-    while started:
-        yield _finish(*started.popleft())
+    from llamabind.engine.frontend import dispatcher_of
+    from llamabind.engine.mapping import Window
+
+    def start(item: tuple[Line, Record]) -> "lb.Generation | None":
+        record, generation = _start(llm, item[0], job)
+        item[1].update(record)
+        return generation
+
+    # Twice as many as can run, so that the next are already prepared.
+    window: Window[tuple[Line, Record]] = Window(
+        ((line, {}) for line in lines), start, 2 * dispatcher_of(llm).facts.parallel
+    )
+    for (line, record), outcome in window:
+        yield line, record | _fields_of(outcome)
 
 
 def _start(llm: "lb.Engine", line: Line, job: _Job) -> tuple[Record, "lb.Generation | None"]:
@@ -224,18 +229,11 @@ def _start(llm: "lb.Engine", line: Line, job: _Job) -> tuple[Record, "lb.Generat
     return record | remarks, generation
 
 
-def _finish(line: Line, record: Record, generation: "lb.Generation | None") -> tuple[Line, Record]:
-    try:
-        if generation:
-            fields = dataclasses.asdict(generation.result())
-            del fields["tokens"]
-            record |= {
-                key: value
-                for key, value in fields.items()
-                if key == "text" or value not in (None, "", ())
-            }
-    except lb.ClosedError:
-        raise  # no fault of this line
-    except lb.Error as error:
-        record["error"] = str(error)
-    return line, record
+def _fields_of(outcome: "lb.Result | lb.Error | None") -> Record:
+    if not isinstance(outcome, lb.Result):
+        return {"error": str(outcome)} if outcome else {}
+    fields = dataclasses.asdict(outcome)
+    del fields["tokens"]
+    return {
+        key: value for key, value in fields.items() if key == "text" or value not in (None, "", ())
+    }

@@ -22,7 +22,7 @@ from llamabind.protocols.rules import sift
 
 Json = dict[str, Any]
 _OPTIONS = (*ChatOptions.__annotations__, "parse_special")
-_INTEGERS = ("max_tokens", "top_k", "seed", "logprobs", "thinking")
+_INTEGERS = ("max_tokens", "min_tokens", "top_k", "seed", "logprobs", "thinking")
 _TEXTS = ("prompt", "text", "regex", "grammar", "id")  # cells that are never JSON
 _PLACE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _PLAIN_NAME = re.compile(r"\w[\w -]*")

@@ -15,6 +15,7 @@ from llamabind import checks
 from llamabind.backend.settings import KVType, RopeScaling
 from llamabind.core.loading import LoadOptions
 from llamabind.docstrings import also_takes
+from llamabind.engine import tracing
 from llamabind.engine.defaults import Defaults
 from llamabind.engine.dispatcher import Dispatcher, Facts
 from llamabind.engine.engine import Engine
@@ -52,6 +53,7 @@ class EngineOptions(LoadOptions, total=False):
     cache_disk: int | None
     defaults: ChatOptions | Mapping[str, Any] | None
     max_image_tokens: int | None
+    tracer: Any
 
 
 @also_takes(Engine)
@@ -74,6 +76,7 @@ class IsolatedEngine(Frontend):
         max_queue = options.pop("max_queue", None)
         max_queue = None if max_queue is None else checks.integer("max_queue", max_queue)
         defaults = Defaults(options.pop("defaults", None))  # they stay here, with their types
+        tracer = tracing.check(options.pop("tracer", None))
         if options.get("progress") is None:
             options["progress"] = bool(sys.stderr and sys.stderr.isatty())
         level = logging.getLogger("llamabind.native").getEffectiveLevel()
@@ -89,6 +92,7 @@ class IsolatedEngine(Frontend):
                 life, Supervisor(life, setup, progress, patience), max_queue, defaults
             )
         )
+        self._dispatcher.tracer = tracer
 
     @property
     def pid(self) -> int:

@@ -63,6 +63,8 @@ class Preparer:
             tokens, first = prompt.tokens, 1
             if request.prefix is not None:
                 tokens, first = self._behind_prefix(request, tokens, stop)
+            elif request.suffix is not None:
+                tokens = self._around_the_middle(request, tokens, stop)
         except PromptOverLimitError:
             raise self._overflow(f"over {self._max_length} tokens", request) from None
         reply.usage = Usage(len(tokens), dropped_messages=prompt.dropped_messages)
@@ -79,7 +81,7 @@ class Preparer:
         if request.kind == "score":
             scope, n_top = self._scope(options), options.logprobs or 0
             return ScoreTask(tokens, first, scope, reply, self._vocab, n_top, self._known)
-        return self._generate_task(request, prompt, reply, stop)
+        return self._generate_task(request, prompt._replace(tokens=tokens), reply, stop)
 
     def _behind_prefix(
         self, request: Request, own: list[int], stop: StopFlag
@@ -95,6 +97,11 @@ class Preparer:
             if whole[: len(before)] == before and len(whole) > len(before):
                 return whole, len(before)
         return before + own, len(before)
+
+    def _around_the_middle(self, request: Request, before: list[int], stop: StopFlag) -> list[int]:
+        after = self._prompt(dataclasses.replace(request, prompt=request.suffix or ""), stop).tokens
+        start, (prefix, suffix, middle) = self._vocab.start, self._vocab.infill
+        return [*start, prefix, *before[len(start) :], suffix, *after[len(start) :], middle]
 
     def _overflow(self, size: str, request: Request, tokens: int = 0) -> PromptTooLongError:
         fix = ""

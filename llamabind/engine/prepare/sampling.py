@@ -33,6 +33,8 @@ def adjusting(options: Options, vocab: Vocab, model_defaults: dict[str, float]) 
         chain.append(s.LogitBias(dict.fromkeys(banned, -math.inf)))
     if options.logit_bias:
         chain.append(options.logit_bias)
+    if options.logits_processor:
+        chain.append(options.logits_processor)
     if options.sampler is not None:
         return chain
     tuned = sampling_fields.build(options.tuning, values["temperature"], options.seed)

@@ -85,7 +85,17 @@ class GenerateTask(Task):
             return Draw.given(phases.forced[0], n_top)
         if phases.undecided or self._choosing or not self._limit:
             return Draw.likeliest()
-        return Draw.sampled(self._chain, phases.mask(), phases.grammar_applies, n_top)
+        mask = phases.mask()
+        if self._limit - self.room < self._options.min_tokens:  # no constraint goes with it
+            mask = self._without_endings
+        return Draw.sampled(self._chain, mask, phases.grammar_applies, n_top)
+
+    @functools.cached_property
+    def _without_endings(self) -> bytes:
+        mask = bytearray(b"\xff" * (self._vocab.size // 8 + 4))
+        for token in self._vocab.endings:
+            mask[token // 8] &= ~(1 << token % 8)
+        return bytes(mask)
 
     def record(self, drawn: list[Drawn], redraw: Redraw) -> None:
         [latest] = drawn

@@ -72,7 +72,9 @@ def of_completion(fields: Fields) -> Json:
 
 def sampling(fields: Fields) -> Json:
     options = fields.same("temperature", "top_p", "frequency_penalty", "presence_penalty", "min_p")
-    options |= fields.same("repeat_penalty", "ignore_eos", "grammar", "regex", "adapter", "top_k")
+    options |= fields.same(
+        "repeat_penalty", "ignore_eos", "grammar", "regex", "adapter", "top_k", "min_tokens"
+    )
     options["tuning"] = fields.same(*sampling_fields.FIELDS)
     if options.get("top_k") == -1:
         options["top_k"] = 0

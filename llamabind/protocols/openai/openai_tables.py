@@ -24,6 +24,7 @@ _TEXT: Table = {"text": HONOURED, **_BREAKPOINT}
 
 _COMMON: Table = {
     **each(HONOURED, "model stream temperature top_p frequency_penalty presence_penalty stop"),
+    "min_tokens": HONOURED,
     **each(HONOURED, "seed logit_bias top_k min_p repeat_penalty repetition_penalty ignore_eos"),
     **each(
         HONOURED,
@@ -41,7 +42,7 @@ _COMMON: Table = {
     "service_tier": _AUTO,
     "length_penalty": NotApplied((1,)),
     "skip_special_tokens": HONOURED,
-    **each(Refused("this server has no such sampler"), "min_tokens use_beam_search bad_words"),
+    **each(Refused("this server has no such sampler"), "use_beam_search bad_words"),
     **each(Refused("use stop or logit_bias"), "stop_token_ids allowed_token_ids"),
     "include_stop_str_in_output": Refused("a stop string is always left out"),
 }

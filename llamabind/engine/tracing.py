@@ -1,0 +1,63 @@
+"""A span for each request, by OpenTelemetry's conventions for GenAI. No text of a prompt or an answer goes into it."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from llamabind import checks
+from llamabind.engine.reply import Reply
+from llamabind.engine.request import Request
+
+_OPERATIONS = {"chat": "chat", "generate": "text_completion", "score": "score"}
+
+
+def check(tracer: object) -> Any:
+    if tracer is not None and not hasattr(tracer, "start_span"):
+        raise checks.wrong_type("tracer", tracer, "an OpenTelemetry Tracer")
+    return tracer
+
+
+def incoming(headers: Mapping[str, str]) -> Any:
+    """The context of an HTTP request: that of the server's own span if it has one, or else the client's."""
+    from opentelemetry import context, propagate, trace
+
+    has_span = trace.get_current_span().get_span_context().is_valid
+    return context.get_current() if has_span else propagate.extract(headers)
+
+
+def follow(tracer: Any, model: str, request: Request, reply: Reply, parent: Any) -> None:
+    """With no `parent`, the span is a child of the calling thread's."""
+    if request.kind not in _OPERATIONS:
+        return
+    operation, options = _OPERATIONS[request.kind], request.options
+    asked = {
+        "model": model,
+        "max_tokens": options.max_tokens,
+        "seed": options.seed % 2**63,
+        **options.sampling,
+    }
+    attributes = {
+        f"gen_ai.request.{name}": value for name, value in asked.items() if value is not None
+    }
+    attributes |= {"gen_ai.operation.name": operation, "gen_ai.provider.name": "llamabind"}
+    span = tracer.start_span(f"{operation} {model}", context=parent, attributes=attributes)
+
+    def end() -> None:
+        from opentelemetry.trace import StatusCode
+
+        span.set_attribute("gen_ai.usage.input_tokens", reply.usage.prompt_tokens)
+        span.set_attribute("gen_ai.usage.cache_read.input_tokens", reply.usage.cached_tokens)
+        span.set_attribute(
+            "gen_ai.usage.output_tokens", sum(len(chunk.tokens) for chunk in reply.chunks)
+        )
+        if reply.error:  # its message may quote the prompt
+            span.set_attribute("error.type", type(reply.error).__name__)
+            span.set_status(StatusCode.ERROR)
+        else:
+            span.set_attribute("gen_ai.response.finish_reasons", [reply.ending["finish_reason"]])
+        try:
+            span.end()
+        except Exception:  # this may be the engine's own thread
+            logging.getLogger("llamabind").exception("A span could not be ended")
+
+    reply.watch(end)
