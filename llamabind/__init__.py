@@ -1,6 +1,6 @@
 """Run GGUF language models inside a Python process through llama.cpp.
 
-Public are the names in `__all__`, and the modules `capi` and `samplers`. The rest is private.
+Public are the names in `__all__`, and the modules `capi`, `samplers` and `testing`. The rest is private.
 """
 
 import importlib as _importlib
@@ -48,16 +48,19 @@ _HOMES = {
     "ToolCall": "engine.results",
     "ToolCallDelta": "engine.results",
     "Usage": "engine.results",
+    "arun_tools": "chat.run_tools",
     "convert": "files.export",
     "devices": "runtime.devices",
     "estimate": "core.estimates",
     "inspect": "files.inspection",
+    "mcp_tools": "chat.mcp",
     "run_tools": "chat.run_tools",
 }
 
 if _typing.TYPE_CHECKING:
     from llamabind.backend.settings import RopeScaling
-    from llamabind.chat.run_tools import run_tools
+    from llamabind.chat.mcp import mcp_tools
+    from llamabind.chat.run_tools import arun_tools, run_tools
     from llamabind.core.batch import Batch
     from llamabind.core.context import Context
     from llamabind.core.estimates import Estimate, estimate
@@ -84,7 +87,7 @@ if _typing.TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("capi", "samplers"):
+        if name in ("capi", "samplers", "testing"):
             return _importlib.import_module(f"llamabind.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'llamabind' has no attribute {name!r}")
@@ -92,7 +95,7 @@ else:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return [*__all__, "capi", "samplers"]
+        return [*__all__, "capi", "samplers", "testing"]
 
 
 __all__ = [
@@ -131,9 +134,11 @@ __all__ = [
     "ToolCallDelta",
     "Usage",
     "WorkerCrashedError",
+    "arun_tools",
     "convert",
     "devices",
     "estimate",
     "inspect",
+    "mcp_tools",
     "run_tools",
 ]

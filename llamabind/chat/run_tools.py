@@ -1,4 +1,4 @@
-"""`run_tools`."""
+"""`run_tools` and `arun_tools`."""
 
 import asyncio
 import inspect
@@ -11,14 +11,18 @@ import pydantic
 import pydantic_core
 
 from llamabind import checks
+from llamabind.chat.callables import Tool, resolve
 from llamabind.chat.calls import ToolCall
 from llamabind.errors import InvalidInputError
-from llamabind.schema import from_pydantic
+
+
+class Parts(list[dict[str, Any]]):
+    """A result that is already a message's content."""
 
 
 def run_tools(
     calls: Iterable[ToolCall], functions: Iterable[Callable[..., Any]]
-) -> list[dict[str, str]]:
+) -> list[dict[str, Any]]:
     """Make a model's calls, in order. Returns a "tool" message for each, to append to the history.
 
     Arguments are converted to their annotated types. A result that is no string becomes JSON. An unknown
@@ -26,27 +30,62 @@ def run_tools(
 
     Args:
         calls: A result's `tool_calls`.
-        functions: Those that may be called. With an `async` one, run this on a thread that has no
-            event loop, as `asyncio.to_thread` does.
+        functions: Those that may be called. Within an event loop, `async` ones need `arun_tools`.
     """
+    wanted, tools = _checked(calls, functions)
+    if any(tool.is_async for tool in tools.values()) and _has_a_loop():
+        raise InvalidInputError(
+            "run_tools cannot wait for an async tool within an event loop. "
+            "Use `await lb.arun_tools(calls, functions)`."
+        )
+    messages = []
+    for call in wanted:
+        try:
+            result = _begin(call, tools)
+            content = _content(
+                asyncio.run(_wait(result)) if inspect.isawaitable(result) else result
+            )
+        except Exception as error:
+            content = _failure(call, error)
+        messages.append(_message(call, content))
+    return messages
+
+
+async def arun_tools(
+    calls: Iterable[ToolCall], functions: Iterable[Callable[..., Any]]
+) -> list[dict[str, Any]]:
+    """As `run_tools`, but side by side: `async` tools on this event loop, and the others on threads.
+
+    Args:
+        calls: A result's `tool_calls`. The messages come in their order.
+        functions: Those that may be called.
+    """
+    wanted, tools = _checked(calls, functions)
+
+    async def run(call: ToolCall) -> dict[str, Any]:
+        try:
+            is_async = call.name in tools and tools[call.name].is_async
+            result = (
+                _begin(call, tools) if is_async else await asyncio.to_thread(_begin, call, tools)
+            )
+            content = _content(await result if inspect.isawaitable(result) else result)
+        except Exception as error:
+            content = _failure(call, error)
+        return _message(call, content)
+
+    return list(await asyncio.gather(*map(run, wanted)))
+
+
+def _checked(calls: object, functions: object) -> tuple[list[ToolCall], dict[str, Tool]]:
     wanted = checks.items("calls", calls, "ToolCall")
     for call in wanted:
         if not isinstance(call, ToolCall):
             raise checks.wrong_type("Each of calls", call, "a ToolCall")
-    given = checks.items("functions", functions, "functions")
-    parsers = [from_pydantic.of_function(function).parse for function in given]
-    tools = {f.__name__: (f, parse) for f, parse in zip(given, parsers, strict=True)}
+    given = list(map(resolve, checks.items("functions", functions, "functions")))
+    tools = {tool.name: tool for tool in given}
     if len(tools) < len(given):
         raise InvalidInputError("Two tools have the same name. Rename one.")
-    if any(map(inspect.iscoroutinefunction, given)) and _has_a_loop():
-        raise InvalidInputError(
-            "run_tools cannot wait for an async tool within an event loop. "
-            "Use `await asyncio.to_thread(lb.run_tools, calls, functions)`."
-        )
-    return [
-        {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": _run(call, tools)}
-        for call in wanted
-    ]
+    return wanted, tools
 
 
 def _has_a_loop() -> bool:
@@ -57,26 +96,34 @@ def _has_a_loop() -> bool:
     return True
 
 
-def _run(call: ToolCall, tools: dict[str, tuple[Callable[..., Any], Callable[[str], Any]]]) -> str:
+def _begin(call: ToolCall, tools: dict[str, Tool]) -> Any:
+    """The tool's result, or what to await for it."""
     if call.name not in tools:
         return f"Error: there is no tool {call.name!r}. The tools are: {', '.join(tools)}."
-    function, parse = tools[call.name]
     try:
-        try:
-            arguments = parse(json.dumps(call.arguments))
-        except pydantic.ValidationError as error:
-            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-            return f"Error: wrong arguments. {'; '.join(faults)}."
-        result = function(**arguments)
-        if inspect.isawaitable(result):
-            result = asyncio.run(_wait(result))
-        if not isinstance(result, str):
-            plain = pydantic_core.to_jsonable_python(result, fallback=_fallback)
-            result = plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
-    except Exception as error:
-        logging.getLogger("llamabind").info("The tool %s failed", call.name, exc_info=True)
-        result = f"Error: {type(error).__name__}: {error}"
-    return str(result.encode(errors="replace").decode())  # a lone surrogate could not be sent back
+        arguments = tools[call.name].parse(json.dumps(call.arguments))
+    except pydantic.ValidationError as error:
+        faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        return f"Error: wrong arguments. {'; '.join(faults)}."
+    return tools[call.name].run(arguments)
+
+
+def _content(result: Any) -> str | Parts:
+    if isinstance(result, str | Parts):
+        return result
+    plain = pydantic_core.to_jsonable_python(result, fallback=_fallback)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def _failure(call: ToolCall, error: Exception) -> str:
+    logging.getLogger("llamabind").info("The tool %s failed", call.name, exc_info=error)
+    return f"Error: {type(error).__name__}: {error}"
+
+
+def _message(call: ToolCall, content: str | Parts) -> dict[str, Any]:
+    # A lone surrogate could not be sent back.
+    sent = content.encode(errors="replace").decode() if isinstance(content, str) else list(content)
+    return {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": sent}
 
 
 async def _wait(result: Awaitable[Any]) -> Any:

@@ -53,9 +53,9 @@ def _check(index: int, tool: Any, copier: checks.Copier) -> dict[str, Any]:
 
 
 def _describe(function: Callable[..., Any]) -> dict[str, Any]:
-    from llamabind.schema import from_pydantic  # slow to import
+    from llamabind.chat import callables  # slow to import
 
-    parameters = from_pydantic.of_function(function).schema
+    tool = callables.resolve(function)
+    parameters = dict(tool.schema)
     description = parameters.pop("description", None)
-    described = {"name": function.__name__, "description": description, "parameters": parameters}
-    return {"function": described}
+    return {"function": {"name": tool.name, "description": description, "parameters": parameters}}

@@ -4,16 +4,16 @@ import contextlib
 import functools
 import inspect
 import json
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 import docstring_parser
 import pydantic
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
-from typing_extensions import NotRequired, TypedDict
+from typing_extensions import NotRequired, TypedDict, get_type_hints
 
-from llamabind import checks
 from llamabind.errors import InvalidInputError
 from llamabind.schema import typed_dicts
 from llamabind.schema.traversal import Schema, walk
@@ -120,25 +120,40 @@ def _of_hashable(kind: Any) -> Described:
     return _describe(kind, getattr(kind, "__name__", None) or repr(kind))
 
 
-def of_function(function: Callable[..., Any]) -> Described:
-    """Its parameters as an object, whose "description" is the function's."""
-    if not (inspect.isfunction(function) or inspect.ismethod(function)):
-        raise checks.wrong_type("A tool", function, "a dict, a function or a method")
-    name = function.__name__
+def of_function(
+    function: Callable[..., Any], name: str, doc: str, shown: Collection[str]
+) -> Described:
+    """The parameters that are `shown` as an object, whose "description" is the rest of `doc`."""
     try:
-        hints = typed_dicts.hints(function)
+        hints = _hints_of(function, shown)
     except (NameError, TypeError, AttributeError) as error:
         raise InvalidInputError(
             f"The annotations of {name} cannot be read: {error}. Define their types at module level."
         ) from None
-    parameters = inspect.signature(function).parameters.values()
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name in shown]
     fields = {parameter.name: _field(name, parameter, hints) for parameter in parameters}
     define: Any = TypedDict  # a type checker wants the fields written out
     arguments = define(name, fields)
     arguments.__pydantic_config__ = pydantic.ConfigDict(extra="forbid")
     schema, parse = _describe(arguments, f"A parameter of the tool {name}")
     schema = _inlined(_without(_without(schema, "title"), "additionalProperties"))
-    return Described(_documented(schema, inspect.getdoc(function) or ""), parse)
+    return Described(_documented(schema, doc, inspect.signature(function).parameters), parse)
+
+
+def _hints_of(function: Any, names: Collection[str]) -> dict[str, Any]:
+    """A hidden parameter's type, such as a connection's, may be imported only for type checkers."""
+    annotations = {name: hint for name, hint in function.__annotations__.items() if name in names}
+    holder = types.SimpleNamespace(__annotations__=annotations)
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    return get_type_hints(holder, scope, include_extras=True)
+
+
+def of_model(model: type[pydantic.BaseModel]) -> Described:
+    """A pydantic class as a tool's parameters."""
+    schema, parse = _describe(model, model.__name__)
+    if "$ref" in schema:  # it refers to itself
+        schema = schema["$defs"][schema["$ref"].rpartition("/")[2]] | {"$defs": schema["$defs"]}
+    return Described(_inlined(_without(schema, "title")), parse)
 
 
 def _field(tool: str, parameter: inspect.Parameter, hints: dict[str, Any]) -> Any:
@@ -154,13 +169,13 @@ def _field(tool: str, parameter: inspect.Parameter, hints: dict[str, Any]) -> An
     return hint if default is parameter.empty else NotRequired[hint]
 
 
-def _documented(schema: Schema, docstring: str) -> Schema:
+def _documented(schema: Schema, docstring: str, parameters: Collection[str]) -> Schema:
     """Move what a docstring says of each parameter to that parameter."""
     with contextlib.suppress(Exception):  # then the model gets the docstring as it is
         parsed = docstring_parser.parse(docstring)
-        known = [entry for entry in parsed.params if entry.arg_name in schema["properties"]]
+        known = [entry for entry in parsed.params if entry.arg_name in parameters]
         for entry in known:
-            if entry.description:
+            if entry.description and entry.arg_name in schema["properties"]:
                 schema["properties"][entry.arg_name].setdefault("description", entry.description)
         if known:
             parsed.meta = [entry for entry in parsed.meta if entry not in known]
