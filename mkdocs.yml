@@ -44,6 +44,7 @@ nav:
       - docs/server.md
       - docs/frameworks.md
       - docs/recipes.md
+      - docs/testing.md
       - docs/deployment.md
       - docs/migrating.md
       - docs/troubleshooting.md

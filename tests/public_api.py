@@ -4,7 +4,7 @@ import inspect
 import re
 
 import llamabind as lb
-from llamabind import samplers, server
+from llamabind import samplers, server, testing
 from llamabind.backend.detokenizer import Detokenizer
 from llamabind.capi import ffi, lib
 from llamabind.cli import main
@@ -20,7 +20,15 @@ C_SNAPSHOT = SNAPSHOT.with_name("capi.txt")
 KEYWORDS = {
     kind.__name__: kind for kind in (EngineOptions, ChatOptions, GenerateOptions, LoadOptions)
 }
-MADE_FOR_YOU = (lb.Context, lb.Sampler, lb.Generation, Memory, Detokenizer)
+MADE_FOR_YOU = (
+    lb.Context,
+    lb.Sampler,
+    lb.Generation,
+    Memory,
+    Detokenizer,
+    testing.ScriptedEngine,
+    testing.ScriptedRequest,
+)
 
 
 def things():
@@ -31,9 +39,12 @@ def things():
     ]
     named += [(f"samplers.{name}", getattr(samplers, name)) for name in samplers.__all__]
     named += [(f"server.{name}", getattr(server, name)) for name in server.__all__]
+    named += [(f"testing.{name}", getattr(testing, name)) for name in testing.__all__]
     for name, thing in named:
         yield name, thing, False
-        if isinstance(thing, type) and not issubclass(thing, BaseException):
+        if isinstance(thing, type) and not issubclass(
+            thing, BaseException | tuple | testing.ScriptedEngine
+        ):
             for member in dir(thing):
                 value = inspect.getattr_static(thing, member)
                 if member[0] != "_" and (inspect.isfunction(value) or isinstance(value, property)):
@@ -50,7 +61,7 @@ def parameters(thing):
         return None
     found = []
     for p in inspect.signature(thing).parameters.values():
-        if p.kind == p.VAR_KEYWORD:
+        if p.kind == p.VAR_KEYWORD and "Unpack" in str(p.annotation):
             keys = KEYWORDS[re.search(r"(\w+Options)", str(p.annotation))[1]].__annotations__
             found += [inspect.Parameter(key, p.KEYWORD_ONLY, default=...) for key in keys]
         elif p.name != "self":

@@ -24,6 +24,7 @@ import llamabind as lb
 from llamabind.engine.frontend import dispatcher_of
 from llamabind.engine.reply import Status
 from llamabind.samplers import Greedy
+from llamabind.testing import force
 
 ROOT = Path(__file__).parents[1]
 UPSTREAM = ROOT / "vendor" / "llama.cpp"
@@ -58,8 +59,7 @@ def script(model, text):
 
     def step(tokens, logits):
         token = planned[min(next(position), len(planned) - 1)]
-        keep, logits[:] = logits[token], -np.inf
-        logits[token] = keep
+        force(logits, [token])
 
     return [step, Greedy()]
 
@@ -72,8 +72,7 @@ def spell(model, text):
         rest = text[max(n for n in range(len(text) + 1) if so_far.endswith(text[:n])) :]
         starts = (model.tokenize(rest[: n + 1], add_special=False) for n in range(len(rest)))
         wanted = [start[0] for start in starts] or [2]
-        keep, logits[:] = logits[wanted], -np.inf
-        logits[wanted] = keep
+        force(logits, wanted)
 
     return [step, Greedy()]
 
