@@ -16,7 +16,7 @@ from llamabind.files.storage import cache_path, remove, replacing, scratch_besid
 from llamabind.runtime import host, native
 
 ADAPTER = "adapter_model.safetensors"  # as PEFT saves one
-CONVERTER_VERSION = 2  # raise it when the converter's output changes, to convert again
+CONVERTER_VERSION = 3  # raise it when the converter's output changes, to convert again
 # Beside a conversion that goes with a Q8_0 projector. Earlier ones keep F16, which their saved images name.
 _QUANTIZED_PROJECTOR = "projector-Q8_0"
 FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -66,11 +66,13 @@ def cached(repository: Folder, kind: str, progress: bool | None, projector: bool
     """The converted file, made by whichever process asks first."""
     inputs = [f for f in repository.files if f.endswith((".json", ".jinja", ".safetensors"))]
     where = functools.partial(place, repository.name, repository.version(inputs), kind, projector)
-    path, earlier = where(CONVERTER_VERSION), where(1)
+    path = where(CONVERTER_VERSION)
     if path.exists():
         return path
+    version = next((v for v in range(CONVERTER_VERSION - 1, 1, -1) if where(v).exists()), 1)
+    earlier = where(version)
     try:
-        if earlier.exists() and (projector or not _tokenizer_has_changed(repository)):
+        if earlier.exists() and (projector or not _lacks_something(repository, version)):
             with suppress(OSError):  # it spares the next start this check
                 path.parent.mkdir(parents=True, exist_ok=True)
                 os.link(earlier, path)
@@ -95,12 +97,16 @@ def cached_projector(repository: Folder, kind: str, progress: bool | None) -> Pa
     return cached(repository, "Q8_0" if is_quantized else "F16", progress, True)
 
 
-def _tokenizer_has_changed(repository: Folder) -> bool:
-    """Whether version 1 of the converter left something out of this model."""
-    from llamabind.files.converter import tokenizer
+def _lacks_something(repository: Folder, version: int) -> bool:
+    """Whether an earlier version of the converter left something out of this model."""
+    from llamabind.files.converter import sentence_config, tokenizer
     from llamabind.files.converter.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(repository, [])
+    if sentence_config.settings(checkpoint):
+        return True
+    if version > 1:
+        return False
     has_more_endings = len(tokenizer.endings(checkpoint)) > 1
     return has_more_endings or tokenizer.composes(checkpoint.json("tokenizer.json"))
 

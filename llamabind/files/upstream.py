@@ -3,6 +3,7 @@
 They run in a subprocess, on a folder that holds only a repository's data: no Python and no pickles.
 """
 
+import contextlib
 import importlib.util
 import json
 import logging
@@ -14,8 +15,11 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+import gguf
+
 from llamabind.capi import _loader
 from llamabind.errors import ModelLoadError
+from llamabind.files.converter import sentence_config
 from llamabind.files.converter.checkpoint import Checkpoint
 from llamabind.files.names import parse
 from llamabind.files.repository import Folder, HubRepository
@@ -61,7 +65,27 @@ def convert_model(
         ]
         _stage(repository, [*data, *weights], staged)
         options += ["--model-name", Path(repository.name).name]
-        _run("convert_hf_to_gguf.py", repository.name, staged, path, kind, options)
+        settings = sentence_config.settings(checkpoint)
+        theirs = staged / "converted.gguf" if settings else path
+        _run("convert_hf_to_gguf.py", repository.name, staged, theirs, kind, options)
+        if settings:
+            _copy_with(settings, theirs, path)
+
+
+def _copy_with(settings: dict[str, object], source: Path, path: Path) -> None:
+    """The scripts take no keys of ours, so they go into a copy."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+    sentence_config.add_settings(writer, settings)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    with contextlib.closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
 
 
 def convert_adapter(repository: Folder, path: Path, kind: str | None) -> None:

@@ -13,7 +13,12 @@ import torch
 from huggingface_hub import snapshot_download
 from sentence_transformers import SentenceTransformer
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 HERE = Path(__file__).parent
 UPSTREAM = HERE.parents[1] / "vendor" / "llama.cpp"
@@ -22,6 +27,7 @@ sys.path[:0] = [str(HERE.parents[1]), str(UPSTREAM / "gguf-py")]
 import gguf  # noqa: E402
 
 from tests import checkpoints  # noqa: E402
+from tests.embed import texts  # noqa: E402
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["The capital of France is", "def fibonacci(n):", "Zoë's café serves 3 kinds of"]
@@ -94,6 +100,31 @@ def rankings():
         yield {"query": query, "text": text, "logit": round(logit, 4)}
 
 
+def encoders():
+    """The mean state of the texts of tests/embed/texts.py, in 48 random directions to stay small."""
+    for name in texts.ENCODERS:
+        tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
+        for text in texts.SCRIPTS:
+            inputs = tokenizer(text, return_tensors="pt")
+            vector = texts.projected(model(**inputs)[0][0].mean(0).numpy())
+            tokens = inputs.input_ids[0].tolist()
+            yield {
+                "model": name,
+                "tokens": tokens,
+                "vector": [round(v, 4) for v in vector.tolist()],
+            }
+
+
+def classes():
+    for name in texts.CLASSIFIERS:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        model = AutoModelForSequenceClassification.from_pretrained(name)
+        for item in texts.TO_CLASSIFY:
+            columns = [[item]] if isinstance(item, str) else [[text] for text in item]
+            logits = model(**tokenizer(*columns, truncation=True, return_tensors="pt")).logits[0]
+            yield {"model": name, "logits": [round(value, 4) for value in logits.tolist()]}
+
+
 def families():
     for family in checkpoints.FAMILIES:
         with tempfile.TemporaryDirectory() as folder:
@@ -135,7 +166,7 @@ def converted():
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for make in (generation, chats, embeddings, rankings, families, converted):
+    for make in (generation, chats, embeddings, rankings, encoders, classes, families, converted):
         if make.__name__ in sys.argv[1:] or not sys.argv[1:]:
             rows = ",\n".join(json.dumps(row) for row in make())
             (HERE / f"{make.__name__}.json").write_text(f"[\n{rows}\n]\n")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from llamabind.errors import Error, ModelLoadError
-from llamabind.files.converter import bert, llama, smolvlm
+from llamabind.files.converter import bert, llama, sentence_config, smolvlm
 from llamabind.files.converter.checkpoint import Checkpoint
 from llamabind.files.converter.output import Output
 from llamabind.files.repository import Folder
@@ -24,6 +24,7 @@ def write_gguf(
     """Write matrices as `kind`, or with None in the type they already have."""
     try:
         checkpoint = Checkpoint(repository, weights)
+        settings = sentence_config.settings(checkpoint)
         if checkpoint.architecture not in ARCHITECTURES:
             raise checkpoint.foreign(
                 f"its architecture is {checkpoint.architecture}, and llamabind itself converts only "
@@ -33,6 +34,7 @@ def write_gguf(
             smolvlm.describe_projector if projector else ARCHITECTURES[checkpoint.architecture]
         )
         output: Output = describe(checkpoint)
+        sentence_config.add_settings(output.writer, settings)
         output.write(path, kind, progress)
     except (Error, OSError):
         raise

@@ -1,46 +1,87 @@
-"""BERT, as an embedder or a reranker."""
+"""BERT, DistilBERT and the RoBERTa family, as embedders, rerankers or classifiers."""
+
+from typing import Any
 
 import gguf
 
 from llamabind.files.converter.checkpoint import Checkpoint
+from llamabind.files.converter.encoder_tokenizer import add_encoder_vocabulary, marks_second_text
 from llamabind.files.converter.output import Output
-from llamabind.files.converter.pooling import add_pooling
-from llamabind.files.converter.tokenizer import add_word_pieces
+from llamabind.files.converter.sentence_config import add_pooling, labels
 
-ARCHITECTURES = ("BertModel", "BertForMaskedLM", "BertForSequenceClassification")
-# Upstream's converter drops the pooler, and its rerankers then score nonsense.
-_HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
+_ROBERTAS = ("Roberta", "XLMRoberta", "Camembert")
+ARCHITECTURES = tuple(
+    family + head
+    for family in ("Bert", "DistilBert", *_ROBERTAS)
+    for head in ("Model", "ForMaskedLM", "ForSequenceClassification")
+)
+# Upstream's converter drops BERT's pooler, and its rerankers then score nonsense.
+_HEAD = {
+    "pooler.dense": "cls",
+    "pre_classifier": "cls",
+    "classifier.dense": "cls",
+    "classifier": "cls.output",
+    "classifier.out_proj": "cls.output",
+}
+_PRETRAINING_HEADS = ("cls.", "lm_head", "vocab_")
+_DISTILBERT_KEYS = {
+    "dim": "hidden_size",
+    "hidden_dim": "intermediate_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "activation": "hidden_act",
+}
 
 
 def describe(checkpoint: Checkpoint) -> Output:
-    config, ranks = checkpoint.config, checkpoint.architecture == "BertForSequenceClassification"
+    config, is_roberta = checkpoint.config, checkpoint.architecture.startswith(_ROBERTAS)
+    if checkpoint.architecture.startswith("DistilBert"):
+        config = {_DISTILBERT_KEYS.get(key, key): value for key, value in config.items()}
+    # RoBERTa counts positions from just past its padding token's id.
+    first_position = config.get("pad_token_id", 1) + 1 if is_roberta else 0
+    n_types = config.get("type_vocab_size", 2) if marks_second_text(checkpoint) else 1
+    output = _start(checkpoint, config, first_position, n_types)
+
+    for stored_name, tensor in checkpoint.tensors().items():
+        prefix, _, rest = stored_name.partition(".")
+        name = rest if prefix in ("bert", "distilbert", "roberta") else stored_name
+        module, _, part = name.rpartition(".")
+        part = {"gamma": "weight", "beta": "bias"}.get(part, part)
+        if module in _HEAD:
+            if labels(checkpoint) and not (is_roberta and module == "pooler.dense"):
+                output.add(f"{_HEAD[module]}.{part}", tensor, f32=True)
+        elif not module.startswith(_PRETRAINING_HEADS):
+            name = output.name(f"{module}.{part}")
+            if name == "position_embd.weight":
+                output.add(name, tensor.rows(first_position, tensor.shape[0]), f32=True)
+            elif name == "token_types.weight":
+                output.add(name, tensor.rows(0, n_types), f32=True)
+            else:
+                output.add(name, tensor)
+    return output
+
+
+def _start(
+    checkpoint: Checkpoint, config: dict[str, Any], first_position: int, n_types: int
+) -> Output:
+    """Everything but the tensors, so that a refusal comes before their download."""
     variant = config.get("hidden_act", "gelu"), config.get("position_embedding_type", "absolute")
     if variant != ("gelu", "absolute"):
         raise checkpoint.unsupported(f"it is a BERT with {variant}")
     output = Output(checkpoint, gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
     writer = output.writer
     writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_context_length(config["max_position_embeddings"] - first_position)
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_layer_norm_eps(config.get("layer_norm_eps", 1e-12))
     writer.add_causal_attention(False)
-    writer.add_token_type_count(config.get("type_vocab_size", 2))
-    add_word_pieces(writer, checkpoint, config["vocab_size"])
-    if ranks:
+    writer.add_token_type_count(n_types)
+    add_encoder_vocabulary(writer, checkpoint, config["vocab_size"])
+    if names := labels(checkpoint):
         writer.add_pooling_type(gguf.PoolingType.RANK)
-        writer.add_classifier_output_labels(list(config.get("id2label", {0: "0", 1: "1"}).values()))
+        writer.add_classifier_output_labels(names)
     else:
         add_pooling(writer, checkpoint)
-
-    for stored_name, tensor in checkpoint.tensors().items():
-        module, _, part = stored_name.removeprefix("bert.").rpartition(".")
-        part = {"gamma": "weight", "beta": "bias"}.get(part, part)
-        if module in _HEAD:
-            if ranks:
-                output.add(f"{_HEAD[module]}.{part}", tensor, f32=True)
-        elif not module.startswith("cls."):  # the heads of pre-training
-            name = output.name(f"{module}.{part}")
-            output.add(name, tensor, f32=name.startswith(("position_embd", "token_types")))
     return output

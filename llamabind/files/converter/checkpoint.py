@@ -38,6 +38,13 @@ class StoredTensor:
             return (values.astype(np.uint32) << 16).view(np.float32)
         return values.astype(np.float32)
 
+    def rows(self, start: int, stop: int) -> "StoredTensor":
+        if not 0 <= start < stop <= self.shape[0]:
+            raise ValueError(f"a tensor of {self.shape[0]} rows lacks rows {start} to {stop}")
+        row_bytes = math.prod(self.shape[1:]) * np.dtype(_STORED_AS[self.dtype]).itemsize
+        shape = (stop - start, *self.shape[1:])
+        return StoredTensor(self.path, self.offset + start * row_bytes, self.dtype, shape)
+
 
 class Checkpoint:
     """A model as transformers saves it."""

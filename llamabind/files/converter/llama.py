@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from llamabind.files.converter.checkpoint import Checkpoint, StoredTensor
 from llamabind.files.converter.output import Output
-from llamabind.files.converter.pooling import add_pooling
+from llamabind.files.converter.sentence_config import add_pooling
 from llamabind.files.converter.tokenizer import add_vocabulary
 
 _FAMILIES = {"Llama": "LLAMA", "Mistral": "LLAMA", "Qwen2": "QWEN2", "Qwen3": "QWEN3"}

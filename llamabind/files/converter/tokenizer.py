@@ -27,7 +27,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) -
     spec = checkpoint.json("tokenizer.json")
     if not spec:
         raise checkpoint.foreign("it has no tokenizer.json")
-    tokens, types = _tokens(checkpoint, spec, size)
+    tokens, types = listed_tokens(checkpoint, spec, size)
     model = spec["model"]
     if model.get("type", "BPE") != "BPE":
         raise checkpoint.foreign(f"its tokenizer is of type {model['type']}")
@@ -40,7 +40,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) -
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
         writer.add_tokenizer_model("llama")
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-        rules = _rules(spec["normalizer"]) + _rules(spec["pre_tokenizer"])
+        rules = rules_of(spec["normalizer"]) + rules_of(spec["pre_tokenizer"])
         prepends = (
             r["type"] == "Prepend" or r.get("prepend_scheme", "never") != "never" for r in rules
         )
@@ -50,7 +50,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) -
                 types[i] = TokenType.BYTE
     else:
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_splitter(checkpoint, spec))
+        writer.add_tokenizer_pre(splitter(checkpoint, spec))
         writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_token_list(tokens)
     writer.add_token_types(types)
@@ -58,7 +58,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) -
 
 def composes(spec: Any) -> bool:
     """Whether a tokenizer puts its text into NFC."""
-    return any(rule["type"] == "NFC" for rule in _rules(spec.get("normalizer")))
+    return any(rule["type"] == "NFC" for rule in rules_of(spec.get("normalizer")))
 
 
 def endings(checkpoint: Checkpoint) -> list[int]:
@@ -70,39 +70,9 @@ def endings(checkpoint: Checkpoint) -> list[int]:
     return list(dict.fromkeys(token for token in found if isinstance(token, int)))
 
 
-def add_word_pieces(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) -> None:
-    spec = checkpoint.json("tokenizer.json")
-    normalizer = spec.get("normalizer") or {}
-    if (
-        normalizer.get("type") != "BertNormalizer"
-        or spec["model"].get("type", "WordPiece") != "WordPiece"
-    ):
-        raise checkpoint.foreign("it has no tokenizer.json of BERT's WordPiece kind")
-    tokens, types = _tokens(checkpoint, spec, size)
-    for role, token in {
-        "bos": "[CLS]",
-        "sep": "[SEP]",
-        "unk": "[UNK]",
-        "pad": "[PAD]",
-        "mask": "[MASK]",
-    }.items():
-        getattr(writer, f"add_{role}_token_id")(tokens.index(token))
-    lowercase, strip = normalizer["lowercase"], normalizer["strip_accents"]
-    writer.add_bool("tokenizer.ggml.normalizer.lowercase", lowercase)
-    writer.add_bool(
-        "tokenizer.ggml.normalizer.strip_accents", lowercase if strip is None else strip
-    )
-    writer.add_tokenizer_model("bert")
-    # llama.cpp marks the pieces that start a word, where BERT marks those that do not.
-    marked = [
-        token if kind == TokenType.CONTROL else token[2:] if token.startswith("##") else "▁" + token
-        for token, kind in zip(tokens, types, strict=True)
-    ]
-    writer.add_token_list(marked)
-    writer.add_token_types(types)
-
-
-def _tokens(checkpoint: Checkpoint, spec: Any, size: int) -> tuple[list[str], list[TokenType]]:
+def listed_tokens(
+    checkpoint: Checkpoint, spec: Any, size: int
+) -> tuple[list[str], list[TokenType]]:
     known = {i: (token, TokenType.NORMAL) for token, i in spec["model"]["vocab"].items()}
     extra = checkpoint.json("tokenizer_config.json").get("added_tokens_decoder", {})
     for added in [{**token, "id": int(i)} for i, token in extra.items()] + spec["added_tokens"]:
@@ -119,16 +89,16 @@ def _tokens(checkpoint: Checkpoint, spec: Any, size: int) -> tuple[list[str], li
     return [token for token, _ in rows], [kind for _, kind in rows]
 
 
-def _rules(node: Any) -> list[Any]:
+def rules_of(node: Any) -> list[Any]:
     """The steps of one stage of the tokenizer, with sequences flattened."""
     if not node or node["type"] != "Sequence":
         return [node] if node else []
     steps = node.get("pretokenizers") or node.get("normalizers") or node.get("processors") or []
-    return [rule for step in steps for rule in _rules(step)]
+    return [rule for step in steps for rule in rules_of(step)]
 
 
-def _splitter(checkpoint: Checkpoint, spec: Any) -> str:
-    rules = _rules(spec["pre_tokenizer"])
+def splitter(checkpoint: Checkpoint, spec: Any) -> str:
+    rules = rules_of(spec["pre_tokenizer"])
     key = tuple(
         rule["pattern"].get("Regex") if rule["type"] == "Split" else rule["type"]
         for rule in rules
@@ -138,7 +108,7 @@ def _splitter(checkpoint: Checkpoint, spec: Any) -> str:
     if (
         key not in _SPLITTERS
         or unusual
-        or any(r["type"] != "NFC" for r in _rules(spec["normalizer"]))
+        or any(r["type"] != "NFC" for r in rules_of(spec["normalizer"]))
     ):
         raise checkpoint.foreign("its tokenizer splits text in a way that llamabind does not know")
     return _SPLITTERS[key]
@@ -165,7 +135,7 @@ def _add_special_tokens(
         add(token)
 
     # What the tokenizer puts around a text is in its post-processor.
-    templates = [r["single"] for r in _rules(spec["post_processor"]) if "single" in r]
+    templates = [r["single"] for r in rules_of(spec["post_processor"]) if "single" in r]
     around = [ids.get(item.get("SpecialToken", {}).get("id")) for t in templates for item in t]
     for role, token in (("bos", around[:1]), ("eos", around[-1:])):
         added = role in special and (token == [special[role]] or config.get(f"add_{role}_token"))
