@@ -1,4 +1,4 @@
-// Pooled outputs for a pack of whole sequences.
+// Pooled outputs, or each token's state, for a pack of sequences.
 #include <algorithm>
 
 #include "context.h"
@@ -23,10 +23,14 @@ int32_t lb_embed(lb_context * context, const lb_span * spans, int32_t n_spans, c
     return lb::guard([&] {
         llama_batch_ext * batch = context->batch.get();
         llama_batch_ext_clear(batch);
-        llama_memory_clear(llama_get_memory(context->raw.get()), false);
+        if (spans->pos == 0) {
+            llama_memory_clear(llama_get_memory(context->raw.get()), false);
+        }
+        int32_t n_tokens = 0;
         for (const lb_span * span = spans; span != spans + n_spans; span++) {
-            for (llama_pos pos = 0; pos < span->n_tokens; pos++, tokens++) {
-                const bool    second = segment && pos >= span->n_tokens - span->n_outputs;
+            const llama_pos end = span->pos + span->n_tokens;
+            for (llama_pos pos = span->pos; pos < end; pos++, tokens++, n_tokens++) {
+                const bool    second = segment && pos >= end - span->n_outputs;
                 const int32_t index  = second ? add_with_segment(*context, span->seq, *tokens, segment)
                                               : llama_batch_ext_add_token(batch, span->seq, *tokens);
                 if (index < 0) {
@@ -37,12 +41,14 @@ int32_t lb_embed(lb_context * context, const lb_span * spans, int32_t n_spans, c
             }
         }
         context->process();
-        for (int32_t i = 0; i < n_spans; i++) {
-            const float * pooled = llama_get_embeddings_seq(context->raw.get(), spans[i].seq);
-            if (!pooled) {
-                throw lb::failure(LB_FAILED, "the model gave no pooled output");
+        llama_context * raw       = context->raw.get();
+        const bool      is_pooled = llama_pooling_type(raw) != LLAMA_POOLING_TYPE_NONE;
+        for (int32_t i = 0; i < (is_pooled ? n_spans : n_tokens); i++) {
+            const float * row = is_pooled ? llama_get_embeddings_seq(raw, spans[i].seq) : llama_get_embeddings_ith(raw, i);
+            if (!row) {
+                throw lb::failure(LB_FAILED, "the model gave no embedding");
             }
-            std::copy_n(pooled, width, out + size_t(i) * width);
+            std::copy_n(row, width, out + size_t(i) * width);
         }
     });
 }

@@ -207,7 +207,8 @@ LB_API int32_t lb_heads_accept(lb_heads * heads, llama_seq_id seq, int32_t n);
 
 // embed.cpp
 
-// Writes `width` pooled values for each sequence. Unless `segment` is NULL, it is added to the
+// Writes `width` values for each sequence, or without pooling for each token. The sequences start
+// afresh if the first span does. Unless `segment` is NULL, it is added to the
 // embedding of each span's last `n_outputs` tokens, which is how BERT tells two texts apart.
 LB_API int32_t lb_embed(lb_context * context, const lb_span * spans, int32_t n_spans,
                         const llama_token * tokens, const float * segment, float * out, int32_t width);

@@ -1,4 +1,4 @@
-"""Contexts that give one pooled row for each sequence, for embedding and ranking."""
+"""Contexts that give a pooled row for each sequence, or a state for each token."""
 
 import enum
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from llamabind.runtime.lifetime import Lifetime
 class Pooling(enum.Enum):
     """How a sequence's states become one row."""
 
+    NONE = "none"
     MEAN = "mean"
     CLS = "cls"
     LAST = "last"
@@ -57,25 +58,44 @@ class Pooler:
         capacity: int,
         pass_size: int,
     ) -> None:
-        """A causal model that is pooled at its last token runs in passes of `pass_size` tokens."""
+        """A causal model that is pooled at its last token, or not at all, runs in passes of `pass_size` tokens."""
         params = settings.params(capacity)
         params.embeddings, params.pooling_type, params.n_outputs_max = True, pooling.raw, 0
         params.n_batch = params.n_ubatch = params.n_ctx
         # Any other pooling keeps only the last pass over a sequence.
-        if pooling is Pooling.LAST and weights.key("attention.causal", True):
+        if pooling in (Pooling.LAST, Pooling.NONE) and weights.key("attention.causal", True):
             params.n_ubatch = min(params.n_ctx, pass_size)
         if shortfall := weights.shortfall(params):
             raise BackendError(f"{shortfall}. Use shorter texts.")
         self._runner = Runner(life, weights, params)
-        self._width = width_of(weights, pooling)
+        self._width, self._pass_size = width_of(weights, pooling), params.n_ubatch
         self.life, self.stop, self.capacity = life, self._runner.stop, self._runner.n_batch
 
     def pool(
-        self, sequences: Sequence[list[int]], segment: NDArray[np.float32] | None, first: int
+        self,
+        sequences: Sequence[list[int]],
+        segment: NDArray[np.float32] | None,
+        second_starts: Sequence[int],
     ) -> NDArray[np.float32]:
-        """A row for each sequence. `segment` is added to their embeddings from index `first` on."""
-        rows = np.empty((len(sequences), self._width), np.float32)
-        spans = [Span(seq, 0, tokens, len(tokens) - first) for seq, tokens in enumerate(sequences)]
+        """A row for each sequence. `segment` is added to the embeddings of each one's second text."""
+        pairs = enumerate(zip(sequences, second_starts, strict=True))
+        spans = [Span(seq, 0, tokens, len(tokens) - start) for seq, (tokens, start) in pairs]
+        return self._embed(spans, segment, len(spans))
+
+    def states(self, sequences: Sequence[list[int]]) -> NDArray[np.float32]:
+        """A row for each token of each sequence."""
+        if len(sequences) > 1:
+            spans = [Span(seq, 0, tokens, 0) for seq, tokens in enumerate(sequences)]
+            return self._embed(spans, None, sum(map(len, sequences)))
+        # A pass at a time, since llama.cpp also keeps a generator's logits for every token of a call.
+        [tokens], size = sequences, self._pass_size
+        parts = [Span(0, pos, tokens[pos : pos + size], 0) for pos in range(0, len(tokens), size)]
+        return np.concatenate([self._embed([part], None, len(part.tokens)) for part in parts])
+
+    def _embed(
+        self, spans: list[Span], segment: NDArray[np.float32] | None, n_rows: int
+    ) -> NDArray[np.float32]:
+        rows = np.empty((n_rows, self._width), np.float32)
         added = ffi.NULL if segment is None else ffi.from_buffer("float[]", segment)
         out = ffi.from_buffer("float[]", rows)
         self._runner.check(

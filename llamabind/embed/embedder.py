@@ -64,17 +64,19 @@ class Embedder(Encoder):
         generator_embeds = pooling and weights.kind is Kind.GENERATOR
         weights.require(Kind.GENERATOR if generator_embeds else Kind.EMBEDDER)
         self._use_pooling(Pooling(pooling) if pooling else own_pooling(weights))
+        stated = checks.integer("truncate_dim", self._setting("dimensions") or self._width, 1)
+        self._dim = min(stated, self._width)
 
     @property
     def dim(self) -> int:
         """The length of a vector."""
         self._life.check()
-        return self._width
+        return self._dim
 
     @keeps_open
     def count_tokens(self, text: str) -> int:
         """The length of `text`, as `max_tokens` counts it."""
-        return len(self._weights.vocab.tokenize(text, True, False))
+        return len(self._tokenize(checks.utf8("The text", text).decode()))
 
     @keeps_open
     def embed(
@@ -93,21 +95,39 @@ class Embedder(Encoder):
             normalize: Scale each row to a length of 1.
             truncate: Cut a text that is over `max_tokens`, where it would raise.
             progress: Show a bar; None shows one on a terminal.
-            prompt: Put before each text, for a model that wants one, such as E5's "query: ".
+            prompt: Put before each text, for a model that wants one, such as E5's "query: ". The
+                default is the checkpoint's own, and "" leaves that out.
             dimensions: Keep only this many of the first values, before normalizing. That suits
                 models that were trained for it.
         """
         checks.flag("normalize", normalize)
-        checks.flag("truncate", truncate)
         if dimensions is not None:
             checks.integer("dimensions", dimensions, 1, self._width)
-        prompt, truncate = _checked_prompt(prompt), truncate or self._always_cuts
-        listed = enumerate(self._texts("texts", texts))
-        sequences = [self._tokens(i, prompt + text, truncate) for i, text in listed]
-        rows = np.ascontiguousarray(self._run(sequences, progress)[:, :dimensions])
+        prompt = self._prompt(prompt)
+        sequences = self._sequences(texts, prompt, truncate)
+        if prompt and self._setting("pools_without_prompt") and sequences:
+            rows = self._pool_behind(prompt, sequences, progress)
+        else:
+            rows = self._run(sequences, progress)
+        rows = np.ascontiguousarray(rows[:, : dimensions or self._dim])
         if normalize:
             rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
         return rows
+
+    @keeps_open
+    def embed_tokens(
+        self,
+        texts: str | Iterable[str],
+        *,
+        truncate: bool = False,
+        progress: bool | None = False,
+        prompt: str | None = None,
+    ) -> list[NDArray[np.float32]]:
+        """For each of `texts`, the last layer's state of each token, special ones included.
+
+        The rows are not normalized. The keywords are those of `embed`.
+        """
+        return self._states(self._sequences(texts, self._prompt(prompt), truncate), progress)
 
     @keeps_open
     def split(self, text: str, overlap: int = 0, *, prompt: str | None = None) -> list[str]:
@@ -119,20 +139,41 @@ class Embedder(Encoder):
             prompt: What `embed` will put before each, for which room is left.
         """
         checks.utf8("text", text)
-        prompt, vocab = _checked_prompt(prompt), self._weights.vocab
-        room = self._max_tokens - len(vocab.tokenize(prompt, True, False))
+        prompt = self._prompt(prompt)
+        room = self._max_tokens - len(self._tokenize(prompt))
         if room < 1:
             raise self._too_long("The prompt", self._max_tokens - room, can_truncate=False)
         checks.integer("overlap", overlap, 0, room // 2)
         return splitting.split(
             text,
-            lambda part: len(vocab.tokenize(prompt + part, True, False)) <= self._max_tokens,
-            (lambda part: len(vocab.tokenize(part, False, False)) <= overlap) if overlap else None,
+            lambda part: len(self._tokenize(prompt + part)) <= self._max_tokens,
+            (lambda part: len(self._tokenize(part, False)) <= overlap) if overlap else None,
         )
+
+    def _prompt(self, given: str | None) -> str:
+        return checks.utf8(
+            "prompt", self._setting("prompt") or "" if given is None else given
+        ).decode()
+
+    def _pool_behind(
+        self, prompt: str, sequences: list[list[int]], progress: bool | None
+    ) -> NDArray[np.float32]:
+        """Pool only the tokens that follow the prompt, which llama.cpp cannot do."""
+        skipped = len(self._tokenize(prompt)) - len(self._weights.vocab.closing)
+        kept = {Pooling.CLS: slice(1), Pooling.LAST: slice(-1, None)}.get(
+            self._pooling, slice(None)
+        )
+        texts = self._states(sequences, progress)
+        return np.stack([rows[min(skipped, len(rows) - 1) :][kept].mean(0) for rows in texts])
+
+    def _sequences(self, texts: object, prompt: str, truncate: bool) -> list[list[int]]:
+        truncate = checks.flag("truncate", truncate) or self._always_cuts
+        listed = enumerate(self._texts("texts", texts))
+        return [self._tokens(index, prompt + text, truncate) for index, text in listed]
 
     def _tokens(self, index: int, text: str, truncate: bool) -> list[int]:
         vocab = self._weights.vocab
-        tokens = vocab.tokenize(text, True, False)
+        tokens = self._tokenize(text)
         if not tokens:
             raise InvalidInputError(
                 f"The text at index {index} is empty, which this model cannot embed."
@@ -142,10 +183,6 @@ class Embedder(Encoder):
         if not truncate:
             raise self._too_long(f"The text at index {index}", len(tokens))
         return tokens[: self._max_tokens - len(vocab.closing)] + vocab.closing
-
-
-def _checked_prompt(prompt: str | None) -> str:
-    return "" if prompt is None else checks.utf8("prompt", prompt).decode()
 
 
 def _fastest(model: Model | Source, load: LoadOptions) -> Model | Source:

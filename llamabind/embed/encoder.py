@@ -1,8 +1,9 @@
-"""What `Embedder` and `Reranker` share: running many short sequences in packs."""
+"""What `Embedder`, `Reranker` and `Classifier` share: running many short sequences in packs."""
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +27,7 @@ GPU_PACK = 2048
 MAX_TOKENS = 1 << 16
 _SEQUENCES = 128  # in a pack
 _QUICK = 512  # tokens that are not worth a thread to keep Ctrl-C prompt
+_Job = Callable[[Pooler, list[int]], None]  # runs the sequences with these indexes
 
 
 class Encoder(Handle):
@@ -40,7 +42,7 @@ class Encoder(Handle):
         self._max_tokens = min(self._weights.n_ctx_train or 512, MAX_TOKENS)
         self._pack = GPU_PACK if self._weights.placement.gpus else CPU_PACK
         self._lock = threading.Lock()
-        self._pooler: Pooler | None = None
+        self._poolers: dict[Pooling, Pooler] = {}
         return self._life
 
     def _use_pooling(self, pooling: Pooling) -> None:
@@ -61,6 +63,15 @@ class Encoder(Handle):
         self._life.check()
         return self._max_tokens
 
+    def _setting(self, name: str) -> Any:
+        """What our converter kept of the checkpoint's configuration, or None."""
+        return self._weights.metadata.get(f"llamabind.{name}")
+
+    def _tokenize(self, text: str, add_special: bool = True) -> list[int]:
+        if self._setting("lowercase"):
+            text = "".join(map(str.lower, text))  # so that a final sigma is like any other
+        return self._weights.vocab.tokenize(text, add_special, False)
+
     def _texts(self, name: str, given: object) -> list[str]:
         texts = [given] if isinstance(given, str) else checks.items(name, given, "strings")
         for index, text in enumerate(texts):
@@ -78,10 +89,38 @@ class Encoder(Handle):
         sequences: list[list[int]],
         progress: bool | None,
         segment: NDArray[np.float32] | None = None,
-        first: int = 0,
+        second_starts: list[int] | None = None,
     ) -> NDArray[np.float32]:
-        """A pooled row for each sequence. `segment` is added to their tokens from index `first` on."""
+        """A pooled row for each sequence. `segment` is added to the tokens of each one's second text."""
         rows = np.empty((len(sequences), self._width), np.float32)
+        starts = second_starts or [0] * len(sequences)
+
+        def pool(pooler: Pooler, pack: list[int]) -> None:
+            texts = [sequences[i] for i in pack]
+            rows[pack] = _finite(pooler.pool(texts, segment, [starts[i] for i in pack]))
+
+        self._run_packs(sequences, progress, self._pooling, pool)
+        return rows
+
+    def _states(
+        self, sequences: list[list[int]], progress: bool | None
+    ) -> list[NDArray[np.float32]]:
+        """For each sequence, a row for each of its tokens."""
+        states: dict[int, NDArray[np.float32]] = {}
+
+        def keep(pooler: Pooler, pack: list[int]) -> None:
+            texts = [sequences[i] for i in pack]
+            ends = np.cumsum([len(tokens) for tokens in texts])
+            states.update(
+                zip(pack, np.split(_finite(pooler.states(texts)), ends[:-1]), strict=True)
+            )
+
+        self._run_packs(sequences, progress, Pooling.NONE, keep)
+        return [states[i] for i in range(len(sequences))]
+
+    def _run_packs(
+        self, sequences: list[list[int]], progress: bool | None, pooling: Pooling, job: _Job
+    ) -> None:
         bar = (
             None
             if check_progress(progress) is False
@@ -89,15 +128,12 @@ class Encoder(Handle):
         )
         try:
             for pack in self._packs(sequences):
-                rows[pack] = self._run_pack([sequences[i] for i in pack], segment, first)
+                self._run_pack(pack, sum(len(sequences[i]) for i in pack), pooling, job)
                 if bar:
                     bar.update(len(pack))
         finally:
             if bar is not None:
                 bar.close()
-        if not np.isfinite(rows).all():
-            raise NativeError("The model gave values that are not finite. Try it at BF16 or F32.")
-        return rows
 
     def _packs(self, sequences: list[list[int]]) -> Iterator[list[int]]:
         pack: list[int] = []
@@ -111,39 +147,41 @@ class Encoder(Handle):
         if pack:
             yield pack
 
-    def _run_pack(
-        self, sequences: list[list[int]], segment: NDArray[np.float32] | None, first: int
-    ) -> NDArray[np.float32]:
-        size = sum(map(len, sequences))
+    def _run_pack(self, pack: list[int], size: int, pooling: Pooling, job: _Job) -> None:
         with self._lock:  # for one pack only, so that a short call need not wait for a long one
-            pooler = self._pooler_for(size)
-            work = functools.partial(pooler.pool, sequences, segment, first)
+            pooler = self._pooler_for(size, pooling)
+            work = functools.partial(job, pooler, pack)
             if size > _QUICK:
                 work = functools.partial(native.interruptible, work, pooler.stop.set)
             pooler.stop.clear()
             self._life.check()  # after the line above, which may have undone close()'s signal
             try:
-                return pooler.life.run(work)
+                pooler.life.run(work)
             except Stopped:
                 self._life.check()
                 raise
             except DeviceLostError:  # the next call makes a new context
-                self._pooler = None
+                del self._poolers[pooling]
                 pooler.life.close(wait=False)
                 raise
 
-    def _pooler_for(self, size: int) -> Pooler:
+    def _pooler_for(self, size: int, pooling: Pooling) -> Pooler:
         """A context for `size` tokens. It grows on demand, since one for the longest text is large."""
-        if self._pooler and self._pooler.capacity >= size:
-            return self._pooler
-        outgrown, self._pooler = self._pooler, None
-        if outgrown:
-            outgrown.life.close(wait=False)
+        if pooler := self._poolers.get(pooling):
+            if pooler.capacity >= size:
+                return pooler
+            self._poolers.pop(pooling).life.close(wait=False)
         capacity = max(self._pack, 1 << (size - 1).bit_length())
         life = Lifetime(self._life.what, self._life)
-        self._pooler = life.build(
+        self._poolers[pooling] = life.build(
             lambda: Pooler(
-                life, self._weights, self._settings, self._pooling, capacity, max(self._pack, 512)
+                life, self._weights, self._settings, pooling, capacity, max(self._pack, 512)
             )
         )
-        return self._pooler
+        return self._poolers[pooling]
+
+
+def _finite(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+    if not np.isfinite(rows).all():
+        raise NativeError("The model gave values that are not finite. Try it at BF16 or F32.")
+    return rows

@@ -9,19 +9,17 @@ from typing_extensions import Unpack
 
 from llamabind import checks
 from llamabind.backend.escaping import Escaper
-from llamabind.backend.pooling import Pooling
-from llamabind.backend.weights import Kind
 from llamabind.core.loading import LoadOptions
 from llamabind.core.model import Model
 from llamabind.docstrings import also_takes
-from llamabind.embed.encoder import Encoder
+from llamabind.embed.cross_encoder import CrossEncoder
 from llamabind.errors import ModelLoadError
 from llamabind.files.source import Source
 from llamabind.runtime.lifetime import keeps_open
 
 
 @also_takes(Model)
-class Reranker(Encoder):
+class Reranker(CrossEncoder):
     """Scores how well documents answer a query. It is safe from any thread.
 
     Args:
@@ -40,42 +38,14 @@ class Reranker(Encoder):
         self._open(model_or_source, threads, load).build(self._read_head)
 
     def _read_head(self) -> None:
-        weights = self._weights
-        self._template = weights.metadata.get("tokenizer.chat_template.rerank")
-        self._check_head()
-        self._use_pooling(Pooling.RANK)
-        if self._width > 2:
+        super()._read_head()
+        if self._n_labels > 2:
             raise ModelLoadError(
-                f"{self._model.path.name} classifies into {self._width} labels, so it is no reranker."
+                f"{self._model.path.name} classifies into {self._n_labels} labels, so it is no "
+                "reranker. Use Classifier."
             )
-        self._escaper = Escaper(weights.vocab) if self._template else None
-        self._segment = self._second_segment()
-
-    def _check_head(self) -> None:
-        weights = self._weights
-        encoder = weights.key("attention.causal") is False
-        if not (encoder and weights.key("classifier.output_labels")) or weights.vocab_only:
-            weights.require(Kind.RERANKER)
-        needed = "cls.weight" if encoder else "cls.output.weight"
-        if needed not in weights.tensors:
-            raise ModelLoadError(
-                f"{self._model.path.name} lacks the ranking head's {needed}, and its scores would be "
-                "wrong. Load the original safetensors by name, or convert them with `llamabind convert`."
-            )
-
-    def _second_segment(self) -> NDArray[np.float32] | None:
-        """llama.cpp gives every token the first segment's type, so the document gets the difference."""
-        header, tensor = self._weights.tensors.get("token_types.weight", (None, None))
-        if not header or not tensor or len(tensor.shape) < 2:
-            return None
-        if tensor.type != "F32":
-            raise ModelLoadError(
-                f"{header.path.name} has token types in {tensor.type}. Convert it again."
-            )
-        first, second = np.fromfile(
-            header.path, np.float32, 2 * tensor.shape[0], offset=tensor.offset
-        ).reshape(2, -1)
-        return np.asarray(second - first)
+        self._template = self._weights.metadata.get("tokenizer.chat_template.rerank")
+        self._escaper = Escaper(self._weights.vocab) if self._template else None
 
     @keeps_open
     def score(
@@ -108,8 +78,8 @@ class Reranker(Encoder):
                     )
                 tokens = tokens[: self._max_tokens - len(closing)] + closing
             sequences.append(tokens)
-        rows = self._run(sequences, progress, self._segment, len(opening))
-        if self._width == 1:
+        rows = self._logits(sequences, [len(opening)] * len(sequences), progress)
+        if self._n_labels == 1:
             return rows[:, 0]
         if self._weights.key("classifier.output_labels", ("",))[:1] == ("yes",):
             # llama.cpp has made probabilities of these.
@@ -122,12 +92,12 @@ class Reranker(Encoder):
             before, _, after = self._template.partition("{document}")
             return self._fill(before, query, ""), self._fill(after, query, "")
         vocab = self._weights.vocab
-        return vocab.tokenize(query, True, False) + vocab.second_separator, vocab.closing
+        return self._tokenize(query) + vocab.second_separator, vocab.closing
 
     def _pair(self, query: str, document: str, opening: list[int], closing: list[int]) -> list[int]:
         if self._template:
             return self._fill(self._template, query, document)
-        return opening + self._weights.vocab.tokenize(document, False, False) + closing
+        return opening + self._tokenize(document, False) + closing
 
     def _fill(self, template: str, query: str, document: str) -> list[int]:
         assert self._escaper

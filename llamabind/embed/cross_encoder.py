@@ -1,0 +1,68 @@
+"""What `Reranker` and `Classifier` share: a head that makes logits of a text, or of a pair."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamabind.backend.pooling import Pooling, width_of
+from llamabind.backend.weights import Kind
+from llamabind.embed.encoder import Encoder
+from llamabind.errors import ModelLoadError
+
+
+class CrossEncoder(Encoder):
+    """An encoder with a classification head."""
+
+    def _read_head(self) -> None:
+        weights = self._weights
+        is_encoder = weights.key("attention.causal") is False
+        if not (is_encoder and weights.key("classifier.output_labels")) or weights.vocab_only:
+            weights.require(Kind.RERANKER)
+        needed = "cls.weight" if is_encoder else "cls.output.weight"
+        if needed not in weights.tensors:
+            raise ModelLoadError(
+                f"{self._model.path.name} lacks the ranking head's {needed}, and its scores would be "
+                "wrong. Load the original safetensors by name, or convert them with `llamabind convert`."
+            )
+        self._n_labels = width_of(weights, Pooling.RANK)
+        self._segment = self._second_segment()
+        # Only DistilBERT is a BERT without token types. Its head has a ReLU, which llama.cpp lacks.
+        is_bert = weights.metadata.get("general.architecture") == "bert"
+        self._relu_head = []
+        if is_bert and "token_types.weight" not in weights.tensors:
+            names = ("cls.weight", "cls.bias", "cls.output.weight", "cls.output.bias")
+            self._relu_head = [self._tensor(name) for name in names]
+        self._use_pooling(Pooling.CLS if self._relu_head else Pooling.RANK)
+
+    def _tensor(self, name: str) -> NDArray[np.float32]:
+        import gguf
+
+        if name not in self._weights.tensors:
+            raise ModelLoadError(f"{self._model.path.name} lacks {name}. Convert it again.")
+        header, tensor = self._weights.tensors[name]
+        data = np.fromfile(header.path, np.uint8, tensor.size, offset=tensor.offset)
+        values = gguf.dequantize(data, gguf.GGMLQuantizationType[tensor.type])
+        return np.asarray(values.reshape(-1, tensor.shape[0]), np.float32)
+
+    def _second_segment(self) -> NDArray[np.float32] | None:
+        """llama.cpp gives every token the first segment's type, so the second text gets the difference."""
+        header, tensor = self._weights.tensors.get("token_types.weight", (None, None))
+        if not header or not tensor or len(tensor.shape) < 2:
+            return None
+        if tensor.type != "F32":
+            raise ModelLoadError(
+                f"{header.path.name} has token types in {tensor.type}. Convert it again."
+            )
+        first, second = np.fromfile(
+            header.path, np.float32, 2 * tensor.shape[0], offset=tensor.offset
+        ).reshape(2, -1)
+        return np.asarray(second - first)
+
+    def _logits(
+        self, sequences: list[list[int]], second_starts: list[int], progress: bool | None
+    ) -> NDArray[np.float32]:
+        """`second_starts` has the index in each sequence at which its second text begins."""
+        rows = self._run(sequences, progress, self._segment, second_starts)
+        if not self._relu_head:
+            return rows
+        dense, dense_bias, output, output_bias = self._relu_head
+        return np.asarray(np.maximum(rows @ dense.T + dense_bias, 0) @ output.T + output_bias)
