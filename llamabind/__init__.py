@@ -40,6 +40,7 @@ _HOMES = {
     "Model": "core.model",
     "ModelInfo": "files.inspection",
     "Reranker": "embed.reranker",
+    "Classifier": "embed.classifier",
     "Result": "engine.results",
     "RopeScaling": "backend.settings",
     "Sampler": "core.sampler",
@@ -66,6 +67,7 @@ if _typing.TYPE_CHECKING:
     from llamabind.core.estimates import Estimate, estimate
     from llamabind.core.model import Model
     from llamabind.core.sampler import Sampler
+    from llamabind.embed.classifier import Classifier
     from llamabind.embed.embedder import Embedder
     from llamabind.embed.reranker import Reranker
     from llamabind.engine.engine import Engine
@@ -105,6 +107,7 @@ __all__ = [
     "BusyError",
     "CancelledError",
     "Chunk",
+    "Classifier",
     "ClosedError",
     "Context",
     "ContextOverflowError",

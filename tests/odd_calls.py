@@ -90,6 +90,7 @@ def main(folder):
         "lb.Batch": lb.Batch(),
         "lb.Engine": llm,
         "lb.Embedder": lb.Embedder(model, pooling="mean", threads=1),
+        "lb.Classifier": lb.Classifier("cross-encoder/ms-marco-MiniLM-L6-v2", threads=1),
         "lb.Reranker": lb.Reranker("cross-encoder/ms-marco-MiniLM-L6-v2", threads=1),
     }
     usual = {

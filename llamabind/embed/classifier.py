@@ -1,0 +1,98 @@
+"""`Classifier`."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from typing_extensions import Unpack
+
+from llamabind import checks
+from llamabind.core.loading import LoadOptions
+from llamabind.core.model import Model
+from llamabind.docstrings import also_takes
+from llamabind.embed.cross_encoder import CrossEncoder
+from llamabind.errors import ModelLoadError
+from llamabind.files.source import Source
+from llamabind.keyword_hints import explained
+from llamabind.runtime.lifetime import keeps_open
+
+
+@also_takes(Model)
+class Classifier(CrossEncoder):
+    """Gives each label's probability for texts, or for pairs of texts. It is safe from any thread.
+
+    Args:
+        model_or_source: A `Model`, or the source of one, which it then loads and closes. With a
+            source it takes `Model`'s keywords too.
+        threads: CPU threads. The default is the physical cores that the process may use.
+    """
+
+    @explained(LoadOptions)
+    def __init__(
+        self,
+        model_or_source: Model | Source,
+        *,
+        threads: int | None = None,
+        **load: Unpack[LoadOptions],
+    ) -> None:
+        self._open(model_or_source, threads, load).build(self._read_labels)
+
+    def _read_labels(self) -> None:
+        self._read_head()
+        weights, name = self._weights, self._model.path.name
+        problem = self._setting("problem_type")
+        if weights.key("attention.causal") is not False or problem == "regression":
+            raise ModelLoadError(f"{name} gives scores, not probabilities of labels. Use Reranker.")
+        labels = self._setting("labels") or weights.key("classifier.output_labels", ("LABEL_0",))
+        self._labels = [str(label) for label in labels]
+        if len(set(self._labels)) != self._n_labels:
+            raise ModelLoadError(
+                f"{name} has {self._n_labels} outputs and {len(set(self._labels))} different labels. "
+                "Give each output a label of its own in config.json, and convert it again."
+            )
+        self._is_exclusive = self._n_labels > 1 and problem != "multi_label_classification"
+
+    @keeps_open
+    def predict(
+        self,
+        texts: str | Iterable[str | Sequence[str]],
+        *,
+        truncate: bool = False,
+        progress: bool | None = False,
+    ) -> list[dict[str, float]]:
+        """A dict of label to probability for each of `texts`, in order. An item is a text or a pair.
+
+        Args:
+            truncate: Cut an item that is over `max_tokens`, where it would raise. A pair's longer
+                text is cut first.
+            progress: Show a bar; None shows one on a terminal.
+        """
+        checks.flag("truncate", truncate)
+        items = [texts] if isinstance(texts, str) else checks.items("texts", texts, "strings")
+        framed = [self._framed(index, item, truncate) for index, item in enumerate(items)]
+        sequences = [first + second for first, second in framed]
+        logits = self._logits(sequences, [len(first) for first, _ in framed], progress)
+        total = (
+            np.logaddexp.reduce(logits, 1)[:, None]
+            if self._is_exclusive
+            else np.logaddexp(0, logits)
+        )
+        return [
+            dict(zip(self._labels, row, strict=True)) for row in np.exp(logits - total).tolist()
+        ]
+
+    def _framed(self, index: int, item: object, truncate: bool) -> tuple[list[int], list[int]]:
+        """The tokens of each segment, with the special ones."""
+        what, vocab = f"The text at index {index}", self._weights.vocab
+        is_pair = isinstance(item, tuple | list | np.ndarray) and len(item) == 2
+        texts = checks.items(what, item, "strings") if is_pair else [item, ""]
+        first, second = (self._tokenize(checks.utf8(what, text).decode(), False) for text in texts)
+        between = vocab.closing + (vocab.second_separator if is_pair else [])
+        closing = vocab.closing if is_pair else []
+        room = self._max_tokens - len(vocab.start + between + closing)
+        if (excess := len(first) + len(second) - room) > 0:
+            if not truncate:
+                raise self._too_long(what, self._max_tokens + excess)
+            shorter, longer = sorted((first, second), key=len)
+            del shorter[room // 2 :]
+            del longer[room - len(shorter) :]
+        return vocab.start + first + between, second + closing
