@@ -72,7 +72,7 @@ class before_repacking : public ggml::cpu::extra_buffer_type {
   private:
     extra_buffer_type * repacking;
     kernel &            matmul = chosen().matmul();
-    kernel * const      others[3] = {&attention(), &delta_net(), &hyperbolic_tangent()};
+    kernel * const      others[3] = {&attention(), &delta_net(), &activation()};
 };
 
 } // namespace

@@ -19,7 +19,7 @@ kernel & avx2_matmul();
 kernel & vnni_matmul();
 kernel & attention();
 kernel & delta_net();
-kernel & hyperbolic_tangent();
+kernel & activation();
 
 // It is never destroyed, since threads may still compute at exit.
 template <class Kernel> kernel & only() {

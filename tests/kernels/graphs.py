@@ -207,12 +207,20 @@ def delta_net(graph, random, gate_for_each_column=False):
     return lib.ggml_gated_delta_net(graph.ctx, *operands, pick(random, 1, 1, 3))
 
 
-def tanh(graph, random):
+def extremes(graph, random, largest):
     values = random.normal(
         0, pick(random, 0.01, 1, 100), (pick(random, 1, 3), random.integers(20, 900))
     )
-    values[0, :2] = -np.inf, np.inf
-    return lib.ggml_tanh(graph.ctx, graph.array(values))
+    values[0, :2] = -np.inf, largest
+    return graph.array(values)
+
+
+def tanh(graph, random):
+    return lib.ggml_tanh(graph.ctx, extremes(graph, random, np.inf))
+
+
+def gelu(graph, random):
+    return lib.ggml_gelu(graph.ctx, extremes(graph, random, 1e25))
 
 
 def unknown(graph, random):

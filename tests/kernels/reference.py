@@ -89,3 +89,8 @@ def delta_net(op):
 
 def tanh(op):
     return np.tanh(read(op.src[0])[0, 0]), np.array(3e-7)
+
+
+def gelu(op):
+    x = np.maximum(read(op.src[0])[0, 0].astype(float), -20)
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))), 1e-6 * np.abs(x)

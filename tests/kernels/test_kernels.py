@@ -35,7 +35,7 @@ def count_same(ours, theirs):
 
 
 @pytest.mark.parametrize("count", [100, pytest.param(1500, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", ["product", "experts", "attention", "delta_net", "tanh"])
+@pytest.mark.parametrize("kind", ["product", "experts", "attention", "delta_net", "tanh", "gelu"])
 @pytest.mark.parametrize("kernels", OURS)
 def test_results_are_right(kernels, kind, count, tmp_path):
     ours = run_ops(kernels, kind, count, tmp_path)
