@@ -1,5 +1,6 @@
 """Call everything public with wrong types, extremes and odd text. Run by test_robustness.py."""
 
+import asyncio
 import dataclasses
 import inspect
 import math
@@ -115,6 +116,8 @@ def main(folder):
         "Hi",
     )
     usual |= {
+        "inputs": ["Hi"],
+        "replies": ["Hi"],
         "tokens": [1],
         "tokens_or_batch": [1],
         "gbnf": 'root ::= "a"',
@@ -123,7 +126,7 @@ def main(folder):
     calls = []
     for name, thing, member in public_api.things():
         owner, _, method = name.rpartition(".")
-        listed = public_api.parameters(thing)
+        listed = [p for p in public_api.parameters(thing) or () if p.kind != p.VAR_KEYWORD]
         plain_value = (
             dataclasses.is_dataclass(thing) and owner != "samplers" and thing is not lb.RopeScaling
         )
@@ -156,6 +159,10 @@ def main(folder):
                 ctx.sample(model.sampler(result, samplers.Dist()))
             elif isinstance(result, lb.Generation | Generator):
                 next(result, None)
+            elif inspect.iscoroutine(result):
+                asyncio.run(result)
+            elif name == "lb.Engine.map":
+                next(iter(result), None)
         except lb.Error:
             pass
         except Exception as error:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from llamabind import checks
 from llamabind.chat.callables import Tool
 from llamabind.chat.run_tools import Parts
 from llamabind.chat.tools import MAX_TOOLS
@@ -17,6 +18,9 @@ async def mcp_tools(session: Any) -> list[Callable[..., Any]]:
     Args:
         session: An initialized `mcp.ClientSession`. It must stay open while the tools are used.
     """
+    if not hasattr(session, "list_tools"):
+        raise checks.wrong_type("session", session, "an mcp.ClientSession")
+
     from mcp.types import PaginatedRequestParams
 
     tools: list[Callable[..., Any]] = []

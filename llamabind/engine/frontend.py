@@ -175,18 +175,18 @@ class Frontend(Handle):
             return_errors: Whether an input that fails gives its error, and the rest go on.
             progress: Whether to show a bar. None shows one on a terminal.
         """
-        is_table = hasattr(inputs, "columns")  # which would iterate over its columns' names
+        self._dispatcher.life.check()
+        # A table would iterate over its columns' names, and an array of no dimensions not at all.
+        is_column = not hasattr(inputs, "columns") and getattr(inputs, "ndim", 1) > 0
         if (
-            is_table
+            not is_column
             or isinstance(inputs, str | bytes | Mapping)
             or not isinstance(inputs, Iterable)
         ):
-            raise checks.wrong_type(
-                "inputs", inputs, "an iterable of prompts, such as a list or one column"
-            )
-        self._dispatcher.chat_request(
-            "?", options
-        )  # a wrong option raises now, and not for each input
+            expected = "an iterable of prompts, such as a list or one column"
+            raise checks.wrong_type("inputs", inputs, expected)
+        # A wrong option raises now, and not for each input.
+        self._dispatcher.chat_request("?", options)
         total = len(inputs) if isinstance(inputs, Sized) else None
         bar = functools.partial(bar_class(check_progress(progress)), total=total, unit="input")
         limit = max(1, self._dispatcher.facts.parallel - 1)  # one place is left for other callers

@@ -99,15 +99,16 @@ def test_a_line_for_responses_is_answered(batch):
 def test_an_interrupted_retry_keeps_its_answers(batch, monkeypatch):
     lines = "\n".join(json.dumps({"text": " a" * 300, "max_tokens": 1, "id": i}) for i in range(4))
     batch(lines, "--n-ctx", 256)
-    finish = batch_command._finish
+    answers = batch_command._answers
 
-    def interrupted(line, *rest):
-        if line.number == 3:
-            raise KeyboardInterrupt
-        return finish(line, *rest)
+    def interrupted(*arguments):
+        for line, record in answers(*arguments):
+            if line.number == 3:
+                raise KeyboardInterrupt
+            yield line, record
 
     with monkeypatch.context() as patch:
-        patch.setattr(batch_command, "_finish", interrupted)
+        patch.setattr(batch_command, "_answers", interrupted)
         _, rows = batch(lines, "--retry-failed")
     assert [(row["id"], "error" in row) for row in rows] == [(i, i >= 2) for i in range(4)]
     _, rows = batch(lines, "--retry-failed")
