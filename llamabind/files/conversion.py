@@ -75,6 +75,8 @@ def cached(repository: Folder, kind: str, progress: bool | None, projector: bool
         if earlier.exists() and (projector or not _lacks_something(repository, version)):
             with suppress(OSError):  # it spares the next start this check
                 path.parent.mkdir(parents=True, exist_ok=True)
+                if earlier.with_name(_QUANTIZED_PROJECTOR).exists():
+                    path.with_name(_QUANTIZED_PROJECTOR).touch()
                 os.link(earlier, path)
             return path if path.exists() else earlier
         _convert_once(repository, path, kind, progress, projector)
