@@ -153,7 +153,7 @@ test-frameworks: install
 	OTEL_SDK_DISABLED=true LANGSMITH_TRACING=false build/frameworks/bin/python -m pytest -m slow tests/frameworks
 
 BOTH_EXTRAS := '.[convert,server]'
-test-convert: TESTS = tests/files/test_upstream.py
+test-convert: TESTS = tests/files/test_upstream.py tests/embed
 test-evaluation: TESTS = tests/test_evaluation.py
 test-multimodal: TESTS = tests/multimodal
 test-convert test-evaluation test-multimodal: install

@@ -39,9 +39,11 @@ class Vocab:
             tokens = list(self._word_pieces.tokenize(text, self._specials[parse_special]))
             ends = self.tokenize("", add_special, False)
             return [*ends[: len(self.start)], *tokens, *ends[len(self.start) :]]
-        if self._metadata.get(
-            "tokenizer.ggml.normalizer.nfc"
-        ):  # llama.cpp reads it for Unigram alone
+        if self._metadata.get("tokenizer.ggml.remove_extra_whitespaces") and "\x85" in text:
+            text = text.replace("\x85", " ")  # the one space that llama.cpp's Unigram keeps
+            data = text.encode()
+        # llama.cpp reads this key for Unigram alone.
+        if self._metadata.get("tokenizer.ggml.normalizer.nfc"):
             data = unicodedata.normalize("NFC", text).encode()
         return self._tokenize(data, add_special, parse_special)
 

@@ -47,7 +47,7 @@ class Classifier(CrossEncoder):
         if len(set(self._labels)) != self._n_labels:
             raise ModelLoadError(
                 f"{name} has {self._n_labels} outputs and {len(set(self._labels))} different labels. "
-                "Give each output a label of its own in config.json, and convert it again."
+                "Give each output, of at most 1,024, its own label in config.json, and convert it again."
             )
         self._is_exclusive = self._n_labels > 1 and problem != "multi_label_classification"
 

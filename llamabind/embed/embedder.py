@@ -125,7 +125,7 @@ class Embedder(Encoder):
     ) -> list[NDArray[np.float32]]:
         """For each of `texts`, the last layer's state of each token, special ones included.
 
-        The rows are not normalized. The keywords are those of `embed`.
+        The rows are not normalized. `truncate`, `progress` and `prompt` are as for `embed`.
         """
         return self._states(self._sequences(texts, self._prompt(prompt), truncate), progress)
 

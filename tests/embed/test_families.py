@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 import llamabind as lb
 from tests.embed import texts
@@ -26,3 +27,10 @@ def test_a_vocabulary_in_a_list_of_words():
     with lb.Model(texts.SENTIMENT) as model:
         tokens = [model.tokenize(text, add_special=True) for text in texts.SCRIPTS]
     assert tokens == [case["tokens"] for case in cases]
+
+
+def test_every_space_parts_words_as_in_tokenizers():
+    theirs = Tokenizer.from_pretrained(texts.MULTILINGUAL)
+    text = " ".join(f"a{chr(code)}b" for code in range(0x3001) if chr(code).isspace())
+    with lb.Model(f"{texts.MULTILINGUAL}:F16", vocab_only=True) as model:
+        assert model.tokenize(text) == theirs.encode(text).ids

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import llamabind as lb
-from tests.support import SMOL
+from llamabind.files import converter
+from tests.embed import texts
+from tests.embed.edited import copied
+from tests.support import SMOL, reference
 
 pytestmark = pytest.mark.slow
 TEXT = "The ferry to the island leaves at six, and takes forty minutes."
@@ -29,15 +32,14 @@ def test_gpt2(tmp_path):
         )
 
 
-def test_a_multilingual_embedder(tmp_path):
-    from transformers import AutoModel, AutoTokenizer
-
-    name = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name)
-    with lb.Embedder(lb.convert(name, tmp_path / "m.gguf")) as embedder:
-        for text in (TEXT, "船は六時に出ます。", "Паром уходит в шесть."):
-            theirs = model(**tokenizer(text, return_tensors="pt"))[0][0].mean(0).detach().numpy()
-            assert embedder.embed(text)[0] @ theirs / np.linalg.norm(theirs) > 0.999
+def test_an_encoder_keeps_its_settings_and_its_head(tmp_path, monkeypatch):
+    changes = {"config.json": {"problem_type": "multi_label_classification"}}
+    source = copied(texts.SENTIMENT, tmp_path / "source", changes)
+    monkeypatch.setattr(converter, "ARCHITECTURES", {})
+    with lb.Classifier(lb.convert(source, tmp_path / "m.gguf")) as classifier:
+        [ours] = classifier.predict(texts.TO_CLASSIFY[2])
+    logits = np.array(reference("classes")[2]["logits"])
+    assert list(ours.values()) == pytest.approx(1 / (1 + np.exp(-logits)), abs=0.01)
 
 
 def test_a_peft_adapter(tmp_path):

@@ -26,7 +26,7 @@ def add_encoder_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size
 
 def marks_second_text(checkpoint: Checkpoint) -> bool:
     """Whether the second text of a pair has a token type of its own, as in BERT."""
-    return checkpoint.architecture.startswith("Bert") and _separators(checkpoint) != 2
+    return not checkpoint.architecture.startswith("DistilBert") and _separators(checkpoint) != 2
 
 
 def _separators(checkpoint: Checkpoint) -> int | None:
@@ -42,7 +42,12 @@ def _separators(checkpoint: Checkpoint) -> int | None:
 def _from_word_list(checkpoint: Checkpoint) -> Any:
     """What tokenizer.json would hold, for a checkpoint from before that file."""
     words, config = checkpoint.text("vocab.txt"), checkpoint.json("tokenizer_config.json")
-    if not words or "Japanese" in config.get("tokenizer_class", ""):
+    is_plain = (
+        config.get("tokenizer_class", "BertTokenizer").startswith(("BertTokenizer", "DistilBert"))
+        and config.get("tokenize_chinese_chars", True)
+        and not checkpoint.json("added_tokens.json")
+    )
+    if not words or not is_plain:
         raise checkpoint.foreign("it has no tokenizer.json")
     ids = {word.removesuffix("\r"): i for i, word in enumerate(words.rstrip("\n").split("\n"))}
     normalizer = {
