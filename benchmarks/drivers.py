@@ -64,6 +64,7 @@ def onnxruntime(name: str, settings: dict[str, Any]) -> Run:
     session = ort.InferenceSession(hf_hub_download(name, settings["file"]), options)
     tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
     tokenizer.no_padding()
+    tokenizer.no_truncation()
 
     def embed(texts: list[Any]) -> Any:
         ids, rows = [e.ids for e in tokenizer.encode_batch(texts)], np.empty((len(texts), 384))
