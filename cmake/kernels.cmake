@@ -11,6 +11,9 @@ endif()
 
 set(kernels "${PROJECT_SOURCE_DIR}/native/kernels")
 set(sanitizers -fsanitize=address,undefined)
+if(MSVC)
+  set(gnu /clang:)  # how clang-cl takes a flag in GCC's spelling
+endif()
 
 # Compile sources once for an instruction set, whichever backends then link them.
 function(link_kernels module name)
@@ -22,7 +25,7 @@ function(link_kernels module name)
     target_include_directories(${objects} SYSTEM PRIVATE "${LLAMA_DIR}/ggml/src" "${LLAMA_DIR}/ggml/src/ggml-cpu")
     target_compile_features(${objects} PRIVATE cxx_std_17)
     target_compile_definitions(${objects} PRIVATE GGML_BACKEND_SHARED GGML_BACKEND_BUILD)
-    target_compile_options(${objects} PRIVATE $<IF:$<BOOL:${MSVC}>,/clang:-O3,-O3> -mavx2 -mfma -mf16c ${LLAMABIND_TUNE} ${arg_FLAGS})
+    target_compile_options(${objects} PRIVATE ${gnu}-O3 ${gnu}-ffp-contract=fast -mavx2 -mfma -mf16c ${LLAMABIND_TUNE} ${arg_FLAGS})
     set_target_properties(${objects} PROPERTIES CXX_VISIBILITY_PRESET hidden)
     if(LLAMABIND_SANITIZE)
       target_compile_options(${objects} PRIVATE ${sanitizers} -fno-sanitize-recover=all -O1 -g)
@@ -32,7 +35,7 @@ function(link_kernels module name)
 endfunction()
 
 file(GLOB avx2_sources CONFIGURE_DEPENDS "${kernels}/*.cpp")
-list(FILTER avx2_sources EXCLUDE REGEX "/(hook|vnni)\\.cpp$")
+list(FILTER avx2_sources EXCLUDE REGEX "/(hook|vnni|avx512)\\.cpp$")
 
 foreach(module ${cpu_modules})
   # Upstream defines these for every compiler, whatever the flags are called.
@@ -43,16 +46,18 @@ foreach(module ${cpu_modules})
   endif()
   link_kernels(${module} avx2 SOURCES ${avx2_sources})
   if(LLAMABIND_SIMDE)  # for the tests, on a CPU without VNNI
-    link_kernels(${module} simde SOURCES "${kernels}/vnni.cpp" FLAGS -isystem "${LLAMABIND_SIMDE}"
-      "SHELL:-include ${PROJECT_SOURCE_DIR}/tests/kernels/emulated_vnni.h")
-    target_compile_definitions(${module} PRIVATE LB_AVX512_VNNI)
-  elseif("GGML_AVX512_VNNI" IN_LIST features)
-    link_kernels(${module} avx512-vnni SOURCES "${kernels}/vnni.cpp" FLAGS -mavx512vl -mavx512bw -mavx512vnni
-      $<$<NOT:$<BOOL:${MSVC}>>:-mprefer-vector-width=256>)
-    target_compile_definitions(${module} PRIVATE LB_AVX512_VNNI)
-  elseif("GGML_AVX_VNNI" IN_LIST features)
-    link_kernels(${module} avx-vnni SOURCES "${kernels}/vnni.cpp" FLAGS -mavxvnni)
-    target_compile_definitions(${module} PRIVATE LB_AVX_VNNI)
+    link_kernels(${module} simde SOURCES "${kernels}/vnni.cpp" "${kernels}/avx512.cpp" FLAGS -Wno-psabi
+      -isystem "${LLAMABIND_SIMDE}" "SHELL:-include ${PROJECT_SOURCE_DIR}/tests/kernels/emulated_vnni.h")
+    target_compile_definitions(${module} PRIVATE LB_AVX_VNNI LB_AVX512_VNNI)
+  else()
+    if("GGML_AVX_VNNI" IN_LIST features)
+      link_kernels(${module} avx-vnni SOURCES "${kernels}/vnni.cpp" FLAGS -mavxvnni)
+      target_compile_definitions(${module} PRIVATE LB_AVX_VNNI)
+    endif()
+    if("GGML_AVX512_VNNI" IN_LIST features)
+      link_kernels(${module} avx512-vnni SOURCES "${kernels}/avx512.cpp" FLAGS -mavx512vl -mavx512bw -mavx512vnni)
+      target_compile_definitions(${module} PRIVATE LB_AVX512_VNNI)
+    endif()
   endif()
   target_sources(${module} PRIVATE "${kernels}/hook.cpp")
   set_property(TARGET ${module} PROPERTY LLAMABIND_HAS_KERNELS ON)

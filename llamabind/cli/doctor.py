@@ -8,8 +8,8 @@ import llamabind as lb
 from llamabind.cli.shared import write
 
 _KERNELS = {
-    "avx512": "avx512: ours with VNNI, but llama.cpp's 512-bit products for K-quants' prompts",
-    "vnni": "vnni: ours, with VNNI",
+    "avx512": "avx512: ours, with AVX-512 VNNI",
+    "vnni": "vnni: ours, with AVX-VNNI",
     "avx2": "avx2: ours",
     "upstream": "upstream: llama.cpp's alone",
 }

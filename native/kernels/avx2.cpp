@@ -6,7 +6,8 @@ namespace {
 
 // For small weights. A lane holds two sums of 16 bits. They may wrap around on the way, since only the end must fit.
 template <class Format> struct byte_pairs {
-    using sum = uint16x16;
+    using sum   = uint16x16;
+    using total = int32x8; // of scaled sums
 
     static constexpr int  parts       = 1;                                    // vectors that one of bytes becomes
     static constexpr int  capacity    = 32767 / (2 * Format::largest * 127);  // vectors whose products fit one sum
@@ -23,9 +24,9 @@ template <class Format> struct byte_pairs {
     static LB_INLINE sum add_product(sum to, __m256i weights, __m256i activations) { return to + sum(_mm256_maddubs_epi16(weights, activations)); }
 
     // These two give each lane's sum in 32 bits.
-    static LB_INLINE __m256i scaled(sum products, __m256i run_scales) { return _mm256_madd_epi16(__m256i(products), run_scales); }
+    static LB_INLINE total scaled(sum products, __m256i run_scales) { return total(_mm256_madd_epi16(__m256i(products), run_scales)); }
 
-    static LB_INLINE __m256i total(sum products) { return scaled(products, _mm256_set1_epi16(1)); }
+    static LB_INLINE total unscaled(sum products) { return scaled(products, _mm256_set1_epi16(1)); }
 };
 
 // For weights that fill a byte but have only 16 levels. The activations are scaled down until their sums cannot
@@ -53,7 +54,8 @@ template <class Format> struct limited_byte_pairs : byte_pairs<Format> {
 // For Q8_0. Both sides are widened to 16 bits, since two of their products would overflow.
 template <class Format> struct words {
     static_assert(Format::zero == 128);
-    using sum = uint32x8;
+    using sum   = uint32x8;
+    using total = int32x8;
 
     static constexpr int  parts = 2, capacity = 1 << 15, tile = 4;
     static constexpr bool is_unsigned = false, limits_sums = false;
@@ -64,7 +66,7 @@ template <class Format> struct words {
 
     static LB_INLINE sum add_product(sum to, __m256i weights, __m256i activations) { return to + sum(_mm256_madd_epi16(weights, activations)); }
 
-    static LB_INLINE __m256i total(sum products) { return __m256i(products); }
+    static LB_INLINE total unscaled(sum products) { return total(products); }
 };
 
 template <class Format>

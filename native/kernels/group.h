@@ -145,7 +145,7 @@ template <class Format, class Dot> struct weights : chaining<Format, Dot> {
 
     // The product is the sum of the lanes.
     LB_INLINE __m256 add_product(const activations<Format, Dot> & token, __m256 sum) const {
-        __m256i total = _mm256_setzero_si256();
+        typename Dot::total total;
         LB_UNROLL
         for (int c = 0; c < plan::chains; c++) {
             typename Dot::sum products = {};
@@ -156,16 +156,18 @@ template <class Format, class Dot> struct weights : chaining<Format, Dot> {
             for (int i = c * plan::chain; i < (c + 1) * plan::chain; i++) {
                 products = Dot::add_product(products, values[i], token.values[i]);
             }
+            typename Dot::total chain;
             if constexpr (Format::has_run_scales) {
-                total = _mm256_add_epi32(total, Dot::scaled(products, run_scales[plan::set_of(c)]));
+                chain = Dot::scaled(products, run_scales[plan::set_of(c)]);
             } else {
-                total = _mm256_add_epi32(total, Dot::total(products));
+                chain = Dot::unscaled(products);
             }
+            total = c == 0 ? chain : total + chain;
         }
         if constexpr (Format::has_minimums) {
             sum = _mm256_fmadd_ps(minimums, token.sums[0], sum);
         }
-        return _mm256_fmadd_ps(_mm256_cvtepi32_ps(total), scale * token.scale, sum);
+        return _mm256_fmadd_ps(__builtin_convertvector(total, __m256), scale * token.scale, sum);
     }
 };
 

@@ -18,19 +18,18 @@ namespace {
 struct choice {
     const char * name;
     kernel & (*matmul)();
-    bool leaves_prompts; // to upstream's 512-bit kernel, for the types that have one
 };
 
 // What this backend's instructions allow. The first is the default.
 constexpr choice choices[] = {
 #ifdef LB_AVX512_VNNI
-    {"avx512", vnni_matmul, true},
+    {"avx512", avx512_matmul},
 #endif
-#if defined(LB_AVX512_VNNI) || defined(LB_AVX_VNNI)
-    {"vnni", vnni_matmul, false},
+#ifdef LB_AVX_VNNI
+    {"vnni", vnni_matmul},
 #endif
-    {"avx2", avx2_matmul, false},
-    {"upstream", nullptr, false},
+    {"avx2", avx2_matmul},
+    {"upstream", nullptr},
 };
 
 const choice & chosen() {
@@ -42,13 +41,6 @@ const choice & chosen() {
     return *found;
 }
 
-// Whether ggml-cpu/tiled takes this product, with enough columns for each matrix to repay its unpacking.
-bool suits_tiled_kernel(const ggml_tensor * op) {
-    const ggml_tensor * matrices = op->src[0];
-    const int64_t       columns  = op->op == GGML_OP_MUL_MAT ? op->ne[1] : ggml_nrows(op) / matrices->ne[2];
-    return ggml_blck_size(matrices->type) == 256 && columns >= 64;
-}
-
 class before_repacking : public ggml::cpu::extra_buffer_type {
   public:
     explicit before_repacking(void * repacking) : repacking(static_cast<extra_buffer_type *>(repacking)) {}
@@ -58,12 +50,9 @@ class before_repacking : public ggml::cpu::extra_buffer_type {
     }
 
     ggml::cpu::tensor_traits * get_tensor_traits(const ggml_tensor * op) override {
-        if (matmul.accepts(op)) {
-            return chosen().leaves_prompts && suits_tiled_kernel(op) ? nullptr : &matmul;
-        }
-        for (kernel * other : others) {
-            if (other->accepts(op)) {
-                return other;
+        for (kernel * one : ours) {
+            if (one->accepts(op)) {
+                return one;
             }
         }
         return repacking->get_tensor_traits(op);
@@ -71,8 +60,7 @@ class before_repacking : public ggml::cpu::extra_buffer_type {
 
   private:
     extra_buffer_type * repacking;
-    kernel &            matmul = chosen().matmul();
-    kernel * const      others[3] = {&attention(), &delta_net(), &activation()};
+    kernel * const      ours[4] = {&chosen().matmul(), &attention(), &delta_net(), &activation()};
 };
 
 } // namespace

@@ -11,12 +11,12 @@
 
 namespace lb::kernels {
 
-template <class Format, class Dot> class product {
+template <class Format, class Dot, class Band> class product {
     using token = activations<Format, Dot>;
-    using panel = kernels::panel<Format, Dot>;
+    using panel = kernels::panel<Format, Dot, Band>;
+    using split = product_split<panel::rows>;
     static constexpr size_t group_bytes = Format::blocks * sizeof(typename Format::block);
     static constexpr int    look_ahead  = 320; // bytes
-    static_assert(panel::rows == product_split::panel_rows);
 
   public:
     product(const ggml_tensor * op, arena & memory) :
@@ -50,13 +50,13 @@ template <class Format, class Dot> class product {
             if (first == end) {
                 continue;
             }
-            const product_split split(n_rows, end - first, busy_experts, thread.nth);
-            for (; item < first_item + split.items; item = next_item(thread)) {
-                const int64_t row    = (item - first_item) % split.row_blocks * split.rows;
-                const int64_t column = (item - first_item) / split.row_blocks * split.columns + first;
-                multiply(expert, row, std::min(n_rows, row + split.rows), column, int(std::min(split.columns, end - column)));
+            const split share(n_rows, end - first, busy_experts, thread.nth);
+            for (; item < first_item + share.items; item = next_item(thread)) {
+                const int64_t row    = (item - first_item) % share.row_blocks * share.rows;
+                const int64_t column = (item - first_item) / share.row_blocks * share.columns + first;
+                multiply(expert, row, std::min(n_rows, row + share.rows), column, int(std::min(share.columns, end - column)));
             }
-            first_item += split.items;
+            first_item += share.items;
         }
     }
 
@@ -127,8 +127,8 @@ template <class Format, class Dot> class product {
     }
 
     void multiply(int64_t expert, int64_t first_row, int64_t end_row, int64_t first_column, int n_columns) const {
-        if (n_columns <= few_columns) {
-            return with_constant<few_columns>(n_columns, [&](auto n) { multiply_few<n>(expert, first_row, end_row, first_column); });
+        if (n_columns <= split::few_columns) {
+            return with_constant<split::few_columns>(n_columns, [&](auto n) { multiply_few<n>(expert, first_row, end_row, first_column); });
         }
         for (int64_t row = first_row; row < end_row; row += panel::rows) {
             multiply_many(expert, row, int(std::min<int64_t>(panel::rows, end_row - row)), first_column, n_columns);
@@ -174,7 +174,7 @@ template <class Format, class Dot> class product {
     }
 
     __attribute__((noinline)) void multiply_many(int64_t expert, int64_t first_row, int n_rows, int64_t first_column, int n_columns) const {
-        typename panel::row_sums sums[product_split::max_columns];
+        typename panel::row_sums sums[split::max_columns];
         std::memset(sums, 0, n_columns * sizeof(sums[0]));
         const size_t stride = matrices->nb[1];
         for (int64_t group = 0; group < n_groups; group++) {
@@ -185,8 +185,8 @@ template <class Format, class Dot> class product {
                 return data + std::min(row, n_rows - 1) * stride;
             });
             const size_t first_lane = overlap_of(group) * lanes / Format::width;
-            for (int i = 0; i < n_columns; i += Dot::tile) {
-                with_constant<Dot::tile>(n_columns - i, [&](auto n) {
+            for (int i = 0; i < n_columns; i += Band::tile) {
+                with_constant<Band::tile>(n_columns - i, [&](auto n) {
                     transposed.template add_products<n>(rounded + group * n_inputs, sources + first_column + i, first_lane, sums + i);
                 });
             }
@@ -202,9 +202,9 @@ template <class Format, class Dot> class product {
     }
 };
 
-// `Dot` gives an instruction set's arithmetic for each format. Its name must be unique even in an unnamed
-// namespace, or GCC merges this class with another set's.
-template <template <class> class Dot> class matmul : public kernel {
+// `Dot` gives an instruction set's arithmetic for each format, and `Band` the same for a panel's vectors, which may
+// be wider. Their names must be unique even in an unnamed namespace, or GCC merges this class with another set's.
+template <template <class> class Dot, template <class> class Band = Dot> class matmul : public kernel {
   public:
     bool accepts(const ggml_tensor * op) const override {
         const bool has_experts = op->op == GGML_OP_MUL_MAT_ID;
@@ -238,7 +238,7 @@ template <template <class> class Dot> class matmul : public kernel {
     template <class Use> static void with_product(const ggml_tensor * op, arena & memory, Use use) {
         formats::find(op->src[0]->type, [&](auto * format) {
             using Format = std::remove_pointer_t<decltype(format)>;
-            use(product<Format, Dot<Format>>(op, memory));
+            use(product<Format, Dot<Format>, Band<Format>>(op, memory));
         });
     }
 };

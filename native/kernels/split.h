@@ -10,11 +10,9 @@ namespace lb::kernels {
 
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-constexpr int few_columns = 12; // up to here, transposing the weights into panels does not pay
-
 // One matrix's share of a product, in which `matrices` are multiplied.
-struct product_split {
-    static constexpr int panel_rows  = 16;
+template <int panel_rows> struct product_split {
+    static constexpr int few_columns = panel_rows > 16 ? 7 : 12; // up to here, transposing the weights into panels does not pay
     static constexpr int min_columns = 32;  // for which a panel is worth making again
     static constexpr int max_columns = 256; // their sums must fit the first cache
 

@@ -1,5 +1,17 @@
-// Lets native/kernels/vnni.cpp run on a CPU without VNNI. `make test-vnni` puts this in front of it.
+// Lets vnni.cpp and avx512.cpp run on a CPU with only AVX2. `make test-vnni` puts this in front of them.
 #include <immintrin.h>
 #include <simde/x86/avx512/dpbusd.h>
 
+#include "../../native/kernels/simd.h"
+
 #define _mm256_dpbusd_epi32 simde_mm256_dpbusd_epi32
+#define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
+
+namespace lb::kernels {
+
+// No register can hold these.
+inline vector_of<long long, 8> pinned(vector_of<long long, 8> value) { return value; }
+inline vector_of<uint32_t, 16> pinned(vector_of<uint32_t, 16> value) { return value; }
+inline vector_of<float, 16>    pinned(vector_of<float, 16> value) { return value; }
+
+} // namespace lb::kernels

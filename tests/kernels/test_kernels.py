@@ -56,14 +56,6 @@ def test_activations_are_rounded_as_well_as_upstream_does(kernels, tmp_path):
         assert np.isfinite(our_error)
 
 
-@pytest.mark.skipif("avx512" not in OURS, reason="needs AVX-512 with VNNI")
-def test_the_tiled_kernel_gets_only_long_prompts(tmp_path):
-    ours, theirs = (run_ops(name, "product", 150, tmp_path) for name in ("avx512", "upstream"))
-    same = [ours[name] for name in theirs if np.array_equal(ours[name], theirs[name])]
-    assert sum(len(result) >= 64 for result in same) >= 3  # about one case in 25 qualifies
-    assert sum(len(result) < 64 for result in same) < 5  # few outputs can be equal by chance
-
-
 @needs_ours
 def test_unknown_ops_are_left_to_upstream(tmp_path):
     ours, theirs = (run_ops(name, "unknown", 40, tmp_path) for name in (OURS[0], "upstream"))
