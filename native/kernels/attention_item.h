@@ -223,7 +223,7 @@ class attender {
         }
         if (n_rows > few_rows) {
             std::fill_n(scores[0], n_rows * window, 0.0f);
-            add_product(from, turned, n_rows, in.key_size, count, scores);
+            chosen_float_product(from, turned, n_rows, in.key_size, count, scores);
         }
     }
 
@@ -244,7 +244,7 @@ class attender {
             }
         }
         if (n_rows > few_rows || in.v->type != GGML_TYPE_F16) {
-            add_product(scores, converted, n_rows, count, in.value_size, sums);
+            chosen_float_product(scores, converted, n_rows, count, in.value_size, sums);
         }
     }
 };

@@ -6,7 +6,7 @@
 
 #define GGML_COMMON_DECL_CPP
 #include "ggml-common.h"
-#include "simd.h"
+#include "float_product.h"
 #include "vec.h"
 
 namespace lb::kernels {
@@ -38,57 +38,6 @@ inline void to_floats(ggml_type type, const void * from, float * to, int size) {
             store_scaled(to + i, value(load16(block->qs)), scale);
             store_scaled(to + i + 16, value(_mm_srli_epi16(load16(block->qs), 4)), scale);
         }
-    }
-}
-
-// A matrix of floats, by its first element and the distance between its rows.
-struct matrix {
-    float * data;
-    size_t  stride;
-
-    float * operator[](size_t row) const { return data + row * stride; }
-
-    matrix from(size_t row, size_t column = 0) const { return {data + row * stride + column, stride}; }
-};
-
-// c += a × b for a few rows and vectors of c, which stay in registers. b[k] points to row k of b.
-template <int rows, int vectors, class B> LB_INLINE void add_tile(matrix a, const B & b, size_t column, size_t depth, matrix c) {
-    __m256 sums[rows][vectors];
-    LB_UNROLL
-    for (int i = 0; i < rows * vectors; i++) {
-        sums[i / vectors][i % vectors] = load_floats(c[i / vectors] + column + i % vectors * lanes);
-    }
-    for (size_t k = 0; k < depth; k++) {
-        __m256 from_b[vectors];
-        LB_UNROLL
-        for (int v = 0; v < vectors; v++) {
-            from_b[v] = load_floats(b[k] + column + v * lanes);
-        }
-        LB_UNROLL
-        for (int i = 0; i < rows * vectors; i++) {
-            __m256 & sum = sums[i / vectors][i % vectors];
-            sum          = _mm256_fmadd_ps(_mm256_set1_ps(a[i / vectors][k]), from_b[i % vectors], sum);
-        }
-    }
-    LB_UNROLL
-    for (int i = 0; i < rows * vectors; i++) {
-        _mm256_storeu_ps(c[i / vectors] + column + i % vectors * lanes, sums[i / vectors][i % vectors]);
-    }
-}
-
-// c += a × b, where c has `n_rows` by `width` elements.
-template <class B> LB_INLINE void add_product(matrix a, const B b, int n_rows, int depth, int width, matrix c) {
-    for (int row = 0; row < n_rows; row += 6) {
-        with_constant<6>(n_rows - row, [&](auto rows) {
-            constexpr int vectors = rows == 1 ? 8 : rows <= 3 ? 4 : 2; // enough sums to keep the multipliers busy
-            int           column  = 0;
-            for (; column + vectors * lanes <= width; column += vectors * lanes) {
-                add_tile<rows, vectors>(a.from(row), b, column, depth, c.from(row));
-            }
-            for (; column < width; column += lanes) {
-                add_tile<rows, 1>(a.from(row), b, column, depth, c.from(row));
-            }
-        });
     }
 }
 

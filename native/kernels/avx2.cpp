@@ -1,4 +1,5 @@
 // The products in AVX2. Another instruction set needs a file like this one, and an entry in hook.cpp.
+#include "float_product.h"
 #include "matmul.h"
 
 namespace lb::kernels {
@@ -75,6 +76,8 @@ using avx2_dot = std::conditional_t<Format::largest <= 32, byte_pairs<Format>, s
 } // namespace
 
 kernel & avx2_matmul() { return only<matmul<avx2_dot>>(); }
+
+void avx2_float_product(matrix a, matrix b, int n_rows, int depth, int width, matrix c) { add_product(a, b, n_rows, depth, width, c); }
 
 bool multiplies(const ggml_tensor * weights) {
     bool has_whole_group = false;

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <iterator>
 
+#include "float_product.h"
 #include "ggml-backend.h"
 #include "kernels.h"
 #include "repack.h"
@@ -18,18 +19,19 @@ namespace {
 struct choice {
     const char * name;
     kernel & (*matmul)();
+    float_product * for_attention;
 };
 
 // What this backend's instructions allow. The first is the default.
 constexpr choice choices[] = {
 #ifdef LB_AVX512_VNNI
-    {"avx512", avx512_matmul},
+    {"avx512", avx512_matmul, avx512_float_product},
 #endif
 #ifdef LB_AVX_VNNI
-    {"vnni", vnni_matmul},
+    {"vnni", vnni_matmul, avx2_float_product},
 #endif
-    {"avx2", avx2_matmul},
-    {"upstream", nullptr},
+    {"avx2", avx2_matmul, avx2_float_product},
+    {"upstream", nullptr, nullptr},
 };
 
 const choice & chosen() {
@@ -64,6 +66,9 @@ class before_repacking : public ggml::cpu::extra_buffer_type {
 };
 
 } // namespace
+
+void chosen_float_product(matrix a, matrix b, int n_rows, int depth, int width, matrix c) { chosen().for_attention(a, b, n_rows, depth, width, c); }
+
 } // namespace lb::kernels
 
 ggml_backend_buffer_type_t lb_repack_buffer_type() {

@@ -10,7 +10,7 @@
 
 // Arrays of vectors stay in registers only if their loops are unrolled and their functions inlined.
 #define LB_INLINE inline __attribute__((always_inline))
-#define LB_UNROLL _Pragma("GCC unroll 16")
+#define LB_UNROLL _Pragma("GCC unroll 24")
 
 namespace lb::kernels {
 
