@@ -66,6 +66,8 @@ foreach(module ${cpu_modules})
   endif()
 endforeach()
 
-# See native/kernels/hook.cpp. If upstream renames this function, the link fails.
-set_property(SOURCE "${LLAMA_DIR}/ggml/src/ggml-cpu/ggml-cpu.cpp" TARGET_DIRECTORY ggml APPEND PROPERTY COMPILE_DEFINITIONS
-  "$<$<BOOL:$<TARGET_PROPERTY:LLAMABIND_HAS_KERNELS>>:ggml_backend_cpu_repack_buffer_type=lb_repack_buffer_type>")
+# See native/kernels/hook.cpp. If upstream renames these functions, the build fails.
+foreach(renaming ggml_backend_cpu_repack_buffer_type=lb_repack_buffer_type ggml_backend_amx_buffer_type=lb_amx_buffer_type)
+  set_property(SOURCE "${LLAMA_DIR}/ggml/src/ggml-cpu/ggml-cpu.cpp" TARGET_DIRECTORY ggml APPEND PROPERTY COMPILE_DEFINITIONS
+    "$<$<BOOL:$<TARGET_PROPERTY:LLAMABIND_HAS_KERNELS>>:${renaming}>")
+endforeach()

@@ -22,7 +22,7 @@ ffi: Any = _generated.ffi
 for _name in ("struct llama_sampler_i", "struct llama_sampler"):
     _ = ffi.typeof(_name).fields
 
-_KERNELS = ("avx512", "vnni", "avx2", "upstream")
+_KERNELS = ("amx", "avx512", "vnni", "avx2", "upstream")
 _DEPENDENCIES_FIRST = ("-ggml-base", "-ggml", "-llama", "-mtmd", "")
 _BASE, _GGML, _SHIM = 0, 1, 4  # places in that order
 _FILE = {"win32": "llamabind{}.dll", "darwin": "libllamabind{}.dylib"}.get(

@@ -8,6 +8,7 @@ import llamabind as lb
 from llamabind.cli.shared import write
 
 _KERNELS = {
+    "amx": "amx: llama.cpp's AMX products for the weights that they take, and avx512 for the rest",
     "avx512": "avx512: ours, with AVX-512 VNNI",
     "vnni": "vnni: ours, with AVX-VNNI",
     "avx2": "avx2: ours",

@@ -2,15 +2,20 @@
 //
 // ggml asks each extra buffer type whether it wants an op. cmake/kernels.cmake has it fetch the repacking
 // type from here, where that is wrapped: we answer first, and keep the weights that we multiply from being copied.
-// AMX's buffer type is asked before this one, so it keeps the weights that it wants.
+// AMX's buffer type comes before that one, and keeps the weights that it wants unless the choice leaves it out.
 #include <cstdlib>
 #include <cstring>
 #include <iterator>
 
+#include "amx/amx.h"
 #include "float_product.h"
 #include "ggml-backend.h"
 #include "kernels.h"
 #include "repack.h"
+
+#if defined(LB_AVX512_VNNI) && defined(__AMX_INT8__) && defined(__AVX512VNNI__)
+#define LB_AMX
+#endif
 
 namespace lb::kernels {
 namespace {
@@ -20,10 +25,14 @@ struct choice {
     const char * name;
     kernel & (*matmul)();
     float_product * for_attention;
+    bool            has_amx = false;
 };
 
 // What this backend's instructions allow. The first is the default.
 constexpr choice choices[] = {
+#ifdef LB_AMX
+    {"amx", avx512_matmul, avx512_float_product, true},
+#endif
 #ifdef LB_AVX512_VNNI
     {"avx512", avx512_matmul, avx512_float_product},
 #endif
@@ -31,14 +40,24 @@ constexpr choice choices[] = {
     {"vnni", vnni_matmul, avx2_float_product},
 #endif
     {"avx2", avx2_matmul, avx2_float_product},
-    {"upstream", nullptr, nullptr},
+    {"upstream", nullptr, nullptr, true},
 };
+
+// A system may forbid AMX, as some sandboxes do.
+const choice * first_choice() {
+#ifdef LB_AMX
+    static const bool is_allowed = ggml_backend_amx_buffer_type();
+    return is_allowed ? choices : choices + 1;
+#else
+    return choices;
+#endif
+}
 
 const choice & chosen() {
     static const choice * const found = [] {
         const char * name  = std::getenv("LLAMABIND_KERNELS");
-        const auto   match = std::find_if(std::begin(choices), std::end(choices), [&](const choice & one) { return name && std::strcmp(name, one.name) == 0; });
-        return match == std::end(choices) ? choices : match;
+        const auto   match = std::find_if(first_choice(), std::end(choices), [&](const choice & one) { return name && std::strcmp(name, one.name) == 0; });
+        return match == std::end(choices) ? first_choice() : match;
     }();
     return *found;
 }
@@ -82,6 +101,10 @@ ggml_backend_buffer_type_t lb_repack_buffer_type() {
     return type;
 }
 
+#ifdef LB_AMX
+ggml_backend_buffer_type_t lb_amx_buffer_type() { return lb::kernels::chosen().has_amx ? ggml_backend_amx_buffer_type() : nullptr; }
+#endif
+
 // For `doctor` and `bench`.
 extern "C" {
 
@@ -89,6 +112,7 @@ GGML_BACKEND_API const char * lb_kernels_in_use() { return lb::kernels::chosen()
 
 // Null past the last.
 GGML_BACKEND_API const char * lb_kernels_available(int index) {
-    return size_t(index) < std::size(lb::kernels::choices) ? lb::kernels::choices[index].name : nullptr;
+    const auto * first = lb::kernels::first_choice();
+    return index < std::end(lb::kernels::choices) - first ? first[index].name : nullptr;
 }
 }

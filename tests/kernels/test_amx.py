@@ -7,7 +7,7 @@ from tests.support import SMOL, run_python
 
 pytestmark = [
     pytest.mark.linux,
-    pytest.mark.skipif("AMX" not in system.describe_cpu(), reason="needs AMX"),
+    pytest.mark.skipif("amx" not in system.available_kernels(), reason="needs AMX"),
 ]
 
 

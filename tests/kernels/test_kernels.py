@@ -10,7 +10,8 @@ import pytest
 from llamabind.backend import system
 from tests.support import ROOT, SMOL, run_python
 
-OURS = [name for name in system.available_kernels() if name != "upstream"]
+CHOICES = system.available_kernels()
+OURS = [name for name in CHOICES if name not in ("amx", "upstream")]
 needs_ours = pytest.mark.skipif(not OURS, reason="this build has no kernels of ours")
 
 
@@ -64,7 +65,7 @@ def test_unknown_ops_are_left_to_upstream(tmp_path):
 
 @needs_ours
 def test_ours_are_the_default_and_each_can_be_chosen():
-    assert [in_use(name) for name in ["", *OURS]] == [OURS[0], *OURS]
+    assert [in_use(name) for name in ["", *CHOICES]] == [CHOICES[0], *CHOICES]
 
 
 def test_they_can_be_turned_off():
@@ -82,9 +83,8 @@ def test_a_misspelt_choice_is_refused():
 
 
 @needs_ours
-@pytest.mark.skipif("AMX" in system.describe_cpu(), reason="AMX takes the weights first")
 @pytest.mark.parametrize("quantization", ["Q4_K_M", "Q4_0"])
-@pytest.mark.parametrize("kernels", ["", "upstream"])
+@pytest.mark.parametrize("kernels", CHOICES)
 def test_only_weights_that_upstream_multiplies_are_repacked(kernels, quantization):
     code = """
     import logging
@@ -93,4 +93,5 @@ def test_only_weights_that_upstream_multiplies_are_repacked(kernels, quantizatio
     lb.Model(sys.argv[1], device="cpu")
     """
     log = run_python(code, f"{SMOL}:{quantization}", env=choosing(kernels))
-    assert ("CPU_REPACK model buffer" in log) == (kernels == "upstream")
+    is_copied = "CPU_REPACK model buffer" in log or "AMX model buffer" in log
+    assert is_copied == (kernels not in OURS)
