@@ -52,7 +52,8 @@ class Slice:
         writer.add_tokenizer_model("llama")
         kinds, words = gguf.TokenType, n_vocab - RESERVED
         special = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-        writer.add_token_list(special + [f"▁w{i}" for i in range(words)])
+        # Without a token of its own, a space would be spelt as the bytes of its mark.
+        writer.add_token_list([*special, "▁", *(f"▁w{i}" for i in range(1, words))])
         writer.add_token_types(
             [kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256, *[kinds.NORMAL] * words]
         )
