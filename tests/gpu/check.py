@@ -2,10 +2,12 @@
 
 Run it again to resume: a stage that has passed is not repeated. It needs only Python's own library,
 and no network in a folder that `make gpu-pack` made. With the preset `cpu` it is a rehearsal, in
-which an RPC worker stands in for the GPU.
+which an RPC worker stands in for the GPU. With LLAMABIND_LIB_DIR it compiles nothing, and takes
+the libraries and programs of a build that was made elsewhere.
 """
 
 import argparse
+import itertools
 import json
 import os
 import platform
@@ -14,24 +16,20 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
 WHEELS = ROOT / "build" / "wheels"
+PREBUILT = os.environ.get("LLAMABIND_LIB_DIR")
 TOOLS = ["scikit-build-core", "cffi", "pcpp", "pytest", "pytest-timeout", "hypothesis"]
 TOOLS.append("nvidia-nvml-dev==13.0.*")  # one header, which some toolkits lack
-CHECKS = [
-    "memory",
-    "offload",
-    "options",
-    "embeddings",
-    "images",
-    "constraints",
-    "isolation",
-    "fork",
-]
+CHECKS = ["logits", "state_machine", "options", "embeddings", "images", "constraints"]
+CHECKS += ["saved_state", "threads", "exit", "isolation", "fork"]
+MEMORY_CHECKS = ["memory", "offload"]  # these read the card's free memory, so each runs alone
 WORKLOADS = ["one", "prompt", "many", "constrained"]
 STAGE_SECONDS = 470  # after which a stage is stopped; a build goes on from there next time
 
@@ -41,6 +39,35 @@ class Stage(NamedTuple):
     commands: list
     needed: bool = False  # whether the later stages depend on it
     is_build: bool = False
+    alone: bool = True  # or else beside its neighbours that are not
+
+
+def libraries(folder):
+    return Path(PREBUILT).absolute() if PREBUILT else folder / "lib"
+
+
+def environment(preset, folder):
+    env = os.environ | {
+        "LLAMABIND_TEST_DEVICE": "rpc" if preset == "cpu" else f"{preset}:0",
+        "LLAMABIND_TEST_MODELS": str(folder),
+        "PEERS_DIR": str(libraries(folder)),
+        "PYTHONUNBUFFERED": "1",
+    }
+
+    def extend(name, *folders):
+        env[name] = os.pathsep.join(map(str, filter(None, [env.get(name), *folders])))
+
+    # cuBLAS may have come with torch, if the toolkit has none.
+    packages = Path(sysconfig.get_path("platlib"))
+    extend("CMAKE_PREFIX_PATH", packages)
+    if PREBUILT:
+        env["LLAMABIND_LIB_DIR"] = str(libraries(folder))
+        extend("LD_LIBRARY_PATH", libraries(folder), *packages.glob("nvidia/cu13/lib"))
+    else:
+        env["LLAMABIND_BACKEND"] = preset
+    if preset == "cpu":
+        env |= {"ROUNDS": "1", "PROMPT_TOKENS": "128"}
+    return env
 
 
 def stages(preset, folder):
@@ -53,41 +80,33 @@ def stages(preset, folder):
         pip = [python, next(WHEELS.glob("pip-*.whl")) / "pip", "install", "--no-index"]
         pip.append(f"--find-links={WHEELS}")
     # A user's own command, but for a build folder that stays, so that it can be resumed.
-    install = [
-        "env",
-        f"LLAMABIND_BACKEND={preset}",
-        *pip,
-        "--verbose",
-        "--no-build-isolation",
-        ROOT,
-    ]
+    install = [*pip, "--verbose", "--no-build-isolation", ROOT]
     install += [f"-Cbuild-dir={folder}", "-Ccmake.define.LLAMABIND_PEERS=ON"]
 
-    build = ["cmake", "--build", folder, "--target"]
-    tiny = [python, "-m", "tests.tiny", folder / "test-llama-archs", ROOT / "build/tiny"]
+    def build(*targets):
+        return [] if PREBUILT else [["cmake", "--build", folder, "--target", *targets]]
+
+    generator = libraries(folder).with_name("test-llama-archs")
     models = [
-        [*build, "test-llama-archs"],
-        tiny,
+        *build(generator.name),
+        [python, "-m", "tests.tiny", generator, ROOT / "build/tiny"],
         [python, "-m", "tests.gpu.models", folder, preset],
     ]
     pytest = [python, "-m", "pytest", "-q", "-s", "-m", "slow", "tests/gpu/test_device.py", "-k"]
+    kernels = [python, "-m", "pytest", "-q", "tests/kernels", "-k", "right or rounded"]
     command, timing = [python, "-m", "llamabind"], [python, "-m", "benchmarks.gpu"]
     return [
         Stage("make an environment", [venv, [*pip, "--quiet", *TOOLS]], needed=True),
         Stage("pip install", [install], needed=True, is_build=True),
         Stage("doctor", [[*command, "doctor"]]),
         Stage("make models", models, needed=True),
-        Stage("check logits", [[*pytest, "test_logits"]]),
+        *(Stage(f"check {name}", [[*pytest, f"test_{name}"]], alone=False) for name in CHECKS),
+        Stage("check the CPU kernels", [kernels], alone=False),
+        *(Stage(f"check {name}", [[*pytest, f"test_{name}"]]) for name in MEMORY_CHECKS),
         Stage("bench", [[*command, "bench", folder / "full.gguf"]]),
-        *(Stage(f"check {name}", [[*pytest, f"test_{name}"]]) for name in CHECKS),
-        Stage("check the state machine", [[*pytest, "test_state_machine"]]),
-        Stage(
-            "check the CPU kernels",
-            [[python, "-m", "pytest", "-q", "tests/kernels", "-k", "right"]],
-        ),
-        Stage("race the CPU kernels", [[*timing, folder / "wide.gguf", "kernels"]]),
-        Stage("build the peers", [[*build, "llama-bench", "llama-server"]], True, is_build=True),
+        Stage("build the peers", build("llama-bench", "llama-server"), True, is_build=True),
         *(Stage(f"time {name}", [[*timing, folder / "full.gguf", name]]) for name in WORKLOADS),
+        Stage("race the CPU kernels", [[*timing, folder / "wide.gguf", "kernels"]]),
     ]
 
 
@@ -151,34 +170,32 @@ def main():
     end = time.monotonic() + 60 * options.minutes
     folder = ROOT / "build" / f"gpu-check-{options.preset}"
     folder.mkdir(parents=True, exist_ok=True)
-    env = os.environ | {
-        "LLAMABIND_TEST_DEVICE": "rpc" if options.preset == "cpu" else f"{options.preset}:0",
-        "LLAMABIND_TEST_MODELS": str(folder),
-        "PEERS_DIR": str(folder / "lib"),
-        "PYTHONUNBUFFERED": "1",
-    }
-    # The build looks there for the cuBLAS that came with torch, if the toolkit has none.
-    prefixes = [env.get("CMAKE_PREFIX_PATH"), sysconfig.get_path("platlib")]
-    env["CMAKE_PREFIX_PATH"] = os.pathsep.join(filter(None, prefixes))
-    if options.preset == "cpu":
-        env |= {"ROUNDS": "1", "PROMPT_TOKENS": "128"}
+    env = environment(options.preset, folder)
 
     state, plan = folder / "stages.json", stages(options.preset, folder)
     results = json.loads(state.read_text()) if state.exists() else {}
-    for stage in plan:
+    lock = threading.Lock()
+
+    def attempt(stage):
+        """Returns whether the later stages can run."""
         result, seconds = results.get(stage.name, ("not run", 0))
         while result != "passed" and (began := time.monotonic()) < end:
             seconds = seconds if stage.is_build else 0
             result = run(stage, folder / f"{stage.name}.log", env, min(end, began + STAGE_SECONDS))
             seconds += time.monotonic() - began
-            results[stage.name] = result, seconds
-            replace(state, json.dumps(results))
-            write_report(folder, options.preset, plan, results)
-            print(f"{stage.name}: {result} after {seconds:.0f} s", flush=True)
+            with lock:
+                results[stage.name] = result, seconds
+                replace(state, json.dumps(results))
+                write_report(folder, options.preset, plan, results)
+                print(f"{stage.name}: {result} after {seconds:.0f} s", flush=True)
             if not (stage.is_build and result == "unfinished"):
                 break
-        if stage.needed and result != "passed":
-            break
+        return result == "passed" or not stage.needed
+
+    with ThreadPoolExecutor(max(1, os.cpu_count() // 2)) as pool:
+        for alone, group in itertools.groupby(plan, lambda stage: stage.alone):
+            if not all((map if alone else pool.map)(attempt, group)):
+                break
     print(f"The report is {folder / 'report.md'}")
     if any(results.get(stage.name, [None])[0] != "passed" for stage in plan):
         sys.exit("Not every stage has passed. Run it again to resume.")

@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import get_args
 
@@ -24,6 +25,7 @@ from tests.support import (
     MEMORY_KINDS,
     PLAIN_TEMPLATE,
     fresh_logprobs,
+    log_softmax,
     picture,
     python_command,
     random_projector,
@@ -89,8 +91,7 @@ def test_logits(on_gpu, kind):
 @pytest.mark.parametrize("kind", MEMORY_KINDS)
 def test_state_machine(on_gpu, kind, tmp_path, monkeypatch):
     monkeypatch.setattr(test_machine, "TOLERANCE", TOLERANCE)
-    examples = 10 if DEVICE.startswith("cuda") else 2  # the others are emulated
-    test_machine.run_machine(kind, tmp_path, monkeypatch, examples, steps=8, **on_gpu)
+    test_machine.run_machine(kind, tmp_path, monkeypatch, examples=10, steps=8, **on_gpu)
 
 
 @pytest.mark.parametrize("pooling", ["mean", "last"])
@@ -241,6 +242,56 @@ def test_constraints(on_gpu):
         started = [llm.generate(PROMPT, regex=pattern) for pattern in patterns]
         for pattern, generation in zip(patterns, started, strict=True):
             assert re.fullmatch(pattern, generation.result().text)
+
+
+def test_saved_state_moves_between_devices(on_gpu, tmp_path):
+    with lb.Model(path_of("llama"), **on_gpu) as model, on_cpu(model.path) as reference:
+        [expected] = fresh_logprobs(reference, PROMPT, [1])
+        for saver, loader in [(model, reference), (reference, model)]:
+            with saver.context(n_ctx=256) as first, loader.context(n_ctx=256) as second:
+                first.decode(PROMPT[:-1])
+                first.save(tmp_path / "state")
+                second.load(tmp_path / "state")
+                second.decode(PROMPT[-1:])
+                assert np.abs(log_softmax(second.logits()) - expected).max() < TOLERANCE
+
+
+@only_cuda
+def test_threads_load_run_and_close_at_once(on_gpu):
+    """CUDA records a step as a graph, which another thread's calls can spoil."""
+
+    def cycle(kind):
+        with lb.Engine(path_of(kind), n_ctx=512, **on_gpu) as llm:
+            return llm.generate(PROMPT, max_tokens=40, logprobs=5, ignore_eos=True).result()
+
+    kinds = MEMORY_KINDS * 4
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(cycle, kinds))
+    for kind, result in zip(kinds, results, strict=True):
+        with on_cpu(path_of(kind)) as reference:
+            assert error_of(reference, PROMPT, result) < TOLERANCE
+
+
+def test_exit_while_it_computes():
+    code = """
+        import contextlib, json, threading
+        path, gpu = sys.argv[1], json.loads(sys.argv[2])
+        llm = lb.Engine(path, n_ctx=4096, **gpu)
+        ctx, has_run = llm.model.context(n_ctx=4096), threading.Event()
+
+        def decode():
+            with contextlib.suppress(lb.Error):
+                while True:
+                    ctx.decode([1])
+                    has_run.set()
+
+        threading.Thread(target=decode, daemon=True).start()
+        next(iter(llm.generate([1], max_tokens=4000, ignore_eos=True)))
+        print(has_run.wait())
+    """
+    with rpc_workers(DEVICE == "rpc") as workers:
+        gpu = {"device": "cpu", "rpc": list(workers)} if workers else {"device": DEVICE}
+        assert run_python(code, path_of("wide"), json.dumps(gpu)) == "True"
 
 
 def test_isolation(on_gpu):
