@@ -190,7 +190,7 @@ reference: install build/reference/bin/python
 peers: install
 	cmake -S vendor/llama.cpp -B build/peers -G Ninja -DCMAKE_BUILD_TYPE=Release --log-level=WARNING \
 		-DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF \
-		-DGGML_CUDA=$(if $(filter cuda,$(PRESET)),ON,OFF)
+		-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/benchmarks/peers.cmake -DGGML_CUDA=$(if $(filter cuda,$(PRESET)),ON,OFF)
 	cmake --build build/peers --target llama-bench llama-server
 
 build/bench-env/bin/python:
