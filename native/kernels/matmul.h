@@ -175,7 +175,6 @@ template <class Format, class Dot, class Band> class product {
 
     __attribute__((noinline)) void multiply_many(int64_t expert, int64_t first_row, int n_rows, int64_t first_column, int n_columns) const {
         typename panel::row_sums sums[split::max_columns];
-        std::memset(sums, 0, n_columns * sizeof(sums[0]));
         const size_t stride = matrices->nb[1];
         for (int64_t group = 0; group < n_groups; group++) {
             const char * data = row_of<char>(matrices, first_row, expert) + offset_of(group);
@@ -187,16 +186,26 @@ template <class Format, class Dot, class Band> class product {
             const size_t first_lane = overlap_of(group) * lanes / Format::width;
             for (int i = 0; i < n_columns; i += Band::tile) {
                 with_constant<Band::tile>(n_columns - i, [&](auto n) {
+                    // The outputs lie far apart. Written between the products, their cache misses cost little.
+                    float * const * const to      = outputs + first_column + i;
+                    const bool            is_last = group == n_groups - 1;
+                    for (int t = 0; t < n; t++) {
+                        if (group == 0) {
+                            sums[i + t][0] = sums[i + t][1] = typename panel::floats{};
+                        }
+                        if (is_last) {
+                            prefetch(reinterpret_cast<uintptr_t>(to[t] + first_row), sizeof(sums[0]));
+                        }
+                    }
                     transposed.template add_products<n>(rounded + group * n_inputs, sources + first_column + i, first_lane, sums + i);
+                    for (int t = 0; is_last && t < n; t++) {
+                        if (n_rows == panel::rows) {
+                            std::memcpy(to[t] + first_row, sums[i + t], sizeof(sums[0]));
+                        } else {
+                            std::memcpy(to[t] + first_row, sums[i + t], n_rows * sizeof(float));
+                        }
+                    }
                 });
-            }
-        }
-        for (int i = 0; i < n_columns; i++) {
-            float * output = outputs[first_column + i] + first_row;
-            if (n_rows == panel::rows) {
-                std::memcpy(output, sums[i], sizeof(sums[i]));
-            } else {
-                std::memcpy(output, sums[i], n_rows * sizeof(float));
             }
         }
     }

@@ -17,13 +17,13 @@ template <class Format, class Dot, class Band> class panel {
     static constexpr int summed_lanes = plan::chain * Format::run_lanes <= Dot::capacity ? Format::run_lanes : 1;
     static constexpr int band_rows    = sizeof(sum) / sizeof(float);
 
-    using bytes  = vector_of<long long, band_rows / 2>;
-    using floats = vector_of<float, band_rows>;
+    using bytes = vector_of<long long, band_rows / 2>;
     // With 16 registers, volatile leaves them to the inner loop.
     using total = std::conditional_t<band_rows == lanes, volatile typename Band::total, typename Band::total>;
 
   public:
     static constexpr int bands = 2, rows = bands * band_rows;
+    using floats               = vector_of<float, band_rows>;
     using row_sums             = floats[bands];
 
     // `address_of` gives the group's first byte in a row.
