@@ -23,11 +23,6 @@ struct activation_kernel : kernel {
                op->src[0]->type == GGML_TYPE_F32 && ggml_is_contiguous(op) && ggml_is_contiguous(op->src[0]);
     }
 
-    bool work_size(int /* threads */, const ggml_tensor *, size_t & size) override {
-        size = 0;
-        return true;
-    }
-
     bool compute_forward(ggml_compute_params * thread, ggml_tensor * op) override {
         const auto    kind  = ggml_get_unary_op(op);
         const float * from  = row_of<float>(op->src[0], 0);

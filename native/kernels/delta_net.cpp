@@ -109,11 +109,6 @@ struct delta_net_kernel : kernel {
                op->src[2]->ne[0] % lanes == 0 && op->src[0]->ne[0] == op->src[2]->ne[0] && op->src[1]->ne[0] == op->src[2]->ne[0];
     }
 
-    bool work_size(int /* threads */, const ggml_tensor *, size_t & size) override {
-        size = 0;
-        return true;
-    }
-
     bool compute_forward(ggml_compute_params * thread, ggml_tensor * op) override {
         recurrence(op).run(*thread);
         return true;

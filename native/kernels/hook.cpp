@@ -81,7 +81,7 @@ class before_repacking : public ggml::cpu::extra_buffer_type {
 
   private:
     extra_buffer_type * repacking;
-    kernel * const      ours[4] = {&chosen().matmul(), &attention(), &delta_net(), &activation()};
+    kernel * const      ours[5] = {&chosen().matmul(), &attention(), &delta_net(), &convolution(), &activation()};
 };
 
 } // namespace

@@ -13,6 +13,11 @@ namespace lb::kernels {
 struct kernel : ggml::cpu::tensor_traits {
     // Whether the kernel knows this op exactly. The answer depends on no tensor's data.
     virtual bool accepts(const ggml_tensor * op) const = 0;
+
+    bool work_size(int /* threads */, const ggml_tensor *, size_t & size) override {
+        size = 0;
+        return true;
+    }
 };
 
 kernel & avx2_matmul();
@@ -20,6 +25,7 @@ kernel & vnni_matmul();
 kernel & avx512_matmul();
 kernel & attention();
 kernel & delta_net();
+kernel & convolution();
 kernel & activation();
 
 // It is never destroyed, since threads may still compute at exit.

@@ -207,6 +207,13 @@ def delta_net(graph, random, gate_for_each_column=False):
     return lib.ggml_gated_delta_net(graph.ctx, *operands, pick(random, 1, 1, 3))
 
 
+def convolution(graph, random):
+    taps, channels = pick(random, 3, 4, 4), pick(random, 8, 72, 256)
+    sequences, tokens = pick(random, 1, 1, 3), pick(random, 8, 9, 16, 70)
+    inputs = graph.array(random.normal(size=(sequences, channels, taps - 1 + tokens)))
+    return lib.ggml_ssm_conv(graph.ctx, inputs, graph.array(random.normal(size=(channels, taps))))
+
+
 def extremes(graph, random, largest):
     values = random.normal(
         0, pick(random, 0.01, 1, 100), (pick(random, 1, 3), random.integers(20, 900))
@@ -238,7 +245,7 @@ def unknown(graph, random):
         )
         inputs = graph.array(activations(random, (2, 5, shape[-1])))
         return lib.ggml_mul_mat(graph.ctx, weights(graph, random, kind, shape), inputs)
-    op = pick(random, product, experts, attention, delta_net)(graph, random)
+    op = pick(random, product, experts, attention, delta_net, convolution)(graph, random)
     if choice == 4:
         op.src[7] = graph.array(np.zeros(1))
     else:

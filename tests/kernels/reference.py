@@ -87,6 +87,12 @@ def delta_net(op):
     return expected, np.array(1e-5)
 
 
+def convolution(op):
+    inputs, filters = read(op.src[0])[0], read(op.src[1])[0, 0]
+    windows = np.lib.stride_tricks.sliding_window_view(inputs, filters.shape[1], axis=2)
+    return np.einsum("sctk,ck->stc", windows, filters).reshape(-1, op.ne[0]), np.array(1e-5)
+
+
 def tanh(op):
     return np.tanh(read(op.src[0])[0, 0]), np.array(3e-7)
 

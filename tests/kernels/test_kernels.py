@@ -12,6 +12,7 @@ from tests.support import ROOT, SMOL, run_python
 
 CHOICES = system.available_kernels()
 OURS = [name for name in CHOICES if name not in ("amx", "upstream")]
+KINDS = ["product", "experts", "attention", "delta_net", "convolution", "tanh", "gelu"]
 needs_ours = pytest.mark.skipif(not OURS, reason="this build has no kernels of ours")
 
 
@@ -36,7 +37,7 @@ def count_same(ours, theirs):
 
 
 @pytest.mark.parametrize("count", [100, pytest.param(1500, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", ["product", "experts", "attention", "delta_net", "tanh", "gelu"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("kernels", OURS)
 def test_results_are_right(kernels, kind, count, tmp_path):
     ours = run_ops(kernels, kind, count, tmp_path)

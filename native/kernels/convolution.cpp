@@ -1,0 +1,54 @@
+// SSM_CONV, the short convolution ahead of a delta net or a Mamba layer, for prompts.
+//
+// Its input lies by channel and its output by token. So it is computed along the tokens, in squares that are then transposed.
+#include "kernels.h"
+#include "simd.h"
+
+namespace lb::kernels {
+namespace {
+
+constexpr int item_channels = 64;
+
+LB_INLINE void convolve_square(const ggml_tensor * op, int64_t sequence, int64_t channel, int64_t token) {
+    const ggml_tensor *inputs = op->src[0], *filters = op->src[1];
+    __m256             square[lanes] = {};
+    for (int64_t tap = filters->ne[0] - 1; tap >= 0; tap--) {
+        LB_UNROLL
+        for (int i = 0; i < lanes; i++) {
+            square[i] += load_floats(row_of<float>(inputs, channel + i, sequence) + token + tap) * row_of<float>(filters, channel + i)[tap];
+        }
+    }
+    transpose(square);
+    LB_UNROLL
+    for (int i = 0; i < lanes; i++) {
+        _mm256_storeu_ps(row_of<float>(op, token + i, sequence) + channel, square[i]);
+    }
+}
+
+struct convolution_kernel : kernel {
+    bool accepts(const ggml_tensor * op) const override {
+        const auto is_plain = [](const ggml_tensor * tensor) { return tensor->type == GGML_TYPE_F32 && ggml_is_contiguous(tensor); };
+        return op->op == GGML_OP_SSM_CONV && has_only(op, 2, {}) && is_plain(op) && is_plain(op->src[0]) && is_plain(op->src[1]) &&
+               op->ne[0] % lanes == 0 && op->ne[1] >= lanes;
+    }
+
+    bool compute_forward(ggml_compute_params * thread, ggml_tensor * op) override {
+        const int64_t channels = op->ne[0], tokens = op->ne[1], blocks = divide_up(channels, item_channels);
+        start_items(*thread);
+        for (int64_t item = thread->ith; item < blocks * op->ne[2]; item = next_item(*thread)) {
+            const int64_t first = item % blocks * item_channels, end = std::min(channels, first + item_channels);
+            for (int64_t token = 0; token < tokens; token += lanes) {
+                for (int64_t channel = first; channel < end; channel += lanes) {
+                    convolve_square(op, item / blocks, channel, std::min(token, tokens - lanes)); // the last squares overlap
+                }
+            }
+        }
+        return true;
+    }
+};
+
+} // namespace
+
+kernel & convolution() { return only<convolution_kernel>(); }
+
+} // namespace lb::kernels
