@@ -33,11 +33,13 @@ def test_with_no_driver_the_cpu_runs_and_cuda_explains_itself(installed):
 
 def test_libraries_from_pip_are_found(installed):
     code = """
-        from llamabind.capi import _loader
+        from llamabind.capi import _backends, _loader
         lb.devices()
-        print([attempt.problem for attempt in _loader.attempts if attempt.backend == "cuda"])
+        [problem] = [attempt.problem for attempt in _loader.attempts if attempt.backend == "cuda"]
+        print(problem and _backends.missing_library(problem))
     """
-    assert installed.run(code, LD_LIBRARY_PATH="") == "[None]"
+    # The driver's library is the last that the module asks for.
+    assert installed.run(code, LD_LIBRARY_PATH="") == ("None" if HAS_GPU else "libcuda.so.1")
 
 
 @needs_gpu
