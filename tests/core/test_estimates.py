@@ -30,13 +30,20 @@ def test_the_command(quick):
 def test_the_estimate_is_what_the_process_then_holds(quick, n_ctx, kv_type):
     held = run_python(
         """
+        import ctypes, mmap
+
         def resident():
             return int(open("/proc/self/statm").read().split()[1]) * 4096
 
         lb.Model(sys.argv[1], vocab_only=True).close()
         before = resident()
         ctx = lb.Model(sys.argv[1], device="cpu").context(n_ctx=int(sys.argv[2]), kv_type=sys.argv[3])
-        ctx.decode([500] * 512)
+        # Loading read the whole file, and a step does not read what was copied, as it is for AMX.
+        for line in open("/proc/self/maps"):
+            if line.rstrip().endswith(os.path.realpath(sys.argv[1])):
+                start, end = (int(address, 16) for address in line.split()[0].split("-"))
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+        ctx.decode(range(0, 49152, 96))  # 512 tokens from all over the table of embeddings
         print(resident() - before)
     """,
         quick.path,
