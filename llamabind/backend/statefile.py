@@ -6,6 +6,7 @@ wrote it; any other reader evaluates the tokens again.
 
 import hashlib
 import json
+import os
 import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -111,9 +112,11 @@ def _parse(path: Path) -> tuple[dict[str, Any], list[Blob]]:
             raise damaged
         with path.open("rb") as file:
             magic, version, size = _PRELUDE.unpack(file.read(_PRELUDE.size))
-            file.seek(0)
             # Not mapped: if another program then wrote over the file, a read would end the process.
-            data = np.fromfile(file, np.uint8, -1 if magic == MAGIC else 0)
+            # Nor with np.fromfile, which can turn Ctrl-C into a TypeError.
+            data = np.empty(file.seek(0, os.SEEK_END) if magic == MAGIC else 0, np.uint8)
+            file.seek(0)
+            data = data[: file.readinto(data.data)]
     except struct.error:
         raise damaged from None
     except OSError as error:
