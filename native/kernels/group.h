@@ -48,6 +48,8 @@ template <class Format, class Dot> struct activations : chaining<Format, Dot> {
 
     __m256i values[plan::vectors];
     typename Dot::sum starts[plan::has_starts ? plan::chains : 0];
+    // The same for a panel, which reads only a run's first lane. In a row's lanes these would cancel only as floats.
+    typename Dot::sum run_starts[plan::has_starts && Format::run_lanes == 2 ? plan::chains : 0];
     __m256  sums[Format::has_minimums ? 1 : 0]; // of each 32 values
     __m256  scale;
 
@@ -108,9 +110,9 @@ template <class Format, class Dot> struct activations : chaining<Format, Dot> {
             for (int i = 0; i < plan::chain; i++) {
                 sum = Dot::add_product(sum, _mm256_set1_epi8(char(Format::zero)), values[c * plan::chain + i]);
             }
-            if constexpr (Format::run_lanes == 2) { // a run's first lane takes all, since a panel reads only that
+            if constexpr (Format::run_lanes == 2) {
                 static_assert(Dot::capacity >= 2 * plan::chain);
-                sum = uint32x8{sum[0] + sum[1], 0, sum[2] + sum[3], 0, sum[4] + sum[5], 0, sum[6] + sum[7], 0};
+                run_starts[c] = -uint32x8{sum[0] + sum[1], 0, sum[2] + sum[3], 0, sum[4] + sum[5], 0, sum[6] + sum[7], 0};
             }
             starts[c] = -sum;
         }

@@ -147,7 +147,7 @@ template <class Format, class Dot, class Band> class panel {
                 const bytes from_token = broadcast_lane<bytes>(tokens[t]->values, first + word);
                 sum         start      = {};
                 if (plan::has_starts && step == 0) {
-                    start = broadcast_lane<sum>(tokens[t]->starts, c * lanes + lane);
+                    start = broadcast_lane<sum>(Format::run_lanes == 2 ? +tokens[t]->run_starts : +tokens[t]->starts, c * lanes + lane);
                 }
                 LB_UNROLL
                 for (int band = 0; band < bands; band++) {
