@@ -9,6 +9,7 @@ import re
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import get_args
 
@@ -44,14 +45,20 @@ TOLERANCE = (
 PROMPT = np.random.default_rng(0).integers(0, 128, 48).tolist()
 
 
-@pytest.fixture(scope="module")
-def on_gpu():
-    """The options that put a model on the device."""
+@contextmanager
+def device_options():
+    """The options that put a model on the device. An RPC worker serves one process at a time."""
     if DEVICE == "rpc":
         with rpc_workers(1) as workers:
             yield {"device": "cpu", "rpc": list(workers)}
     else:
         yield {"device": DEVICE}
+
+
+@pytest.fixture(scope="module")
+def on_gpu():
+    with device_options() as options:
+        yield options
 
 
 def on_cpu(path):
@@ -289,8 +296,7 @@ def test_exit_while_it_computes():
         next(iter(llm.generate([1], max_tokens=4000, ignore_eos=True)))
         print(has_run.wait())
     """
-    with rpc_workers(DEVICE == "rpc") as workers:
-        gpu = {"device": "cpu", "rpc": list(workers)} if workers else {"device": DEVICE}
+    with device_options() as gpu:
         assert run_python(code, path_of("wide"), json.dumps(gpu)) == "True"
 
 
@@ -334,9 +340,7 @@ FORKING = """
 
 
 def test_fork():
-    # A worker of its own, since one serves a single process at a time.
-    with rpc_workers(DEVICE == "rpc") as workers:
-        gpu = {"device": "cpu", "rpc": list(workers)} if workers else {"device": DEVICE}
+    with device_options() as gpu:
         env = {"PYTHONWARNINGS": "ignore::DeprecationWarning"}  # about forking with threads
         printed = run_python(FORKING, path_of("llama"), json.dumps(gpu), env=env)
-    assert printed.split() == ["ran", "refused", "ran", "ran" if workers else "refused"]
+    assert printed.split() == ["ran", "refused", "ran", "ran" if DEVICE == "rpc" else "refused"]
