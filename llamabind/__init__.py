@@ -20,6 +20,7 @@ from llamabind.errors import (
     ModelLoadError,
     NativeError,
     OverloadedError,
+    ToolError,
     WorkerCrashedError,
 )
 
@@ -135,6 +136,7 @@ __all__ = [
     "Timings",
     "ToolCall",
     "ToolCallDelta",
+    "ToolError",
     "Usage",
     "WorkerCrashedError",
     "arun_tools",

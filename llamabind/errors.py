@@ -78,6 +78,10 @@ class DeviceLostError(BackendError, NativeError):
     """A GPU failed while it was computing, and its context cannot run again."""
 
 
+class ToolError(Error):
+    """Raise this in a tool to show its text to the model. The text of other exceptions is only logged."""
+
+
 class AnswerError(Error):
     """The model's answer broke its schema or its format. `partial` is what it wrote."""
 
