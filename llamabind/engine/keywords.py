@@ -5,6 +5,7 @@ One that has a `Check` becomes an attribute of `Options`. The others depend on t
 """
 
 import functools
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypedDict
@@ -58,6 +59,13 @@ def _stops(name: str, value: object) -> list[str]:
 
 def _cache(name: str, value: object) -> bool | str:
     return value if isinstance(value, bool) else checks.c_string(name, value).decode()
+
+
+def _salt_digest(name: str, value: object) -> str:
+    """Only the digest is kept, because a cache scope is written to saved files."""
+    if not (data := checks.utf8(name, value)):
+        raise InvalidInputError(f"{name} must not be empty. Give a secret string, or leave it out.")
+    return hashlib.sha256(b"llamabind cache_salt\0" + data).hexdigest()
 
 
 def _thinking(name: str, value: object) -> bool | int:
@@ -200,6 +208,14 @@ class GenerateKeywords(TypedDict, total=False):
         Doc(
             "False neither reads nor leaves a cached prefix. A string shares prefixes only with "
             "requests that give the same one."
+        ),
+    ]
+    cache_salt: Annotated[
+        str | None,
+        Check(_salt_digest),
+        Doc(
+            "A secret string, as in vLLM. Requests share cached prefixes only when they have the "
+            "same `cache` and the same `cache_salt`."
         ),
     ]
     adapter: Annotated[

@@ -135,7 +135,9 @@ class Preparer:
         blend = self._weights.adapters.blend(options.adapter)
         if options.cache is False:
             return Scope(object(), blend)
-        return Scope("" if options.cache is True else options.cache, blend)
+        name = "" if options.cache is True else options.cache
+        # A `cache` name cannot hold a NUL, so no name can pass for a salted one.
+        return Scope(f"{name}\0{options.cache_salt}" if options.cache_salt else name, blend)
 
     def _plan(self, request: Request, prompt: Prompt, stop: StopFlag) -> AnswerPlan:
         options, form = request.options, prompt.format
