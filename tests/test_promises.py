@@ -62,14 +62,18 @@ def test_a_version_1_cache_opens(model, tmp_path):
         )
 
 
-def test_a_version_1_prefix_opens(model, tmp_path):
-    """Its name is for the pin that wrote it. Under another, it is only to be left alone."""
+@pytest.mark.parametrize(("sample", "reused"), [("prefix-v1-digest", 64), ("prefix-v1", 0)])
+def test_a_version_1_prefix_opens(model, tmp_path, sample, reused):
+    """Its name is for the pin that wrote it. Under another, it is only to be left alone.
+
+    The older sample has no digest of the weights, so its tokens are evaluated again.
+    """
     (folder := tmp_path / "cache").mkdir()
-    file = unpacked("prefix-v1", tmp_path).rename(folder / PREFIX_NAME)
+    file = unpacked(sample, tmp_path).rename(folder / PREFIX_NAME)
     is_current = statefile.peek(file)["engine"] == statefile.engine(Settings().cache_format())
     with lb.Engine(model, cache_dir=folder) as llm:
         result = llm.generate(range(1, 66), max_tokens=1, cache="ann").result()
-    assert result.usage.cached_tokens == (64 if is_current else 0)
+    assert result.usage.cached_tokens == (reused if is_current else 0)
     assert file.exists()
 
 

@@ -8,6 +8,7 @@ from llamabind import checks
 from llamabind.capi._library import lib
 from llamabind.errors import InvalidInputError, ModelLoadError
 from llamabind.files.header import Header, fingerprint, read_header
+from llamabind.files.identity import Identity
 from llamabind.files.incomplete_download import refuse_unfinished
 from llamabind.files.source import Source, locate
 from llamabind.runtime import native
@@ -56,12 +57,18 @@ class Adapters:
         self.ids: dict[str, str] = {}
         self.raw: dict[str, Any] = {}
         for name, header in headers.items():
-            self.ids[name] = f"{fingerprint([header])}/{header.metadata.get('adapter.lora.alpha')}"
+            sampled = f"{fingerprint([header])}/{header.metadata.get('adapter.lora.alpha')}"
+            self.ids[name] = f"{sampled}/{Identity([header]).digest}"
             raw = self.raw[self.ids[name]] = lib.lb_adapter_load(model, os.fsencode(header.path))
             if not raw:
                 doing, reason = f"load the adapter {header.path}", native.reason()
                 native.refuse_machine_fault(doing, reason)
                 raise ModelLoadError(f"Could not {doing}: {reason}")
+
+    def resolve(self, saved: Blend) -> Blend:
+        """A saved blend under today's ids. Earlier releases' ids lack the digest at the end."""
+        ids = {key.rpartition("/")[0]: key for key in self.raw}
+        return tuple(sorted((ids.get(key, key), scale) for key, scale in saved))
 
     def blend(self, choice: AdapterChoice) -> Blend:
         totals: dict[str, float] = {}

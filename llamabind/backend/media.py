@@ -6,6 +6,8 @@ positions than cells; the cells that take none are the odd numbers.
 """
 
 import hashlib
+import io
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from llamabind.backend.projector import Encoder
@@ -15,6 +17,7 @@ from llamabind.runtime import native
 
 MAX_PIXELS = 50_000_000
 MAX_SECONDS = 1800
+_SMALLEST_SIDE = 224  # pixels; no projector's tile is smaller
 
 
 class Block(NamedTuple):
@@ -26,8 +29,63 @@ class Block(NamedTuple):
     owner: Any  # keeps `raw` alive
 
 
+_Expanded = tuple[list[int], dict[int, Block]]
+
+
 def expand(encoder: Encoder, data: bytes, audio: bool, blocks: dict[int, Block]) -> list[int]:
     """The tokens of an image or a sound. Its blocks go into `blocks`, under their first token."""
+    tokens, own = _tokenize(encoder, data, audio)
+    limit = encoder.max_image_tokens
+    if limit and not audio and _size(own) > limit:
+        tokens, own = _scale_down(encoder, data, own, limit)
+    blocks.update(own)
+    return tokens
+
+
+def _size(blocks: dict[int, Block]) -> int:
+    return sum(block.length for block in blocks.values())
+
+
+def _scale_down(encoder: Encoder, data: bytes, blocks: dict[int, Block], limit: int) -> _Expanded:
+    """For an image that mtmd left over the limit."""
+    fewest, tile = _size(blocks), min(block.length for block in blocks.values())
+    if len(blocks) > 1 and limit >= 2 * tile and encoder.with_limit:
+        # mtmd counts the tiles against its limit, but not the overview that it adds to them.
+        encoder = encoder.with_limit(limit - tile)
+    for smaller in _ever_smaller(data):
+        tokens, blocks = _tokenize(encoder, smaller, False)
+        if _size(blocks) <= limit:
+            return tokens, blocks
+        fewest = min(fewest, _size(blocks))
+    raise InvalidInputError(
+        f"This model's projector cannot scale the image to max_image_tokens={limit}: it takes "
+        f"{fewest} tokens at its smallest. Raise max_image_tokens, or leave it out."
+    )
+
+
+def _ever_smaller(data: bytes) -> Iterator[bytes]:
+    """The bitmap, then smaller copies, then squarer ones, since a long strip takes a row of tiles."""
+    from PIL import Image, ImageOps
+
+    def bitmap(image: Image.Image) -> bytes:
+        file = io.BytesIO()
+        image.save(file, "BMP")
+        return file.getvalue()
+
+    yield data
+    image = small = Image.open(io.BytesIO(data), formats=("BMP",))
+    while max(small.size) > _SMALLEST_SIDE:
+        small = small.resize((small.width * 2 // 3 or 1, small.height * 2 // 3 or 1))
+        yield bitmap(small)
+    image.thumbnail((1024, 1024))
+    for ratio in (4, 2, 1):
+        if (side := max(image.size) // ratio) > min(image.size):
+            size = max(image.width, side), max(image.height, side)
+            yield bitmap(ImageOps.pad(image, size, color="white"))
+
+
+def _tokenize(encoder: Encoder, data: bytes, audio: bool) -> _Expanded:
+    blocks: dict[int, Block] = {}
     raw = encoder.raw
     chunks = lib.lb_media_chunks(raw, data, len(data), audio, MAX_PIXELS, MAX_SECONDS)
     if not chunks:
@@ -48,10 +106,4 @@ def expand(encoder: Encoder, data: bytes, audio: bool, blocks: dict[int, Block])
         positions = min(length, lib.mtmd_input_chunk_get_n_pos(chunk))
         blocks[token] = Block(length, raw, chunk, chunks)
         tokens += [token] * positions + [token - 1] * (length - positions)
-    size, limit = sum(token < 0 for token in tokens), encoder.max_image_tokens
-    if limit and not audio and size > limit:
-        raise InvalidInputError(
-            f"This model's projector cannot scale the image to max_image_tokens={limit}: it takes "
-            f"{size} tokens. Raise max_image_tokens, or leave it out."
-        )
-    return tokens
+    return tokens, blocks

@@ -1,5 +1,6 @@
 """A model's encoder of images and audio, loaded when it is first needed."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from llamabind.backend.placement import Placement
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError, ModelLoadError
 from llamabind.files.header import Header, fingerprint, read_header
+from llamabind.files.identity import Identity
 from llamabind.files.incomplete_download import refuse_unfinished
 from llamabind.runtime import native
 from llamabind.runtime.lifetime import Lifetime
@@ -22,6 +24,7 @@ class Encoder(NamedTuple):
     raw: Any
     fingerprint: str  # of all that decides what an image becomes
     max_image_tokens: int | None = None  # the user's limit, which only some projectors can scale to
+    with_limit: Callable[[int], "Encoder"] | None = None  # the same projector, for another limit
 
 
 def _params(placement: Placement, limit: int | None = None) -> Any:
@@ -65,13 +68,16 @@ class Projector:
                 limit = n_ubatch
             if (threads, limit) not in self.loaded:
                 self.loaded[threads, limit] = self._load(header, threads, limit)
-            return self.loaded[threads, limit]._replace(max_image_tokens=max_image_tokens)
+            return self.loaded[threads, limit]._replace(
+                max_image_tokens=max_image_tokens,
+                with_limit=functools.partial(self.open, threads, n_ubatch),
+            )
 
     def _read(self) -> Header:
         if (path := self._find()) is None:
             raise InvalidInputError(
-                "This model has no projector, so it takes no images or audio. "
-                "Load a multimodal model, with its mmproj file as projector=."
+                "This model has no projector that is clearly its own, so it takes no images or "
+                "audio. Load a multimodal model, with its mmproj file as projector=."
             )
         header = read_header(path)
         refuse_unfinished(header)
@@ -79,7 +85,8 @@ class Projector:
         return header
 
     def _load(self, header: Header, threads: int, limit: int | None) -> Encoder:
-        params, name = _params(self._placement, limit), fingerprint([header])
+        params, identity = _params(self._placement, limit), Identity([header])
+        name = f"{fingerprint([header])} {identity.digest} {identity.metadata}"
         params.n_threads = threads
         if limit:
             name += f" in {limit} tokens"

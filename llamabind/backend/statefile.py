@@ -1,7 +1,7 @@
 """The file that `Context.save` writes. docs/formats.md describes it.
 
-Tokens are always stored. The KV cache is an extra, used only by the engine and settings that
-wrote it; any other reader evaluates the tokens again.
+Tokens are always stored. The KV cache is an extra, used only by the weights, engine and settings
+that wrote it; any other reader evaluates the tokens again.
 """
 
 import hashlib
@@ -36,7 +36,7 @@ class State(NamedTuple):
     header: dict[str, Any]
     sequences: list[list[int]]
     blobs: list[Blob]  # views of the file's bytes
-    current: bool  # whether this engine, with these settings, can use the blobs
+    current: bool  # whether these weights, with this engine and these settings, can use the blobs
 
 
 def engine(settings: object) -> str:
@@ -51,13 +51,13 @@ def write(
     settings: object,
     header: dict[str, Any],
     blobs: Sequence[Callable[[], Blob]],
-    mode: int = 0o666,
 ) -> None:
-    """Blobs are asked for one at a time, to bound memory."""
-    text = json.dumps({"model": weights.fingerprint, "engine": engine(settings), **header}).encode()
+    """Blobs are asked for one at a time, to bound memory. The file holds prompts, so it is private."""
+    origin = {"model": weights.fingerprint, "weights": weights.identity.record()}
+    text = json.dumps({**origin, "engine": engine(settings), **header}).encode()
     digest = hashlib.sha256()
     try:
-        with replacing(path, mode) as scratch, scratch.open("wb") as file:
+        with replacing(path, 0o600) as scratch, scratch.open("wb") as file:
 
             def put(data: Any) -> None:
                 digest.update(data)
@@ -87,7 +87,11 @@ def read(path: Path, weights: Weights, settings: object, kind: str) -> State:
             [t for t in tokens if not (kind != "context" and type(t) is int and t < 0)],
             weights.vocab.size,
         )
-    current = header.get("engine") == engine(settings) and len(blobs) >= len(sequences)
+    current = (
+        header.get("engine") == engine(settings)
+        and len(blobs) >= len(sequences)
+        and weights.identity.matches(header.get("weights"))
+    )
     return State(header, sequences, blobs, current)
 
 

@@ -82,6 +82,7 @@ class Weights:
                 "that was converted with them, or speculate='ngram' in place of 'mtp'."
             )
         self.vocab = Vocab(self.raw, self.metadata)
+        self._warn_of_missing_pre_tokenizer()
         self.adapters = Adapters(self.raw, adapters)
         self.projector = Projector(life, self.raw, placement, find_projector)
         self.creating = threading.RLock()  # a new context can write to the model
@@ -112,6 +113,16 @@ class Weights:
             raise ModelLoadError(f"Could not load {self.headers[0].path}: {reason}")
 
         return native.interruptible(load, stop.set)
+
+    def _warn_of_missing_pre_tokenizer(self) -> None:
+        """llama.cpp warns of this too, but in its own log, which is quiet by default."""
+        is_bpe = self.metadata.get("tokenizer.ggml.model") in ("gpt2", "hybriddna", "whitespace")
+        if is_bpe and not self.metadata.get("tokenizer.ggml.pre"):
+            logging.getLogger("llamabind").warning(
+                "%s names no pre-tokenizer, so llama.cpp may split text unlike the model's own "
+                "tokenizer, and the quality will be degraded. Convert it again, or use a newer GGUF.",
+                self.headers[0].path.name,
+            )
 
     @property
     def kind(self) -> Kind:

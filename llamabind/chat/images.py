@@ -1,20 +1,23 @@
 """Any image as upright pixels on white, through Pillow."""
 
 import io
+import itertools
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from llamabind.backend.media import MAX_PIXELS
 from llamabind.errors import InvalidInputError
 
 WEB_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _DRAWN_BY_PROGRAMS = ("EPS", "WMF")  # Pillow would hand these to Ghostscript, or to Windows
+_ONE_PICTURE = ("MPO", "PSD")  # further frames are a camera's extra views, or the picture's layers
+_MAX_THUMBNAILS = 32
 
 
 def decode(data: bytes, web_only: bool) -> bytes:
-    """A file's first frame, as a BMP, which llama.cpp reads with no decoder to speak of."""
+    """A file's picture, as a BMP, which llama.cpp reads with no decoder to speak of."""
     Image.init()
     formats = WEB_FORMATS if web_only else [f for f in Image.ID if f not in _DRAWN_BY_PROGRAMS]
     try:
@@ -79,8 +82,28 @@ def _eight_bits(array: Any) -> Any:
     return np.rint(array.astype(np.float32) * (255 / white)).astype(np.uint8)
 
 
+def _has_more_frames(image: Image.Image) -> bool:
+    """Whether pages or frames would be lost. A caller who moved to a later frame chose that one."""
+    if image.format in _ONE_PICTURE or image.tell() or not getattr(image, "is_animated", False):
+        return False
+    if image.format != "TIFF":
+        return True
+    frames: Any = itertools.islice(ImageSequence.Iterator(image), 1, _MAX_THUMBNAILS + 2)
+    try:
+        # Bits 0 and 2 of the tag NewSubfileType mark a thumbnail and a mask.
+        is_page = [not frame.tag_v2.get(254, 0) & 0b101 for frame in frames]
+    finally:
+        image.seek(0)
+    return any(is_page) or len(is_page) > _MAX_THUMBNAILS
+
+
 def _bitmap(image: Image.Image) -> bytes:
     _check_size(*image.size)  # from its header, before it is decoded
+    if _has_more_frames(image):
+        raise _unusable(
+            "it has several pages or frames, and the model would see only the first. Send each as "
+            "an image of its own, such as frame.copy() for each frame of PIL's ImageSequence.Iterator"
+        )
     image.load()
     try:
         image = ImageOps.exif_transpose(image) or image

@@ -11,14 +11,14 @@ def _size(size: int) -> str:
 
 @click.command("pull")
 @click.argument("model")
-@click.option("--revision", help="A branch, tag or commit on the hub. A branch fetches its latest.")
+@click.option("--revision", help="A branch, tag or commit on the hub, in place of main.")
 def pull(model: str, revision: str | None) -> None:
-    """Fetch and convert all that MODEL needs, so that it loads offline."""
+    """Fetch the latest of MODEL and convert it, so that it loads offline."""
     from llamabind.files.header import read_model
     from llamabind.files.source import locate
 
     def fetch() -> None:
-        found = locate(model, revision)
+        found = locate(model, revision, latest=True)
         read_model(path := found.path(None))
         for file in filter(None, [path, found.projector(None)]):
             click.echo(click.format_filename(file))

@@ -145,7 +145,7 @@ class Context(Handle):
 
     @_exclusive
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write every sequence to the file `path`, atomically."""
+        """Write every sequence to the file `path`, atomically. Only this user can read it."""
         held = self._held
         used = max((seq + 1 for seq, tokens in enumerate(held.tokens) if tokens), default=0)
         follows = held.continues_first or held.logits_due

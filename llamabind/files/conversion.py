@@ -1,6 +1,7 @@
 """Run the converter and the quantizer, into a file or into the cache."""
 
 import functools
+import json
 import logging
 import os
 import re
@@ -11,14 +12,20 @@ from pathlib import Path
 from llamabind import checks
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import ModelLoadError
-from llamabind.files.repository import Folder
+from llamabind.files.repository import Folder, HubRepository, UnavailableError, files_in
 from llamabind.files.storage import cache_path, remove, replacing, scratch_beside
 from llamabind.runtime import host, native
 
 ADAPTER = "adapter_model.safetensors"  # as PEFT saves one
-CONVERTER_VERSION = 3  # raise it when the converter's output changes, to convert again
-# Beside a conversion that goes with a Q8_0 projector. Earlier ones keep F16, which their saved images name.
+CONVERTER_VERSION = 4  # raise it when the converter's output changes, to convert again
+# Beside a conversion that goes with a Q8_0 projector. Earlier ones keep their F16 projector.
 _QUANTIZED_PROJECTOR = "projector-Q8_0"
+# Besides the weights, what our converter or llama.cpp's may read.
+_READ = re.compile(
+    r".*\.(json|jinja|model|tiktoken)|.*(vocab|merges|token)[^/]*\.txt|.*Dense/model\.safetensors"
+)
+_SNAPSHOT = re.compile(r"checkpoint-\d+/")  # a trainer keeps adding these beside the model
+_logger = logging.getLogger("llamabind")
 FLOAT_TYPES = ("F32", "F16", "BF16")
 # Those that need no importance matrix.
 QUANTIZED_TYPES = (
@@ -51,7 +58,7 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ModelLoadError(
+        raise UnavailableError(
             f"Could not write {path}: {error}. Check the folder and the free disk space."
         ) from error
 
@@ -62,30 +69,91 @@ def place(name: str, version: object, kind: str, projector: bool, converter: int
     return cache_path("models", label, converter, version, kind)
 
 
+def _inputs(repository: Folder) -> list[str]:
+    data = [f for f in repository.files if _READ.fullmatch(f) and not _SNAPSHOT.match(f)]
+    weights = weight_files(repository)
+    if weights == [ADAPTER] and not isinstance(repository, HubRepository):
+        with suppress(OSError, ValueError, LookupError, TypeError):  # converting reports these
+            config = json.loads(repository.fetch("adapter_config.json").read_bytes())
+            base = Path(config["base_model_name_or_path"], "config.json").absolute()
+            data += [str(base)] if base.is_file() else []
+    return data + weights
+
+
+def _earlier(repository: Folder, kind: str, projector: bool) -> tuple[int, Path] | None:
+    """The newest conversion under a key that names this source, and its converter's version.
+
+    Before version 4, the key of a local folder had only the sizes and times of some of its files.
+    """
+    key: object = repository.name, repository.path.name
+    if not isinstance(repository, HubRepository):
+        files = [
+            f for f in files_in(repository.path) if f.endswith((".json", ".jinja", ".safetensors"))
+        ]
+        stats = {file: repository.fetch(file).stat() for file in files}
+        key = (
+            str(repository.path.resolve()),
+            [(f, s.st_size, s.st_mtime_ns) for f, s in stats.items()],
+        )
+    for version in range(CONVERTER_VERSION, 0, -1):
+        if (path := place(repository.name, key, kind, projector, version)).exists():
+            return version, path
+    return None
+
+
+def is_converted(repository: HubRepository, kind: str) -> bool:
+    return _earlier(repository, kind, False) is not None
+
+
+def _is_untouched_since(repository: Folder, converted: Path) -> bool:
+    """By the files' change times, which a program cannot set back as it can modification times."""
+    if isinstance(repository, HubRepository):
+        return True
+    paths = [repository.path, *map(repository.fetch, _inputs(repository))]
+    changed = max(facts.st_ctime_ns for path in paths for facts in (path.stat(), path.lstat()))
+    return changed < converted.stat().st_mtime_ns
+
+
+def _place_now(repository: Folder, kind: str, projector: bool) -> Path:
+    version = repository.version(_inputs(repository))
+    return place(repository.name, version, kind, projector, CONVERTER_VERSION)
+
+
 def cached(repository: Folder, kind: str, progress: bool | None, projector: bool = False) -> Path:
     """The converted file, made by whichever process asks first."""
-    inputs = [f for f in repository.files if f.endswith((".json", ".jinja", ".safetensors"))]
-    where = functools.partial(place, repository.name, repository.version(inputs), kind, projector)
-    path = where(CONVERTER_VERSION)
+    path = _place_now(repository, kind, projector)
     if path.exists():
         return path
-    version = next((v for v in range(CONVERTER_VERSION - 1, 1, -1) if where(v).exists()), 1)
-    earlier = where(version)
-    try:
-        if earlier.exists() and (projector or not _lacks_something(repository, version)):
-            with suppress(OSError):  # it spares the next start this check
-                path.parent.mkdir(parents=True, exist_ok=True)
-                if earlier.with_name(_QUANTIZED_PROJECTOR).exists():
-                    path.with_name(_QUANTIZED_PROJECTOR).touch()
-                os.link(earlier, path)
-            return path if path.exists() else earlier
-        _convert_once(repository, path, kind, progress, projector)
-    except ModelLoadError as error:
-        if not earlier.exists():
-            raise
-        logging.getLogger("llamabind").info("An earlier release's conversion is used: %s", error)
+    convert = functools.partial(_convert_once, repository, path, kind, progress, projector)
+    if not (found := _earlier(repository, kind, projector)):
+        return convert()
+    version, earlier = found
+    if version == CONVERTER_VERSION:  # of the whole commit, of which only a part is listed now
         return earlier
-    return path
+    level = logging.INFO
+    try:
+        is_whole = projector or not _changed_since(repository, version)
+        if is_whole and _is_untouched_since(repository, earlier):
+            return _adopt(earlier, path)
+        level = logging.WARNING
+        return convert()
+    except UnavailableError as error:
+        _logger.log(level, "Using %s, which an earlier release converted: %s", earlier, error)
+        return earlier
+    except ModelLoadError as error:
+        raise ModelLoadError(
+            f"{error} To go on with what an earlier release converted, load {earlier}."
+        ) from error
+
+
+def _adopt(earlier: Path, path: Path) -> Path:
+    """A link under today's key spares the next start these checks."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if earlier.with_name(_QUANTIZED_PROJECTOR).exists():
+            path.with_name(_QUANTIZED_PROJECTOR).touch()
+        os.link(earlier, path)
+    return path if path.exists() else earlier
 
 
 def projector_type(kind: str) -> str:
@@ -99,23 +167,24 @@ def cached_projector(repository: Folder, kind: str, progress: bool | None) -> Pa
     return cached(repository, "Q8_0" if is_quantized else "F16", progress, True)
 
 
-def _lacks_something(repository: Folder, version: int) -> bool:
+def _changed_since(repository: Folder, version: int) -> bool:
     """Whether an earlier version of the converter left something out of this model."""
-    from llamabind.files.converter import sentence_config, tokenizer
+    from llamabind.files.converter import generation_config, sentence_config
     from llamabind.files.converter.checkpoint import Checkpoint
 
-    checkpoint = Checkpoint(repository, [])
-    if sentence_config.settings(checkpoint):
-        return True
-    if version > 1:
+    if weight_files(repository) == [ADAPTER]:
         return False
-    has_more_endings = len(tokenizer.endings(checkpoint)) > 1
-    return has_more_endings or tokenizer.composes(checkpoint.json("tokenizer.json"))
+    try:
+        checkpoint = Checkpoint(repository, [])
+        parts = sentence_config, generation_config
+        return any(part.changed_since(checkpoint, version) for part in parts)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return True  # converting says what is malformed
 
 
 def _convert_once(
     repository: Folder, path: Path, kind: str, progress: bool | None, projector: bool
-) -> None:
+) -> Path:
     from filelock import FileLock
 
     with _writing(path):
@@ -123,10 +192,18 @@ def _convert_once(
         with FileLock(path.with_name("lock")):
             for leftover in path.parent.glob(".*.tmp"):  # of a process that was killed
                 remove(leftover)
-            if not path.exists():
-                if not projector and sees_images(repository) and projector_type(kind) == "Q8_0":
-                    path.with_name(_QUANTIZED_PROJECTOR).touch()
-                from_safetensors(repository, path, kind, progress, projector)
+            if path.exists():
+                return path
+            if not projector and sees_images(repository) and projector_type(kind) == "Q8_0":
+                path.with_name(_QUANTIZED_PROJECTOR).touch()
+            with scratch_beside(path) as made:
+                from_safetensors(repository, made, kind, progress, projector)
+                if _place_now(repository, kind, projector) != path:
+                    raise ModelLoadError(
+                        f"{repository.name} changed while it was being converted. Try again."
+                    )
+                made.replace(path)
+    return path
 
 
 def from_safetensors(

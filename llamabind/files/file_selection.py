@@ -13,11 +13,23 @@ _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 _NO_MODEL = re.compile(r"imatrix|mmproj|(?:mtp|dflash|eagle3|dspark)-", re.I)
 _BESIDE_A_MODEL = re.compile(r"imatrix|mmproj|^mtp-|(?:dflash|eagle3|dspark)-", re.I)
 _TAG = re.compile(r"[-._]((?:I?Q|B?F|[A-Z]*FP)(\d+)\w*)(?:-\d+-of-\d+)?\.gguf$", re.I)
+_ANY_TAG = re.compile(
+    r"(?<![a-z0-9])(?:[it]?q|b?f|[a-z]*fp)\d+(?:_[a-z0-9]{1,3})*(?![a-z0-9])|-\d+-of-\d+"
+)
+# Words in a file's name that do not say which model it is of.
+_FILLER = {"mmproj", "projector", "model", "text", "ggml", "gguf", "ud", "i1", "imat", "mtp"}
+
+
+def is_litter(file: str) -> bool:
+    """Whether it is one of macOS's `._` companions, or in a hidden folder such as a trash can."""
+    *folders, name = file.split("/")
+    return name.startswith("._") or any(folder.startswith(".") for folder in folders)
 
 
 def ggufs(files: Iterable[str]) -> list[str]:
     """Each one once, by its first shard."""
-    return sorted({shard_names(file)[0] for file in files if file.lower().endswith(".gguf")})
+    found = (file for file in files if file.lower().endswith(".gguf") and not is_litter(file))
+    return sorted({shard_names(file)[0] for file in found})
 
 
 def models(files: Iterable[str]) -> list[str]:
@@ -60,30 +72,48 @@ def _tag(file: str) -> tuple[str, int]:
     return (found[1].upper(), int(found[2])) if found else ("", 16)
 
 
-def projector(files: list[str], model: str, is_at_hand: Callable[[str], bool]) -> str | None:
-    """One that is already downloaded comes before a closer quantization."""
-    path, (tag, bits) = PurePosixPath(model), _tag(model)
-    others = {PurePosixPath(file).parent for file in models(files)} - set(path.parents)
+def model_name(file: str) -> str:
+    """What a file's name says of its model, without the quantization. Empty for a generic name."""
+    words = re.findall(r"[^\W_]+", _ANY_TAG.sub(" ", PurePosixPath(file).name.lower()))
+    return "".join(word for word in words if word not in _FILLER)
+
+
+def projector(
+    files: list[str],
+    model: str,
+    is_at_hand: Callable[[str], bool],
+    *,
+    is_repository: bool = True,
+    is_anothers: Callable[[str, list[str]], bool] = lambda generic, others: False,
+) -> str | None:
+    """The model's own projector, if the names show which that is.
+
+    Args:
+        is_at_hand: One that is already downloaded comes before a closer quantization.
+        is_repository: The files belong together, so their only projector may have any name.
+        is_anothers: Whether one with a generic name may be for another model, such as these others.
+    """
+    path, (tag, bits), name = PurePosixPath(model), _tag(model), model_name(model)
+    elsewhere = {PurePosixPath(file).parent for file in models(files)} - set(path.parents)
+    found = [f for f in ggufs(files) if "mmproj" in f.lower()]
+    found = [f for f in found if PurePosixPath(f).parent not in elsewhere]
+    named = set(map(model_name, found)) - {""}
+    others = [file for file in models(files) if model_name(file) != name]
+    unclaimed = named - set(map(model_name, others))
+
+    def is_usable(file: str) -> bool:
+        if its_name := model_name(file):
+            return its_name == name or (is_repository and unclaimed == {its_name})
+        folder = PurePosixPath(file).parent
+        near = [other for other in others if folder in PurePosixPath(other).parents]
+        return not is_anothers(file, [other for other in near if model_name(other) not in named])
 
     def rank(file: str) -> tuple[object, ...]:
-        own = PurePosixPath(file)
+        own, its_name = PurePosixPath(file), model_name(file)
         depth = len(own.parts) if own.parent in path.parents else 0
         its_tag, its_bits = _tag(file)
-        is_named_after = own.name == f"mmproj-{path.name}"
+        naming = own.name != f"mmproj-{path.name}", its_name != name, bool(its_name)
         closeness = its_tag != tag, abs(its_bits - bits), its_tag != "F16"
-        return -depth, not is_named_after, not is_at_hand(file), *closeness
+        return -depth, *naming, not is_at_hand(file), *closeness
 
-    found = [f for f in ggufs(files) if "mmproj" in f.lower()]
-    return min((f for f in found if PurePosixPath(f).parent not in others), key=rank, default=None)
-
-
-def may_belong(projector_name: str, model_name: str) -> bool:
-    """In a folder of many models: whether a projector's name is generic, or has this model's."""
-
-    def stem(name: str) -> str:
-        bare = _TAG.sub("", name).lower().removesuffix(".gguf")
-        return re.sub(r"[-._]?mmproj[-._]?", "", bare)
-
-    return stem(projector_name) in ("", "model") or stem(model_name).startswith(
-        stem(projector_name)
-    )
+    return next(filter(is_usable, sorted(found, key=rank)), None)

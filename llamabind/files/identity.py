@@ -1,54 +1,111 @@
-"""Telling weights apart by every byte. The fingerprint only samples them."""
+"""Telling files apart by every byte. The fingerprint only samples them.
+
+Reading gigabytes is slow, so the cache keeps a large file's digest for as long as the file system
+shows that the file is unchanged.
+"""
 
 import contextlib
 import functools
 import hashlib
+import json
 import secrets
+import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
 
 from llamabind.files.header import Header
-from llamabind.files.storage import stamp
+from llamabind.files.storage import cache_path, replacing, stamp
 
 _BLOCK = 1 << 20
+_LARGE = 4 << 20  # bytes; a smaller file is read every time
+_SECOND = 10**9
+_YEAR_2001 = 10**9 * _SECOND
+# These keys do not change what the network computes from given tokens.
+_DESCRIPTIVE = ("general.", "tokenizer.", "llamabind.", "split.", "quantize.")
 
 
 class Identity:
-    """Of a model's files as they were when it was loaded."""
+    """Of a GGUF's files as they were when they were loaded."""
 
     def __init__(self, headers: Sequence[Header]) -> None:
         self._headers = headers
         self._stamps = self._current_stamps()
+        shaping = {k: v for k, v in headers[0].metadata.items() if not k.startswith(_DESCRIPTIVE)}
+        self.metadata = hashlib.sha256(json.dumps(shaping, sort_keys=True).encode()).hexdigest()
 
     def _current_stamps(self) -> list[list[int]]:
         return [stamp(header.path) for header in self._headers]
 
     def record(self) -> dict[str, object]:
-        """To store with what was computed. The first call reads all the weights."""
-        return {"files": self._stamps, "digest": self._digest}
+        """To store with what was computed. The first call may read all the weights."""
+        return {"files": self._stamps, "digest": self.digest, "metadata": self.metadata}
 
-    def matches(self, record: dict[str, object]) -> bool:
-        """The files that made a record need not be read again."""
-        return record["files"] == self._stamps or record["digest"] == self._digest
+    def matches(self, record: object) -> bool:
+        """Whether a record was made from exactly these weights and hyperparameters."""
+        if not isinstance(record, Mapping):
+            return False
+        # Only prefix files have a record without this key, and their names cover the metadata.
+        if record.get("metadata", self.metadata) != self.metadata:
+            return False
+        is_same_file = record.get("files") == self._stamps and all(map(_is_telling, self._stamps))
+        return is_same_file or record.get("digest") == self.digest
 
     @functools.cached_property
-    def _digest(self) -> str:
+    def digest(self) -> str:
+        """Of every byte of the tensors."""
         with contextlib.suppress(OSError):
-            digests = sorted(each for header in self._headers for each in _of_tensors(header))
+            digests = sorted(
+                bytes.fromhex(each)
+                for header in self._headers
+                for each in _kept(header.path, "tensors", functools.partial(_of_tensors, header))
+            )
             if self._current_stamps() == self._stamps:
                 return hashlib.sha256(b"".join(digests)).hexdigest()
         return secrets.token_hex(32)  # what was loaded can no longer be read
 
 
-def _of_tensors(header: Header) -> list[bytes]:
-    """By each block's CRC, which is several times as quick as its SHA-256."""
-    digests = []
-    with header.path.open("rb", buffering=0) as file:
-        for tensor in header.tensors:
-            digest = hashlib.sha256(tensor.name.encode())
-            file.seek(tensor.offset)
-            for start in range(0, tensor.size, _BLOCK):
-                block = file.read(min(_BLOCK, tensor.size - start))
-                digest.update(zlib.crc32(block).to_bytes(4, "little"))
-            digests.append(digest.digest())
+def file_digest(path: Path) -> str:
+    """Of every byte of any file. Raises `OSError`."""
+    return _kept(path, "file", lambda file: [_of_range(file, "", 0, path.stat().st_size)])[0]
+
+
+def _kept(path: Path, kind: str, compute: Callable[[BinaryIO], list[str]]) -> list[str]:
+    """Digests of a file, from the cache if the file has not changed since they were computed."""
+    began, before = time.time_ns(), stamp(path)
+    _, inode, size, modified, changed = before
+    facts = [inode, size, modified, changed]  # the device's number can differ at each mount
+    record = cache_path("digests", f"{kind}.json", str(path.resolve()))
+    can_keep = size >= _LARGE and _is_telling(before)
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        if can_keep and (kept := json.loads(record.read_bytes()))["file"] == facts:
+            return [bytes.fromhex(each).hex() for each in kept["digests"]]
+    with path.open("rb") as file:
+        digests = compute(file)
+    # A second write within one tick of the file system's clock would leave the stamp as it is.
+    tick = _SECOND // 50 if changed % _SECOND else 2 * _SECOND
+    if can_keep and abs(began - changed) > tick and stamp(path) == before:
+        with contextlib.suppress(OSError):  # a read-only cache costs only time
+            record.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(record) as scratch:
+                scratch.write_text(json.dumps({"file": facts, "digests": digests}))
     return digests
+
+
+def _is_telling(its_stamp: list[int]) -> bool:
+    """A reproducible disk image gives all files one early change time, whatever they hold."""
+    return its_stamp[-1] > _YEAR_2001
+
+
+def _of_tensors(header: Header, file: BinaryIO) -> list[str]:
+    return [_of_range(file, tensor.name, tensor.offset, tensor.size) for tensor in header.tensors]
+
+
+def _of_range(file: BinaryIO, name: str, offset: int, size: int) -> str:
+    """By each block's CRC, which is several times as quick as its SHA-256."""
+    digest = hashlib.sha256(name.encode())
+    file.seek(offset)
+    for start in range(0, size, _BLOCK):
+        digest.update(zlib.crc32(file.read(min(_BLOCK, size - start))).to_bytes(4, "little"))
+    return digest.hexdigest()

@@ -1,5 +1,6 @@
 """Progress bars that follow a `progress=` argument: True, False, or None for 'on a terminal'."""
 
+import sys
 from typing import Any
 
 from llamabind import checks
@@ -17,6 +18,8 @@ def bar_class(progress: bool | None) -> Any:
 
         def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
             options["disable"] = None if progress is None else not progress
+            if sys.stderr is None:  # as under pythonw
+                options["disable"] = True
             super().__init__(*args, **options)
 
     return Bar

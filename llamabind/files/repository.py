@@ -4,6 +4,7 @@ A hub repository's listing is remembered, so a model that was fetched once opens
 and without importing the hub's client.
 """
 
+import copy
 import functools
 import json
 import os
@@ -15,11 +16,18 @@ from pathlib import Path
 from typing import Any
 
 from llamabind.errors import ModelLoadError
+from llamabind.files.file_selection import is_litter
+from llamabind.files.identity import file_digest
 from llamabind.files.progress import bar_class
 from llamabind.files.storage import cache_path, replacing
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 _PAUSES = (0.5, 1, 2)  # seconds before each further try of a busy hub
+_WEIGHTS = (".gguf", ".safetensors")
+
+
+class UnavailableError(ModelLoadError):
+    """The hub or the disk failed. Nothing is known to be wrong with the model."""
 
 
 class Folder:
@@ -28,37 +36,103 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self.path = path
-        found = [*path.glob("*"), *path.glob("*/*")]
-        self.files = sorted(p.relative_to(path).as_posix() for p in found if p.is_file())
+        self.files = [file for file in files_in(path) if not is_litter(file)]
 
     def fetch(self, file: str) -> Path:
         return self.path / file
 
     def version(self, files: list[str]) -> object:
-        """A value that changes when any of these files does."""
-        stats = {file: (self.path / file).stat() for file in files}
-        return str(self.path.resolve()), [(f, s.st_size, s.st_mtime_ns) for f, s in stats.items()]
+        """A value that changes when the content of any of these files does."""
+        try:
+            digests = [(file, file_digest(self.path / file)) for file in files]
+        except OSError as error:
+            raise ModelLoadError(f"{self.name} cannot be read: {error}.") from error
+        return str(self.path.resolve()), digests
+
+
+def files_in(path: Path) -> list[str]:
+    found = [*path.glob("*"), *path.glob("*/*")]
+    return sorted(p.relative_to(path).as_posix() for p in found if p.is_file())
 
 
 class HubRepository(Folder):
-    """The files of a repository on the hub, each downloaded when it is asked for."""
+    """The files of a repository on the hub, each downloaded when it is asked for.
 
-    def __init__(self, name: str, revision: str | None, progress: bool | None) -> None:
-        self.name, self._revision, self._progress = name, revision, progress
-        self._remembered, self._is_new = True, False
-        if not (self._recall(revision) or (revision == "main" and self._recall(None))):
-            self._list()
-        elif revision is not None and not _COMMIT.fullmatch(revision):
-            self.refresh()  # a branch that is asked for by name may have moved
+    With no revision it is at the commit that the hub cache's `refs/main` names. With `latest`, or
+    for a branch or tag, the hub is asked, and with `latest` it must answer unless it is set offline.
+    """
 
-    def _record(self, revision: str | None) -> Path:
+    def __init__(
+        self, name: str, revision: str | None, progress: bool | None, latest: bool = False
+    ) -> None:
+        self.name, self._revision, self._progress = name, revision or "main", progress
+        self.is_partial = False  # whether `files` has only what was downloaded
+        self._asked_for_latest = self._is_new = False
+        is_remembered = self._recall()
+        self._cache = self.path.parents[1] if is_remembered else self._cache_folder()
+        commit, failure = self._cached_commit(), None
+        is_known = is_remembered or (commit and self.at(commit).has_weights())
+        if latest or not is_known or (revision and not _COMMIT.fullmatch(revision)):
+            if not (failure := self._list_latest()):
+                return
+            if latest and not _is_offline():
+                raise failure
+        if is_remembered and commit in (None, self.path.name):
+            return
+        # Another program downloaded this commit, or the cache was copied here.
+        if commit and not failure and not self._list(commit):
+            return
+        commit = commit or next(iter(self._commits() if self._revision == "main" else ()), None)
+        cached = self.at(commit or self._revision)
+        if failure and not cached.files and not is_remembered:
+            raise failure
+        self.path, self.files, self.is_partial = cached.path, cached.files, True
+
+    def at(self, commit: str) -> "HubRepository":
+        """What the cache holds of a commit."""
+        other = copy.copy(self)
+        other.path = self._cache / "snapshots" / commit
+        other.files, other.is_partial = Folder(other.path).files, True
+        return other
+
+    def has_weights(self) -> bool:
+        return any(file.endswith(_WEIGHTS) for file in self.files)
+
+    def other_commits(self) -> list["HubRepository"]:
+        """The cache's other snapshots of the main branch, as far as it tells. The newest is first."""
+        taken = {self.path.name}
+        for reference in self._cache.glob("refs/**/*"):
+            with suppress(OSError, ValueError):
+                taken.add(reference.read_text().strip())
+        return [self.at(commit) for commit in self._commits() if commit not in taken]
+
+    def _commits(self) -> list[str]:
+        snapshots = sorted(self._cache.glob("snapshots/*"), key=os.path.getmtime, reverse=True)
+        return [snapshot.name for snapshot in snapshots if snapshot.is_dir()]
+
+    def _cache_folder(self) -> Path:
+        from huggingface_hub import constants
+
+        return Path(constants.HF_HUB_CACHE, "models--" + self.name.replace("/", "--")).absolute()
+
+    def _cached_commit(self) -> str | None:
+        if _COMMIT.fullmatch(self._revision):
+            return self._revision
+        with suppress(OSError, ValueError):
+            commit = (self._cache / "refs" / self._revision).read_text().strip()
+            return commit if _COMMIT.fullmatch(commit) else None
+        return None
+
+    def _record(self) -> Path:
         settings = [os.environ.get(key) for key in ("HF_ENDPOINT", "HF_HOME", "HF_HUB_CACHE")]
+        revision = None if self._revision == "main" else self._revision
         return cache_path("listings", "listing.json", self.name, revision, settings)
 
-    def _recall(self, revision: str | None) -> bool:
+    def _recall(self) -> bool:
         try:
-            record = json.loads(self._record(revision).read_text())
-            self.path, self.files = Path(record["snapshot"]), list(record["files"])
+            record = json.loads(self._record().read_text())
+            self.path = Path(record["snapshot"])
+            self.files = [file for file in record["files"] if not is_litter(file)]
         except (OSError, ValueError, KeyError, TypeError):
             return False
         self._write_reference(replace=False)  # an earlier release wrote none
@@ -68,17 +142,14 @@ class HubRepository(Folder):
         """Not before a file is here, so that a listing alone never hides what was downloaded."""
         self._is_new = False
         self._write_reference(replace=True)
-        for revision in {self._revision, None if self._revision == "main" else self._revision}:
-            with suppress(OSError):  # a read-only cache costs a request next time
-                self._record(revision).parent.mkdir(parents=True, exist_ok=True)
-                with replacing(self._record(revision)) as scratch:
-                    scratch.write_text(
-                        json.dumps({"snapshot": str(self.path), "files": self.files})
-                    )
+        with suppress(OSError):  # a read-only cache costs a request next time
+            self._record().parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._record()) as scratch:
+                scratch.write_text(json.dumps({"snapshot": str(self.path), "files": self.files}))
 
     def _write_reference(self, replace: bool) -> None:
         """By this other programs find the files offline, and know that they are in use."""
-        name = self._revision or "main"
+        name = self._revision
         if _COMMIT.fullmatch(name) or ".." in name or os.path.isabs(name) or not self.path.is_dir():
             return
         reference = self.path.parents[1] / "refs" / name
@@ -98,56 +169,45 @@ class HubRepository(Folder):
                 path = Path(
                     hf_hub_download(self.name, file, revision=self.path.name, tqdm_class=bar)
                 )
-        if self._is_new and file.endswith((".gguf", ".safetensors")):
+        if self._is_new and not self.is_partial and file.endswith(_WEIGHTS):
             self._remember()
         return path
 
     def refresh(self) -> bool:
-        """List the files again if the listing was an old one. Returns whether it was."""
-        if not self._remembered:
-            return False
-        try:
-            self._list(cached_will_do=False)
-        except ModelLoadError:
-            return False
-        return True
+        """List the latest files, unless that was already tried. Returns whether it did."""
+        return not self._asked_for_latest and not self._list_latest()
 
     def version(self, files: list[str]) -> object:
-        return self.name, self.path.name
+        """What is converted from part of a commit may lack settings, so it is kept apart."""
+        return (
+            (self.name, self.path.name, files) if self.is_partial else (self.name, self.path.name)
+        )
 
-    def _list(self, cached_will_do: bool = True) -> None:
-        from huggingface_hub import constants
+    def _list_latest(self) -> UnavailableError | None:
+        self._asked_for_latest = True
+        return self._list(self._revision)
 
-        self._remembered = False
-        cache = Path(constants.HF_HUB_CACHE, "models--" + self.name.replace("/", "--")).absolute()
+    def _list(self, revision: str) -> UnavailableError | None:
+        """Ask the hub for the files. Returns the error if that fails."""
         try:
             with self._explaining():
-                info = self._ask()
-        except ModelLoadError:
-            # Another tool may have downloaded the files, or the cache was copied here.
-            cached = Folder(self._snapshot(cache))
-            if not (cached_will_do and cached.files):
-                raise
-            self.path, self.files = cached.path, cached.files
-            return
-        self.path = cache / "snapshots" / str(info.sha)
-        self.files = sorted(sibling.rfilename for sibling in info.siblings or ())
-        self._is_new = True
+                info = self._ask(revision)
+        except UnavailableError as error:
+            return error
+        self._cache = self._cache_folder()
+        self.path = self._cache / "snapshots" / str(info.sha)
+        names = (sibling.rfilename for sibling in info.siblings or ())
+        self.files = sorted(name for name in names if not is_litter(name))
+        self._is_new, self.is_partial = True, False
         if any((self.path / file).exists() for file in self.files):
             self._remember()
+        return None
 
-    def _snapshot(self, cache: Path) -> Path:
-        commit = self._revision or "main"
-        with suppress(OSError):
-            return cache / "snapshots" / (cache / "refs" / commit).read_text().strip()
-        unnamed = list(cache.glob("snapshots/*")) if commit == "main" else []
-        return max(unnamed, key=os.path.getmtime, default=cache / "snapshots" / commit)
-
-    def _ask(self) -> Any:
+    def _ask(self, revision: str) -> Any:
         from huggingface_hub import HfApi, errors
         from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
-        ask = functools.partial(HfApi().model_info, self.name, revision=self._revision, timeout=30)
+        ask = functools.partial(HfApi().model_info, self.name, revision=revision, timeout=30)
         for pause in _PAUSES:
             try:
                 return ask()
@@ -163,12 +223,12 @@ class HubRepository(Folder):
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
-        from huggingface_hub import errors, is_offline_mode
+        from huggingface_hub import errors
 
         try:
             yield
         except Exception as error:
-            if is_offline_mode():
+            if _is_offline():
                 why = "it is not in the cache and the hub is set offline. Unset HF_HUB_OFFLINE"
             elif isinstance(error, errors.GatedRepoError):
                 why = "it is gated. Accept its terms on the hub, then set HF_TOKEN"
@@ -178,4 +238,10 @@ class HubRepository(Folder):
                 why = "no such path or repository was found. Check the name, or set HF_TOKEN"
             else:
                 why = f"{type(error).__name__}: {error}"
-            raise ModelLoadError(f"Could not get {self.name}: {why}.") from error
+            raise UnavailableError(f"Could not get {self.name}: {why}.") from error
+
+
+def _is_offline() -> bool:
+    from huggingface_hub import is_offline_mode
+
+    return is_offline_mode()

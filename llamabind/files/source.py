@@ -2,9 +2,11 @@
 
 import functools
 import hashlib
+import logging
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -12,11 +14,12 @@ from typing import TypeAlias
 from llamabind import checks
 from llamabind.errors import InvalidInputError, ModelLoadError
 from llamabind.files import conversion, file_selection, names
-from llamabind.files.header import shard_names
-from llamabind.files.repository import Folder, HubRepository
+from llamabind.files.header import read_header, shard_names
+from llamabind.files.repository import Folder, HubRepository, UnavailableError
 from llamabind.files.storage import stamp
 
 Source: TypeAlias = str | os.PathLike[str]
+_URL = re.compile(r"([a-z][a-z0-9+.-]+)://", re.I)
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,19 @@ class Located:
         """The weight files as they were published, downloaded if need be."""
         if self.repository is None:
             return [Path(name) for name in shard_names(str(self.gguf))]
-        wanted = shard_names(self.gguf) if self.gguf else conversion.weight_files(self.repository)
+        wanted = self._weight_files(self.repository)
         if missing := [name for name in wanted if name not in self.repository.files]:
             raise ModelLoadError(f"A shard is missing: {self.repository.name} has no {missing[0]}.")
         return [self.repository.fetch(name) for name in wanted]
+
+    def _weight_files(self, repository: Folder) -> list[str]:
+        return shard_names(self.gguf) if self.gguf else conversion.weight_files(repository)
+
+    def is_at_hand(self, hub: HubRepository) -> bool:
+        """Whether a model from the hub opens without a download of its weights."""
+        if all((hub.path / file).exists() for file in self._weight_files(hub)):
+            return True
+        return not self.gguf and conversion.is_converted(hub, self.quantization or "F16")
 
     def path(self, progress: bool | None) -> Path:
         if self.repository is None:
@@ -45,23 +57,58 @@ class Located:
 
     def projector(self, progress: bool | None) -> Path | None:
         """The projector that was published with the model, if one was."""
-        if self.repository is None:
+        repository = self.repository
+        if repository is None:
             model = Path(str(self.gguf))
-            beside = [path.name for path in model.parent.glob("*mmproj*")]
-            beside = [name for name in beside if file_selection.may_belong(name, model.name)]
-            chosen = file_selection.projector(beside, model.name, lambda name: True)
-            return model.with_name(chosen) if chosen else None
+            beside = [path.name for path in model.parent.glob("*") if os.path.isfile(path)]
+            return _local_projector(model.parent, beside, model.name, is_repository=False)
         if not self.gguf:
-            if not conversion.sees_images(self.repository):
+            if not conversion.sees_images(repository):
                 return None
-            return conversion.cached_projector(
-                self.repository, self.quantization or "F16", progress
-            )
-        folder = self.repository.path
+            return conversion.cached_projector(repository, self.quantization or "F16", progress)
+        folder = repository.path
+        if not isinstance(repository, HubRepository):
+            return _local_projector(folder, repository.files, self.gguf, is_repository=True)
         chosen = file_selection.projector(
-            self.repository.files, self.gguf, lambda f: (folder / f).exists()
+            repository.files, self.gguf, lambda file: (folder / file).exists()
         )
-        return self.repository.fetch(chosen) if chosen else None
+        return repository.fetch(chosen) if chosen else None
+
+
+def _local_projector(
+    folder: Path, files: list[str], model: str, *, is_repository: bool
+) -> Path | None:
+    """A user's folder can hold unrelated models, so a generic name is checked against the headers."""
+
+    def width(file: str) -> object:
+        return read_header(folder / file).key("embedding_length")
+
+    def could_use_it(other: str) -> bool:
+        try:
+            return width(other) == width(model)
+        except ModelLoadError:
+            return True
+
+    def is_anothers(generic: str, others: list[str]) -> bool:
+        return _names_differ(folder / generic, folder / model) or any(map(could_use_it, others))
+
+    chosen = file_selection.projector(
+        files, model, lambda file: True, is_repository=is_repository, is_anothers=is_anothers
+    )
+    return folder / chosen if chosen else None
+
+
+def _names_differ(projector: Path, model: Path) -> bool:
+    """Whether the two files say that they were converted from different checkpoints."""
+    try:
+        its, ours = read_header(projector).metadata, read_header(model).metadata
+    except ModelLoadError:  # loading it reports the damage
+        return False
+    if its.get("general.type") != "mmproj":  # an older projector has the name of its vision tower
+        return False
+    stated = file_selection.model_name(str(its.get("general.name", "")))
+    own = file_selection.model_name(str(ours.get("general.name", "")))
+    return bool(stated and own) and stated not in (own, file_selection.model_name(model.name))
 
 
 def projector_beside(model: Path) -> Path:
@@ -74,6 +121,8 @@ def hub_name(source: Source) -> names.HubName | None:
     if not isinstance(source, str) or os.path.exists(path) or _folder_with_selector(source):
         return None
     name = names.parse(source)
+    if name and not name.is_link and _URL.match(source.strip()):
+        return None
     if name and not name.is_link and source.lower().endswith(".gguf") and ":" not in source:
         is_a_mistyped_path = os.path.isdir(source.partition("/")[0])
         return None if is_a_mistyped_path else name
@@ -86,7 +135,10 @@ def _folder_with_selector(source: str) -> tuple[Path, str] | None:
     return (checks.path("source", name), selector) if is_folder else None
 
 
-def locate(source: Source, revision: str | None = None, progress: bool | None = None) -> Located:
+def locate(
+    source: Source, revision: str | None = None, progress: bool | None = None, latest: bool = False
+) -> Located:
+    """With `latest`, a hub name means the hub's latest commit, and not the cache's."""
     if revision is not None:
         checks.c_string("revision", revision)
     if name := hub_name(source):
@@ -94,19 +146,65 @@ def locate(source: Source, revision: str | None = None, progress: bool | None = 
             raise InvalidInputError(
                 f"The source names the revision {name.revision}, and revision= {revision}. Give one."
             )
-        repository = HubRepository(name.repository, revision or name.revision, progress)
-        try:
-            return _choose(repository, name.selector)
-        except ModelLoadError:
-            if not repository.refresh():
-                raise
-        return _choose(repository, name.selector)
+        revision = revision or name.revision
+        repository = HubRepository(name.repository, revision, progress, latest)
+        return (_on_hub if revision or latest else _on_hub_or_earlier)(repository, name.selector)
     if revision is not None:
         raise InvalidInputError(f"revision applies to hub names, and {source} is a local path.")
     path, selector = checks.path("source", source), ""
     if isinstance(source, str) and not os.path.exists(path):
+        if url := _URL.match(source):
+            raise ModelLoadError(
+                f"This {url[1]}:// address is not supported. A source is a local path or a model on "
+                "the Hugging Face hub, so download the file first and give its path."
+            )
         path, selector = _folder_with_selector(source) or (path, "")
     return _choose(Folder(path), selector) if os.path.isdir(path) else Located(None, str(path))
+
+
+def _on_hub(repository: HubRepository, selector: str) -> Located:
+    try:
+        return _choose(repository, selector)
+    except ModelLoadError as error:
+        if not repository.refresh():
+            if repository.is_partial:
+                raise UnavailableError(
+                    f"{error}\nThe hub is set offline or did not answer, so only downloaded files count."
+                ) from None
+            raise
+    return _choose(repository, selector)
+
+
+def _on_hub_or_earlier(repository: HubRepository, selector: str) -> Located:
+    """A download of any one file moves `refs/main`. That must not stop a model from opening offline."""
+    try:
+        found = _on_hub(repository, selector)
+    except UnavailableError as error:
+        if not (earlier := _earlier(repository, selector)):
+            raise
+        reason = error
+    else:
+        if found.is_at_hand(repository) or not (earlier := _earlier(repository, selector, found)):
+            return found
+        try:
+            found.weights()
+            return found
+        except UnavailableError as error:
+            reason = error
+    logging.getLogger("llamabind").warning(
+        "Using an earlier download of %s, since commit %s is not here: %s",
+        *(repository.name, repository.path.name, reason),
+    )
+    return earlier
+
+
+def _earlier(hub: HubRepository, selector: str, wanted: Located | None = None) -> Located | None:
+    for other in hub.other_commits():
+        with suppress(ModelLoadError):
+            found = _choose(other, selector)
+            if found.is_at_hand(other) and (not wanted or found.gguf == wanted.gguf):
+                return found
+    return None
 
 
 def _choose(repository: Folder, selector: str) -> Located:

@@ -64,16 +64,26 @@ def scratch_beside(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
-    """Yield a path to write; it takes the place of `path` only if the block succeeds."""
+    """Yield a path to write; it takes the place of `path` only if the block succeeds.
+
+    A file that is replaced keeps its permissions, as far as `mode` allows them.
+    """
     path = Path(os.path.realpath(path))  # write through a symlink
     if path.exists() and not path.is_file():
         raise OSError(f"{path} is not a regular file")
     with scratch_beside(path) as scratch:
-        scratch.touch(path.stat().st_mode & 0o777 | 0o600 if path.exists() else mode)
+        scratch.touch(path.stat().st_mode & mode | 0o600 if path.exists() else mode)
         yield scratch
         with scratch.open("r+b") as written:
             os.fsync(written.fileno())
         scratch.replace(path)
+
+
+def make_private_folder(path: Path) -> None:
+    """Only this user may enter the folders that are created. Those that exist stay as they are."""
+    for folder in [*reversed(path.parents), path]:
+        if not folder.is_dir():
+            folder.mkdir(0o700, exist_ok=True)
 
 
 def stamp(path: Path) -> list[int]:

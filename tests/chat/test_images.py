@@ -113,6 +113,16 @@ def test_a_projector_that_cannot_scale_says_so(seeing):
         llm.chat(messages).result()
 
 
+@pytest.mark.parametrize(
+    ("size", "limit"), [((640, 480), 768), ((600, 600), 576), ((2000, 100), 192)]
+)
+def test_an_image_in_tiles_is_scaled_until_it_fits(seeing, size, limit):
+    full = seeing.model.path.with_name("full.gguf")
+    with lb.Engine(seeing.model.path, projector=full, n_ctx=1024, max_image_tokens=limit) as llm:
+        tokens = llm.chat_tokens(asking(image(Image.new("RGB", size, "red"))))
+    assert limit // 2 < sum(token < 0 for token in tokens) <= limit
+
+
 def test_only_a_new_quantized_conversion_gets_a_quantized_projector():
     skip_unless_served(SMOLVLM)
     found = locate(f"{SMOLVLM}:Q8_0")

@@ -96,7 +96,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_download(server):
     checkpoints.make(server.root / "acme" / "odd", architectures=["OddForCausalLM"])
     [message] = open_models(server, "acme/odd")
     assert "OddForCausalLM" in message
-    assert "huggingface.co/models?library=gguf" in message
+    assert "is not supported" in message
     assert downloads(server) == ["config.json"]
 
 

@@ -25,7 +25,7 @@ from llamabind.backend.weights import Weights
 from llamabind.engine.cache.pool import Scope
 from llamabind.engine.cache.saved import MAX_SEQUENCES, Content, Saved
 from llamabind.errors import InvalidInputError
-from llamabind.files.storage import SCRATCH_NAME
+from llamabind.files.storage import SCRATCH_NAME, make_private_folder
 
 VERSION = 1
 DEFAULT_LIMIT = 16 << 30
@@ -54,16 +54,13 @@ class Folder:
         self._ours = f"v{VERSION}-{digest.hexdigest()[:16]}-"
         self._foreign: set[str] = set()  # of other weights with the same fingerprint
         try:
-            self._make()
+            make_private_folder(path)
             if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
                 raise PermissionError("it cannot be read and written")
         except OSError as error:
             raise InvalidInputError(
                 f"cache_dir {path} cannot be used: {error}. Give a folder that you may write to."
             ) from error
-
-    def _make(self) -> None:
-        self.path.mkdir(0o700, parents=True, exist_ok=True)
 
     def _list(self, pattern: re.Pattern[str]) -> dict[str, os.stat_result]:
         """Only this user's regular files, since their bytes go to llama.cpp's own reader."""
@@ -86,13 +83,10 @@ class Folder:
             elif name.startswith(self._ours) and name not in self._foreign:
                 try:
                     header = statefile.peek(self.path / name)
-                    # Earlier releases named the weights only by their fingerprint.
-                    if "weights" in header and not self._weights.identity.matches(
-                        header["weights"]
-                    ):
-                        self._foreign.add(name)
-                    else:
+                    if self._weights.identity.matches(header.get("weights")):
                         files[name] = _describe(header, name, facts.st_size)
+                    else:
+                        self._foreign.add(name)
                 except (ValueError, TypeError, LookupError):
                     self.remove(name)
                 except OSError:  # perhaps only for now
@@ -113,7 +107,7 @@ class Folder:
 
     def write(self, saved: Saved) -> None:
         assert saved.content
-        self._make()  # someone may have cleared it away
+        make_private_folder(self.path)  # someone may have cleared it away
         self.trim(saved.size)
         if (shortage := 2 * saved.size - shutil.disk_usage(self.path).free) > 0:
             held = sum(facts.st_size for facts in self._list(_NAME).values())
@@ -122,7 +116,6 @@ class Folder:
             self.trim(self.limit - held + shortage)
         header = {
             "kind": "prefix",
-            "weights": self._weights.identity.record(),
             "sequences": [saved.tokens],
             "scope": saved.scope._asdict(),
             "checkpoints": saved.checkpoints,
@@ -130,7 +123,7 @@ class Folder:
         blobs = [saved.content.state, *(saved.content.checkpoints[at] for at in saved.checkpoints)]
         getters = [functools.partial(blobs.__getitem__, i) for i in range(len(blobs))]
         path = self.path / f"{self._ours}{secrets.token_hex(8)}.prefix"
-        statefile.write(path, self._weights, self._format, header, getters, mode=0o600)
+        statefile.write(path, self._weights, self._format, header, getters)
         self.trim()  # another process may have written meanwhile
 
     def trim(self, coming: int = 0) -> None:

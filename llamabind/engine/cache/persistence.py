@@ -58,7 +58,10 @@ def read(runner: Runner, settings: Settings, path: Path) -> tuple[statefile.Stat
                 checks.integer("A checkpoint", at, 1, len(tokens)): next(extra)
                 for at in entry["checkpoints"]
             }
-            slots.append(Slot(i, tokens, Scope.from_json(entry["scope"]), dict(points)))
+            scope = Scope.from_json(entry["scope"])
+            if not state.current:
+                scope = scope._replace(blend=runner.weights.adapters.resolve(scope.blend))
+            slots.append(Slot(i, tokens, scope, dict(points)))
     except (KeyError, TypeError, ValueError, StopIteration):
         raise InvalidInputError(f"{path} is damaged. Save it again.") from None
     return state, slots

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from llamabind.capi import _loader
 from llamabind.errors import ModelLoadError
 from llamabind.files.header import SHARD, refuse_placeholder
 from llamabind.files.repository import Folder
@@ -61,11 +63,25 @@ class Checkpoint:
         return ForeignError(self._refusal(why))
 
     def _refusal(self, why: str) -> str:
+        if self._is_unknown_to_llama_cpp():
+            return (
+                f"{self.repository.name} cannot be loaded: its architecture, {self.architecture}, "
+                "is not supported by this release's llama.cpp. Use another model."
+            )
         name = Path(self.repository.name).name
         return (
             f"{self.repository.name} cannot be converted: {why}. Look for a GGUF of it at "
             f"https://huggingface.co/models?library=gguf&search={name}."
         )
+
+    def _is_unknown_to_llama_cpp(self) -> bool:
+        """Its conversion scripts name every family that it runs, with one head or another."""
+        if not self.config.get("architectures"):
+            return False
+        family = re.split(r"For[A-Z]|(?:LMHead)?Model", self.architecture)[0]
+        known = re.compile(rf'"{re.escape(family)}(For[A-Z]|(LMHead)?Model|")')
+        scripts = list(_loader.folder().glob("scripts/conversion/*.py"))
+        return bool(scripts) and not any(known.search(file.read_text("utf-8")) for file in scripts)
 
     def text(self, name: str) -> str | None:
         if name not in self.repository.files:
