@@ -35,28 +35,64 @@ def resolve(given: Any) -> Tool:
         return Tool(
             given.__name__, schema, parse, lambda made: made() if callable(made) else made, is_async
         )
-    target, bound = given, set[str]()
-    while isinstance(target, functools.partial):
-        bound.update(target.keywords)
-        target = target.func
-    if not callable(target) or isinstance(target, type):
+    layers = _layers(given) if callable(given) else []
+    functions = [layer for layer in layers if inspect.isroutine(layer)]
+    if not functions or any(isinstance(layer, type) for layer in layers):
         raise checks.wrong_type(
             "A tool", given, "a dict, a function, a callable object or a pydantic class"
         )
-    function = (
-        target if inspect.isroutine(target) or hasattr(target, "__wrapped__") else target.__call__
-    )
-    if not hasattr(function, "__annotations__"):
+    if not hasattr(function := functions[-1], "__annotations__"):
         raise checks.wrong_type("A tool", given, "written in Python, with type annotations")
-    name = getattr(given, "__name__", None) or getattr(target, "__name__", type(target).__name__)
-    doc = inspect.cleandoc(function.__doc__ or "") or inspect.getdoc(target) or ""
-    # What a partial binds is neither shown to the model nor taken from it.
-    shown = inspect.signature(given).parameters.keys() - bound
-    schema, parse = from_pydantic.of_function(function, name, doc, shown)
-    return Tool(
-        name,
-        schema,
-        parse,
-        lambda arguments: given(**arguments),
-        inspect.iscoroutinefunction(function),
-    )
+    name = next(filter(None, map(_name, layers)), "<lambda>")
+    doc = _docstring(layers)
+    schema, parse = from_pydantic.of_function(function, name, doc, _open_parameters(layers))
+    is_async = inspect.iscoroutinefunction(functions[0])
+    return Tool(name, schema, parse, lambda arguments: given(**arguments), is_async)
+
+
+def _layers(outer: Any) -> list[Any]:
+    """A callable and all that it calls through, down to the function that does the work."""
+    if isinstance(outer, functools.partial):
+        return [outer, *_layers(outer.func)]
+    if inspect.ismethod(outer):
+        return [outer, *_layers(outer.__func__)]
+    if hasattr(outer, "__wrapped__"):
+        return [outer, *_layers(outer.__wrapped__)]
+    is_last = inspect.isroutine(outer) or isinstance(outer, type)
+    return [outer] if is_last else [outer, *_layers(outer.__call__)]
+
+
+def _open_parameters(layers: list[Any]) -> list[str]:
+    """What any layer binds is neither shown to the model nor taken from it.
+
+    `inspect.signature` will not do: it skips a partial that has `__wrapped__`, and lets a caller override its keywords.
+    """
+    names = list(inspect.signature(layers[-1]).parameters)
+    for layer in reversed(layers[:-1]):
+        if isinstance(layer, functools.partial):
+            names = [name for name in names[len(layer.args) :] if name not in layer.keywords]
+        elif inspect.ismethod(layer):
+            names = names[1:]
+        elif inspect.isfunction(layer) or hasattr(layer, "__signature__"):
+            own = inspect.signature(layer, follow_wrapped=False).parameters
+            if not any(p.kind == p.VAR_KEYWORD for p in own.values()):
+                names = [name for name in names if name in own]
+    return names
+
+
+def _is_object(layer: Any) -> bool:
+    is_wrapper = isinstance(layer, functools.partial) or hasattr(layer, "__wrapped__")
+    return not (is_wrapper or inspect.isroutine(layer))
+
+
+def _name(layer: Any) -> str | None:
+    name = getattr(layer, "__name__", type(layer).__name__ if _is_object(layer) else None)
+    return None if name == "<lambda>" else name
+
+
+def _docstring(layers: list[Any]) -> str:
+    """The outermost function's, or else one that is inherited or that of a callable object's class."""
+    own = [inspect.cleandoc(layer.__doc__ or "") for layer in layers if not _is_object(layer)]
+    of_partial = inspect.getdoc(functools.partial)  # which a wrapper around one copies
+    found = [*own, inspect.getdoc(next(x for x in layers if not isinstance(x, functools.partial)))]
+    return next((doc for doc in found if doc and doc != of_partial), "")

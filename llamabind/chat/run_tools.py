@@ -13,7 +13,7 @@ import pydantic_core
 from llamabind import checks
 from llamabind.chat.callables import Tool, resolve
 from llamabind.chat.calls import ToolCall
-from llamabind.errors import InvalidInputError
+from llamabind.errors import InvalidInputError, ToolError
 
 
 class Parts(list[dict[str, Any]]):
@@ -26,7 +26,8 @@ def run_tools(
     """Make a model's calls, in order. Returns a "tool" message for each, to append to the history.
 
     Arguments are converted to their annotated types. A result that is no string becomes JSON. An unknown
-    name, wrong arguments and an exception are reported to the model as that call's result.
+    name, wrong arguments and a `ToolError` are explained to the model in that call's result. Of any other
+    exception the model learns only the class, since its text may hold a secret, and the traceback is logged.
 
     Args:
         calls: A result's `tool_calls`.
@@ -116,8 +117,10 @@ def _content(result: Any) -> str | Parts:
 
 
 def _failure(call: ToolCall, error: Exception) -> str:
-    logging.getLogger("llamabind").info("The tool %s failed", call.name, exc_info=error)
-    return f"Error: {type(error).__name__}: {error}"
+    if isinstance(error, ToolError):
+        return f"Error: {error}"
+    logging.getLogger("llamabind").error("The tool %s failed.", call.name, exc_info=error)
+    return f"Error: the tool failed with {type(error).__name__}."
 
 
 def _message(call: ToolCall, content: str | Parts) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 import pydantic
+import pytest
 from mcp import ClientSession, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
@@ -49,9 +50,51 @@ class Booking(pydantic.BaseModel):
     guests: int
 
 
-def test_what_a_partial_binds_is_hidden_and_cannot_be_overridden():
-    tool = functools.partial(orders, "db", user="ann")
-    [described] = tools.check([tool])
+def passing_on(function):
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
+def bound():
+    return functools.partial(orders, "db", user="ann")
+
+
+def named():
+    return functools.update_wrapper(bound(), orders)
+
+
+class Shop:
+    @passing_on
+    def orders(self, count: int, user: str) -> str:
+        """List orders.
+
+        Args:
+            count: How many.
+        """
+        return orders("db", count, user)
+
+    of_ann = functools.partialmethod(orders, user="ann")
+
+
+BOUND = {
+    "partial": bound(),
+    "named partial": named(),
+    "cached partial": functools.cache(bound()),
+    "cached named partial": functools.cache(named()),
+    "decorated partial": passing_on(bound()),
+    "decorated twice": passing_on(functools.cache(named())),
+    "partial of a wrapper": functools.partial(
+        passing_on(functools.partial(orders, "db")), user="ann"
+    ),
+    "narrower wrapper": functools.wraps(orders)(lambda count: orders("db", count, "ann")),
+    "method": functools.partial(Shop().orders, user="ann"),
+    "partialmethod": functools.cache(Shop().of_ann),
+}
+
+
+@pytest.mark.parametrize("kind", BOUND)
+def test_what_is_bound_is_hidden_and_cannot_be_overridden(kind):
+    [described] = tools.check([tool := BOUND[kind]])
+    assert described["function"]["description"] == "List orders."
     assert described["function"]["parameters"]["properties"] == {
         "count": {"type": "integer", "description": "How many."}
     }
@@ -60,6 +103,28 @@ def test_what_a_partial_binds_is_hidden_and_cannot_be_overridden():
         lb.run_tools([call("orders", count=2), call("orders", count=2, user="bob")], [tool])
     )
     assert (good, bad.startswith("Error: wrong arguments. user")) == ("db: 2 of ann", True)
+
+
+@pytest.mark.parametrize("run", [lb.run_tools, lambda *a: asyncio.run(lb.arun_tools(*a))])
+def test_an_exception_s_text_goes_to_the_log_and_not_to_the_model(run, caplog):
+    def connect() -> str:
+        raise ConnectionError("postgres://ann:hunter2@db")
+
+    def validate() -> str:
+        return Booking(guests="hunter2")
+
+    def refuse() -> str:
+        raise lb.ToolError("No such order")
+
+    offered = [connect, validate, refuse]
+    assert contents(run([call(tool.__name__) for tool in offered], offered)) == [
+        "Error: the tool failed with ConnectionError.",
+        "Error: the tool failed with ValidationError.",
+        "Error: No such order",
+    ]
+    assert [(r.levelname, "hunter2" in str(r.exc_info[1])) for r in caplog.records] == [
+        ("ERROR", True)
+    ] * 2
 
 
 def test_an_object_and_a_pydantic_class():
@@ -83,7 +148,7 @@ def test_tools_run_side_by_side_and_async_ones_on_the_caller_s_loop():
 
         async def arrive() -> None:
             met.set()
-            raise KeyError("gone")
+            raise lb.ToolError("gone")
 
         def block() -> bool:
             return barrier.wait(20) in (0, 1)
@@ -92,7 +157,7 @@ def test_tools_run_side_by_side_and_async_ones_on_the_caller_s_loop():
             list(map(call, ["wait", "block", "block", "arrive"])), [wait, arrive, block]
         )
 
-    assert contents(asyncio.run(main())) == ["true", "true", "true", "Error: KeyError: 'gone'"]
+    assert contents(asyncio.run(main())) == ["true", "true", "true", "Error: gone"]
 
 
 def test_an_mcp_server_s_tools():

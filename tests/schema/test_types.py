@@ -116,7 +116,11 @@ def test_descriptions_reach_the_model():
         ("book", {"day": "2024-02-29"}, '{"weekday": 3, "share": 6}'),
         ("book", {"day": "soon"}, "Error: wrong arguments. day:"),
         ("book", {"day": "2024-02-29", "more": 1}, "Error: wrong arguments. more:"),
-        ("book", {"day": "2024-02-29", "seats": 0}, "Error: ZeroDivisionError"),
+        (
+            "book",
+            {"day": "2024-02-29", "seats": 0},
+            "Error: the tool failed with ZeroDivisionError",
+        ),
         ("print", {}, "Error: there is no tool 'print'"),
     ],
 )
