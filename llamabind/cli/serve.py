@@ -23,6 +23,18 @@ from llamabind.cli.shared import engine_options, given, is_loopback
     help="A key that clients must send. Repeatable; also read from LLAMABIND_API_KEY.",
 )
 @click.option("--no-auth", is_flag=True, help="Allow an address other than loopback with no key.")
+@click.option(
+    "--allow-origin",
+    multiple=True,
+    metavar="URL",
+    help="Let a web page call the server, such as https://app.example.com. Repeatable.",
+)
+@click.option(
+    "--allow-host",
+    multiple=True,
+    metavar="NAME",
+    help="Answer to this host name as well as to the local ones. Repeatable.",
+)
 @click.option("--isolated", is_flag=True, help="Run each generating model in a child process.")
 @click.option(
     "--preload",
@@ -76,6 +88,8 @@ def command(
     port: int,
     api_key: tuple[str, ...],
     no_auth: bool,
+    allow_origin: tuple[str, ...],
+    allow_host: tuple[str, ...],
     preload: tuple[str, ...],
     sha256: tuple[str, ...],
     projector: tuple[str, ...],
@@ -120,6 +134,9 @@ def command(
     app = create_app(
         specs,
         api_keys=api_key or None,
+        allow_origins=allow_origin,
+        # A server that is open to other machines is reached by names that we cannot know.
+        allow_hosts=allow_host or (() if is_loopback(host) else "*"),
         memory_budget=budget,
         idle_timeout=idle_timeout,
         max_requests=max_requests,

@@ -10,6 +10,7 @@ from llamabind.errors import DeviceLostError, PromptTooLongError
 _ANTHROPIC_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",

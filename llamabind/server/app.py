@@ -1,7 +1,6 @@
 """`create_app`: the routes."""
 
 import asyncio
-import hashlib
 import threading
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
@@ -13,18 +12,19 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.routing import Route
 
 from llamabind import checks
-from llamabind.errors import InvalidInputError
 from llamabind.protocols.anthropic import anthropic_tables
 from llamabind.protocols.openai import openai_tables
 from llamabind.protocols.problems import Problem
 from llamabind.protocols.rules import Rule
 from llamabind.server import (
     anthropic_messages,
+    browser_guard,
     openai_chat,
     openai_completions,
     openai_responses,
     vectors,
 )
+from llamabind.server.api_keys import ApiKeys
 from llamabind.server.call import Handler, Service
 from llamabind.server.exchange import Endpoint
 from llamabind.server.metrics import Metrics
@@ -47,6 +47,8 @@ def create_app(
     models: Mapping[str, Any],
     *,
     api_keys: str | Iterable[str] | None = None,
+    allow_origins: str | Iterable[str] = (),
+    allow_hosts: str | Iterable[str] = (),
     memory_budget: int | None = None,
     idle_timeout: float | None = None,
     max_requests: int = 256,
@@ -61,7 +63,11 @@ def create_app(
         models: A dict of name to model. An engine, an `Embedder` or a `Reranker` stays yours to
             close. A source, or a dict of "source", "preload", "isolated" and `Engine`'s keywords,
             is loaded on first use.
-        api_keys: The keys that callers must give. By default anyone may call.
+        api_keys: The keys that callers must give. By default any program may call, but no web page.
+        allow_origins: Web pages that may call, such as "https://app.example.com", or "*" for all.
+            This also turns on CORS for them.
+        allow_hosts: Host names by which the server may be reached, in addition to the local ones.
+            Without API keys, a connection over loopback is refused under any other name.
         memory_budget: Bytes that the models which it loads may take together. They take turns.
         idle_timeout: Seconds after which an unused model is unloaded.
         max_requests: Requests for one model at a time; past it, 429.
@@ -80,7 +86,7 @@ def create_app(
         Registry(models, budget, idle, max_requests),
         Metrics(),
         Threads(),
-        _digests(api_keys),
+        ApiKeys(api_keys),
         checks.integer("max_body_bytes", max_body_bytes, 1),
         threading.Semaphore(max_requests * len(models)),
         checks.number("stall_timeout", stall_timeout, 0.01),
@@ -102,26 +108,8 @@ def create_app(
     ]
     app.state.service = service
     _add_status_routes(app, service)
+    browser_guard.install(app, bool(service.keys), allow_origins, allow_hosts)
     return app
-
-
-def _digests(api_keys: str | Iterable[str] | None) -> list[bytes]:
-    if api_keys is None:
-        return []
-    keys = (
-        [api_keys]
-        if isinstance(api_keys, str)
-        else list(api_keys)
-        if isinstance(api_keys, Iterable)
-        else []
-    )
-    if not keys or not all(
-        isinstance(key, str) and key.isascii() and key.split() == [key] for key in keys
-    ):
-        raise InvalidInputError(
-            "api_keys must hold at least one key, each ASCII with no spaces. Give None for an open server."
-        )
-    return [hashlib.sha256(key.encode()).digest() for key in keys]
 
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:
@@ -156,12 +144,12 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/metrics")
     def metrics(request: Request) -> Response:
-        service.caller(request.headers)
+        service.keys.caller(request.headers)
         return Response(service.metrics.render(service.models), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
-        service.caller(request.headers)
+        service.keys.caller(request.headers)
         names = list(service.models.entries)
         page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
         return JSONResponse(
@@ -170,5 +158,5 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
-        service.caller(request.headers)
+        service.keys.caller(request.headers)
         return JSONResponse(describe(name, request))

@@ -2,8 +2,6 @@
 
 import asyncio
 import functools
-import hashlib
-import hmac
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
@@ -19,6 +17,7 @@ from llamabind.engine.request import Request
 from llamabind.protocols.fields import REQUIRED, Fields
 from llamabind.protocols.problems import Problem
 from llamabind.protocols.requests import MAX_GENERATIONS, Method, requests_for
+from llamabind.server.api_keys import ApiKeys
 from llamabind.server.bodies import dumps
 from llamabind.server.metrics import Metrics
 from llamabind.server.model_queue import Ticket
@@ -40,24 +39,13 @@ class Service:
     models: Registry
     metrics: Metrics
     threads: Threads
-    key_digests: list[bytes]
+    keys: ApiKeys
     max_body_bytes: int
     large_bodies: threading.Semaphore  # as many as the models together take requests
     stall_timeout: float
     strict: bool
     parse_special: bool
     logged: set[str] = field(default_factory=set)  # fields that were not applied
-
-    def caller(self, headers: Mapping[str, str]) -> str | bool:
-        """The cache scope of whoever sent these headers."""
-        if not self.key_digests:
-            return True
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        key = headers.get("x-api-key") or (bearer.strip() if scheme.lower() == "bearer" else "")
-        digest = hashlib.sha256(key.encode("latin-1")).digest()
-        if not sum(hmac.compare_digest(digest, known) for known in self.key_digests):
-            raise Problem(401, "The API key is missing or wrong.", "invalid_api_key")
-        return digest.hex()
 
 
 class Arrival(NamedTuple):

@@ -80,7 +80,7 @@ class Exchange:
         route = self._endpoint.route
         try:
             with ExitStack() as cleanup:
-                scope = self._service.caller(self._headers)
+                scope = self._service.keys.caller(self._headers)
                 call = await self._call(scope, cleanup)
                 answer = await self._endpoint.handler(call)
                 if not isinstance(answer, dict | bytes):
