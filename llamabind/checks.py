@@ -89,6 +89,11 @@ def c_string(name: str, value: object) -> bytes:
 
 def items(name: str, value: object, wanted: str) -> list[Any]:
     """The items of a list-like value. Text and mappings iterate too, but never by intent."""
+    if hasattr(type(value), "columns"):  # a table iterates over the names of its columns
+        raise WrongTypeError(
+            f"{name} must be a list of {wanted}, not a whole {type(value).__name__}. "
+            "Pass one of its columns."
+        )
     if not isinstance(value, str | bytes | bytearray | Mapping) and isinstance(value, Iterable):
         try:
             iterator = iter(value)
