@@ -14,9 +14,14 @@ from llamabind.errors import InvalidInputError
 from llamabind.runtime import native
 
 if TYPE_CHECKING:
-    from llamabind.backend.word_pieces import WordPieces
+    from llamabind.backend.encoder_text import EncoderText
 
 MAX_SPECIAL_TOKENS = 40_000  # in one text; llama.cpp takes quadratic time over them
+# Our converter's keys for the steps that EncoderText takes.
+_ENCODER_KEYS = {
+    *("llamabind.lowercase", "llamabind.added_tokens", "llamabind.add_prefix_space"),
+    *("llamabind.splits_at_any_space", "llamabind.keeps_last_space"),
+}
 
 
 class Vocab:
@@ -28,6 +33,7 @@ class Vocab:
         self.size: int = lib.llama_vocab_n_tokens(self.raw)
         self.has_text: bool = lib.llama_vocab_type(self.raw) != lib.LLAMA_VOCAB_TYPE_NONE
         self._has_word_pieces = lib.llama_vocab_type(self.raw) == lib.LLAMA_VOCAB_TYPE_WPM
+        self._is_encoder_text = self._has_word_pieces or any(k in metadata for k in _ENCODER_KEYS)
         self._pieces: dict[tuple[int, bool], bytes] = {}
         self._endings: dict[int, bool] = {}
 
@@ -35,32 +41,19 @@ class Vocab:
         data = checks.utf8("The text", text)
         if len(data) > MAX_SPECIAL_TOKENS:
             self._check_specials(data, parse_special)
-        if self._has_word_pieces and not text.isascii():
-            tokens = list(self._word_pieces.tokenize(text, self._specials[parse_special]))
-            ends = self.tokenize("", add_special, False)
-            return [*ends[: len(self.start)], *tokens, *ends[len(self.start) :]]
-        if self._metadata.get("tokenizer.ggml.remove_extra_whitespaces") and "\x85" in text:
-            text = text.replace("\x85", " ")  # the one space that llama.cpp's Unigram keeps
-            data = text.encode()
-        # llama.cpp reads this key for Unigram alone.
-        if self._metadata.get("tokenizer.ggml.normalizer.nfc"):
-            data = unicodedata.normalize("NFC", text).encode()
-        return self._tokenize(data, add_special, parse_special)
+        if not self._is_encoder_text or not text:
+            return self._tokenize(text, add_special, parse_special)
+        tokens = self._encoder_text.tokenize(text, parse_special)
+        return self.start + tokens + self.closing if add_special else tokens
 
     @functools.cached_property
-    def _word_pieces(self) -> "WordPieces":
-        from llamabind.backend.word_pieces import WordPieces
+    def _encoder_text(self) -> "EncoderText":
+        from llamabind.backend.encoder_text import EncoderText
 
-        pieces = {piece.decode(errors="replace"): i for i, piece in enumerate(self.pieces())}
-        lowercase = self._metadata.get("tokenizer.ggml.normalizer.lowercase", True)
-        strips = self._metadata.get("tokenizer.ggml.normalizer.strip_accents", lowercase)
-        [unknown, *_] = np.flatnonzero(self.attributes & lib.LLAMA_TOKEN_ATTR_UNKNOWN).tolist() or [
-            0
-        ]
-        unknown = self._metadata.get(
-            "tokenizer.ggml.unknown_token_id", pieces.get("[UNK]", unknown)
-        )
-        return WordPieces(pieces, unknown, lowercase, strips)
+        pieces = [piece.decode(errors="replace") for piece in self.pieces()]
+        native_split = functools.partial(self._tokenize, add_special=False, parse_special=False)
+        split_rest = None if self._has_word_pieces else native_split
+        return EncoderText(self._metadata, pieces, self.attributes.tolist(), split_rest)
 
     @functools.cached_property
     def _specials(self) -> dict[bool, dict[str, int]]:
@@ -79,7 +72,13 @@ class Vocab:
             for parse, kind in kinds.items()
         }
 
-    def _tokenize(self, data: bytes, add_special: bool, parse_special: bool) -> list[int]:
+    def _tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
+        if self._metadata.get("tokenizer.ggml.remove_extra_whitespaces"):
+            text = text.replace("\x85", " ")  # the one space that llama.cpp's Unigram keeps
+        # llama.cpp reads this key for Unigram alone.
+        if self._metadata.get("tokenizer.ggml.normalizer.nfc"):
+            text = unicodedata.normalize("NFC", text)
+        data = text.encode()
         count = -(len(data) + 8)
         while count < 0:  # a negative count is the room needed
             tokens = ffi.new("llama_token[]", -count)

@@ -24,6 +24,7 @@ class Classifier(CrossEncoder):
         model_or_source: A `Model`, or the source of one, which it then loads and closes. With a
             source it takes `Model`'s keywords too.
         threads: CPU threads. The default is the physical cores that the process may use.
+        max_tokens: Cut every input to this many tokens, in place of the checkpoint's own limit.
     """
 
     @explained(LoadOptions)
@@ -32,9 +33,10 @@ class Classifier(CrossEncoder):
         model_or_source: Model | Source,
         *,
         threads: int | None = None,
+        max_tokens: int | None = None,
         **load: Unpack[LoadOptions],
     ) -> None:
-        self._open(model_or_source, threads, load).build(self._read_labels)
+        self._open(model_or_source, threads, max_tokens, load).build(self._read_labels)
 
     def _read_labels(self) -> None:
         self._read_head()
@@ -66,7 +68,7 @@ class Classifier(CrossEncoder):
                 text is cut first.
             progress: Show a bar; None shows one on a terminal.
         """
-        checks.flag("truncate", truncate)
+        truncate = self._truncates(truncate)
         items = [texts] if isinstance(texts, str) else checks.items("texts", texts, "strings")
         framed = [self._framed(index, item, truncate) for index, item in enumerate(items)]
         sequences = [first + second for first, second in framed]
@@ -93,6 +95,6 @@ class Classifier(CrossEncoder):
             if not truncate:
                 raise self._too_long(what, self._max_tokens + excess)
             shorter, longer = sorted((first, second), key=len)
-            del shorter[room // 2 :]
-            del longer[room - len(shorter) :]
+            shorter[:] = self._cut(shorter, max(room, 0) // 2)
+            longer[:] = self._cut(longer, max(room, 0) - len(shorter))
         return vocab.start + first + between, second + closing

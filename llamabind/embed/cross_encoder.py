@@ -1,5 +1,7 @@
 """What `Reranker` and `Classifier` share: a head that makes logits of a text, or of a pair."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,13 +19,18 @@ class CrossEncoder(Encoder):
         is_encoder = weights.key("attention.causal") is False
         if not (is_encoder and weights.key("classifier.output_labels")) or weights.vocab_only:
             weights.require(Kind.RERANKER)
-        needed = "cls.weight" if is_encoder else "cls.output.weight"
-        if needed not in weights.tensors:
-            raise ModelLoadError(
-                f"{self._model.path.name} lacks the ranking head's {needed}, and its scores would be "
-                "wrong. Load the original safetensors by name, or convert them with `llamabind convert`."
-            )
         self._n_labels = width_of(weights, Pooling.RANK)
+        needed = ["cls.weight"] if is_encoder else []
+        # In a head of one layer, as Jina's is, cls.weight already has a row for each label.
+        _, first = weights.tensors.get("cls.weight", (None, None))
+        if not (is_encoder and first and math.prod(first.shape[1:]) == self._n_labels):
+            needed.append("cls.output.weight")
+        if missing := [name for name in needed if name not in weights.tensors]:
+            raise ModelLoadError(
+                f"{self._model.path.name} lacks {missing[0]} of the classification head, so its scores "
+                "would be wrong. Use a checkpoint that has classifier.weight, and load its safetensors "
+                "by name or convert them with `llamabind convert`."
+            )
         self._segment = self._second_segment()
         # Only DistilBERT is a BERT without token types. Its head has a ReLU, which llama.cpp lacks.
         is_bert = weights.metadata.get("general.architecture") == "bert"

@@ -1,5 +1,6 @@
 """`Embedder`."""
 
+import json
 import os
 from collections.abc import Iterable
 from typing import Literal
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 from llamabind import checks
+from llamabind.backend.escaping import Escaper
 from llamabind.backend.pooling import Pooling, cpu_multiplies_bf16, own_pooling
 from llamabind.backend.weights import Kind
 from llamabind.core.loading import LoadOptions
@@ -16,7 +18,7 @@ from llamabind.core.model import Model
 from llamabind.docstrings import also_takes
 from llamabind.embed import splitting
 from llamabind.embed.encoder import Encoder
-from llamabind.errors import InvalidInputError
+from llamabind.errors import InvalidInputError, ModelLoadError
 from llamabind.files.source import Source, locate
 from llamabind.keyword_hints import explained
 from llamabind.runtime import devices
@@ -32,7 +34,7 @@ class Embedder(Encoder):
             source it takes `Model`'s keywords too.
         threads: CPU threads. The default is the physical cores that the process may use.
         pooling: "mean", "cls" or "last", in place of the model's own. It lets a text generator embed.
-        max_tokens: Cut every text to this many tokens, as sentence-transformers' `max_seq_length` does.
+        max_tokens: Cut every text to this many tokens, in place of the checkpoint's `max_seq_length`.
     """
 
     @explained(LoadOptions)
@@ -47,17 +49,26 @@ class Embedder(Encoder):
     ) -> None:
         if pooling is not None:
             checks.choice("pooling", pooling, ("mean", "cls", "last"))
-        if max_tokens is not None:
-            max_tokens = checks.integer("max_tokens", max_tokens, 1)
-        life = self._open(_fastest(model_or_source, load), threads, load)
+        life = self._open(_fastest(model_or_source, load), threads, max_tokens, load)
         life.build(lambda: self._choose_pooling(pooling))
-        life.build(lambda: self._limit(max_tokens))
+        life.build(self._read_prompts)
 
-    def _limit(self, max_tokens: int | None) -> None:
-        self._always_cuts = max_tokens is not None
-        if max_tokens is not None:
-            least = len(self._weights.vocab.tokenize("", True, False)) + 1
-            self._max_tokens = checks.integer("max_tokens", max_tokens, least, self._max_tokens)
+    def _read_prompts(self) -> None:
+        vocab = self._weights.vocab
+        try:
+            stated = dict(json.loads(self._setting("prompts") or "{}"))
+        except (TypeError, ValueError):
+            raise ModelLoadError(
+                f"llamabind.prompts of {self._model.path.name} is damaged. Convert it again."
+            ) from None
+        # As in sentence-transformers, a model may have a prompt for only one side of a search.
+        self._prompts: dict[str, str] = {"query": "", "document": ""} | stated if stated else {}
+        self._prompts_with_controls = {
+            prompt
+            for prompt in self._prompts.values()
+            if vocab.tokenize(prompt, False, True) != vocab.tokenize(prompt, False, False)
+        }
+        self._escaper = Escaper(vocab) if self._prompts_with_controls else None
 
     def _choose_pooling(self, pooling: str | None) -> None:
         weights = self._weights
@@ -73,37 +84,51 @@ class Embedder(Encoder):
         self._life.check()
         return self._dim
 
+    @property
+    def prompts(self) -> dict[str, str]:
+        """The checkpoint's prompts, by the names that `prompt_name` takes."""
+        self._life.check()
+        return dict(self._prompts)
+
     @keeps_open
-    def count_tokens(self, text: str) -> int:
-        """The length of `text`, as `max_tokens` counts it."""
-        return len(self._tokenize(checks.utf8("The text", text).decode()))
+    def count_tokens(
+        self, text: str, *, prompt: str | None = None, prompt_name: str | None = None
+    ) -> int:
+        """The length of `text` behind its prompt, as `max_tokens` counts it."""
+        checks.utf8("The text", text)
+        return len(self._prompted(self._prompt(prompt, prompt_name), text))
 
     @keeps_open
     def embed(
         self,
         texts: str | Iterable[str],
         *,
-        normalize: bool = True,
+        normalize: bool | None = None,
         truncate: bool = False,
         progress: bool | None = False,
         prompt: str | None = None,
+        prompt_name: str | None = None,
         dimensions: int | None = None,
     ) -> NDArray[np.float32]:
         """A row for each of `texts`, in order. One string gives one row.
 
         Args:
-            normalize: Scale each row to a length of 1.
+            normalize: Scale each row to a length of 1. That is the default, unless the checkpoint
+                leaves its vectors as they are and compares them by dot product or distance.
             truncate: Cut a text that is over `max_tokens`, where it would raise.
             progress: Show a bar; None shows one on a terminal.
             prompt: Put before each text, for a model that wants one, such as E5's "query: ". The
                 default is the checkpoint's own, and "" leaves that out.
+            prompt_name: In place of `prompt`, the name of one of the checkpoint's `prompts`.
             dimensions: Keep only this many of the first values, before normalizing. That suits
                 models that were trained for it.
         """
+        if normalize is None:
+            normalize = not self._setting("unnormalized")
         checks.flag("normalize", normalize)
         if dimensions is not None:
             checks.integer("dimensions", dimensions, 1, self._width)
-        prompt = self._prompt(prompt)
+        prompt = self._prompt(prompt, prompt_name)
         sequences = self._sequences(texts, prompt, truncate)
         if prompt and self._setting("pools_without_prompt") and sequences:
             rows = self._pool_behind(prompt, sequences, progress)
@@ -122,44 +147,69 @@ class Embedder(Encoder):
         truncate: bool = False,
         progress: bool | None = False,
         prompt: str | None = None,
+        prompt_name: str | None = None,
     ) -> list[NDArray[np.float32]]:
         """For each of `texts`, the last layer's state of each token, special ones included.
 
-        The rows are not normalized. `truncate`, `progress` and `prompt` are as for `embed`.
+        The rows are not normalized. The keywords are as for `embed`.
         """
-        return self._states(self._sequences(texts, self._prompt(prompt), truncate), progress)
+        prompt = self._prompt(prompt, prompt_name)
+        return self._states(self._sequences(texts, prompt, truncate), progress)
 
     @keeps_open
-    def split(self, text: str, overlap: int = 0, *, prompt: str | None = None) -> list[str]:
+    def split(
+        self,
+        text: str,
+        overlap: int = 0,
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+    ) -> list[str]:
         """Slices of `text` that each fit, cut between paragraphs, sentences or words where it can be.
 
         Args:
             overlap: Tokens of each slice's end, at most, with which the next begins. Without any,
                 the slices join into the text.
             prompt: What `embed` will put before each, for which room is left.
+            prompt_name: The same, as the name of one of the checkpoint's `prompts`.
         """
         checks.utf8("text", text)
-        prompt = self._prompt(prompt)
-        room = self._max_tokens - len(self._tokenize(prompt))
+        prompt = self._prompt(prompt, prompt_name)
+        room = self._max_tokens - len(self._prompted(prompt, ""))
         if room < 1:
             raise self._too_long("The prompt", self._max_tokens - room, can_truncate=False)
         checks.integer("overlap", overlap, 0, room // 2)
         return splitting.split(
             text,
-            lambda part: len(self._tokenize(prompt + part)) <= self._max_tokens,
+            lambda part: len(self._prompted(prompt, part)) <= self._max_tokens,
             (lambda part: len(self._tokenize(part, False)) <= overlap) if overlap else None,
         )
 
-    def _prompt(self, given: str | None) -> str:
-        return checks.utf8(
-            "prompt", self._setting("prompt") or "" if given is None else given
-        ).decode()
+    def _prompt(self, given: str | None, name: str | None) -> str:
+        if name is None:
+            default = self._setting("prompt") or ""
+            return checks.utf8("prompt", default if given is None else given).decode()
+        if given is not None:
+            raise InvalidInputError("Give prompt or prompt_name, not both.")
+        if not self._prompts:
+            raise InvalidInputError(
+                f"{self._model.path.name} has no named prompts. Leave out prompt_name, and if the "
+                "model's card gives a prompt, put that before each text."
+            )
+        return self._prompts[checks.choice("prompt_name", name, self._prompts)]
+
+    def _prompted(self, prompt: str, text: str) -> list[int]:
+        """Special tokens count in the checkpoint's own prompts, and stay text everywhere else."""
+        if self._escaper and prompt in self._prompts_with_controls:
+            vocab, parts = self._weights.vocab, [(False, prompt), (True, text)]
+            return vocab.start + self._escaper.tokenize(parts) + vocab.closing
+        return self._tokenize(prompt + text)
 
     def _pool_behind(
         self, prompt: str, sequences: list[list[int]], progress: bool | None
     ) -> NDArray[np.float32]:
         """Pool only the tokens that follow the prompt, which llama.cpp cannot do."""
-        skipped = len(self._tokenize(prompt)) - len(self._weights.vocab.closing)
+        skipped = len(self._prompted(prompt, "")) - len(self._weights.vocab.closing)
         kept = {Pooling.CLS: slice(1), Pooling.LAST: slice(-1, None)}.get(
             self._pooling, slice(None)
         )
@@ -167,13 +217,13 @@ class Embedder(Encoder):
         return np.stack([rows[min(skipped, len(rows) - 1) :][kept].mean(0) for rows in texts])
 
     def _sequences(self, texts: object, prompt: str, truncate: bool) -> list[list[int]]:
-        truncate = checks.flag("truncate", truncate) or self._always_cuts
+        truncate = self._truncates(truncate)
         listed = enumerate(self._texts("texts", texts))
-        return [self._tokens(index, prompt + text, truncate) for index, text in listed]
+        return [self._tokens(index, prompt, text, truncate) for index, text in listed]
 
-    def _tokens(self, index: int, text: str, truncate: bool) -> list[int]:
+    def _tokens(self, index: int, prompt: str, text: str, truncate: bool) -> list[int]:
         vocab = self._weights.vocab
-        tokens = self._tokenize(text)
+        tokens = self._prompted(prompt, text)
         if not tokens:
             raise InvalidInputError(
                 f"The text at index {index} is empty, which this model cannot embed."
@@ -182,7 +232,7 @@ class Embedder(Encoder):
             return tokens
         if not truncate:
             raise self._too_long(f"The text at index {index}", len(tokens))
-        return tokens[: self._max_tokens - len(vocab.closing)] + vocab.closing
+        return self._cut_between(tokens, len(vocab.start), len(vocab.closing))
 
 
 def _fastest(model: Model | Source, load: LoadOptions) -> Model | Source:

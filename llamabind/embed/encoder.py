@@ -36,14 +36,29 @@ class Encoder(Handle):
     _pooling: Pooling
     _width: int
 
-    def _open(self, given: Model | Source, threads: int | None, load: LoadOptions) -> Lifetime:
+    def _open(
+        self, given: Model | Source, threads: int | None, max_tokens: int | None, load: LoadOptions
+    ) -> Lifetime:
+        if max_tokens is not None:
+            checks.integer("max_tokens", max_tokens, 1)
         self._settings = Settings(n_seq=_SEQUENCES, threads=threads)
         self._model, self._weights, _, self._life = load_for(type(self).__name__, given, load)
-        self._max_tokens = min(self._weights.n_ctx_train or 512, MAX_TOKENS)
         self._pack = GPU_PACK if self._weights.placement.gpus else CPU_PACK
         self._lock = threading.Lock()
         self._poolers: dict[Pooling, Pooler] = {}
+        self._life.build(lambda: self._limit(max_tokens))
         return self._life
+
+    def _limit(self, max_tokens: int | None) -> None:
+        """The limit is the caller's, or the checkpoint's, or else the number of positions."""
+        self._always_cuts = max_tokens is not None
+        self._positions = min(self._weights.n_ctx_train or 512, MAX_TOKENS)
+        if max_tokens is None:
+            stated = checks.integer("max_seq_length", self._setting("max_tokens") or MAX_TOKENS, 1)
+            self._max_tokens = min(stated, self._positions)
+        else:
+            least = len(self._tokenize("")) + 1
+            self._max_tokens = checks.integer("max_tokens", max_tokens, least, self._positions)
 
     def _use_pooling(self, pooling: Pooling) -> None:
         self._pooling, self._width = pooling, width_of(self._weights, pooling)
@@ -68,9 +83,22 @@ class Encoder(Handle):
         return self._weights.metadata.get(f"llamabind.{name}")
 
     def _tokenize(self, text: str, add_special: bool = True) -> list[int]:
-        if self._setting("lowercase"):
-            text = "".join(map(str.lower, text))  # so that a final sigma is like any other
         return self._weights.vocab.tokenize(text, add_special, False)
+
+    def _truncates(self, truncate: bool) -> bool:
+        return checks.flag("truncate", truncate) or self._always_cuts
+
+    def _cut(self, tokens: list[int], length: int) -> list[int]:
+        """At most `length` of a text's tokens, from the end that the checkpoint keeps."""
+        if self._setting("truncates_left"):
+            return tokens[max(len(tokens) - length, 0) :]
+        return tokens[:length]
+
+    def _cut_between(self, tokens: list[int], before: int, after: int) -> list[int]:
+        """Fit a sequence into the limit. Its first `before` and last `after` tokens stay."""
+        end = len(tokens) - after
+        kept = self._cut(tokens[before:end], max(self._max_tokens - before - after, 0))
+        return tokens[:before] + kept + tokens[end:]
 
     def _texts(self, name: str, given: object) -> list[str]:
         texts = [given] if isinstance(given, str) else checks.items(name, given, "strings")
@@ -80,6 +108,8 @@ class Encoder(Handle):
 
     def _too_long(self, what: str, length: int, can_truncate: bool = True) -> ContextOverflowError:
         fix = ", or pass truncate=True" if can_truncate else ""
+        if length <= self._positions:
+            fix += f", or load the model with max_tokens={self._positions}"
         return ContextOverflowError(
             f"{what} has {length} tokens, and the model takes {self._max_tokens}. Shorten it{fix}."
         )

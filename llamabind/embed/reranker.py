@@ -26,6 +26,7 @@ class Reranker(CrossEncoder):
         model_or_source: A `Model`, or the source of one, which it then loads and closes. With a
             source it takes `Model`'s keywords too.
         threads: CPU threads. The default is the physical cores that the process may use.
+        max_tokens: Cut every input to this many tokens, in place of the checkpoint's own limit.
     """
 
     def __init__(
@@ -33,9 +34,10 @@ class Reranker(CrossEncoder):
         model_or_source: Model | Source,
         *,
         threads: int | None = None,
+        max_tokens: int | None = None,
         **load: Unpack[LoadOptions],
     ) -> None:
-        self._open(model_or_source, threads, load).build(self._read_head)
+        self._open(model_or_source, threads, max_tokens, load).build(self._read_head)
 
     def _read_head(self) -> None:
         super()._read_head()
@@ -53,17 +55,23 @@ class Reranker(CrossEncoder):
         query: str,
         documents: str | Iterable[str],
         *,
+        normalize: bool | None = None,
         truncate: bool = False,
         progress: bool | None = False,
     ) -> NDArray[np.float32]:
-        """A logit for each of `documents`, in order. Higher is more relevant to `query`.
+        """A score for each of `documents`, in order. Higher is more relevant to `query`.
 
         Args:
+            normalize: True gives scores from 0 to 1, through a sigmoid, and False gives logits. The
+                default is True only if the checkpoint's `activation_fn` is a sigmoid.
             truncate: Cut a document that is too long, where it would raise.
             progress: Show a bar; None shows one on a terminal.
         """
         checks.utf8("query", query)
-        checks.flag("truncate", truncate)
+        truncate = self._truncates(truncate)
+        if normalize is None:
+            normalize = bool(self._setting("sigmoid"))
+        checks.flag("normalize", normalize)
         opening, closing = self._frame(query)
         room = self._max_tokens - len(opening) - len(closing)
         if room < 1:
@@ -76,9 +84,13 @@ class Reranker(CrossEncoder):
                     raise self._too_long(
                         f"With the query, the document at index {index}", len(tokens)
                     )
-                tokens = tokens[: self._max_tokens - len(closing)] + closing
+                tokens = self._cut_between(tokens, len(opening), len(closing))
             sequences.append(tokens)
         rows = self._logits(sequences, [len(opening)] * len(sequences), progress)
+        logits = self._log_odds(rows)
+        return np.exp(-np.logaddexp(0, -logits)) if normalize else logits
+
+    def _log_odds(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
         if self._n_labels == 1:
             return rows[:, 0]
         if self._weights.key("classifier.output_labels", ("",))[:1] == ("yes",):

@@ -54,9 +54,10 @@ def convert_model(
     if not _is_installed():
         raise ModelLoadError(f"{refusal} Or convert it with {_ADVICE}") from None
     options = ["--mmproj"] if projector else []
+    settings = sentence_config.settings(checkpoint)
+    if (pooling := sentence_config.pooling(checkpoint)) is not None:
+        settings["{arch}.pooling_type"] = int(pooling)
     if "Dense" in (checkpoint.text("modules.json") or ""):
-        if checkpoint.architecture != "Gemma3TextModel":  # the scripts would leave it out
-            raise checkpoint.unsupported("it has a dense layer after its pooling")
         options.append("--sentence-transformers-dense-modules")
         weights = weights + [f for f in repository.files if f.endswith("Dense/model.safetensors")]
     with scratch_beside(path) as staged:
@@ -65,7 +66,6 @@ def convert_model(
         ]
         _stage(repository, [*data, *weights], staged)
         options += ["--model-name", Path(repository.name).name]
-        settings = sentence_config.settings(checkpoint)
         theirs = staged / "converted.gguf" if settings else path
         _run("convert_hf_to_gguf.py", repository.name, staged, theirs, kind, options)
         if settings:
@@ -73,7 +73,7 @@ def convert_model(
 
 
 def _copy_with(settings: dict[str, object], source: Path, path: Path) -> None:
-    """The scripts take no keys of ours, so they go into a copy."""
+    """The scripts ignore most of an encoder's settings, so they go into a copy."""
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
     for key, field in reader.fields.items():

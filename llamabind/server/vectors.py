@@ -8,6 +8,7 @@ from typing import Any
 import llamabind as lb
 from llamabind import checks
 from llamabind.protocols.fields import REQUIRED
+from llamabind.protocols.openai.embedding_prompt import prompt_name
 from llamabind.protocols.problems import Problem
 from llamabind.server.call import Answer, Call
 
@@ -36,18 +37,20 @@ async def _each(
 
 
 def _shorten(encoder: Encoder, what: str, text: str, truncate: bool) -> str:
-    """The text, or if it is far too long a start of it that is too long still.
+    """The text, or if it is far too long the part of it that would be kept, which is too long still.
 
     That spares tokenizing megabytes of which the model can read only the first lines.
     """
     limit = encoder.max_tokens
     length, longest = 16 * limit, MAX_CHARACTERS_PER_TOKEN * limit
+    keeps_end = encoder.model.metadata.get("llamabind.truncates_left")
     while length < len(text):
-        checks.utf8(what, text[:length])
+        part = text[-length:] if keeps_end else text[:length]
+        checks.utf8(what, part)
         # Twice the limit, so that the cut changes none of the tokens that the model reads.
-        if len(encoder.model.tokenize(text[:length], add_special=False)) > 2 * limit:
+        if len(encoder.model.tokenize(part, add_special=False)) > 2 * limit:
             if truncate:
-                return text[:length]
+                return part
             raise lb.ContextOverflowError(
                 f"{what} has over {2 * limit} tokens, and the model takes {limit}. Shorten it."
             )
@@ -93,7 +96,9 @@ async def embeddings(call: Call) -> Answer:
         fields.one_of("encoding_format", "float", "base64") == "base64",
         fields.take("truncate", bool, False),
     )
+    normalize = fields.take("normalize", bool)
     embedder = await call.model(lb.Embedder)
+    name = prompt_name(fields, embedder.prompts, call.unapplied.add)
     dimensions = checks.integer(
         "dimensions", fields.take("dimensions", int, embedder.dim), 1, embedder.dim
     )
@@ -102,13 +107,17 @@ async def embeddings(call: Call) -> Answer:
         call,
         functools.partial(
             embedder.embed,
+            normalize=normalize,
             truncate=truncate,
+            prompt_name=name,
             dimensions=None if dimensions == embedder.dim else dimensions,
         ),
         texts,
     )
     count = await call.compute(
-        lambda: sum(min(embedder.count_tokens(t), embedder.max_tokens) for t in texts)
+        lambda: sum(
+            min(embedder.count_tokens(t, prompt_name=name), embedder.max_tokens) for t in texts
+        )
     )
 
     def item(index: int) -> dict[str, Any]:
@@ -135,13 +144,14 @@ async def rerank(call: Call) -> Answer:
         fields.take("return_documents", bool),
         fields.take("truncate", bool, False),
     )
+    normalize = fields.take("normalize", bool)
     reranker = await call.model(lb.Reranker)
 
     def fit() -> list[str]:
         _shorten(reranker, "The query", query, truncate=False)
         return _fit(reranker, texts, truncate)
 
-    score = functools.partial(reranker.score, query, truncate=truncate)
+    score = functools.partial(reranker.score, query, normalize=normalize, truncate=truncate)
     fitted = await call.compute(fit)
     scores = await _each(call, score, fitted, query)
 

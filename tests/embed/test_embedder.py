@@ -1,11 +1,15 @@
+import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import gguf
 import numpy as np
+import pandas as pd
 import pytest
 
 import llamabind as lb
 from tests.core.test_lifetime import assert_refuses_everything
+from tests.embed import texts
 from tests.support import reference, rewrite_gguf, tiny_path
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -33,24 +37,46 @@ def test_vectors_match_sentence_transformers(kind):
 
 def test_packs_match_single_calls(embedder):
     words = [embedder.model.detokenize([token]).strip() for token in range(2000, 3000)]
-    texts = [*words[:500], "river " * 398, *words[500:]]
-    assert embedder.count_tokens(texts[500]) == 400
+    texts = [*words[:500], "river " * 248, *words[500:]]
+    assert embedder.count_tokens(texts[500]) == 250
     assert_alike(embedder.embed(texts), np.concatenate([embedder.embed(text) for text in texts]))
 
 
 def test_threads(embedder):
-    texts = [f"text number {i} " * (1 + i * 10) for i in range(12)]
+    texts = [f"text number {i} " * (1 + i * 7) for i in range(12)]
     with ThreadPoolExecutor(4) as pool:
         assert_alike(np.concatenate(list(pool.map(embedder.embed, texts))), embedder.embed(texts))
 
 
-def test_the_limit(embedder):
-    assert (embedder.dim, embedder.max_tokens, embedder.embed([]).shape) == (384, 512, (0, 384))
-    with pytest.raises(lb.ContextOverflowError, match=r"index 1 has 602 tokens.* 512"):
-        embedder.embed(["a", "river " * 600])
-    assert (embedder.embed("river " * 600, truncate=True) == embedder.embed("river " * 510)).all()
+def test_the_limit_is_the_checkpoint_s(embedder):
+    assert (embedder.dim, embedder.max_tokens, embedder.embed([]).shape) == (384, 256, (0, 384))
+    with pytest.raises(lb.ContextOverflowError, match=r"index 1 has 302 .* 256.*max_tokens=512"):
+        embedder.embed(["a", "river " * 300])
+    assert (embedder.embed("river " * 600, truncate=True) == embedder.embed("river " * 254)).all()
+    assert 250 < max(map(embedder.count_tokens, embedder.split("river " * 600))) <= 256
     with pytest.raises(lb.InvalidInputError, match="index 1"):
         embedder.embed(["a", None])
+
+
+def test_a_long_text_is_cut_as_in_sentence_transformers(embedder):
+    rows = np.array([texts.projected(row) for row in embedder.embed(texts.LONG, truncate=True)])
+    assert_alike(rows, np.array(reference("long_embeddings")))
+
+
+def test_a_table_is_refused_and_its_column_is_not(embedder):
+    table = pd.DataFrame({"text": ["a", "b"]}, index=["columns", "rows"])
+    with pytest.raises(lb.InvalidInputError, match=r"DataFrame\. Pass one of its columns"):
+        embedder.embed(table[["text"]])
+    assert embedder.embed(table["text"]).shape == (2, 384)
+
+
+@pytest.mark.parametrize("name", [MINILM, texts.MULTILINGUAL])
+def test_an_index_from_the_first_release_can_be_extended(name):
+    """The fixture holds what that release gave with default options, in 48 random directions."""
+    stored = json.loads((Path(__file__).parent / "first_release.json").read_text())[name]
+    with lb.Embedder(f"{name}:F16", max_tokens=512) as embedder:
+        rows = embedder.embed(texts.IN_AN_OLD_INDEX, normalize=True)
+    assert (np.array([texts.projected(row) for row in rows]) * stored).sum(1).min() > 0.9999
 
 
 def test_options(embedder, capsys):

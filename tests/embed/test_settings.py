@@ -1,14 +1,10 @@
 """The keys of sentence-transformers' configuration files, and each token's state."""
 
-import json
-import os
-
 import numpy as np
 import pytest
 
 import llamabind as lb
-from tests.embed.edited import copied, edited
-from tests.support import run_python
+from tests.embed.edited import edited
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PROMPTED = {"prompts": {"query": "search for: ", "other": "x"}, "default_prompt_name": "query"}
@@ -37,42 +33,8 @@ def test_a_prompt_that_is_not_pooled(plain, tmp_path):
     np.testing.assert_allclose(vector, states[-2:].mean(0), atol=1e-2)
 
 
-def test_lower_case_where_the_tokenizer_keeps_case(plain, tmp_path):
-    cased = {"type": "BertNormalizer", "lowercase": False, "strip_accents": None}
-    changes = {
-        "tokenizer.json": {"normalizer": cased},
-        "sentence_bert_config.json": {"do_lower_case": True},
-    }
-    with lb.Embedder(edited(MINILM, tmp_path, changes)) as embedder:
-        assert embedder.embed("DOGS Bark")[0] @ plain.embed("dogs bark")[0] > 0.9999
-
-
-def test_a_key_that_is_not_applied_is_named(tmp_path):
-    with pytest.raises(lb.ModelLoadError, match="it sets query_length"):
-        edited(MINILM, tmp_path, {"sentence_bert_config.json": {"query_length": 32}})
-
-
-@pytest.mark.parametrize("keys", [{}, PROMPTED])
-def test_a_conversion_of_version_2_is_made_again_only_if_it_lacks_a_key(tmp_path, keys):
-    source = copied(MINILM, tmp_path / "source", {"config_sentence_transformers.json": keys})
-    code = """
-        import json
-        from unittest import mock
-        from llamabind.files import conversion
-        from llamabind.files.converter import sentence_config
-        with mock.patch.object(conversion, "CONVERTER_VERSION", 2):
-            with mock.patch.object(sentence_config, "settings", lambda _: {}):
-                earlier = lb.Model(sys.argv[1])
-        now = lb.Model(sys.argv[1])
-        print(json.dumps([str(earlier.path), str(now.path), "llamabind.prompt" in now.metadata]))
-    """
-    said = run_python(code, source, env={"LLAMABIND_CACHE": str(tmp_path / "cache")})
-    earlier, now, has_prompt = json.loads(said)
-    assert (os.path.samefile(earlier, now), has_prompt) == (not keys, bool(keys))
-
-
 def test_an_encoder_s_token_states_have_the_pooled_mean(plain):
-    texts = ["Dogs bark.", "river " * 300, "", "Fish swim in the sea."]
+    texts = ["Dogs bark.", "river " * 250, "", "Fish swim in the sea."]
     states = plain.embed_tokens(texts)
     assert [each.shape for each in states] == [(plain.count_tokens(text), 384) for text in texts]
     means = [each.mean(0) for each in states]

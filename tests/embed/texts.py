@@ -21,6 +21,12 @@ SCRIPTS = [
     "Ship 🚢 crew 👩‍👩‍👧 flag 🇳🇴 ❤️",
     "  two  spaces\tand\u00a0odd\u2003ones\u3000\u200bhere\r\n\n end ",
 ]
+# 303 and 501 tokens for MiniLM, which is over its max_seq_length and within its positions.
+LONG = [
+    "The ferry leaves at six. " * 30 + "Dogs bark at the moon in winter. " * 15 + "Yes",
+    "Fish swim in the sea. " * 45 + "Bread needs flour and salt. " * 38 + "No",
+]
+IN_AN_OLD_INDEX = [SCRIPTS[0], SCRIPTS[7], LONG[0]]
 TO_CLASSIFY = [
     "I love it",
     "It is a film.",

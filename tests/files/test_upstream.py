@@ -5,8 +5,9 @@ import pytest
 
 import llamabind as lb
 from llamabind.files import converter
-from tests.embed import texts
+from tests.embed import texts, variants
 from tests.embed.edited import copied
+from tests.embed.test_settings import MINILM
 from tests.support import SMOL, reference
 
 pytestmark = pytest.mark.slow
@@ -40,6 +41,35 @@ def test_an_encoder_keeps_its_settings_and_its_head(tmp_path, monkeypatch):
         [ours] = classifier.predict(texts.TO_CLASSIFY[2])
     logits = np.array(reference("classes")[2]["logits"])
     assert list(ours.values()) == pytest.approx(1 / (1 + np.exp(-logits)), abs=0.01)
+
+
+def test_a_bert_with_a_unigram_tokenizer(tmp_path, monkeypatch):
+    source = copied(texts.MULTILINGUAL, tmp_path / "source", {})
+    monkeypatch.setattr(converter, "ARCHITECTURES", {})
+    cases = [case for case in reference("encoders") if case["model"] == texts.MULTILINGUAL]
+    with lb.Embedder(lb.convert(source, tmp_path / "m.gguf")) as embedder:
+        assert embedder.max_tokens == 128
+        tokens = [embedder.model.tokenize(text, add_special=True) for text in texts.SCRIPTS]
+        assert tokens == [case["tokens"] for case in cases]
+        for vector, case in zip(embedder.embed(texts.SCRIPTS), cases, strict=True):
+            assert texts.projected(vector) @ case["vector"] > 0.999
+
+
+def test_the_scripts_conversion_gets_the_checkpoint_s_settings(tmp_path, monkeypatch):
+    from sentence_transformers import SentenceTransformer
+
+    changes = {
+        variants.OPTIONS: {"strip_accents": False, "tokenize_chinese_chars": False},
+        variants.POOLING: {"pooling_mode": "cls"},
+        variants.MODEL: variants.PROMPTS,
+    }
+    source = copied(MINILM, tmp_path / "source", changes)
+    monkeypatch.setattr(converter, "ARCHITECTURES", {})
+    given = [*texts.SCRIPTS, *texts.LONG]
+    expected = SentenceTransformer(str(source), device="cpu").encode(given, prompt_name="query")
+    with lb.Embedder(lb.convert(source, tmp_path / "m.gguf")) as embedder:
+        rows = embedder.embed(given, prompt_name="query", truncate=True)
+    assert (rows * expected).sum(1).min() > 0.9999
 
 
 def test_a_peft_adapter(tmp_path):

@@ -1,6 +1,4 @@
-"""Make the figures in this folder, from sentence_transformers import SentenceTransformer
-from tokenizers import Tokenizer
-from transformers and upstream's converter: `make reference`."""
+"""Make the figures in this folder, from transformers and upstream's converter: `make reference`."""
 
 import hashlib
 import json
@@ -11,7 +9,7 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from tokenizers import Tokenizer
 from transformers import (
     AutoModel,
@@ -28,6 +26,7 @@ import gguf  # noqa: E402
 
 from tests import checkpoints  # noqa: E402
 from tests.embed import texts  # noqa: E402
+from tests.embed import variants as encoder_variants  # noqa: E402
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["The capital of France is", "def fibonacci(n):", "Zoë's café serves 3 kinds of"]
@@ -89,6 +88,13 @@ def embeddings():
         yield {"text": text, "vector": [round(value, 4) for value in model.encode(text).tolist()]}
 
 
+def long_embeddings():
+    """Texts that sentence-transformers cuts at the checkpoint's max_seq_length."""
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    for vector in model.encode(texts.LONG):
+        yield texts.projected(vector).round(4).tolist()
+
+
 def rankings():
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
     tokenizer, model = (
@@ -123,6 +129,31 @@ def classes():
             columns = [[item]] if isinstance(item, str) else [[text] for text in item]
             logits = model(**tokenizer(*columns, truncation=True, return_tensors="pt")).logits[0]
             yield {"model": name, "logits": [round(value, 4) for value in logits.tolist()]}
+
+
+def variants():
+    """The first values of each vector, and the scores, for the checkpoints of tests/embed/variants.py."""
+    given = encoder_variants.TEXTS
+    for name, (family, changes) in encoder_variants.EMBEDDERS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            encoder_variants.make(Path(folder), family, changes)
+            model = SentenceTransformer(folder, device="cpu")
+            for prompt_name in [None, *(model.prompts if any(model.prompts.values()) else ())]:
+                starts = model.encode(given, prompt_name=prompt_name, batch_size=1)[:, :6]
+                rounded = starts.astype(float).round(4).tolist()
+                yield {"embedder": name, "prompt_name": prompt_name, "starts": rounded}
+    pairs = [(encoder_variants.QUERY, text) for text in given]
+    for name, changes in encoder_variants.RERANKERS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            encoder_variants.make(Path(folder), "bert", changes, has_head=True)
+            model = CrossEncoder(folder, device="cpu")
+            scores = model.predict(pairs)
+            logits = model.predict(pairs, activation_fn=torch.nn.Identity())
+            yield {
+                "reranker": name,
+                "scores": scores.astype(float).round(4).tolist(),
+                "logits": logits.astype(float).round(4).tolist(),
+            }
 
 
 def families():
@@ -166,7 +197,8 @@ def converted():
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for make in (generation, chats, embeddings, rankings, encoders, classes, families, converted):
+    of_encoders = embeddings, long_embeddings, rankings, encoders, classes, variants
+    for make in (generation, chats, *of_encoders, families, converted):
         if make.__name__ in sys.argv[1:] or not sys.argv[1:]:
             rows = ",\n".join(json.dumps(row) for row in make())
             (HERE / f"{make.__name__}.json").write_text(f"[\n{rows}\n]\n")

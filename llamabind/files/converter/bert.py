@@ -5,9 +5,10 @@ from typing import Any
 import gguf
 
 from llamabind.files.converter.checkpoint import Checkpoint
-from llamabind.files.converter.encoder_tokenizer import add_encoder_vocabulary, marks_second_text
+from llamabind.files.converter.encoder_tokenizer import add_encoder_vocabulary
 from llamabind.files.converter.output import Output
-from llamabind.files.converter.sentence_config import add_pooling, labels
+from llamabind.files.converter.sentence_config import add_pooling, labels, tokenizer_of
+from llamabind.files.converter.tokenizer_settings import EncoderTokenizer
 
 _ROBERTAS = ("Roberta", "XLMRoberta", "Camembert")
 ARCHITECTURES = tuple(
@@ -35,12 +36,17 @@ _DISTILBERT_KEYS = {
 
 def describe(checkpoint: Checkpoint) -> Output:
     config, is_roberta = checkpoint.config, checkpoint.architecture.startswith(_ROBERTAS)
-    if checkpoint.architecture.startswith("DistilBert"):
+    tokenizer, is_distilbert = (
+        tokenizer_of(checkpoint),
+        checkpoint.architecture.startswith("Distil"),
+    )
+    if is_distilbert:
         config = {_DISTILBERT_KEYS.get(key, key): value for key, value in config.items()}
     # RoBERTa counts positions from just past its padding token's id.
     first_position = config.get("pad_token_id", 1) + 1 if is_roberta else 0
-    n_types = config.get("type_vocab_size", 2) if marks_second_text(checkpoint) else 1
-    output = _start(checkpoint, config, first_position, n_types)
+    marks_second_text = tokenizer.gives_token_types and not is_distilbert
+    n_types = config.get("type_vocab_size", 2) if marks_second_text else 1
+    output = _start(checkpoint, config, tokenizer, first_position, n_types)
 
     for stored_name, tensor in checkpoint.tensors().items():
         prefix, _, rest = stored_name.partition(".")
@@ -62,7 +68,11 @@ def describe(checkpoint: Checkpoint) -> Output:
 
 
 def _start(
-    checkpoint: Checkpoint, config: dict[str, Any], first_position: int, n_types: int
+    checkpoint: Checkpoint,
+    config: dict[str, Any],
+    tokenizer: EncoderTokenizer,
+    first_position: int,
+    n_types: int,
 ) -> Output:
     """Everything but the tensors, so that a refusal comes before their download."""
     variant = config.get("hidden_act", "gelu"), config.get("position_embedding_type", "absolute")
@@ -78,7 +88,7 @@ def _start(
     writer.add_layer_norm_eps(config.get("layer_norm_eps", 1e-12))
     writer.add_causal_attention(False)
     writer.add_token_type_count(n_types)
-    add_encoder_vocabulary(writer, checkpoint, config["vocab_size"])
+    add_encoder_vocabulary(writer, checkpoint, tokenizer, config["vocab_size"])
     if names := labels(checkpoint):
         writer.add_pooling_type(gguf.PoolingType.RANK)
         writer.add_classifier_output_labels(names)

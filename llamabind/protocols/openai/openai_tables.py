@@ -115,11 +115,36 @@ COMPLETIONS: Table = {
     "response_format": _RESPONSE_FORMAT,
     "best_of": Refused("ask for n answers, and choose among them", (0, 1)),
 }
-EMBEDDINGS: Table = {
-    **each(HONOURED, "model input encoding_format dimensions truncate"),
-    "user": NOT_APPLIED,
+# The fields beyond OpenAI's are those of vLLM, llama-server, TEI, Cohere, Voyage and Jina.
+_ENCODER: Table = {
+    **each(HONOURED, "model truncate normalize"),
+    "truncate_prompt_tokens": Refused("send truncate to cut at the model's limit", (-1,)),
+    **each(
+        Refused("the model's own settings decide how a text is cut"),
+        "truncation_side truncation_direction max_tokens_per_doc max_tokens_per_query",
+    ),
+    **each(Refused("send normalize", ()), "use_activation normalized raw_scores"),
+    "instruction": Refused("put it before the text"),
 }
-RERANK: Table = each(HONOURED, "model query documents top_n return_documents truncate")
+EMBEDDINGS: Table = {
+    **_ENCODER,
+    **each(HONOURED, "input encoding_format dimensions input_type prompt_name"),
+    "user": NOT_APPLIED,
+    "task": Refused("send input_type or prompt_name"),
+    "output_dimension": Refused("send dimensions"),
+    "embd_normalize": Refused("send normalize", (2,)),
+    "add_special_tokens": Refused("every text gets the model's special tokens", (True,)),
+    "late_chunking": Refused("each text is embedded on its own"),
+    **each(
+        Refused("vectors are little-endian float32", ("float", "float32", "native", "little")),
+        "embed_dtype output_dtype endianness",
+    ),
+}
+RERANK: Table = {
+    **_ENCODER,
+    **each(HONOURED, "query documents top_n return_documents"),
+    "rank_fields": Refused("only a document's text is ranked", (["text"],)),
+}
 TOKENIZE: Table = each(HONOURED, "model content add_special parse_special")
 
 _ITEM_PARTS = Kinds(
