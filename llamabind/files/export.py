@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 
 from llamabind import checks
-from llamabind.errors import InvalidInputError
+from llamabind.errors import InvalidInputError, ModelLoadError
 from llamabind.files import conversion
-from llamabind.files.header import read_model
+from llamabind.files.header import read_header, read_model, shard_names
 from llamabind.files.incomplete_download import refuse_unfinished
 from llamabind.files.progress import check as check_progress
-from llamabind.files.source import Source, locate, projector_beside
+from llamabind.files.source import Located, Source, locate, projector_beside
 
 
 def convert(
@@ -25,6 +25,7 @@ def convert(
     `quantize` names that type, and `revision` and `progress` are as for `Model`.
     The source is safetensors, or a GGUF of 16 or 32 bits to quantize. Returns the path.
     A vision model's projector is written beside it, with "mmproj-" before the name.
+    It never replaces a file of the source, a safetensors file or another model's projector.
     """
     target = checks.path("path", path)
     kind = None if quantize is None else conversion.check_type(quantize)
@@ -35,8 +36,11 @@ def convert(
                 f"The source asks for {found.quantization} and quantize for {kind}. Give one."
             )
         kind = kind or found.quantization or "F16"
+        _check_target(target, found)
+        if sees_images := conversion.sees_images(found.repository):
+            _check_target(projector_beside(target), found, is_projector=True)
         conversion.from_safetensors(found.repository, target, kind, progress)
-        if conversion.sees_images(found.repository):
+        if sees_images:
             conversion.from_safetensors(
                 found.repository,
                 projector_beside(target),
@@ -46,6 +50,7 @@ def convert(
             )
     elif kind:
         headers = read_model(found.path(progress))
+        _check_target(target, found)
         for header in headers:
             refuse_unfinished(header)  # quantized zeros could no longer be told from weights
         conversion.quantize(headers[0].path, target, kind)
@@ -54,3 +59,34 @@ def convert(
             f"{found.gguf} is not a safetensors model. To quantize a GGUF, give a type such as Q8_0."
         )
     return target
+
+
+def files_of(found: Located) -> list[Path]:
+    """Where a model's files are, or will be once they are downloaded."""
+    names = shard_names(found.gguf) if found.gguf else []
+    if found.repository is None:
+        return [Path(name) for name in names]
+    # Other GGUF files there are other models, or earlier conversions of this one.
+    names += [name for name in found.repository.files if not name.lower().endswith(".gguf")]
+    return [found.repository.path / name for name in names]
+
+
+def _check_target(target: Path, found: Located, is_projector: bool = False) -> None:
+    if not target.is_file():
+        return
+    if any(path.exists() and path.samefile(target) for path in files_of(found)):
+        problem = "is one of the source's files"
+    elif target.name.lower().endswith(".safetensors"):
+        problem = "holds the weights of a checkpoint"
+    elif _is_projector(target) != is_projector:
+        problem = "is not a projector" if is_projector else "is a projector"
+    else:
+        return
+    raise InvalidInputError(f"{target} {problem}, and it would be lost. Name another output.")
+
+
+def _is_projector(path: Path) -> bool:
+    try:
+        return read_header(path).metadata.get("general.architecture") == "clip"
+    except ModelLoadError:
+        return False
