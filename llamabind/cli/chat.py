@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import llamabind as lb
-from llamabind.checks import MAX_TEXT_BYTES
+from llamabind.cli import text_files
 from llamabind.cli.conversation import Conversation
 from llamabind.cli.shared import engine_options, given, projector_option, sampling_options
 
@@ -24,6 +24,7 @@ from llamabind.cli.shared import engine_options, given, projector_option, sampli
     help="An image for the first message. Repeatable.",
 )
 @click.option("--stats", is_flag=True, help="Show each answer's speed.")
+@text_files.encoding_option
 @sampling_options
 @engine_options
 @projector_option
@@ -33,6 +34,7 @@ def command(
     system: str | None,
     images: tuple[Path, ...],
     stats: bool,
+    encoding: str | None,
     max_tokens: int | None,
     temperature: float | None,
     seed: int | None,
@@ -43,7 +45,7 @@ def command(
     Text from a pipe or a file is the prompt, or follows PROMPT.
     """
     options: Any = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-    text = "\n\n".join(filter(None, [prompt, _piped()]))
+    text = "\n\n".join(filter(None, [prompt, _piped(encoding)]))
     if not text and (prompt is not None or not sys.stdin.isatty()):
         raise click.UsageError("The prompt is empty.")
     with lb.Engine(model, **given(engine)) as llm:
@@ -58,13 +60,7 @@ def command(
             converse(conversation)
 
 
-def _piped() -> str:
+def _piped(encoding: str | None) -> str:
     if sys.stdin is None or sys.stdin.isatty():
         return ""
-    data = sys.stdin.buffer.read(MAX_TEXT_BYTES + 1)
-    try:
-        return data.decode(
-            "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        ).strip()
-    except UnicodeDecodeError:
-        raise click.UsageError("The input is not UTF-8 text.") from None
+    return text_files.read(sys.stdin.buffer, "the input", encoding, text_files.USE_ENCODING).strip()

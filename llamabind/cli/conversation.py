@@ -10,8 +10,9 @@ from typing import Any
 import click
 
 import llamabind as lb
+from llamabind.cli import text_files
 from llamabind.cli.shared import shown, write
-from llamabind.files.storage import replacing
+from llamabind.files.storage import replacing, stamp
 
 VERSION = 1  # of a saved conversation
 MAX_FILE_BYTES = 1 << 30
@@ -26,12 +27,13 @@ class Conversation:
         self._llm, self._options, self.shows_speed = llm, options, shows_speed
         self._messages: list[Any] = [{"role": "system", "content": system}] if system else []
         self._images: list[dict[str, Any]] = []  # for the next message
+        self._stamps: list[list[int]] = []  # of the files that hold this conversation's beginning
         trial: dict[str, Any] = options | {"max_tokens": 0}
         llm.generate([0], **trial).cancel()  # refuses a wrong flag now
 
     def clear(self) -> None:
         self._messages = [m for m in self._messages[:1] if m["role"] == "system"]
-        self._images = []
+        self._images, self._stamps = [], []
 
     def attach(self, path: Path) -> None:
         from llamabind.chat import attachments
@@ -78,10 +80,17 @@ class Conversation:
         return remarks
 
     def save(self, path: Path) -> None:
+        """It replaces only a file that this conversation was saved to or loaded from."""
+        if path.is_file() and path.stat().st_size and stamp(path) not in self._stamps:
+            raise lb.InvalidInputError(
+                f"{path} holds something other than this conversation. "
+                "Name another file, or delete it first."
+            )
         saved = {"version": VERSION, "messages": self._messages}
         text = json.dumps(saved, ensure_ascii=False, indent=1, default=_as_base64)
         with replacing(path, 0o600) as scratch:
             scratch.write_text(text + "\n", "utf-8")
+        self._stamps.append(stamp(path))
 
     def load(self, path: Path) -> int:
         """Also takes a bare list of messages. Returns how many there are."""
@@ -89,8 +98,10 @@ class Conversation:
 
         if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
             raise lb.InvalidInputError(f"{path} is no file, or over {MAX_FILE_BYTES >> 30} GiB.")
+        with path.open("rb") as file:
+            text = text_files.read(file, path, limit=MAX_FILE_BYTES)
         try:
-            saved = json.loads(path.read_bytes(), object_hook=_with_bytes)
+            saved = json.loads(text, object_hook=_with_bytes)
             saved = {"messages": saved} if isinstance(saved, list) else saved
             is_newer, messages = saved.get("version", VERSION) > VERSION, list(saved["messages"])
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError, binascii.Error):
@@ -98,7 +109,7 @@ class Conversation:
         if is_newer:
             raise lb.InvalidInputError(f"{path} is from a later llamabind. Upgrade to read it.")
         message_checks.check([*messages, {"role": "user", "content": ""}])
-        self._messages, self._images = messages, []
+        self._messages, self._images, self._stamps = messages, [], [stamp(path)]
         return len(messages)
 
 

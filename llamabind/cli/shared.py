@@ -11,6 +11,8 @@ from typing import Any, TextIO, TypeVar
 
 import click
 
+from llamabind.cli.text_files import read_option
+
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -102,8 +104,8 @@ engine_options = _combine(
     ),
     click.option(
         "--chat-template",
-        type=click.File(encoding="utf-8-sig", errors="replace"),
-        callback=lambda context, option, file: file and file.read(),
+        metavar="FILE",
+        callback=lambda context, option, name: name and read_option(name),
         help="A Jinja file to use in place of the model's template.",
     ),
 )

@@ -1,62 +1,20 @@
-"""Every row of `llamabind batch` gives one record, or the run stops with that row's number."""
+"""What the lines of `llamabind batch` ask for."""
 
-import csv
-import io
 import json
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import llamabind as lb
 from llamabind.cli.batch import command as batch_command
 from llamabind.cli.batch import requests
-from llamabind.cli.batch.reader import Line, read_lines
+from llamabind.cli.batch.reader import Line
 from tests.cli import test_tables
 from tests.cli.test_chat_and_batch import records
 from tests.cli.test_commands import run
 from tests.embed.test_embedder import MINILM
 
 batch = test_tables.batch
-CELLS = st.text(' a1é,;|\t"\r\n{', max_size=8).map("x{}".format)
-
-
-def rows_of(folder, text, name="t.csv", encoding="utf-8"):
-    (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode(encoding))
-    return [line.parse() for line in read_lines(folder / name)]
-
-
-@given(
-    st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=5),
-    st.sampled_from(",;\t"),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
-    st.sampled_from(["", "Survey, wave 2\r\n\r\n", "Survey{0}\r\n"]),
-)
-def test_a_table_comes_back_whole(tmp_path_factory, rows, separator, encoding, title):
-    text = io.StringIO()
-    csv.writer(text, delimiter=separator).writerows([("id", "prompt"), *rows])
-    whole = title.format(separator) + text.getvalue()
-    found = rows_of(tmp_path_factory.getbasetemp(), whole, encoding=encoding)
-    assert [(row["id"], row["prompt"]) for row in found] == rows
-
-
-@pytest.mark.parametrize("later", ["3,c\n4,d\n", '3,"c"\n4,d\n'])
-def test_a_quote_that_is_never_closed_is_named(tmp_path, later):
-    with pytest.raises(lb.InvalidInputError, match="line 3"):
-        rows_of(tmp_path, 'id,prompt\n1,a\n2,"b\n' + later)
-
-
-def test_quotes_within_a_line_stay_text(tmp_path):
-    rows = rows_of(tmp_path, 'id\tprompt\n1\t"Hi" he said\n2\ta 5" nail\n', "t.tsv")
-    assert [row["prompt"] for row in rows] == ['"Hi" he said', 'a 5" nail']
-
-
-@pytest.mark.parametrize("indent", [None, 2])
-@pytest.mark.parametrize("name", ["t.json", "input"])
-def test_a_json_array(tmp_path, name, indent):
-    rows = [{"prompt": "a"}, {"prompt": "b", "id": [1]}]
-    assert rows_of(tmp_path, json.dumps(rows, indent=indent), name, "utf-8-sig") == rows
 
 
 def test_a_list_among_json_lines_fails_alone(batch):
@@ -64,14 +22,8 @@ def test_a_list_among_json_lines_fails_alone(batch):
     assert ["error" in row for row in rows] == [True, False]
 
 
-def test_an_encoding_that_is_not_unicode_is_named(batch):
-    done, _ = batch("id,prompt\n1,café\n".encode() + b"2,it\x92s\n", "-n", 1)
-    assert "line 3 is not UTF-8" in done.stderr
-    assert "--encoding" in done.stderr
-
-
-def asked(fields, template=None):
-    return requests.read(Line(1, json.dumps(fields), is_row=True), template, None, {})
+def asked(fields, template=None, is_row=True):
+    return requests.read(Line(1, json.dumps(fields), is_row), template, None, {})
 
 
 @pytest.mark.parametrize("column", ["Why did you leave?", "Price (€)", "Q1. Age", "#", "a/b: c"])
@@ -80,9 +32,50 @@ def test_a_template_takes_any_column(column):
     assert asked({column: "x"}, template).prompt == '{"label": 1} x'
 
 
-def test_a_misspelt_column_does_not_reach_the_model():
-    with pytest.raises(lb.InvalidInputError, match="no such column"):
-        asked({"Why did you leave?": "x"}, "{Why did you laeve?}")
+@pytest.mark.parametrize("name", ["Why did you laeve?", "Why leave?", "#", "yes|no", '"Why?"'])
+def test_an_unknown_column_does_not_reach_the_model(name):
+    with pytest.raises(lb.InvalidInputError, match=r"no such column\. It has: a, Why did you"):
+        asked({"a": "x", "Why did you leave?": "x"}, f"{{a}} {{{name}}}")
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt"),
+    [
+        ('{"a": {"b": {"c": 1}}} {x}', '{"a": {"b": {"c": 1}}} {x}!'),
+        ('{{"a": {{"b": {x}}}}}', '{"a": {"b": {x}!}}'),
+        ('{"text": "{ X }"} {} {{yes|no}}', '{"text": "{x}!"} {} {yes|no}'),
+    ],
+)
+def test_braces_that_are_text(template, prompt):
+    assert asked({"x": "{x}!"}, template).prompt == prompt
+
+
+@pytest.mark.parametrize("is_row", [True, False])
+def test_options_that_are_written_as_text(is_row):
+    written = {"max_tokens": "2", "top_p": ".5", "ignore_eos": "TRUE", "seed": " ", "stop": "1"}
+    written |= {"choices": "['a', 'b']", "messages": str([{"role": "user", "content": "Hi"}])}
+    request = asked(written, is_row=is_row)
+    assert request.prompt == [{"role": "user", "content": "Hi"}]
+    assert request.options == {
+        "max_tokens": 2,
+        "top_p": 0.5,
+        "ignore_eos": True,
+        "stop": "1",
+        "choices": ["a", "b"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"prompt": "a", "max_new_tokens": "2"}, "Did you mean 'max_tokens'"),
+        ({"prompt": "a", "Max tokens": "2", "max_tokens": "3"}, "twice"),
+        ({"messages": '[{"role": "user", "content": "cut sho'}, "not valid JSON"),
+    ],
+)
+def test_a_setting_is_never_dropped(fields, cause):
+    with pytest.raises(lb.InvalidInputError, match=cause):
+        asked(fields)
 
 
 @pytest.mark.parametrize("cell", ["1,000", "1.000", "1 000", "1\xa0000", "1000", "1000,0"])

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from llamabind.cli.batch.reader import read_lines
 from tests.cli.test_chat_and_batch import GREEDY, QUESTION, records
 from tests.cli.test_commands import run
 
@@ -23,7 +22,8 @@ def batch(quick, tmp_path):
 )
 def test_a_table_fills_a_template_and_its_columns_are_carried(batch, separator, encoding):
     table = "ID|Country|Note\r\n||\r\n7|France|café {Country}\r\n".replace("|", separator)
-    _, [row] = batch(table.encode(encoding), "--template", "What is the capital of {country}?")
+    flags = ["--template", "What is the capital of {country}?", "--encoding", "cp1252"]
+    _, [row] = batch(table.encode(encoding), *flags)  # a byte order mark overrides --encoding
     assert (row["id"], row["Note"], "Paris" in row["text"]) == ("7", "café {Country}", True)
 
 
@@ -81,25 +81,3 @@ def test_a_run_in_which_all_fails_says_so_and_can_be_retried(batch):
     assert (done.exit_code, "error" in row) == (1, True)
     done, [row] = batch(line, "--retry-failed")
     assert (done.exit_code, "error" in row) == (0, False)
-
-
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [
-        ("cp1252", "Où est la crème brûlée ? Ça coûte 5 € à Genève"),
-        ("cp1252", "Søren, José and Müller pay £5 for crème"),
-        ("cp1252", "¿Dónde está el baño? ¡Aquí!"),
-        ("cp1250", "Ile kosztuje bilet do Wrocławia"),
-        ("cp1250", "Proszę o krótką odpowiedź, dziękuję"),
-        ("cp1250", "Kolik stojí příští vlak do Brna, děkuji, řekněte mi to včas"),
-        ("cp1250", "Köszönöm, hétfőn jövök, és a hűtőt is hozom"),
-        ("cp1254", "Yarın İstanbul'da hava çok güzel olacak mı, teşekkürler"),
-        ("cp1257", "Kiek kainuoja bilietas į Klaipėdą, ačiū labai"),
-        ("cp1251", "Сколько стоит билет до Владивостока и обратно"),
-        ("cp932", "東京から大阪までの切符はいくらですか"),
-    ],
-)
-def test_a_table_s_code_page_is_guessed(tmp_path, encoding, text):
-    (tmp_path / "t.csv").write_bytes(f"id;prompt\r\n1;{text}\r\n".encode(encoding))
-    [line] = read_lines(tmp_path / "t.csv")
-    assert json.loads(line.text)["prompt"] == text

@@ -4,20 +4,23 @@ import dataclasses
 import functools
 import hashlib
 import json
+import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 
 import llamabind as lb
-from llamabind.cli.batch.reader import PROMPTS, Line, read_lines
-from llamabind.cli.batch.writer import Output, Record
-from llamabind.cli.shared import engine_options, given, projector_option, sampling_options
+from llamabind.cli import text_files
+from llamabind.cli.batch.reader import Line, read_lines
+from llamabind.cli.batch.template import columns_of
+from llamabind.cli.batch.writer import Output, Record, is_output
+from llamabind.cli.shared import engine_options, given, projector_option, sampling_options, shown
 from llamabind.files.progress import bar_class
 
 _SHAPING = (
@@ -41,9 +44,10 @@ class _Job(NamedTuple):
 def _schema(context: click.Context, option: click.Parameter, value: str | None) -> Any:
     if value is None:
         return None
+    text = value if value.lstrip()[:1] == "{" else text_files.read_option(value)
     try:
-        return json.loads(value if value.lstrip()[:1] == "{" else Path(value).read_bytes())
-    except (OSError, ValueError) as error:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise click.BadParameter(f"It must be JSON, or a file of JSON: {error}.") from None
 
 
@@ -64,7 +68,7 @@ def _schema(context: click.Context, option: click.Parameter, value: str | None) 
 @click.option("-s", "--system", help="A system message for every line.")
 @click.option("--schema", callback=_schema, help="A JSON Schema for the answers, or its file.")
 @click.option("--template", help="A prompt that names columns, such as 'Summarise: {body}'.")
-@click.option("--encoding", help="A table's encoding, where the guess is wrong.")
+@text_files.encoding_option
 @click.option("--retry-failed", is_flag=True, help="Answer again the lines that have an error.")
 @click.option(
     "--keep", is_flag=True, help="Resume over answers from another model or other options."
@@ -95,33 +99,62 @@ def command(
     """
     defaults = {name: flags.pop(name) for name in ("max_tokens", "temperature", "seed", "schema")}
     job = _Job(template, system, defaults)
-    _check_flags(job, encoding)
-    from llamabind.cli.batch.requests import columns_of
-
+    _check_flags(job)
     with ExitStack() as stack:
+        _refuse_to_overwrite(output, source, model, flags)
         if str(source) == "-" or not source.is_file():  # it is read more than once
             source = _spooled(source, stack)
-        elif output.exists() and output.samefile(source):
-            raise click.UsageError("INPUT must not be the output.")
-        reading = source, encoding, columns_of(template or "") or PROMPTS
-        total = _count(read_lines(*reading, functools.partial(click.echo, err=True)), job)
-        lines = read_lines(*reading)
-        out = stack.enter_context(Output(output, lines, _run_of(model, job, flags), overwrite))
+        reading = source, encoding, columns_of(template or "")
+        # This first pass finds every row that cannot be read, before any work.
+        total = sum(1 for _ in read_lines(*reading, functools.partial(click.echo, err=True)))
+        run = _run_of(model, job, flags)
+        out = stack.enter_context(Output(output, read_lines(*reading), run, overwrite))
         _check_resumed(out, keep)
-        earlier = list(out.failures.values()) if retry_failed else []
+        again = list(out.failures) if retry_failed else out.edited
         bar = stack.enter_context(bar_class(progress)(total=total, initial=out.done, unit="line"))
-        if out.done < total or earlier:
+        if out.done < total or again:
             answers = _answerer(model, next(read_lines(*reading)), job, given(flags), stack)
-            for line, record in answers(lines):
+            for line, record in answers(out.unanswered):
                 out.write(line, record)
                 bar.update()
-            if earlier:
-                out.mend(answers(list(out.failures.values())))
+            out.retry(again, answers([out.failures[index].line for index in again]))
     failed = len(out.failures)
     counted = "1 line" if total == 1 else f"{total} lines"
     click.echo(f"{counted}, {failed} with an error: {click.format_filename(output)}", err=True)
-    if failed and failed == total:
-        raise click.ClickException("Every line failed. Once that is mended, give --retry-failed.")
+    if failed:
+        line, error = out.failures[min(out.failures)]
+        first = f"The first error, at line {line.number}: {shown(error, sys.stderr)}"
+        if failed == total:
+            raise click.ClickException(
+                f"All lines failed. {first}\nFix it, then rerun with --retry-failed."
+            )
+        click.echo(first, err=True)
+
+
+def _refuse_to_overwrite(output: Path, source: Path, model: str, flags: dict[str, Any]) -> None:
+    from llamabind.files.export import files_of
+    from llamabind.files.source import locate
+
+    if not output.exists():
+        return
+    with suppress(OSError):  # standard input may have no descriptor
+        facts = os.fstat(sys.stdin.fileno()) if str(source) == "-" else source.stat()
+        if os.path.samestat(facts, output.stat()):
+            raise click.UsageError("INPUT must not be the output.")
+    if not output.is_file():
+        raise click.UsageError("The output must be a regular file, so that a run can resume.")
+    if is_output(output):  # which may well lie in the model's folder
+        return
+    read = text_files.files_of_options()
+    for name in (model, flags["projector"], flags["speculate"]):
+        if name == model or (name and os.path.exists(name)):
+            read += files_of(locate(name))
+    with output.open("rb") as file:
+        is_model = file.read(4) == b"GGUF"
+    if is_model or any(path.exists() and path.samefile(output) for path in read):
+        raise click.UsageError(
+            f"The output, {output}, is a model's file or one that this run reads. Name another."
+        )
 
 
 def _answerer(
@@ -142,14 +175,14 @@ def _answerer(
     return lambda lines: _answers(llm, lines, job)
 
 
-def _check_flags(job: _Job, encoding: str | None) -> None:
+def _check_flags(job: _Job) -> None:
     from llamabind.engine import options
 
     options.check(job.defaults, 1)
-    try:
-        "".encode(encoding or "utf-8")
-    except LookupError:
-        raise click.UsageError(f"--encoding {encoding} is not a text encoding.") from None
+    if job.template is not None and not columns_of(job.template):
+        raise click.UsageError(
+            "--template names no column, so no line would reach the model. Write one as {body}."
+        )
 
 
 def _spooled(source: Path, stack: ExitStack) -> Path:
@@ -158,21 +191,6 @@ def _spooled(source: Path, stack: ExitStack) -> Path:
     with copy.open("wb") as file:
         shutil.copyfileobj(stream, file)
     return copy
-
-
-def _count(lines: Iterator[Line], job: _Job) -> int:
-    """A table's columns are known at once, so a wrong one fails before any work."""
-    from llamabind.cli.batch.requests import missing_columns
-
-    first = next(lines, None)
-    if first and first.is_row and first.text.startswith("{"):
-        names = list(first.parse())
-        known, listed = set(map(str.lower, names)), ", ".join(names)
-        if job.template is None and known.isdisjoint({"prompt", "text", "messages"}):
-            raise click.UsageError(f"No column is named prompt. Give a --template over: {listed}.")
-        if missing := missing_columns(job.template or "", known):
-            raise click.UsageError(f"--template names {{{missing[0]}}}. The columns are: {listed}.")
-    return 0 if first is None else 1 + sum(1 for _ in lines)
 
 
 def _run_of(model: str, job: _Job, flags: dict[str, Any]) -> str:
@@ -225,7 +243,12 @@ def _start(llm: "lb.Engine", line: Line, job: _Job) -> tuple[Record, "lb.Generat
         remarks = {"not_applied": asked.not_applied} if asked.not_applied else {}
     except (lb.InvalidInputError, TypeError, ValueError, RecursionError) as error:
         remarks = {"error": str(error)}
-    record = {f"input_{name}" if name in _OURS else name: value for name, value in carried.items()}
+    record: Record = {}
+    for name, value in carried.items():
+        key = name
+        while key in _OURS or key in record or (key != name and key in carried):
+            key = f"input_{key}"
+        record[key] = value
     return record | remarks, generation
 
 

@@ -1,14 +1,15 @@
 """What a line of `llamabind batch` asks for."""
 
+import ast
 import contextlib
 import difflib
 import json
 import re
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from llamabind.checks import whole
+from llamabind.checks import show, whole
 from llamabind.cli.batch.reader import PROMPTS, Line
+from llamabind.cli.batch.template import filled
 from llamabind.engine import frontend
 from llamabind.engine.engine import Engine
 from llamabind.engine.generation import Generation
@@ -19,13 +20,23 @@ from llamabind.protocols.openai import openai_options, openai_tables, responses_
 from llamabind.protocols.problems import Problem
 from llamabind.protocols.requests import Method, requests_for
 from llamabind.protocols.rules import sift
+from llamabind.text import without_lone_surrogates
 
 Json = dict[str, Any]
 _OPTIONS = (*ChatOptions.__annotations__, "parse_special")
 _INTEGERS = ("max_tokens", "min_tokens", "top_k", "seed", "logprobs", "thinking")
-_TEXTS = ("prompt", "text", "regex", "grammar", "id")  # cells that are never JSON
-_PLACE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
-_PLAIN_NAME = re.compile(r"\w[\w -]*")
+_TEXTS = ("prompt", "text", "system", "regex", "grammar", "reasoning_effort", "overflow")
+_TEXTS_OR_JSON = ("stop", "cache", "cache_salt", "adapter", "tool_choice")  # a number here is text
+# Other programs' names for our options.
+_FOREIGN = {
+    **dict.fromkeys(("max_new_tokens", "max_completion_tokens", "max_output_tokens"), "max_tokens"),
+    **dict.fromkeys(("response_format", "json_schema"), "schema"),
+    "n_predict": "max_tokens",
+    "repetition_penalty": "repeat_penalty",
+    "stop_sequences": "stop",
+    "system_prompt": "system",
+    "chat_template_kwargs": "template_args",
+}
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.' \xa0\u202f])\d{3}(?:\1\d{3})*")
 _ROUTES = {
     "/v1/chat/completions": openai_tables.CHAT,
@@ -45,21 +56,6 @@ class Asked(NamedTuple):
     not_applied: list[str]
 
 
-def columns_of(template: str) -> list[str]:
-    return [found[1] for found in _PLACE.finditer(template) if found[1]]
-
-
-def missing_columns(template: str, known: Collection[str]) -> list[str]:
-    """Other braces are text, as in an example of JSON. `known` is in lower case."""
-    unknown = [name for name in columns_of(template) if name.lower() not in known]
-    return [
-        name
-        for name in unknown
-        if _PLAIN_NAME.fullmatch(name)
-        or ('"' not in name and difflib.get_close_matches(name.lower(), list(known), 1, 0.8))
-    ]
-
-
 def read(line: Line, template: str | None, system: str | None, carried: Json) -> Asked:
     """The id and the columns that are no options go into `carried`, even if it then raises."""
     fields, not_applied = line.parse(), list[str]()
@@ -68,8 +64,8 @@ def read(line: Line, template: str | None, system: str | None, carried: Json) ->
         carried["id"] = carried["custom_id"] = fields["custom_id"]
         request, not_applied = _from_openai(fields)
     elif template is not None:  # every column is data, even one named "temperature"
-        carried |= {"id" if name.lower() == "id" else name: v for name, v in fields.items()}
-        request = {"prompt": _filled(template, fields)}
+        carried |= {_carried_as(name, fields): value for name, value in fields.items()}
+        request = {"prompt": filled(template, fields)}
     else:
         request = _sorted_out(fields, line.is_row, carried)
     keys = [key for key in PROMPTS if key in request]
@@ -101,55 +97,58 @@ def start(llm: Engine, asked: Asked, defaults: Json) -> Generation:
     return frontend.start(llm, request).generation
 
 
-def _filled(template: str, fields: Json) -> str:
-    """In one pass, so that braces in a cell stay text."""
-    by_name = {name.lower(): value for name, value in fields.items()}
-    if missing := missing_columns(template, by_name):
-        raise InvalidInputError(
-            f"The template names {{{missing[0]}}}, and the line has no such column."
-        )
-
-    def value_for(found: re.Match[str]) -> str:
-        if not found[1]:
-            return found[0][0]
-        value = by_name.get(found[1].lower(), found[0])
-        if value is None:
-            return ""
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-    return _PLACE.sub(value_for, template)
+def _carried_as(name: str, fields: Json) -> str:
+    return "id" if name.lower() == "id" and "id" not in fields else name
 
 
 def _sorted_out(fields: Json, is_row: bool, carried: Json) -> Json:
-    request, typos = {}, []
+    settings: Json = {}
+    problems = []  # carrying such a column through would drop what was to shape the answer
     has_prompt = any(name.lower() == "prompt" and value for name, value in fields.items())
     for name, value in fields.items():
-        key = name.lower().replace(" ", "_")
-        if key == "id":
-            carried["id"] = value
-        elif key not in (*PROMPTS, *_OPTIONS, "system") or (
-            is_row and has_prompt and key == "text"
-        ):
-            carried[name] = value
-            typos += (
-                [name] if difflib.get_close_matches(key, [*SAMPLING, "max_tokens"], 1, 0.9) else []
-            )
+        key = name.lower().replace(" ", "_").replace("-", "_")
+        if key not in (*PROMPTS, *_OPTIONS, "system") or (is_row and has_prompt and key == "text"):
+            carried[_carried_as(name, fields)] = value
+            close = difflib.get_close_matches(key, [*SAMPLING, "max_tokens"], 1, 0.9)
+            if value not in (None, "") and (meant := _FOREIGN.get(key, "".join(close))):
+                problems.append(f"{name!r} is not an option. Did you mean {meant!r}? Rename it.")
         elif value is not None and not (is_row and value == ""):
-            request[key] = _from_cell(key, value) if is_row else value
-    if typos:  # carrying it through would silently drop what was to shape the answer
-        raise InvalidInputError(f"{typos[0]!r} looks like a misspelt option. Correct or rename it.")
-    return request
+            if key in settings:
+                problems.append(f"The line gives {key!r} twice. Remove one.")
+            settings[key] = value
+    if problems:
+        raise InvalidInputError(problems[0])
+    for key, value in settings.items():
+        if isinstance(value, str) and key not in _TEXTS and (is_row or key not in _TEXTS_OR_JSON):
+            settings[key] = _from_cell(key, value)
+    return {key: value for key, value in settings.items() if value is not None}
 
 
-def _from_cell(key: str, text: str) -> Any:
-    if key in (*_TEXTS, "system"):
-        return text
-    if key in _INTEGERS and (grouped := _THOUSANDS.fullmatch(text.strip())):
-        return int(grouped[0].replace(grouped[1], ""))
-    is_simple = re.fullmatch(r"-?\d+,\d+|true|false", text.strip(), re.I)
-    with contextlib.suppress(ValueError):
-        return json.loads(text.replace(",", ".").lower() if is_simple else text)
-    return text
+def _from_cell(key: str, cell: str) -> Any:
+    """The value of an option that is written as text."""
+    text = cell.strip()
+    is_nested = re.match(r"\[\s*[{\]]" if key == "messages" else r"[\[{]", text)
+    if is_nested:
+        with contextlib.suppress(ValueError):
+            return json.loads(without_lone_surrogates(text))
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError):
+            return ast.literal_eval(text)  # as pandas writes a list into a cell
+        if key != "stop" or re.match(r"\[\s*[\"']", text):
+            raise InvalidInputError(f"{key} is not valid JSON: {show(cell)}.")
+    if text.lower() in ("true", "false") and key not in ("messages", "stop"):
+        return text.lower() == "true"
+    if key == "messages":
+        return cell
+    if key in _TEXTS_OR_JSON:
+        with contextlib.suppress(ValueError):
+            return json.loads(text) if text.startswith('"') or text == "null" else cell
+        return cell
+    if key in _INTEGERS and (grouped := _THOUSANDS.fullmatch(text)):
+        return int(text.replace(grouped[1], ""))
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(text.replace(",", "."))
+    return None if text in ("", "null") else cell
 
 
 def _from_openai(line: Json) -> tuple[Json, list[str]]:
