@@ -1,36 +1,46 @@
 """`llamabind complete`."""
 
+from typing import Any
+
 import click
 
 import llamabind as lb
-from llamabind.cli.shared import model_options, sampling_options, write
-from llamabind.samplers import Dist, MinP, Temperature, TopK, TopP
+from llamabind.cli.shared import given, model_options, sampling_options, write
 
 
 @click.command("complete")
 @click.argument("model")
 @click.argument("prompt")
+@click.option(
+    "--parse-special/--no-parse-special",
+    default=None,
+    help="Whether the text of a control token in PROMPT becomes that token.",
+)
 @sampling_options
 @model_options
 def command(
     model: str,
     prompt: str,
+    parse_special: bool | None,
     max_tokens: int | None,
     temperature: float | None,
     seed: int | None,
-    device: str,
-    n_ctx: int | None,
-    threads: int | None,
+    **engine: Any,
 ) -> None:
     """Stream what follows PROMPT, with no chat template.
 
     It picks the likeliest token unless given --temperature or --seed.
     """
-    if temperature is None:
-        temperature = 0 if seed is None else 0.8
-    steps = TopK(40), TopP(0.95), MinP(0.05), Temperature(temperature), Dist(seed)
-    with lb.Model(model, device=device) as loaded:
-        context = loaded.context(n_ctx=n_ctx, threads=threads)
-        for text in context.stream(prompt, sampler=loaded.sampler(*steps), max_tokens=max_tokens):
-            write(text)
+    if temperature is None and seed is None:
+        temperature = 0
+    options: Any = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    if parse_special is not None:
+        options["parse_special"] = parse_special
+    with lb.Engine(model, max_parallel=1, projector=None, **given(engine)) as llm:
+        with llm.generate(prompt, **options) as generation:
+            for chunk in generation:
+                write(chunk.text)
+        result = generation.result()
     write("\n")
+    if result.finish_reason == "length" and result.usage.completion_tokens != max_tokens:
+        click.secho("[The context is full. See --n-ctx.]", err=True, dim=True)

@@ -4,6 +4,7 @@ import llamabind as lb
 from llamabind.capi import _loader
 from llamabind.cli import main
 from tests import checkpoints
+from tests.support import rewrite_gguf
 
 
 def run(*args, **options):
@@ -18,6 +19,12 @@ def test_complete(quick):
         run("complete", quick.path, "Once", "-n", 12, "--seed", seed).stdout for seed in (1, 1, 2)
     ]
     assert sampled[0] == sampled[1] != sampled[2]
+
+
+def test_complete_samples_as_the_model_says(shallow, tmp_path):
+    path = rewrite_gguf(shallow.path, tmp_path / "m.gguf", {"general.sampling.top_k": 1})
+    greedy = run("complete", path, "Once", "-n", 12).stdout
+    assert run("complete", path, "Once", "-n", 12, "--temperature", 5).stdout == greedy
 
 
 def test_an_error_is_one_line():
