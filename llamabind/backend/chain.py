@@ -36,6 +36,10 @@ class FormatGrammar(s.Step):
     root: str = "root"
 
 
+class AnswerPenalties(s.Penalties):
+    """Penalties that do not count the prompt, as OpenAI's frequency and presence penalties do not."""
+
+
 def check_steps(given: Iterable[object], n_vocab: int) -> list[s.Step]:
     steps: list[s.Step] = []
     for step in given:
@@ -83,6 +87,7 @@ class Chain:
         self._vocab = weights.vocab
         self._callbacks: list[Any] = []
         self._raised: list[BaseException] = []
+        self._answer_only: list[Any] = []  # native samplers, which `raw` owns
         raw = lib.lb_sampler_new(weights.raw)
         if not raw:
             raise NativeError(f"Could not make a sampler: {native.reason()}")
@@ -97,6 +102,12 @@ class Chain:
     def accept(self, tokens: list[int], *, grammars: bool = True, others: bool = True) -> None:
         status = lib.lb_sampler_accept(self.raw, tokens, len(tokens), grammars, others)
         native.check(status, "accept the tokens")
+
+    def accept_prompt(self, tokens: list[int]) -> None:
+        """Show the prompt to a new chain's steps, except for grammars and `AnswerPenalties`."""
+        self.accept(tokens, grammars=False)
+        while self._answer_only:
+            lib.llama_sampler_reset(self._answer_only.pop())
 
     def allowed(self) -> int:
         """The tokens that its grammars allow next, as the bits of a number."""
@@ -139,7 +150,10 @@ class Chain:
             return lib.lb_sampler_add_grammar(
                 self.raw, gbnf, root, patterns, len(patterns), tokens, len(tokens)
             )
-        return lib.lb_sampler_add(self.raw, self._native(step), *_effect(step))
+        sampler = self._native(step)
+        if isinstance(step, AnswerPenalties):
+            self._answer_only.append(sampler)
+        return lib.lb_sampler_add(self.raw, sampler, *_effect(step))
 
     def _native(self, step: s.Step) -> Any:
         vocab = self._vocab

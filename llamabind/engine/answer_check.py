@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llamabind.engine.options import Options
-from llamabind.engine.results import Result
+from llamabind.engine.results import Result, UnparsedResult
 from llamabind.errors import InvalidAnswerError, MalformedAnswerError
 from llamabind.schema.python_types import loads
 
@@ -27,6 +27,8 @@ def checked_result(options: Options, parse: Callable[[str], Any] | None, result:
             _validate(call.arguments, function["parameters"], f"The call to {call.name}", advice)
     if result.stop is not None:
         _check_cut(options, result)
+    if parse and result.finish_reason in ("length", None) and _allows_null(options.schema or {}):
+        return UnparsedResult.of(result)
     if not (parse and result.finish_reason == "stop"):
         return result
     try:
@@ -40,6 +42,14 @@ def checked_result(options: Options, parse: Callable[[str], Any] | None, result:
         raise InvalidAnswerError(
             f"The answer {result.text[:200]!r} was refused: {error}. {fix}, or try again."
         ) from error
+
+
+def _allows_null(schema: dict[str, Any]) -> bool:
+    try:
+        _validate(None, schema, "null", "")
+    except InvalidAnswerError:
+        return False
+    return True
 
 
 def _check_cut(options: Options, result: Result) -> None:

@@ -36,6 +36,7 @@ class Facts(NamedTuple):
     infill: list[int]  # the tokens before a prefix, a suffix and the middle, if it has them
     template_variables: frozenset[str]
     may_reason: bool  # False only where it certainly cannot
+    max_length: int  # the most tokens in one request, with its answer
 
 
 class Dispatcher(abc.ABC):
@@ -54,7 +55,7 @@ class Dispatcher(abc.ABC):
         self,
         prompt: str | Iterable[int],
         options: Mapping[str, Any],
-        parse_special: bool = False,
+        parse_special: bool | None = None,
         suffix: str | None = None,
     ) -> Request:
         options, checked = self._check(options, GenerateOptions)
@@ -70,7 +71,7 @@ class Dispatcher(abc.ABC):
             "generate",
             "" if suffix and prompt == "" else self.check_prompt(prompt),
             checked,
-            checks.flag("parse_special", parse_special),
+            _check_parse_special(parse_special),
             parse=python_types.parser(options.get("schema")),
             suffix=suffix,
         )
@@ -80,12 +81,18 @@ class Dispatcher(abc.ABC):
         parse = python_types.parser(options.get("schema"))
         return Request("chat", message_checks.check(messages), checked, parse=parse)
 
-    def score_requests(self, texts: Iterable[Any], prefix: Any, adapter: object) -> list[Request]:
+    def score_requests(
+        self, texts: Iterable[Any], prefix: Any, adapter: object, parse_special: object = None
+    ) -> list[Request]:
         if prefix is not None and not isinstance(prefix, str):
             prefix = checks.items("prefix", prefix, "token ids, or a str")
         before = self.check_prompt(prefix) if prefix else None
         _, options = self._check({"adapter": adapter}, GenerateOptions)
-        return [Request("score", self.check_prompt(text), options, prefix=before) for text in texts]
+        parses = _check_parse_special(parse_special)
+        return [
+            Request("score", self.check_prompt(text), options, parses, prefix=before)
+            for text in texts
+        ]
 
     def check_prompt(self, prompt: str | Iterable[int]) -> str | list[int]:
         checked: str | list[int]
@@ -132,6 +139,10 @@ class Dispatcher(abc.ABC):
 
     @abc.abstractmethod
     def load_cache(self, path: Path) -> None: ...
+
+
+def _check_parse_special(value: object) -> bool | None:
+    return None if value is None else checks.flag("parse_special", value)
 
 
 class OpenReplies:

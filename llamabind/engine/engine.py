@@ -61,7 +61,8 @@ class Engine(Frontend):
         model_or_source: A `Model`, or the source of one, which the engine then loads and closes.
             With a source it takes `Model`'s keywords too.
         n_ctx: The pool of tokens that all requests and the prefix cache share. The default is the
-            trained length up to 8,192, less if memory requires.
+            trained length up to 8,192, less if memory requires. One request is also limited to
+            the trained length, unless `rope_scaling` extends it.
         max_parallel: Requests that run at once: 32, or 4 on sliding-window and recurrent models.
         max_queue: Requests that may wait beyond those; past it, `OverloadedError`. No limit by default.
         threads: CPU threads. The default is the physical cores that the process may use.
@@ -188,6 +189,7 @@ class LocalDispatcher(Dispatcher):
         if setup.speculate is not None:
             drafter = speculation.drafter(setup.speculate, setup.draft, life, runner, settings)
         name, adapters = weights.headers[0].path.name, list(weights.adapters.ids)
+        max_length = sizes.request_length(runner, settings)
         facts = Facts(
             name,
             weights.vocab.size,
@@ -197,11 +199,12 @@ class LocalDispatcher(Dispatcher):
             weights.vocab.infill,
             variables_of(weights, setup.chat_template),
             may_reason(weights, setup.chat_template),
+            max_length,
         )
         super().__init__(life, facts, setup.max_queue, setup.defaults)
 
         self._settings, self._vocab = settings, weights.vocab
-        self.preparer = Preparer(runner, setup.chat_template, setup.max_image_tokens)
+        self.preparer = Preparer(runner, max_length, setup.chat_template, setup.max_image_tokens)
         steps = sizes.step_sizes(runner, settings)
         ram, self._disk = setup.tiers.open(weights, settings)
         self.worker = Worker(

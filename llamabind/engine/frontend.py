@@ -45,7 +45,7 @@ class Frontend(Handle):
 
     @property
     def n_ctx(self) -> int:
-        """How many tokens all requests together, and so any one, can hold."""
+        """How many tokens all requests together can hold. Each is also limited to the trained length."""
         self._life.check()
         return self._dispatcher.facts.n_ctx
 
@@ -55,7 +55,7 @@ class Frontend(Handle):
         text_or_tokens: str | Iterable[int],
         *,
         schema: "TypeForm[T]",
-        parse_special: bool = False,
+        parse_special: bool | None = None,
         suffix: str | None = None,
         **options: Unpack[GenerateKeywords],
     ) -> Generation[T]: ...
@@ -66,7 +66,7 @@ class Frontend(Handle):
         text_or_tokens: str | Iterable[int],
         *,
         schema: Any = None,
-        parse_special: bool = False,
+        parse_special: bool | None = None,
         suffix: str | None = None,
         **options: Unpack[GenerateKeywords],
     ) -> Generation[Any]: ...
@@ -77,7 +77,7 @@ class Frontend(Handle):
         self,
         text_or_tokens: str | Iterable[int],
         *,
-        parse_special: bool = False,
+        parse_special: bool | None = None,
         suffix: str | None = None,
         **options: Unpack[GenerateOptions],
     ) -> Generation:
@@ -85,7 +85,8 @@ class Frontend(Handle):
 
         Args:
             text_or_tokens: The prompt, as text or as token ids.
-            parse_special: Whether the text of a control token becomes that token.
+            parse_special: Whether the text of a control token becomes that token. By default it
+                stays text, but a prompt that starts with one raises an error that asks you to choose.
             suffix: The text after the place to fill in, for a code model that fills in the middle.
         """
         request = self._dispatcher.generate_request(text_or_tokens, options, parse_special, suffix)
@@ -212,11 +213,17 @@ class Frontend(Handle):
         *,
         prefix: Prefix = None,
         adapter: AdapterChoice = None,
+        parse_special: bool | None = None,
     ) -> list[float]: ...
 
     @overload
     def score(
-        self, text_or_tokens: list[str], *, prefix: Prefix = None, adapter: AdapterChoice = None
+        self,
+        text_or_tokens: list[str],
+        *,
+        prefix: Prefix = None,
+        adapter: AdapterChoice = None,
+        parse_special: bool | None = None,
     ) -> list[list[float]]: ...
 
     def score(
@@ -225,6 +232,7 @@ class Frontend(Handle):
         *,
         prefix: Prefix = None,
         adapter: AdapterChoice = None,
+        parse_special: bool | None = None,
     ) -> list[float] | list[list[float]]:
         """The log-probability of each token after the first, or of each token behind a prefix.
 
@@ -233,10 +241,12 @@ class Frontend(Handle):
                 is scored in one batch, and gives a list for each.
             prefix: Text or token ids that come before it. They are cached, and not scored.
             adapter: The name of one of the model's LoRA adapters, or a dict of name to scale.
+            parse_special: As for `generate`.
         """
         given: Any = text_or_tokens
         is_batch = isinstance(given, list | tuple) and given and isinstance(given[0], str)
-        requests = self._dispatcher.score_requests(given if is_batch else [given], prefix, adapter)
+        texts = given if is_batch else [given]
+        requests = self._dispatcher.score_requests(texts, prefix, adapter, parse_special)
         scores = []
         size = self._dispatcher.facts.parallel  # more at once could overfill the queue
         for at in range(0, len(requests), size):

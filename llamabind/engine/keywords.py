@@ -113,7 +113,10 @@ class GenerateKeywords(TypedDict, total=False):
     max_tokens: Annotated[
         int | None,
         Check(checks.integer),
-        Doc("The most tokens to write. By default it runs to its end, or fills the context."),
+        Doc(
+            "The most tokens to write. The default is the model's own limit. Without one, the "
+            "answer runs to its end or fills the context."
+        ),
     ]
     min_tokens: Annotated[
         int | None,
@@ -128,34 +131,39 @@ class GenerateKeywords(TypedDict, total=False):
     top_k: Annotated[
         int | None,
         Sampling(_integer(0, checks.INT32_MAX)),
-        Doc("Keep this many of the likeliest tokens; 0 keeps all. The model's own, or 40."),
+        Doc(
+            "Keep this many of the likeliest tokens; 0 keeps all. The default is the model's own. "
+            "If neither the request nor the model sets any cutoff, `top_k` is 40, `top_p` is 0.95 "
+            "and `min_p` is 0.05."
+        ),
     ]
     top_p: Annotated[
         float | None,
         Sampling(_number(0, 1)),
-        Doc("Keep the likeliest tokens up to this total probability. The model's own, or 0.95."),
+        Doc("Keep the likeliest tokens up to this total probability; 1 keeps all. See `top_k`."),
     ]
     min_p: Annotated[
         float | None,
         Sampling(_number(0, 1)),
-        Doc(
-            "Keep tokens at least this share as likely as the likeliest. The model's own, or 0.05."
-        ),
+        Doc("Keep tokens at least this share as likely as the likeliest. See `top_k`."),
     ]
     repeat_penalty: Annotated[
         float | None,
         Sampling(_number(1e-6, 1e6)),
-        Doc("Above 1, it discourages the last 64 tokens. The model's own, or 1."),
+        Doc(
+            "Above 1, it discourages the last 64 tokens, the prompt's included, or as many as the "
+            "model sets. The default is the model's own, or 1."
+        ),
     ]
     frequency_penalty: Annotated[
         float | None,
         Sampling(_number(-1e6, 1e6)),
-        Doc("Subtracted from a token's logit for each time it is among the last 64."),
+        Doc("Subtracted from a token's logit for each time that it is in the answer so far."),
     ]
     presence_penalty: Annotated[
         float | None,
         Sampling(_number(-1e6, 1e6)),
-        Doc("Subtracted from a token's logit if it is among the last 64."),
+        Doc("Subtracted from a token's logit if it is in the answer so far."),
     ]
     logit_bias: Annotated[
         Mapping[int, float] | None,
@@ -226,7 +234,10 @@ class GenerateKeywords(TypedDict, total=False):
     choices: Annotated[
         Sequence[str] | None,
         Check(_choices),
-        Doc("Labels, of which the answer is one. Their chances are in `Result.choice_probs`."),
+        Doc(
+            "Labels, of which the answer is the likeliest, or a random one if you set "
+            "`temperature`. Their probabilities are in `Result.choice_probs`."
+        ),
     ]
     grammar: Annotated[
         str | None,

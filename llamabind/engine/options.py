@@ -39,6 +39,7 @@ class Options(_Declared):
     sampling: dict[str, float] = field(default_factory=dict)
     sampler: list[samplers.Step] | None = None
     adapter: dict[str, float] = field(default_factory=dict)
+    given: frozenset[str] = frozenset()  # the keywords that were set, which override the model's
     # Only the server sets these two.
     tuning: dict[str, Any] = field(default_factory=dict)  # see `sampling_fields.py`
     may_skip_thinking: bool = False  # on a template that cannot honour it
@@ -46,6 +47,16 @@ class Options(_Declared):
     @property
     def constraint(self) -> str | None:
         return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
+
+    @property
+    def bindings(self) -> list[str]:
+        """The names of whatever restricts the answer's form."""
+        names = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if self.tools and names != ["schema"]:
+            names.append("tools")
+        if any(isinstance(step, samplers.Grammar) for step in self.sampler or ()):
+            names.append("a Grammar step")
+        return names
 
 
 def refuse_unknown(keywords: Mapping[str, Any], allowed: Any) -> None:
@@ -56,7 +67,7 @@ def refuse_unknown(keywords: Mapping[str, Any], allowed: Any) -> None:
 
 def check(keywords: Mapping[str, Any], n_vocab: int, adapters: Collection[str] = ()) -> Options:
     given = {name: value for name, value in keywords.items() if value is not None}
-    options = Options()
+    options = Options(given=frozenset(given))
     for name, value in given.items():
         if name in SAMPLING:
             options.sampling[name] = SAMPLING[name](name, value)
@@ -102,11 +113,7 @@ def _check_together(options: Options, given: dict[str, Any]) -> None:
     def refuse(first: str, second: str) -> InvalidInputError:
         return InvalidInputError(f"{first} cannot be combined with {second}. Leave one out.")
 
-    binding = [name for name in CONSTRAINTS if name in given]
-    if options.tools and binding != ["schema"]:
-        binding.append("tools")
-    if any(isinstance(step, samplers.Grammar) for step in options.sampler or ()):
-        binding.append("a Grammar step")
+    binding = options.bindings
     if len(binding) > 1:
         raise refuse(*binding[:2])
     if binding and options.ignore_eos:

@@ -15,7 +15,7 @@ class Request:
     kind: Literal["generate", "chat", "score", "tokens"]
     prompt: str | list[int] | list[dict[str, Any]]
     options: Options
-    parse_special: bool = False
+    parse_special: bool | None = None  # None refuses a text that starts with a control token
     parse: Callable[[str], Any] | None = None  # makes `Result.parsed`, in the caller's process
     prefix: str | list[int] | None = None  # of a text to score: what comes before it
     suffix: str | None = None  # of a text to generate: what comes after it

@@ -9,6 +9,7 @@ from typing_extensions import TypeVar
 
 from llamabind.chat.calls import ToolCall as ToolCall
 from llamabind.chat.calls import ToolCallDelta as ToolCallDelta
+from llamabind.errors import AnswerError
 
 T = TypeVar("T", default=Any, covariant=True)
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -71,7 +72,11 @@ class Timings:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Result(Generic[T]):
-    """A whole generation. `finish_reason` is None only in an error's `partial`."""
+    """A whole generation. `finish_reason` is None only in an error's `partial`.
+
+    If the answer was cut off, `parsed` is None. When the schema allows null, reading it raises
+    `AnswerError` instead.
+    """
 
     text: str
     reasoning: str
@@ -90,7 +95,8 @@ class Result(Generic[T]):
         brief = reprlib.Repr()
         brief.maxstring = brief.maxother = 80
         brief.maxlevel = 2
-        names = ("text", "reasoning", "tool_calls", "parsed", "finish_reason")
+        wanted = ("text", "reasoning", "tool_calls", "parsed", "finish_reason")
+        names = [name for name in wanted if name in self.__dataclass_fields__]
         shown = [f"{name}={brief.repr(value)}" for name in names if (value := getattr(self, name))]
         return f"Result({', '.join([*shown, f'{len(self.tokens)} tokens'])})"
 
@@ -108,6 +114,44 @@ class Result(Generic[T]):
             entry = {"id": call.id, "type": "function", "function": function}
             message.setdefault("tool_calls", []).append(entry)
         return message
+
+
+class UnparsedResult(Result[Any]):
+    """A result that was cut off under a schema that allows null, where None would pass for an answer.
+
+    `parsed` is not among its fields, so it can still be compared, copied, pickled and made a dict.
+    """
+
+    __slots__ = ()
+    __dataclass_fields__ = {  # noqa: RUF012
+        name: each for name, each in Result.__dataclass_fields__.items() if name != "parsed"
+    }
+
+    @classmethod
+    def of(cls, result: Result) -> "UnparsedResult":
+        return cls(**{each.name: getattr(result, each.name) for each in fields(cls)})
+
+    @property
+    def parsed(self) -> Any:
+        error = AnswerError(
+            "The answer was cut off, so it has no parsed value. Check finish_reason first, or give "
+            "it more room with max_tokens or n_ctx."
+        )
+        error.partial = self
+        raise error
+
+    @parsed.setter
+    def parsed(self, value: Any) -> None:
+        """The dataclass's `__init__` assigns it."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, UnparsedResult) and self._compared() == other._compared()
+
+    def __hash__(self) -> int:
+        return hash(self._compared())
+
+    def _compared(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, each.name) for each in fields(self) if each.compare)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """llama-server's further sampling fields, as sampler steps."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from llamabind import checks
@@ -11,48 +12,45 @@ FIELDS = (
     *("dynatemp_range", "dynatemp_exponent", "mirostat", "mirostat_tau", "mirostat_eta"),
     *(f"dry_{name}" for name in _DRY),
 )
-_WHOLE_CONTEXT = 1 << 16  # for a length of -1
+MAX_WINDOW = 1 << 20  # of tokens that a penalty looks back over
 
 
 class Tuning(NamedTuple):
-    """Steps for their places in a chain, in llama.cpp's order."""
+    """What the fields add to a sampler."""
 
-    last_n: int  # for the penalties
-    after_penalties: list[s.Step]
-    before_top_k: list[s.Step]
-    after_top_k: list[s.Step]
-    after_min_p: list[s.Step]
-    temperature: s.Step
-    mirostat: s.Step | None  # it replaces the cutoffs and the draw
+    last_n: int  # for the repeat penalty
+    steps: dict[str, s.Step]  # those that are on, by their names in llama.cpp's sampler order
+    mirostat: s.Step | None  # it replaces the cutoffs and picks the token
 
 
-def build(fields: dict[str, Any], temperature: float, seed: int) -> Tuning:
-    """Raises for a wrong value, as the steps do."""
+def build(
+    fields: Mapping[str, Any], temperature: float, seed: int, max_length: int = MAX_WINDOW
+) -> Tuning:
+    """Raises for a wrong value, as the steps do. A window of -1 covers `max_length` tokens."""
 
     def number(name: str, default: float) -> float:
         return checks.number(name, fields.get(name, default))
 
     def length(name: str, default: int) -> int:
-        given = checks.integer(name, fields.get(name, default), -1, 1 << 20)
-        return _WHOLE_CONTEXT if given < 0 else given
+        given = checks.integer(name, fields.get(name, default), -1, MAX_WINDOW)
+        return min(MAX_WINDOW if given < 0 else given, max_length)
 
-    tuning = Tuning(length("repeat_last_n", 64), [], [], [], [], s.Temperature(temperature), None)
+    steps: dict[str, s.Step] = {"temperature": s.Temperature(temperature)}
     if multiplier := number("dry_multiplier", 0):
         allowed, last_n = length("dry_allowed_length", 2), length("dry_penalty_last_n", 4096)
         breakers = fields.get("dry_sequence_breakers", s.Dry().breakers)
-        dry = s.Dry(multiplier, number("dry_base", 1.75), allowed, last_n, breakers)
-        tuning.after_penalties.append(dry)
+        steps["dry"] = s.Dry(multiplier, number("dry_base", 1.75), allowed, last_n, breakers)
     if (sigmas := number("top_n_sigma", 0)) > 0:
-        tuning.before_top_k.append(s.TopNSigma(sigmas))
+        steps["top_n_sigma"] = s.TopNSigma(sigmas)
     if (typical := number("typical_p", 1)) != 1:
-        tuning.after_top_k.append(s.Typical(typical))
+        steps["typ_p"] = s.Typical(typical)
     if chance := number("xtc_probability", 0):
-        tuning.after_min_p.append(s.XTC(chance, number("xtc_threshold", 0.1), seed=seed))
+        steps["xtc"] = s.XTC(chance, number("xtc_threshold", 0.1), seed=seed)
     if spread := number("dynatemp_range", 0):
-        dynamic = s.DynamicTemperature(temperature, spread, number("dynatemp_exponent", 1))
-        tuning = tuning._replace(temperature=dynamic)
+        exponent = number("dynatemp_exponent", 1)
+        steps["temperature"] = s.DynamicTemperature(temperature, spread, exponent)
+    mirostat = None
     if version := checks.integer("mirostat", fields.get("mirostat", 0), 0, 2):
         kind = s.Mirostat if version == 1 else s.MirostatV2
-        step = kind(number("mirostat_tau", 5), number("mirostat_eta", 0.1), seed)
-        tuning = tuning._replace(mirostat=step)
-    return tuning
+        mirostat = kind(number("mirostat_tau", 5), number("mirostat_eta", 0.1), seed)
+    return Tuning(length("repeat_last_n", 64), steps, mirostat)

@@ -1,4 +1,4 @@
-"""How many sequences an engine has, and how many tokens go into one of its steps."""
+"""How many sequences an engine has, and how many tokens go into a request and into a step."""
 
 from typing import NamedTuple
 
@@ -31,6 +31,21 @@ def divide_sequences(traits: Traits, max_parallel: int | None, n_batch: int | No
         cached = max(8, 32 - parallel)
         scratch = max(1, min(8, most - parallel - cached))
     return Sequences(min(most, parallel + cached + scratch), parallel, scratch)
+
+
+def request_length(runner: Runner, settings: Settings) -> int:
+    """The most tokens in one request. Past its trained length a model writes garbage."""
+    weights, given = runner.weights, settings.rope_scaling
+    trained = weights.n_ctx_train or runner.max_length
+    original = weights.key("rope.scaling.original_context_length") or trained
+    factor = weights.key("rope.scaling.factor") or weights.key("rope.scale_linear") or 1
+    if given:
+        original, factor = given.original_n_ctx or original, given.factor
+    elif weights.key("rope.scaling.type", "linear") not in ("linear", "yarn"):
+        factor = 1
+    # Some files state the length before their own scaling, and some the length after it.
+    extended = original * factor if weights.rotary and factor > 1 else 0
+    return int(min(runner.max_length, max(trained, extended)))
 
 
 def step_sizes(runner: Runner, settings: Settings) -> StepSizes:

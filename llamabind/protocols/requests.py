@@ -15,7 +15,7 @@ def requests_for(
     dispatcher: Dispatcher, method: Method, prompts: list[Any], options: dict[str, Any]
 ) -> list[Request]:
     """A request for each prompt. The options, which can be slow to check, are checked once."""
-    parse_special, tuned = options.pop("parse_special", False), options.pop("tuning", {})
+    parse_special, tuned = options.pop("parse_special", None), options.pop("tuning", {})
     suffix = options.pop("suffix", None)
     sampling_fields.build(tuned, 1, 0)
     if method == "chat":

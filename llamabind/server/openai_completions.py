@@ -17,7 +17,7 @@ _SHARED = (
 async def completions(call: Call) -> Answer:
     fields = call.fields
     options = await call.convert(lambda: openai_options.of_completion(fields))
-    options["parse_special"] = fields.take("parse_special", bool, call.parse_special)
+    options["parse_special"] = fields.take("parse_special", bool, call.parse_special or None)
     if "max_tokens" not in options:
         options["max_tokens"] = await call.unless_default("max_tokens", 16)
     prompt = fields.take("prompt", str | list, REQUIRED)

@@ -130,10 +130,7 @@ def test_the_model_supplies_defaults(tmp_path):
     assert tokens[0] == tokens[1] != tokens[2]
 
 
-@pytest.mark.parametrize(
-    "option", [{"repeat_penalty": 3}, {"frequency_penalty": 9}, {"presence_penalty": 9}]
-)
-def test_penalties_break_a_loop(llm, option):
+def test_a_repeat_penalty_breaks_a_loop(llm):
     def ask(**options):
         return (
             llm.generate("Key: red. " * 6 + "Key:", max_tokens=1, temperature=0, **options)
@@ -141,7 +138,7 @@ def test_penalties_break_a_loop(llm, option):
             .text
         )
 
-    assert ask() == " red" != ask(**option)
+    assert ask() == " red" != ask(repeat_penalty=3)
 
 
 @pytest.mark.parametrize("option", [{"top_k": 1}, {"top_p": 0.001}, {"min_p": 1}])

@@ -20,11 +20,17 @@ from tests.support import (
     log_softmax,
     prepared,
     random_adapter,
+    rewrite_gguf,
     template,
     tiny_path,
     until,
     worker_of,
 )
+
+
+def trained_longer(kind, folder):
+    """A tiny model that takes requests of over 256 tokens."""
+    return rewrite_gguf(tiny_path(kind), folder / "long.gguf", {f"{kind}.context_length": 4096})
 
 
 class Interposer:
@@ -46,8 +52,11 @@ class Interposer:
 
 
 @pytest.mark.parametrize("kind", ["mamba", "lfm2", "qwen35"])
-def test_a_cancel_within_a_step_spares_an_idle_recurrent_state(kind):
-    with lb.Model(tiny_path(kind)) as model, lb.Engine(model, n_ctx=2048, threads=1) as llm:
+def test_a_cancel_within_a_step_spares_an_idle_recurrent_state(kind, tmp_path):
+    with (
+        lb.Model(trained_longer(kind, tmp_path)) as model,
+        lb.Engine(model, n_ctx=2048, threads=1) as llm,
+    ):
         chats, interposer = {}, Interposer(worker_of(llm).runner)
 
         def extend(name, more):
@@ -106,7 +115,7 @@ def test_an_interrupted_step_leaves_no_state_for_a_new_sequence_to_inherit(kind)
 def test_a_step_that_gives_nan_leaves_nothing_behind(kind, options, tmp_path):
     adapter = random_adapter(tmp_path / "a.gguf", tiny_path(kind), "attn_v|ffn_up|ssm_in", 1e20)
     with (
-        lb.Model(tiny_path(kind), adapters={"a": adapter}) as model,
+        lb.Model(trained_longer(kind, tmp_path), adapters={"a": adapter}) as model,
         lb.Engine(model, n_ctx=1024, threads=1, **options) as llm,
     ):
         expected = start(llm, P[::-1][:85], cache=False, max_tokens=1).result()
@@ -149,9 +158,12 @@ def paused(llm, resume):
     return llm.generate([1], sampler=[lambda *_: resume.acquire(timeout=60) and None, Greedy()])
 
 
-def test_a_cancelled_request_leaves_the_queue_and_frees_its_memory(tiny):
+def test_a_cancelled_request_leaves_the_queue_and_frees_its_memory(tmp_path):
     resume = threading.Semaphore(20)
-    with lb.Engine(tiny, n_ctx=1024) as llm, paused(llm, resume) as stream:
+    with (
+        lb.Engine(trained_longer("llama", tmp_path), n_ctx=1024) as llm,
+        paused(llm, resume) as stream,
+    ):
         scheduler = worker_of(llm).scheduler
         large = llm.generate([5] * 1000)
         until(lambda: resume.release() or scheduler.waiting)

@@ -194,3 +194,25 @@ def test_refusals(client, service):
             client.chat.completions.create(**{"model": "chat", "messages": FRANCE} | extra)
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
         client.responses.create(model="chat", input="Hi", previous_response_id="resp_1")
+
+
+def test_penalties_ignore_the_prompt_but_a_repetition_penalty_covers_all_of_it(client):
+    def following(prompt, **body):
+        options = {"model": "chat", "prompt": prompt, "max_tokens": 1, "temperature": 0}
+        return client.completions.create(**options, extra_body=body).choices[0].text
+
+    assert following("Anna met Tom. Then Anna met", frequency_penalty=2) == " Tom"
+    far = "Paris is in France. Paris" + " a" * 70 + ".\nThe capital of France is the city of"
+    assert following(far, repeat_penalty=9) == " Paris" != following(far, repetition_penalty=9)
+
+
+def test_a_leading_control_token_needs_parse_special(client):
+    options = {"model": "chat", "prompt": "<|im_start|>user", "max_tokens": 1}
+    for stream in (False, True):
+        with pytest.raises(openai.BadRequestError, match="parse_special"):
+            client.completions.create(**options, stream=stream)
+    parsed, plain = (
+        client.completions.create(**options, extra_body={"parse_special": on}).usage.prompt_tokens
+        for on in (True, False)
+    )
+    assert parsed == 2 < plain

@@ -13,7 +13,7 @@ from llamabind.chat.answer_plan import AnswerPlan
 from llamabind.chat.prompt import Chat, Prompt
 from llamabind.engine.cache.pool import Scope
 from llamabind.engine.options import Options
-from llamabind.engine.prepare import sampling
+from llamabind.engine.prepare import model_settings, sampling
 from llamabind.engine.prepare.answer import plan_answer, plan_text, thinking_for
 from llamabind.engine.reply import Reply
 from llamabind.engine.request import Request
@@ -29,23 +29,32 @@ if TYPE_CHECKING:
 
 # Text of more characters than this for each cell is refused without tokenizing it.
 _CHARACTERS_PER_CELL = 1000
+_LONGEST_CONTROL = 256  # characters in a control token
 
 
 class Preparer:
     """Makes a task of each request, on several threads at once. They keep the model alive."""
 
     def __init__(
-        self, runner: Runner, chat_template: str | None, max_image_tokens: int | None
+        self,
+        runner: Runner,
+        max_length: int,
+        chat_template: str | None,
+        max_image_tokens: int | None,
     ) -> None:
-        """It reads only the runner's sizes."""
+        """It reads only the runner's sizes. `max_length` is the most tokens that a request can hold."""
         weights = self._weights = runner.weights
-        self._vocab, self._max_length = weights.vocab, runner.max_length
+        self._vocab, self._max_length = weights.vocab, max_length
+        self._length_fix = "raise n_ctx"
+        if max_length < runner.max_length and weights.rotary:
+            self._length_fix = "set rope_scaling to go past the model's trained length"
+        elif max_length < runner.n_ctx:
+            self._length_fix = "use a model with a greater trained length"
         self._threads = runner.threads
         open_encoder = functools.partial(
             weights.projector.open, runner.threads, runner.n_ubatch, max_image_tokens
         )
         self._chat = Chat(weights, chat_template, open_encoder)
-        self._defaults = sampling.defaults(weights)
         self._known = KnownScores()  # only the worker uses it
 
     @functools.cached_property
@@ -58,6 +67,8 @@ class Preparer:
         """The request's task, or None if the reply needs no model."""
         options, stop = request.options, StopFlag()
         reply.watch(stop.set)
+        if request.parse_special is None:
+            self._refuse_leading_control(request.prefix or request.prompt)
         try:
             prompt = self._prompt(request, stop)
             tokens, first = prompt.tokens, 1
@@ -82,6 +93,18 @@ class Preparer:
             scope, n_top = self._scope(options), options.logprobs or 0
             return ScoreTask(tokens, first, scope, reply, self._vocab, n_top, self._known)
         return self._generate_task(request, prompt._replace(tokens=tokens), reply, stop)
+
+    def _refuse_leading_control(self, text: object) -> None:
+        """Such a prompt was almost surely rendered from a template, but it may be someone's text."""
+        if not isinstance(text, str):
+            return
+        for token in self._vocab.tokenize(text[:_LONGEST_CONTROL], False, True)[:1]:
+            name = self._vocab.piece(token, True).decode(errors="replace")
+            if name and text.startswith(name) and not self._vocab.piece(token):
+                raise InvalidInputError(
+                    f"The prompt starts with the control token {name}. Set parse_special to true "
+                    "to read control tokens as tokens, or to false to read them as plain text."
+                )
 
     def _behind_prefix(
         self, request: Request, own: list[int], stop: StopFlag
@@ -109,7 +132,7 @@ class Preparer:
             fix = ", or pass overflow='drop_oldest'"
         error = PromptTooLongError(
             f"The prompt has {size}, and the context holds {self._max_length}, the answer included. "
-            f"Shorten it or raise n_ctx{fix}."
+            f"Shorten it or {self._length_fix}{fix}."
         )
         error.tokens, error.limit = tokens or self._max_length + 1, self._max_length
         return error
@@ -127,7 +150,7 @@ class Preparer:
                 given, request.options, self._max_length, must_fit=must_fit, stop=stop
             )
         tokens = BoundedTokenizer(self._vocab, self._max_length, stop).tokenize(
-            given, request.parse_special
+            given, bool(request.parse_special)
         )
         return Prompt(self._vocab.begin(tokens) if tokens else tokens)
 
@@ -158,32 +181,51 @@ class Preparer:
         wishes = dataclasses.replace(options, thinking=thinking_for(options, form, reads_effort))
         return plan_answer(form, prompt.plain_calls, wishes, self._vocab, with_schema)
 
+    def _with_model_limits(self, options: Options, n_prompt: int) -> Options:
+        """The options, with the model's settings for where an answer ends in place of missing ones."""
+        of_model = functools.partial(model_settings.keyword, self._weights.metadata)
+        # A stop string or a least length could break a constraint, and the request comes first.
+        names = ["max_tokens"] if options.bindings else ["max_tokens", "min_tokens", "stop"]
+        found = {name: of_model(name) for name in names if name not in options.given}
+        if found.get("max_tokens", 0) is None and (total := of_model("max_length")):
+            if n_prompt >= total:
+                raise InvalidInputError(
+                    f"The prompt has {n_prompt} tokens, and the model's generation settings have "
+                    f"max_length={total}, the answer included. Set max_tokens to override that."
+                )
+            found["max_tokens"] = total - n_prompt
+        if found.get("max_tokens") is not None:
+            found["max_tokens"] = max(found["max_tokens"], options.min_tokens)
+        return dataclasses.replace(options, **{k: v for k, v in found.items() if v is not None})
+
     def _generate_task(
         self, request: Request, prompt: Prompt, reply: Reply, stop: StopFlag
     ) -> GenerateTask:
-        options, vocab = request.options, self._vocab
+        options, vocab = self._with_model_limits(request.options, len(prompt.tokens)), self._vocab
         plan = self._plan(request, prompt, stop)
         stop.check()
         matcher = chooser = None
         if plan.constrained and (options.schema is not None or options.regex):
             matcher = self._compiler.matcher(options.schema, options.regex)
-        picking = sampling.picking(options, self._defaults)
         if options.choices:
-            chain, n_top = Chain(self._weights, picking), options.logprobs or 0
+            chain = Chain(self._weights, sampling.for_labels(options, self._weights))
+            n_top = options.logprobs or 0
             chooser = Chooser(vocab, options.choices, chain, n_top, self._max_length)
 
-        steps = [*plan.grammars, *sampling.adjusting(options, vocab, self._defaults), *picking]
+        room = self._max_length - len(prompt.tokens)
+        limit = room if options.max_tokens is None else min(room, options.max_tokens)
+        picking = sampling.for_tokens(options, self._weights, self._max_length, limit)
+        steps = [*plan.grammars, *picking]
         make_chain = functools.cache(functools.partial(Chain, self._weights, steps, stop))
         if plan.grammars or options.sampler:
             make_chain()  # here, since it is slow or can fail
-        room = self._max_length - len(prompt.tokens)
         task = GenerateTask(
             prompt.tokens,
             self._scope(options),
             reply,
             vocab,
             options,
-            limit=room if options.max_tokens is None else min(room, options.max_tokens),
+            limit=limit,
             plan=plan,
             make_chain=make_chain,
             matcher=matcher,

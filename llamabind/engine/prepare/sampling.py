@@ -1,34 +1,31 @@
-"""The sampler steps of a request: from its keywords, else the model's metadata, else our defaults."""
+"""The sampler steps of a request: from its keywords, else the model's settings, else our fallbacks."""
 
-import contextlib
 import math
+from typing import Any
 
-from llamabind import checks
 from llamabind import samplers as s
-from llamabind.backend.vocab import Vocab
+from llamabind.backend.chain import AnswerPenalties
 from llamabind.backend.weights import Weights
 from llamabind.engine import sampling_fields
-from llamabind.engine.keywords import SAMPLING
 from llamabind.engine.options import Options
-from llamabind.errors import InvalidInputError
+from llamabind.engine.prepare import model_settings
+from llamabind.engine.prepare.model_settings import ORDER
 
-_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repeat_penalty": 1.0}
-_KEYS = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
+_TEMPERATURE = 0.8
+# These apply only when neither the request nor the model sets any cutoff.
+_FALLBACK_CUTOFFS = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}
+_CUTOFFS = {*_FALLBACK_CUTOFFS, "typical_p", "top_n_sigma"}
+_ON_HISTORY = ("penalties", "dry")
+# The step that each of a request's settings needs.
+_STEP_OF = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "top_n_sigma")}
+_STEP_OF |= {"typical_p": "typ_p", "xtc_probability": "xtc", "dynatemp_range": "temperature"}
+_STEP_OF |= {"repeat_penalty": "penalties", "dry_multiplier": "dry"}
+_STEP_OF |= {"frequency_penalty": "penalties", "presence_penalty": "penalties"}
 
 
-def defaults(weights: Weights) -> dict[str, float]:
-    values = {**_DEFAULTS, "frequency_penalty": 0.0, "presence_penalty": 0.0}
-    for name in _DEFAULTS:
-        value = weights.metadata.get(f"general.sampling.{_KEYS.get(name, name)}")
-        with contextlib.suppress(InvalidInputError):  # absent, or nonsense
-            values[name] = SAMPLING[name](name, 0 if value == -1 else checks.whole(value))
-    return values
-
-
-def adjusting(options: Options, vocab: Vocab, model_defaults: dict[str, float]) -> list[s.Step]:
-    """The steps that act on particular tokens. They come first, as they do in llama.cpp's tools."""
-    values = model_defaults | options.sampling
-    chain: list[s.Step] = []
+def for_tokens(options: Options, weights: Weights, max_length: int, limit: int) -> list[s.Step]:
+    """The steps that pick each of up to `limit` tokens. Biases come first, as in llama.cpp's tools."""
+    vocab, chain = weights.vocab, list[s.Step]()
     if banned := vocab.suppressed + (vocab.endings if options.ignore_eos else []):
         chain.append(s.LogitBias(dict.fromkeys(banned, -math.inf)))
     if options.logit_bias:
@@ -36,30 +33,63 @@ def adjusting(options: Options, vocab: Vocab, model_defaults: dict[str, float]) 
     if options.logits_processor:
         chain.append(options.logits_processor)
     if options.sampler is not None:
-        return chain
-    tuned = sampling_fields.build(options.tuning, values["temperature"], options.seed)
-    amounts = values["repeat_penalty"], values["frequency_penalty"], values["presence_penalty"]
-    if amounts != (1, 0, 0):
-        chain.append(s.Penalties(*amounts, tuned.last_n))
-    return chain + tuned.after_penalties
+        return chain + options.sampler
+    return chain + _steps(_values(options, weights), options.seed, max_length, limit)
 
 
-def picking(options: Options, model_defaults: dict[str, float]) -> list[s.Step]:
-    values = model_defaults | options.sampling
+def for_labels(options: Options, weights: Weights) -> list[s.Step]:
+    """The steps that pick one of `choices`. Only a temperature in the request makes that random."""
     if options.sampler is not None:
         return options.sampler
-    if values["temperature"] == 0:
+    if "temperature" not in options.sampling:
         return [s.Greedy()]
-    tuned = sampling_fields.build(options.tuning, values["temperature"], options.seed)
-    if tuned.mirostat:
-        return [s.Temperature(values["temperature"]), tuned.mirostat]
-    return [
-        *tuned.before_top_k,
-        s.TopK(int(values["top_k"])),
-        *tuned.after_top_k,
-        s.TopP(values["top_p"]),
-        s.MinP(values["min_p"]),
-        *tuned.after_min_p,
-        tuned.temperature,
-        s.Dist(options.seed),
-    ]
+    steps = _steps(_values(options, weights), options.seed, 1, 1)
+    return [step for step in steps if not isinstance(step, s.Penalties | s.Dry | s.Infill)]
+
+
+def _values(options: Options, weights: Weights) -> dict[str, Any]:
+    own = options.sampling | options.tuning
+    model = model_settings.sampling(weights.metadata, own)
+    if own.keys() & {*_CUTOFFS, "xtc_probability"}:
+        model.pop("mirostat", None)  # it would replace the steps that the request asks for
+    values = model | own
+    if not values.keys() & _CUTOFFS:
+        values |= _FALLBACK_CUTOFFS
+    # A model's own order may leave out a step that the request sets.
+    order = list(values.get("sequence", ORDER))
+    for name in ORDER:
+        if name not in order and any(_STEP_OF.get(setting) == name for setting in own):
+            later = ORDER[ORDER.index(name) :]
+            order.insert(next((i for i, n in enumerate(order) if n in later), len(order)), name)
+    return {"temperature": _TEMPERATURE} | values | {"sequence": order}
+
+
+def _steps(values: dict[str, Any], seed: int, max_length: int, limit: int) -> list[s.Step]:
+    temperature, order = values["temperature"], values["sequence"]
+    tuned = sampling_fields.build(values, temperature, seed, max_length)
+    named = {name: [step] for name, step in tuned.steps.items()}
+    named |= {"penalties": _penalties(values, tuned.last_n, limit), "infill": [s.Infill()]}
+    for name, kind in (("top_k", s.TopK), ("top_p", s.TopP), ("min_p", s.MinP)):
+        if name in values:
+            named[name] = [kind(values[name])]
+
+    last: list[s.Step]
+    if temperature == 0 and "temperature" in order:
+        order, last = [name for name in order if name in _ON_HISTORY], [s.Greedy()]
+    elif tuned.mirostat:
+        order = [name for name in order if name in _ON_HISTORY]
+        last = [s.Temperature(temperature), tuned.mirostat]
+    else:
+        last = [s.Dist(seed)]
+    return [step for name in order for step in named.get(name, ())] + last
+
+
+def _penalties(values: dict[str, Any], last_n: int, limit: int) -> list[s.Step]:
+    steps: list[s.Step] = []
+    if (repeat := values.get("repeat_penalty", 1)) != 1:
+        steps.append(s.Penalties(repeat, last_n=last_n))
+    frequency, presence = values.get("frequency_penalty", 0), values.get("presence_penalty", 0)
+    if frequency or presence:
+        whole_answer = min(limit, sampling_fields.MAX_WINDOW)
+        steps.append(AnswerPenalties(1, frequency, presence, whole_answer))
+    return steps

@@ -1,4 +1,4 @@
-"""`choices=`: score every label whole, then draw one from those probabilities."""
+"""`choices=`: score every label whole, then pick one by those probabilities."""
 
 from collections import deque
 from collections.abc import Callable
@@ -71,7 +71,8 @@ class Chooser:
     def check_room(self, prompt_length: int) -> None:
         if (needed := prompt_length + max(map(len, self._tokens))) > self._max_length:
             raise ContextOverflowError(
-                f"With the longest choice there are {needed} tokens, and n_ctx is {self._max_length}. Raise n_ctx."
+                f"With the longest choice there are {needed} tokens, and a request can hold "
+                f"{self._max_length}. Shorten the prompt, or raise n_ctx within the trained length."
             )
 
     def weigh(

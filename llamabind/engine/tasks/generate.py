@@ -67,7 +67,7 @@ class GenerateTask(Task):
         self._begun = True
         self._chain = self._make_chain()  # not before, so that queued requests stay small
         self._phases = Phases(self._plan, self._vocab, self._chain, self._matcher)
-        self._chain.accept([token for token in self.tokens if token >= 0], grammars=False)
+        self._chain.accept_prompt([token for token in self.tokens if token >= 0])
         with self.reply.lock:
             if not self.reply.done:
                 self.reply.hand_over = self._hand_over

@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from llamabind.files.converter import generation_config
 from llamabind.files.converter.checkpoint import Checkpoint, StoredTensor
 from llamabind.files.converter.output import Output
 from llamabind.files.converter.sentence_config import add_pooling
@@ -54,7 +55,7 @@ def start(checkpoint: Checkpoint, config: dict[str, Any], architecture: gguf.MOD
     writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
     writer.add_vocab_size(config["vocab_size"])
     _add_rope(output, checkpoint, config, head_size)
-    _add_sampling(writer, checkpoint.json("generation_config.json"))
+    generation_config.add_settings(writer, checkpoint)
     add_vocabulary(writer, checkpoint, config["vocab_size"])
     return output
 
@@ -101,15 +102,3 @@ def _llama3_factors(rope: dict[str, Any], base: float, size: int) -> NDArray[np.
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
     return np.asarray(1 / (kept + (1 - kept) / rope["factor"]), np.float32)
-
-
-def _add_sampling(writer: gguf.GGUFWriter, generation: dict[str, Any]) -> None:
-    for key, add in (
-        ("temperature", writer.add_sampling_temp),
-        ("top_k", writer.add_sampling_top_k),
-        ("top_p", writer.add_sampling_top_p),
-        ("min_p", writer.add_sampling_min_p),
-        ("repetition_penalty", writer.add_sampling_penalty_repeat),
-    ):
-        if generation.get(key) is not None:
-            add(generation[key])

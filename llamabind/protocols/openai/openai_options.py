@@ -82,6 +82,7 @@ def sampling(fields: Fields) -> Json:
         del options["grammar"]
     if (penalty := fields.take("repetition_penalty")) is not None:
         options["repeat_penalty"] = penalty
+        options["tuning"].setdefault("repeat_last_n", -1)  # vLLM's covers the prompt and the answer
     stop = fields.take("stop", str | list)
     if stop is not None:
         options["stop"] = [
