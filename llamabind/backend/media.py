@@ -73,7 +73,8 @@ def _ever_smaller(data: bytes) -> Iterator[bytes]:
         return file.getvalue()
 
     yield data
-    image = small = Image.open(io.BytesIO(data), formats=("BMP",))
+    image: Image.Image = Image.open(io.BytesIO(data), formats=("BMP",))
+    small = image
     while max(small.size) > _SMALLEST_SIDE:
         small = small.resize((small.width * 2 // 3 or 1, small.height * 2 // 3 or 1))
         yield bitmap(small)

@@ -168,7 +168,8 @@ def test_a_screenshot_is_scaled_to_what_one_pass_holds(tiny, tmp_path):
     header = struct.pack("<2sI4xIIiiHH24x", b"BM", 54 + len(pixels), 54, 40, 1920, 1080, 1, 24)
     projector = random_projector(tmp_path / "p.gguf", tiny.metadata["llama.embedding_length"])
     template = "{% for m in messages %}{{ m.content }}{% endfor %}"
-    with lb.Model(tiny.path, projector=projector) as model:
+    longer = rewrite_gguf(tiny.path, tmp_path / "m.gguf", {"llama.context_length": 2048})
+    with lb.Model(longer, projector=projector) as model:
         for n_ubatch, threads, fewest in [(None, 1, 400), (256, 2, 200), (2048, 1, 880)]:
             with lb.Engine(
                 model, n_ctx=2048, n_ubatch=n_ubatch, threads=threads, chat_template=template
