@@ -143,7 +143,14 @@ def test_no_gguf_is_suggested_for_what_llama_cpp_cannot_run(source, architecture
     assert "GGUF" not in str(caught.value)
 
 
-def test_a_gguf_is_suggested_for_what_only_the_converter_refuses(source):
-    checkpoints.make(source, quantization_config={"quant_method": "awq"})
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"quantization_config": {"quant_method": "awq"}},
+        {"architectures": ["WrapperModel"], "llm_config": {"architectures": ["Qwen2ForCausalLM"]}},
+    ],
+)
+def test_a_gguf_is_suggested_for_what_only_the_converter_refuses(source, config):
+    checkpoints.make(source, **config)
     with pytest.raises(lb.ModelLoadError, match="Look for a GGUF"):
         lb.Model(source)

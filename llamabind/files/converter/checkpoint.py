@@ -78,8 +78,10 @@ class Checkpoint:
         """Its conversion scripts name every family that it runs, with one head or another."""
         if not self.config.get("architectures"):
             return False
-        family = re.split(r"For[A-Z]|(?:LMHead)?Model", self.architecture)[0]
-        known = re.compile(rf'"{re.escape(family)}(For[A-Z]|(LMHead)?Model|")')
+        parts = [self.config, *(part for part in self.config.values() if isinstance(part, dict))]
+        names = [str(name) for part in parts for name in part.get("architectures") or ()]
+        families = (re.split(r"For[A-Z]|(?:LMHead)?Model", name)[0] or name for name in names)
+        known = re.compile(rf'"({"|".join(map(re.escape, families))})(For[A-Z]|(LMHead)?Model|")')
         scripts = list(_loader.folder().glob("scripts/conversion/*.py"))
         return bool(scripts) and not any(known.search(file.read_text("utf-8")) for file in scripts)
 
