@@ -17,7 +17,7 @@ _FILES_READ = "llamabind.files_read"
 
 # A decoding error has no line number, so bad bytes become a character that no valid text has.
 _BAD = "\udfff"
-codecs.register_error("llamabind.mark", lambda error: (_BAD, error.end))  # type: ignore[attr-defined]
+codecs.register_error("llamabind.mark", lambda error: (_BAD, error.end))
 
 
 def lines(

@@ -21,8 +21,8 @@ def test_complete(quick):
     assert sampled[0] == sampled[1] != sampled[2]
 
 
-def test_complete_samples_as_the_model_says(shallow, tmp_path):
-    path = rewrite_gguf(shallow.path, tmp_path / "m.gguf", {"general.sampling.top_k": 1})
+def test_complete_samples_as_the_model_says(quick, tmp_path):
+    path = rewrite_gguf(quick.path, tmp_path / "m.gguf", {"general.sampling.top_k": 1})
     greedy = run("complete", path, "Once", "-n", 12).stdout
     assert run("complete", path, "Once", "-n", 12, "--temperature", 5).stdout == greedy
 
