@@ -4,11 +4,13 @@ import subprocess
 import sys
 import time
 
+import gguf
 import pytest
 
 import llamabind as lb
+from tests import checkpoints
 from tests.cli.test_commands import run
-from tests.support import tiny_path
+from tests.support import rewrite_gguf, tiny_path
 
 GREEDY = ("--temperature", 0, "-n", 12, "--n-ctx", 512)
 QUESTION = "What is the capital of France?"
@@ -110,3 +112,22 @@ def test_placement_flags_reach_the_engine(flags, expected, tmp_path, monkeypatch
     assert run("batch", *flags, path, tmp_path / "in", "-o", tmp_path / "out").exit_code == 0
     assert run("serve", *flags, f"m={path}").exit_code == 0
     assert [{key: options[key] for key in expected} for options in seen] == [expected] * 3
+
+
+def test_batch_does_not_resume_the_answers_of_a_nearly_equal_model(tmp_path):
+    checkpoints.make(tmp_path)
+    original = lb.convert(tmp_path, tmp_path / "m.gguf", quantize="F32")
+    [rows] = [t.data.copy() for t in gguf.GGUFReader(original).tensors if "embd" in t.name]
+    rows[100] += 1  # which the fingerprint does not sample
+    changes = {
+        "same": {"metadata": {"general.name": "Another name"}},
+        "row": {"tensors": {"token_embd.weight": rows}},
+        "rope": {"metadata": {"llama.rope.freq_base": 123.0}},
+        "sampling": {"metadata": {"general.sampling.temp": 0.1}},
+    }
+    (tmp_path / "in").write_text('{"text": "Hi"}\n')
+    arguments = tmp_path / "in", "-o", tmp_path / "out", "-n", 1
+    assert run("batch", original, *arguments).exit_code == 0
+    for name, change in changes.items():
+        done = run("batch", rewrite_gguf(original, tmp_path / f"{name}.gguf", **change), *arguments)
+        assert ("another model" in done.output) == (name != "same"), name

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -28,6 +29,7 @@ _SHAPING = (
     "kv_type",
     "max_image_tokens",
 )  # the engine's flags that change an answer
+_DESCRIPTIVE = re.compile(r"general\.(?!sampling\.)|split\.|quantize\.")
 # A column of one of these names is carried as "input_NAME".
 _OURS = {"line", "input", "run", "error", "text", "reasoning", "tool_calls", "logprobs", "usage"}
 _OURS |= {"finish_reason", "seed", "stop", "parsed", "choice_probs", "timings", "not_applied"}
@@ -194,12 +196,18 @@ def _spooled(source: Path, stack: ExitStack) -> Path:
 
 
 def _run_of(model: str, job: _Job, flags: dict[str, Any]) -> str:
+    """A name for all that shapes the answers. Version 2 of the output has only its first half."""
     from llamabind.files.header import fingerprint, read_model
+    from llamabind.files.identity import Identity
     from llamabind.files.source import locate
 
-    weights = fingerprint(read_model(locate(model).path(None)))
+    headers = read_model(locate(model).path(None))
     shaping = {name: flags[name] for name in _SHAPING if flags[name] not in (None, "f16")}
-    return hashlib.sha256(json.dumps([weights, job, shaping]).encode()).hexdigest()[:12]
+    # The chat template and the sampling settings count too, but not the names.
+    metadata = {k: v for k, v in headers[0].metadata.items() if not _DESCRIPTIVE.match(k)}
+    exact = [Identity(headers).digest, metadata, flags["projector"]]
+    halves = (json.dumps(half).encode() for half in ([fingerprint(headers), job, shaping], exact))
+    return "".join(hashlib.sha256(half).hexdigest()[:12] for half in halves)
 
 
 def _check_resumed(out: Output, keep: bool) -> None:

@@ -112,7 +112,7 @@ class Output:
                 numbers[place] = line.number
             if "error" not in record:
                 self.unmarked += "run" not in record
-                self.foreign += record.get("run", self._run) != self._run
+                self.foreign += not self._run.startswith(str(record.get("run", "")))
             self._count(line, record)
             line = next(self.unanswered, None)
 
