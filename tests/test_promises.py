@@ -1,8 +1,10 @@
 """Programs keep working, and stored files keep opening."""
 
 import json
+import os
 import pickle
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -62,14 +64,18 @@ def test_a_version_1_cache_opens(model, tmp_path):
         )
 
 
-@pytest.mark.parametrize(("sample", "reused"), [("prefix-v1-digest", 64), ("prefix-v1", 0)])
-def test_a_version_1_prefix_opens(model, tmp_path, sample, reused):
+@pytest.mark.parametrize(
+    ("sample", "age", "reused"),
+    [("prefix-v1-digest", 60, 64), ("prefix-v1", 0, 64), ("prefix-v1", 60, 0)],
+)
+def test_a_version_1_prefix_opens(model, tmp_path, sample, age, reused):
     """Its name is for the pin that wrote it. Under another, it is only to be left alone.
 
-    The older sample has no digest of the weights, so its tokens are evaluated again.
+    The sample with no digest of the weights is not trusted for a model that was written after it.
     """
     (folder := tmp_path / "cache").mkdir()
     file = unpacked(sample, tmp_path).rename(folder / PREFIX_NAME)
+    os.utime(file, (time.time() - age,) * 2)
     is_current = statefile.peek(file)["engine"] == statefile.engine(Settings().cache_format())
     with lb.Engine(model, cache_dir=folder) as llm:
         result = llm.generate(range(1, 66), max_tokens=1, cache="ann").result()
@@ -84,9 +90,10 @@ def test_batch_output_resumes(model, tmp_path):
     assert [json.loads(line)["id"] for line in out.read_text().splitlines()] == ["a", "b"]
 
 
-def test_batch_output_with_a_run_resumes(model, tmp_path):
+@pytest.mark.parametrize("version", [2, 3])
+def test_batch_output_with_a_run_resumes(model, tmp_path, version):
     (tmp_path / "in").write_text('{"id": "a", "text": "Hi"}\n{"id": "b", "text": "Ho"}\n')
-    out = shutil.copy(FIXTURES / "batch-output-v2.jsonl", tmp_path / "out")
+    out = shutil.copy(FIXTURES / f"batch-output-v{version}.jsonl", tmp_path / "out")
     assert run("batch", model.path, tmp_path / "in", "-o", out, "-n", 1, "--keep").exit_code == 0
     assert [json.loads(line)["id"] for line in out.read_text().splitlines()] == ["a", "b"]
 

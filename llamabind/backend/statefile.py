@@ -4,6 +4,7 @@ Tokens are always stored. The KV cache is an extra, used only by the weights, en
 that wrote it; any other reader evaluates the tokens again.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -90,9 +91,18 @@ def read(path: Path, weights: Weights, settings: object, kind: str) -> State:
     current = (
         header.get("engine") == engine(settings)
         and len(blobs) >= len(sequences)
-        and weights.identity.matches(header.get("weights"))
+        and belongs_to(weights, path, header)
     )
     return State(header, sequences, blobs, current)
+
+
+def belongs_to(weights: Weights, path: Path, header: dict[str, Any]) -> bool:
+    """Whether a file with this model's fingerprint was computed from exactly these weights."""
+    if header.get("kind") == "prefix" and "weights" not in header:
+        # The earliest prefixes have no digest. They cannot come from a model that is newer than they are.
+        with contextlib.suppress(OSError):
+            return weights.identity.modified <= path.stat().st_mtime_ns
+    return weights.identity.matches(header.get("weights"))
 
 
 def peek(path: Path) -> dict[str, Any]:

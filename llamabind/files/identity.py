@@ -32,6 +32,7 @@ class Identity:
     def __init__(self, headers: Sequence[Header]) -> None:
         self._headers = headers
         self._stamps = self._current_stamps()
+        self.modified = max(modified for *_, modified, _ in self._stamps)  # in nanoseconds
         shaping = {k: v for k, v in headers[0].metadata.items() if not k.startswith(_DESCRIPTIVE)}
         self.metadata = hashlib.sha256(json.dumps(shaping, sort_keys=True).encode()).hexdigest()
 

@@ -83,7 +83,7 @@ class Folder:
             elif name.startswith(self._ours) and name not in self._foreign:
                 try:
                     header = statefile.peek(self.path / name)
-                    if self._weights.identity.matches(header.get("weights")):
+                    if statefile.belongs_to(self._weights, self.path / name, header):
                         files[name] = _describe(header, name, facts.st_size)
                     else:
                         self._foreign.add(name)
