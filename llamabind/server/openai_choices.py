@@ -44,12 +44,13 @@ async def answer(
         return {"index": index, "finish_reason": reason, **render(index, item, bool(stream))}
 
     async def events() -> AsyncIterator[str]:
-        unnamed = set(range(len(generations))) if method == "chat" else set()
+        unnamed = list(range(len(generations))) if method == "chat" else []
         async for index, item in merged(generations):
-            if index in unnamed:  # on its own: clients count a first chunk's logprobs twice
-                unnamed.remove(index)
+            # The roles go first and in order, since OpenAI's SDK expects choice 0 to open the
+            # stream. They go alone, since clients count a first chunk's logprobs twice.
+            while unnamed:
                 first = {
-                    "index": index,
+                    "index": unnamed.pop(0),
                     "delta": {"role": "assistant", "content": ""},
                     "finish_reason": None,
                 }

@@ -216,3 +216,11 @@ def test_a_leading_control_token_needs_parse_special(client):
         for on in (True, False)
     )
     assert parsed == 2 < plain
+
+
+def test_a_stream_opens_every_choice_in_order(client):
+    stream = client.chat.completions.create(
+        model="chat", messages=FRANCE, n=3, max_tokens=3, stream=True
+    )
+    opening = [chunk.choices[0] for chunk in stream][:3]
+    assert [(c.index, c.delta.role) for c in opening] == [(i, "assistant") for i in range(3)]
