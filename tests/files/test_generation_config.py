@@ -176,13 +176,13 @@ def test_a_metaspace_step_matches_the_tokenizers_library(folder, scheme):
     checkpoints.make(folder, "mistral")
     step = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
     edit(folder, "tokenizer", {"normalizer": None, "pre_tokenizer": step})
-    edit(folder, "tokenizer_config", {"chat_template": "<s>{{ messages[0].content }}<|end|>the"})
+    edit(folder, "tokenizer_config", {"chat_template": "<s> {{ messages[0].content }}<|end|>the"})
     assert changed(folder) == (scheme != "never")
     theirs = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     with engine(folder) as llm:
         for text in [*checkpoints.TEXTS, " ", "a<|end|> the<|end|>the", "<|end|>the"]:
             assert llm.model.tokenize(text, parse_special=True) == theirs.encode(text).ids
-        assert llm.chat_tokens("the") == theirs.encode("<s>the<|end|>the").ids[1:]
+        assert llm.chat_tokens("the") == theirs.encode("<s> the<|end|>the").ids[1:]
         # This prompt is tokenized in stretches, since its message holds a control token's text.
-        start = theirs.encode("<s>the").ids[1:]
+        start = theirs.encode("<s> the").ids[1:]
         assert llm.chat_tokens("the <unk>")[: len(start)] == start
