@@ -59,7 +59,6 @@ def test_the_scripts_conversion_gets_the_checkpoint_s_settings(tmp_path, monkeyp
     from sentence_transformers import SentenceTransformer
 
     changes = {
-        variants.OPTIONS: {"strip_accents": False, "tokenize_chinese_chars": False},
         variants.POOLING: {"pooling_mode": "cls"},
         variants.MODEL: variants.PROMPTS,
     }
