@@ -48,11 +48,11 @@ def for_labels(options: Options, weights: Weights) -> list[s.Step]:
 
 
 def _values(options: Options, weights: Weights) -> dict[str, Any]:
-    own = options.sampling | options.tuning
+    own: dict[str, Any] = options.sampling | options.tuning
     model = model_settings.sampling(weights.metadata, own)
     if own.keys() & {*_CUTOFFS, "xtc_probability"}:
         model.pop("mirostat", None)  # it would replace the steps that the request asks for
-    values = model | own
+    values: dict[str, Any] = model | own
     if not values.keys() & _CUTOFFS:
         values |= _FALLBACK_CUTOFFS
     # A model's own order may leave out a step that the request sets.
