@@ -229,7 +229,7 @@ def tokenized(quick, monkeypatch):
 def test_a_long_text_is_refused_from_its_start_wherever_it_is(make, tokenized, text):
     llm = make(chat_template=template(QWEN))
     for start in [
-        lambda: llm.generate(text),
+        lambda: llm.generate(text, parse_special=False),
         lambda: llm.chat(text),
         lambda: llm.chat(text, overflow="drop_oldest"),
         lambda: llm.chat([user("a"), assistant(text), user("b")]),
