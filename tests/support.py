@@ -142,6 +142,11 @@ def rewrite_gguf(source, target, metadata=None, tensors=None, **options):
     return target
 
 
+def trained_longer(kind, folder):
+    """A tiny model that takes requests of over 256 tokens."""
+    return rewrite_gguf(tiny_path(kind), folder / "long.gguf", {f"{kind}.context_length": 4096})
+
+
 def write_adapter(path, architecture, pairs):
     """A LoRA adapter with an alpha of 8. `pairs` has the matrices A and B for each weight's name."""
     writer = gguf.GGUFWriter(path, architecture)

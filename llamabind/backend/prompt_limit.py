@@ -49,6 +49,6 @@ class BoundedTokenizer:
                 and fewest_tokens(self._vocab, [text], room, self.stop, parse_special) > room
             ):
                 raise PromptOverLimitError
-        tokens = self._vocab.tokenize(text, False, parse_special)
+        tokens = self._vocab.tokenize(text, False, parse_special, self._tokens > 0)
         self._tokens += len(tokens)
         return tokens

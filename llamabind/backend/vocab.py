@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamabind import checks
+from llamabind.backend.metaspace import Metaspace
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError
 from llamabind.runtime import native
@@ -37,10 +38,16 @@ class Vocab:
         self._pieces: dict[tuple[int, bool], bytes] = {}
         self._endings: dict[int, bool] = {}
 
-    def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
+    def tokenize(
+        self, text: str, add_special: bool, parse_special: bool, continues: bool = False
+    ) -> list[int]:
+        """`continues` says that the text is a later stretch of a prompt."""
         data = checks.utf8("The text", text)
         if len(data) > MAX_SPECIAL_TOKENS:
             self._check_specials(data, parse_special)
+        if text and self._metaspace:
+            tokens = self._metaspace.tokenize(text, parse_special, continues)
+            return self.start + tokens + self.closing if add_special else tokens
         if not self._is_encoder_text or not text:
             return self._tokenize(text, add_special, parse_special)
         tokens = self._encoder_text.tokenize(text, parse_special)
@@ -54,6 +61,14 @@ class Vocab:
         native_split = functools.partial(self._tokenize, add_special=False, parse_special=False)
         split_rest = None if self._has_word_pieces else native_split
         return EncoderText(self._metadata, pieces, self.attributes.tolist(), split_rest)
+
+    @functools.cached_property
+    def _metaspace(self) -> Metaspace | None:
+        scheme = self._metadata.get("tokenizer.ggml.metaspace.prepend_scheme")
+        is_sentencepiece = lib.llama_vocab_type(self.raw) == lib.LLAMA_VOCAB_TYPE_SPM
+        if not is_sentencepiece or scheme not in ("first", "always"):
+            return None
+        return Metaspace(scheme, self._specials, lambda text: self._tokenize(text, False, False))
 
     @functools.cached_property
     def _specials(self) -> dict[bool, dict[str, int]]:
@@ -137,13 +152,21 @@ class Vocab:
         # Cached, since even the shortest native call gives up the GIL.
         if token not in self._endings:
             self._endings[token] = lib.llama_vocab_is_eog(self.raw, token)
-        return self._endings[token]
+        return self._endings[token] or token in self.extra_endings
+
+    @functools.cached_property
+    def extra_endings(self) -> list[int]:
+        """The checkpoint's end tokens that llama.cpp does not know of, since GGUF has keys for three."""
+        listed = self._metadata.get("llamabind.end_tokens")
+        tokens = checks.tokens(() if listed is None else listed)
+        return [t for t in tokens if t < self.size and not lib.llama_vocab_is_eog(self.raw, t)]
 
     def _table(self) -> tuple[Any, NDArray[np.int32]]:
         """Every token's bytes, as `lb_fields`, and every token's attributes."""
         pieces, attributes = ffi.new("lb_fields *"), np.zeros(self.size, np.int32)
         status = lib.lb_pieces(self._model, pieces, ffi.from_buffer("int32_t[]", attributes))
         native.check(status, "read the vocabulary")
+        attributes[self.extra_endings] |= lib.LB_ATTR_EOG
         return pieces, attributes
 
     def pieces(self) -> list[bytes]:

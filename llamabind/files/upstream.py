@@ -19,7 +19,7 @@ import gguf
 
 from llamabind.capi import _loader
 from llamabind.errors import ModelLoadError
-from llamabind.files.converter import sentence_config
+from llamabind.files.converter import generation_config, sentence_config
 from llamabind.files.converter.checkpoint import Checkpoint
 from llamabind.files.names import parse
 from llamabind.files.repository import Folder, HubRepository
@@ -55,6 +55,8 @@ def convert_model(
         raise ModelLoadError(f"{refusal} Or convert it with {_ADVICE}") from None
     options = ["--mmproj"] if projector else []
     settings = sentence_config.settings(checkpoint)
+    if not projector:
+        settings |= generation_config.settings(checkpoint)
     if (pooling := sentence_config.pooling(checkpoint)) is not None:
         settings["{arch}.pooling_type"] = int(pooling)
     if "Dense" in (checkpoint.text("modules.json") or ""):
@@ -73,7 +75,7 @@ def convert_model(
 
 
 def _copy_with(settings: dict[str, object], source: Path, path: Path) -> None:
-    """The scripts ignore most of an encoder's settings, so they go into a copy."""
+    """The scripts ignore many of a checkpoint's settings, so they go into a copy."""
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
     for key, field in reader.fields.items():

@@ -20,6 +20,7 @@ from tests.support import (
     rpc_workers,
     run_python,
     tiny_path,
+    trained_longer,
     worker_of,
 )
 
@@ -115,7 +116,7 @@ def test_only_a_model_that_computes_on_the_cpu_takes_turns(gpu):
             assert ("cpu" in model.layer_devices) is ("gpu_layers" in options)
 
 
-def test_steps_follow_the_device_and_a_gpu_is_warmed_up(gpu, monkeypatch):
+def test_steps_follow_the_device_and_a_gpu_is_warmed_up(gpu, tmp_path, monkeypatch):
     sizes, step = [], Runner.step
 
     def record(self, spans):
@@ -124,7 +125,7 @@ def test_steps_follow_the_device_and_a_gpu_is_warmed_up(gpu, monkeypatch):
 
     def steps(**options):
         sizes.clear()
-        with lb.Engine(LLAMA, n_ctx=4096, threads=1, **options) as llm:
+        with lb.Engine(trained_longer("llama", tmp_path), n_ctx=4096, threads=1, **options) as llm:
             warm_up = list(sizes)
             assert worker_of(llm).runner.length(0) == 0
             llm.generate([1] * 2100, max_tokens=1).result()

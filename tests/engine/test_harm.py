@@ -20,17 +20,12 @@ from tests.support import (
     log_softmax,
     prepared,
     random_adapter,
-    rewrite_gguf,
     template,
     tiny_path,
+    trained_longer,
     until,
     worker_of,
 )
-
-
-def trained_longer(kind, folder):
-    """A tiny model that takes requests of over 256 tokens."""
-    return rewrite_gguf(tiny_path(kind), folder / "long.gguf", {f"{kind}.context_length": 4096})
 
 
 class Interposer:

@@ -20,6 +20,7 @@ from tests.support import (
     run_python,
     serving,
     tiny_path,
+    trained_longer,
     until,
     write_adapter,
 )
@@ -90,11 +91,11 @@ def test_each_allocation_that_fails_is_a_backend_error(gpu, tiny, tmp_path):
         "projector": random_projector(tmp_path / "p", tiny.metadata["llama.embedding_length"]),
         "chat_template": PLAIN_TEMPLATE,
     }
-    failures = []
+    path, failures = trained_longer("llama", tmp_path), []
     for spared in range(30):
         gpu.fail(Fault.ALLOCATION, after=spared)
         try:
-            with lb.Engine(LLAMA, n_ctx=512, **options) as llm:
+            with lb.Engine(path, n_ctx=512, **options) as llm:
                 messages = [{"role": "user", "content": [picture()]}]
                 llm.chat(messages, max_tokens=1, adapter="a").result()
         except lb.BackendError as error:
@@ -196,7 +197,7 @@ def test_a_failure_in_an_image_gives_no_token(gpu, tiny, tmp_path, good_graphs):
 
 
 def test_nothing_from_a_broken_gpu_is_kept_on_disk(gpu, tmp_path):
-    with lb.Engine(LLAMA, n_ctx=1024, cache_dir=tmp_path) as llm:
+    with lb.Engine(trained_longer("llama", tmp_path), n_ctx=1024, cache_dir=tmp_path) as llm:
         gpu.fail(Fault.AT_SYNCHRONIZATION)
         with pytest.raises(lb.BackendError):
             ask(llm, PROMPT * 20).result()

@@ -4,7 +4,14 @@ import gguf
 import pytest
 
 import llamabind as lb
-from tests.support import PLAIN_TEMPLATE, picture, random_adapter, random_projector, tiny_path
+from tests.support import (
+    PLAIN_TEMPLATE,
+    picture,
+    random_adapter,
+    random_projector,
+    tiny_path,
+    trained_longer,
+)
 
 LLAMA = tiny_path("llama")
 DEPTHS = (300, 1500)
@@ -34,7 +41,9 @@ def test_a_step_copies_one_row_of_logits(gpu, shallow, options):
 
 def test_a_strong_adapter_has_only_new_cells_checked(gpu, tmp_path):
     adapters = {"a": random_adapter(tmp_path / "a", LLAMA, "attn_v", 0.01)}
-    with lb.Engine(LLAMA, n_ctx=2048, cache_ram=0, adapters=adapters) as llm:
+    with lb.Engine(
+        trained_longer("llama", tmp_path), n_ctx=2048, cache_ram=0, adapters=adapters
+    ) as llm:
         near, deep = costs_of_steps(gpu, llm, adapter={"a": 20}, ignore_eos=True)
     assert near == deep
 

@@ -7,7 +7,7 @@ import pytest
 import llamabind as lb
 from tests.multimodal import scenarios
 from tests.multimodal.scenarios import ask, engine, image, user
-from tests.support import random_projector, tiny_path
+from tests.support import random_projector, trained_longer
 
 
 def qwen_projector(path, n_embd, width=32):
@@ -45,7 +45,7 @@ PROJECTORS = {"qwen35": qwen_projector, "qwen2vl": qwen_projector, "gemma2": ran
 
 @pytest.fixture(scope="module", params=PROJECTORS)
 def model(request, tmp_path_factory):
-    path = tiny_path(request.param)
+    path = trained_longer(request.param, tmp_path_factory.mktemp("long"))
     width = gguf.GGUFReader(path).fields[f"{request.param}.embedding_length"].contents()
     projector = PROJECTORS[request.param](tmp_path_factory.mktemp("vlm") / "p.gguf", width)
     with lb.Model(path, projector=projector) as model:

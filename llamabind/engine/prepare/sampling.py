@@ -26,7 +26,10 @@ _STEP_OF |= {"frequency_penalty": "penalties", "presence_penalty": "penalties"}
 def for_tokens(options: Options, weights: Weights, max_length: int, limit: int) -> list[s.Step]:
     """The steps that pick each of up to `limit` tokens. Biases come first, as in llama.cpp's tools."""
     vocab, chain = weights.vocab, list[s.Step]()
-    if banned := vocab.suppressed + (vocab.endings if options.ignore_eos else []):
+    banned = vocab.suppressed + (vocab.endings if options.ignore_eos else [])
+    if {"grammar", "a Grammar step"} & {*options.bindings}:
+        banned += vocab.extra_endings  # llama.cpp's grammar would take them for text
+    if banned:
         chain.append(s.LogitBias(dict.fromkeys(banned, -math.inf)))
     if options.logit_bias:
         chain.append(options.logit_bias)
