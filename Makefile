@@ -181,7 +181,7 @@ build/docs-env/bin/mkdocs: pyproject.toml
 	touch $@
 
 docs: build/docs-env/bin/mkdocs
-	rm -rf build/pages && mkdir -p build/pages && cp -r README.md CONTRIBUTING.md docs examples build/pages
+	rm -rf build/pages && mkdir -p build/pages && cp -r README.md CHANGELOG.md CONTRIBUTING.md docs examples build/pages
 	PATH=$(CURDIR)/build/docs-env/bin:$$PATH mkdocs build --quiet
 
 reference: install build/reference/bin/python

@@ -54,6 +54,7 @@ nav:
       - docs/formats.md
       - docs/performance.md
   - Development:
+      - CHANGELOG.md
       - CONTRIBUTING.md
       - docs/architecture.md
       - docs/pin.md

@@ -11,8 +11,7 @@ QUERY, PASSAGE, DIMENSIONS = "", "", None
 folder, question = Path(sys.argv[1]), sys.argv[2]
 files = sorted([*folder.rglob("*.txt"), *folder.rglob("*.md")])
 
-# 256 is where sentence-transformers cuts for this model, which was trained on short texts.
-with lb.Embedder("sentence-transformers/all-MiniLM-L6-v2", max_tokens=256) as embedder:
+with lb.Embedder("sentence-transformers/all-MiniLM-L6-v2") as embedder:
     passages = [
         (path, passage)
         for path in files

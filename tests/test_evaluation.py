@@ -100,5 +100,5 @@ def test_max_tokens_reproduces_an_index_of_sentence_transformers():
     expected = theirs.encode(texts)
     with lb.Embedder(MINILM, max_tokens=theirs.max_seq_length) as ours:
         assert (ours.embed(texts) * expected).sum(1).min() > 0.9999
-    with lb.Embedder(MINILM) as uncut:
-        assert uncut.embed(texts[-1], truncate=True)[0] @ expected[-1] < 0.99
+    with lb.Embedder(MINILM) as default:
+        assert default.embed(texts[-1], truncate=True)[0] @ expected[-1] > 0.9999

@@ -258,6 +258,7 @@ class LocalDispatcher(Dispatcher):
 
     def save_cache(self, path: Path) -> None:
         worker = self.worker
+        worker.runner.weights.identity.record()  # it may read all the weights, so not on the worker
         worker.call(lambda: persistence.save(worker.cache, worker.runner, self._settings, path))
 
     def load_cache(self, path: Path) -> None:

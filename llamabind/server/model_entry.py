@@ -10,6 +10,7 @@ from typing import Any
 import llamabind as lb
 from llamabind import checks
 from llamabind.engine.defaults import Defaults
+from llamabind.engine.frontend import dispatcher_of
 from llamabind.engine.isolation.engine import EngineOptions
 from llamabind.runtime.lifetime import Handle
 from llamabind.server.child_probe import Probe
@@ -71,7 +72,9 @@ class Entry:
         self.probe = Probe(model) if isinstance(model, lb.IsolatedEngine) else None
         with contextlib.suppress(lb.ClosedError):
             is_encoder = isinstance(model, lb.Embedder | lb.Reranker)
-            self.max_length = model.max_tokens if is_encoder else model.n_ctx
+            self.max_length = (
+                model.max_tokens if is_encoder else dispatcher_of(model).facts.max_length
+            )
         self.loading = self.missing = self.unverified = False
         self.delay = 0
 

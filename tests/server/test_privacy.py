@@ -10,6 +10,7 @@ from fastapi import FastAPI
 
 import llamabind as lb
 from llamabind.server import create_app, http_client
+from llamabind.testing import scripted_engine
 from tests.cli.test_commands import run
 from tests.support import PLAIN_TEMPLATE, serving
 
@@ -111,3 +112,22 @@ def test_a_saved_cache_cannot_confirm_a_guess_at_the_key(tiny, llm, tmp_path, mo
     with lb.Engine(tiny) as elsewhere:
         elsewhere.load_cache(saved)
         assert cached(elsewhere, "ann") == 0
+
+
+@pytest.mark.parametrize("route", ["completions", "chat/completions", "responses", "messages"])
+def test_a_salt_separates_users_behind_one_key(route):
+    text = "A secret that is long enough to be cached. " * 3
+    field = {"completions": "prompt", "responses": "input"}.get(route, "messages")
+    body = {"model": "m", "max_tokens": 1}
+    body[field] = [{"role": "user", "content": text}] if field == "messages" else text
+    callers = [("ann", "1"), ("ann", "2"), ("ann", None), ("bob", "1"), ("ann", "1")]
+    hits = []
+    with (
+        scripted_engine(["a"] * len(callers)) as llm,
+        http_client(create_app({"m": llm}, api_keys=["ann", "bob"])) as http,
+    ):
+        for key, salt in callers:
+            sent = body | {"cache_salt": salt}
+            http.post(f"/v1/{route}", json=sent, headers={"x-api-key": key}).raise_for_status()
+            hits.append(llm.stats().cache_hits)
+    assert hits == [0, 0, 0, 0, 1]

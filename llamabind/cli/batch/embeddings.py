@@ -8,6 +8,7 @@ from llamabind.cli.batch.reader import Line
 from llamabind.cli.batch.writer import Record
 from llamabind.protocols.fields import REQUIRED, Fields
 from llamabind.protocols.openai import openai_tables
+from llamabind.protocols.openai.embedding_prompt import prompt_name
 from llamabind.protocols.problems import Problem
 from llamabind.protocols.rules import sift
 
@@ -39,6 +40,8 @@ def _answer(embedder: lb.Embedder, line: Line, record: Record) -> None:
     vectors = embedder.embed(
         [texts] if isinstance(texts, str) else texts,
         dimensions=fields.take("dimensions", int),
+        prompt_name=prompt_name(fields, embedder.prompts, not_applied.extend),
+        normalize=fields.take("normalize", bool),
         truncate=fields.take("truncate", bool, False),
     )
     record["embeddings"] = vectors.tolist()

@@ -75,7 +75,7 @@ _HOSTED_TOOLS = """
 _THINKING: Table = {"display": NotApplied(("summarized",)), "block_binding": NOT_APPLIED}
 _CHOICE = each(HONOURED, "name disable_parallel_tool_use")
 MESSAGES: Table = {
-    **each(HONOURED, "model stream max_tokens temperature top_p top_k stop_sequences"),
+    **each(HONOURED, "model stream max_tokens temperature top_p top_k stop_sequences cache_salt"),
     "system": _TEXTS,
     "messages": {
         "role": HONOURED,

@@ -13,7 +13,7 @@ _BILLING = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\s]*;)+\s*")
 
 
 def read(fields: Fields) -> tuple[list[Json], Json]:
-    options = fields.same("temperature", "top_p", "top_k")
+    options = fields.same("temperature", "top_p", "top_k", "cache_salt")
     options["stop"] = fields.take("stop_sequences", list)
     listed = fields.each("tools", fields.take("tools", list, []))
     tools = [openai_options.tool(tool, "input_schema") for tool in listed]

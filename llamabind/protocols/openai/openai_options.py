@@ -75,6 +75,7 @@ def sampling(fields: Fields) -> Json:
     options |= fields.same(
         "repeat_penalty", "ignore_eos", "grammar", "regex", "adapter", "top_k", "min_tokens"
     )
+    options |= fields.same("cache_salt")
     options["tuning"] = fields.same(*sampling_fields.FIELDS)
     if options.get("top_k") == -1:
         options["top_k"] = 0

@@ -24,7 +24,7 @@ _TEXT: Table = {"text": HONOURED, **_BREAKPOINT}
 
 _COMMON: Table = {
     **each(HONOURED, "model stream temperature top_p frequency_penalty presence_penalty stop"),
-    "min_tokens": HONOURED,
+    **each(HONOURED, "min_tokens cache_salt"),
     **each(HONOURED, "seed logit_bias top_k min_p repeat_penalty repetition_penalty ignore_eos"),
     **each(
         HONOURED,
