@@ -29,40 +29,40 @@ __version__ = "0.1.0"
 # Imported on first use, so that `import llamabind` loads neither numpy nor a native library.
 _HOMES = {
     "Batch": "core.batch",
-    "Chunk": "engine.results",
+    "Chunk": "engine.replies.results",
     "Context": "core.context",
     "Device": "runtime.devices",
     "Embedder": "embed.embedder",
     "Engine": "engine.engine",
     "Estimate": "core.estimates",
-    "Generation": "engine.generation",
+    "Generation": "engine.replies.generation",
     "IsolatedEngine": "engine.isolation.engine",
-    "Logprob": "engine.results",
+    "Logprob": "engine.replies.results",
     "Model": "core.model",
     "ModelInfo": "files.inspection",
     "Reranker": "embed.reranker",
     "Classifier": "embed.classifier",
-    "Result": "engine.results",
+    "Result": "engine.replies.results",
     "RopeScaling": "backend.settings",
     "Sampler": "core.sampler",
-    "Stats": "engine.results",
-    "Timings": "engine.results",
-    "ToolCall": "engine.results",
-    "ToolCallDelta": "engine.results",
-    "Usage": "engine.results",
-    "arun_tools": "chat.run_tools",
+    "Stats": "engine.replies.results",
+    "Timings": "engine.replies.results",
+    "ToolCall": "engine.replies.results",
+    "ToolCallDelta": "engine.replies.results",
+    "Usage": "engine.replies.results",
+    "arun_tools": "chat.tools.run_tools",
     "convert": "files.export",
     "devices": "runtime.devices",
     "estimate": "core.estimates",
     "inspect": "files.inspection",
-    "mcp_tools": "chat.mcp",
-    "run_tools": "chat.run_tools",
+    "mcp_tools": "chat.tools.mcp",
+    "run_tools": "chat.tools.run_tools",
 }
 
 if _typing.TYPE_CHECKING:
     from llamabind.backend.settings import RopeScaling
-    from llamabind.chat.mcp import mcp_tools
-    from llamabind.chat.run_tools import arun_tools, run_tools
+    from llamabind.chat.tools.mcp import mcp_tools
+    from llamabind.chat.tools.run_tools import arun_tools, run_tools
     from llamabind.core.batch import Batch
     from llamabind.core.context import Context
     from llamabind.core.estimates import Estimate, estimate
@@ -72,9 +72,9 @@ if _typing.TYPE_CHECKING:
     from llamabind.embed.embedder import Embedder
     from llamabind.embed.reranker import Reranker
     from llamabind.engine.engine import Engine
-    from llamabind.engine.generation import Generation
     from llamabind.engine.isolation.engine import IsolatedEngine
-    from llamabind.engine.results import (
+    from llamabind.engine.replies.generation import Generation
+    from llamabind.engine.replies.results import (
         Chunk,
         Logprob,
         Result,

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from llamabind.engine.results import Result
+    from llamabind.engine.replies.results import Result
 
 
 class Error(Exception):

@@ -15,12 +15,12 @@ import pydantic_core
 from numpy.typing import NDArray
 
 from llamabind import checks, samplers
-from llamabind.chat.calls import ToolCall
-from llamabind.chat.plain_tools import CALL_TAG
+from llamabind.chat.tools.calls import ToolCall
+from llamabind.chat.tools.plain_tools import CALL_TAG
 from llamabind.engine.engine import Engine
-from llamabind.engine.reply import Reply
-from llamabind.engine.request import Request
-from llamabind.engine.results import Chunk
+from llamabind.engine.replies.reply import Reply
+from llamabind.engine.replies.results import Chunk
+from llamabind.engine.requests.request import Request
 from llamabind.errors import InvalidInputError
 
 __all__ = ["ScriptedEngine", "ScriptedRequest", "scripted_engine"]

@@ -11,7 +11,7 @@ from llamabind.cli import main
 from llamabind.core.loading import LoadOptions
 from llamabind.core.memory import Memory
 from llamabind.engine.isolation.engine import EngineOptions
-from llamabind.engine.keywords import ChatOptions, GenerateOptions
+from llamabind.engine.requests.keywords import ChatOptions, GenerateOptions
 from llamabind.server import create_app
 from tests.support import ROOT
 

@@ -22,7 +22,7 @@ from PIL import Image
 
 import llamabind as lb
 from llamabind.engine.frontend import dispatcher_of
-from llamabind.engine.reply import Status
+from llamabind.engine.replies.reply import Status
 from llamabind.samplers import Greedy
 from llamabind.testing import force
 

@@ -36,7 +36,7 @@ class Conversation:
         self._images, self._stamps = [], []
 
     def attach(self, path: Path) -> None:
-        from llamabind.chat import attachments
+        from llamabind.chat.prompt import attachments
 
         data = attachments.read("The image", {"type": "image", "image": path}, 0).data
         part = {"type": "image", "image": data}
@@ -94,7 +94,7 @@ class Conversation:
 
     def load(self, path: Path) -> int:
         """Also takes a bare list of messages. Returns how many there are."""
-        from llamabind.chat import messages as message_checks
+        from llamabind.chat.prompt import messages as message_checks
 
         if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
             raise lb.InvalidInputError(f"{path} is no file, or over {MAX_FILE_BYTES >> 30} GiB.")

@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llamabind import checks
-from llamabind.chat import messages as message_checks
-from llamabind.engine.defaults import Defaults, Keywords
-from llamabind.engine.keywords import ChatOptions, GenerateOptions
-from llamabind.engine.options import Options
-from llamabind.engine.options import check as check_options
-from llamabind.engine.reply import Reply
-from llamabind.engine.request import Request
-from llamabind.engine.results import Stats
+from llamabind.chat.prompt import messages as message_checks
+from llamabind.engine.replies.reply import Reply
+from llamabind.engine.replies.results import Stats
+from llamabind.engine.requests.defaults import Defaults, Keywords
+from llamabind.engine.requests.keywords import ChatOptions, GenerateOptions
+from llamabind.engine.requests.options import Options
+from llamabind.engine.requests.options import check as check_options
+from llamabind.engine.requests.request import Request
 from llamabind.errors import ClosedError, InvalidInputError, OverloadedError
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.schema import python_types

@@ -23,16 +23,16 @@ from llamabind.engine.cache import persistence
 from llamabind.engine.cache.limits import TierLimits
 from llamabind.engine.cache.pool import Slot
 from llamabind.engine.cache.saved import MIN_TOKENS
-from llamabind.engine.defaults import Defaults
 from llamabind.engine.dispatcher import Dispatcher, Facts
 from llamabind.engine.frontend import Frontend
-from llamabind.engine.generation import Generation
-from llamabind.engine.keywords import ChatOptions
 from llamabind.engine.prepare.preparer import Preparer
 from llamabind.engine.prepare.threads import PreparingThreads
-from llamabind.engine.reply import Reply, Status
-from llamabind.engine.request import Request
-from llamabind.engine.results import Stats
+from llamabind.engine.replies.generation import Generation
+from llamabind.engine.replies.reply import Reply, Status
+from llamabind.engine.replies.results import Stats
+from llamabind.engine.requests.defaults import Defaults
+from llamabind.engine.requests.keywords import ChatOptions
+from llamabind.engine.requests.request import Request
 from llamabind.engine.speculation import setup as speculation
 from llamabind.engine.tasks.score import ScoreTask
 from llamabind.engine.worker import Worker

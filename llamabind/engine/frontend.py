@@ -12,14 +12,19 @@ from llamabind import checks
 from llamabind.backend.adapters import AdapterChoice
 from llamabind.docstrings import also_takes
 from llamabind.engine import tracing
-from llamabind.engine.answer_check import checked_result
 from llamabind.engine.dispatcher import Dispatcher
-from llamabind.engine.generation import Generation
-from llamabind.engine.keywords import ChatKeywords, ChatOptions, GenerateKeywords, GenerateOptions
 from llamabind.engine.mapping import Results, Window
-from llamabind.engine.reply import Reply
-from llamabind.engine.request import Request
-from llamabind.engine.results import Result, Stats
+from llamabind.engine.replies.answer_check import checked_result
+from llamabind.engine.replies.generation import Generation
+from llamabind.engine.replies.reply import Reply
+from llamabind.engine.replies.results import Result, Stats
+from llamabind.engine.requests.keywords import (
+    ChatKeywords,
+    ChatOptions,
+    GenerateKeywords,
+    GenerateOptions,
+)
+from llamabind.engine.requests.request import Request
 from llamabind.errors import Error
 from llamabind.files.progress import bar_class
 from llamabind.files.progress import check as check_progress

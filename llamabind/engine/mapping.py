@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from llamabind.engine.generation import Generation, when_done
-from llamabind.engine.results import Result
+from llamabind.engine.replies.generation import Generation, when_done
+from llamabind.engine.replies.results import Result
 from llamabind.errors import CancelledError, ClosedError, Error, OverloadedError
 
 T = TypeVar("T")

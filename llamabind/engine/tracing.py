@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from llamabind import checks
-from llamabind.engine.reply import Reply
-from llamabind.engine.request import Request
+from llamabind.engine.replies.reply import Reply
+from llamabind.engine.requests.request import Request
 
 _OPERATIONS = {"chat": "chat", "generate": "text_completion", "score": "score"}
 

@@ -15,7 +15,7 @@ from llamabind.engine.cache.disk import Disk
 from llamabind.engine.cache.pool import Cache
 from llamabind.engine.cache.ram import Ram
 from llamabind.engine.cache.tier_manager import TierManager
-from llamabind.engine.reply import Reply, Status
+from llamabind.engine.replies.reply import Reply, Status
 from llamabind.engine.scheduler import (
     Scheduler,
     Slice,

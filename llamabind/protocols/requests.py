@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any, Literal
 
-from llamabind.engine import sampling_fields
 from llamabind.engine.dispatcher import Dispatcher
-from llamabind.engine.request import Request
+from llamabind.engine.requests import sampling_fields
+from llamabind.engine.requests.request import Request
 
 MAX_GENERATIONS = 64  # in one call
 Method = Literal["chat", "generate"]

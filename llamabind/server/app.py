@@ -16,19 +16,19 @@ from llamabind.protocols.anthropic import anthropic_tables
 from llamabind.protocols.openai import openai_tables
 from llamabind.protocols.problems import Problem
 from llamabind.protocols.rules import Rule
-from llamabind.server import (
+from llamabind.server import browser_guard
+from llamabind.server.api_keys import ApiKeys
+from llamabind.server.metrics import Metrics
+from llamabind.server.models.registry import Registry
+from llamabind.server.routes import (
     anthropic_messages,
-    browser_guard,
     openai_chat,
     openai_completions,
     openai_responses,
     vectors,
 )
-from llamabind.server.api_keys import ApiKeys
-from llamabind.server.call import Handler, Service
-from llamabind.server.exchange import Endpoint
-from llamabind.server.metrics import Metrics
-from llamabind.server.registry import Registry
+from llamabind.server.routes.call import Handler, Service
+from llamabind.server.routes.exchange import Endpoint
 from llamabind.server.threads import Threads
 
 _ROUTES: dict[str, tuple[Handler, Mapping[str, Rule]]] = {

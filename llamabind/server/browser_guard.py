@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from llamabind import checks
 from llamabind.errors import InvalidInputError
 from llamabind.protocols.problems import Problem
-from llamabind.server import not_applied
+from llamabind.server.routes import not_applied
 
 _LOCAL_HOSTS = ["localhost", "*.localhost", "127.0.0.1", "[::1]", "0.0.0.0"]
 _HOST = r"[\w.-]+|\[[0-9a-f:.]+\]"

@@ -6,7 +6,7 @@ from contextlib import suppress
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 import llamabind as lb
-from llamabind.server.registry import Registry
+from llamabind.server.models.registry import Registry
 
 _NOTHING = lb.Stats(0, 0, 0, 0, 0, 0, 0, 0.0)
 

@@ -12,7 +12,7 @@ from mcp import ClientSession, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
 import llamabind as lb
-from llamabind.chat import tools
+from llamabind.chat.tools import definitions as tools
 from llamabind.testing import scripted_engine
 
 

@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from llamabind.chat import messages as message_checks
-from llamabind.chat import tools as tool_specs
-from llamabind.chat.prompt import Chat
+from llamabind.chat.prompt import messages as message_checks
+from llamabind.chat.prompt.rendering import Chat
 from llamabind.chat.settings import ChatSettings
+from llamabind.chat.tools import definitions as tool_specs
 from tests.chat.test_message_rewrites import TEMPLATES
 from tests.chat.test_tools import weather
 from tests.support import template

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 import llamabind as lb
-from llamabind.chat import prompt
+from llamabind.chat.prompt import rendering as prompt
 from llamabind.files.source import locate
 from llamabind.tokens import position
 from tests.support import (

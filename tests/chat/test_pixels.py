@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageSequence, TiffImagePlugin
 
 import llamabind as lb
-from llamabind.chat import attachments
+from llamabind.chat.prompt import attachments
 
 PICTURE = np.full((2, 3, 3), 255, np.uint8)
 PICTURE[0, 0] = 0

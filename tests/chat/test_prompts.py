@@ -5,9 +5,9 @@ import jinja2
 import pytest
 
 import llamabind as lb
-from llamabind.chat import messages as message_checks
-from llamabind.chat.prompt import Chat
-from llamabind.engine import options as engine_options
+from llamabind.chat.prompt import messages as message_checks
+from llamabind.chat.prompt.rendering import Chat
+from llamabind.engine.requests import options as engine_options
 from tests import checkpoints
 from tests.support import UPSTREAM, reference, template, tiny_path, vocab_path
 

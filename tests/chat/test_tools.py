@@ -6,10 +6,10 @@ import pytest
 
 import llamabind as lb
 from llamabind.backend.template import Template
-from llamabind.chat import reply_parsers
-from llamabind.chat import tools as tool_specs
-from llamabind.chat.phases import Phase, Place
-from llamabind.engine.reply import Reply
+from llamabind.chat.reply import reply_parsers
+from llamabind.chat.reply.phases import Phase, Place
+from llamabind.chat.tools import definitions as tool_specs
+from llamabind.engine.replies.reply import Reply
 from tests.support import script, template
 
 QWEN = "Qwen-Qwen2.5-7B-Instruct"

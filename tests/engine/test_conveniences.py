@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import llamabind as lb
-from llamabind.engine.views import PartialJson
+from llamabind.engine.replies.views import PartialJson
 from llamabind.server import create_app
 from llamabind.testing import scripted_engine
 from tests.support import rewrite_gguf, tiny_path, until

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from llamabind.backend.runner import Draw, Drawn, PoolFull, Span
 from llamabind.backend.stopping import StopFlag
-from llamabind.chat.truncation import cuts
+from llamabind.chat.prompt.truncation import cuts
 from llamabind.engine.cache.pool import Scope
 from llamabind.engine.cache.ram import Ram
-from llamabind.engine.reply import Reply
+from llamabind.engine.replies.reply import Reply
 from llamabind.engine.scheduler import CPU_STEPS
 from llamabind.engine.tasks.task import Outcome, Task
 from llamabind.engine.worker import Worker

@@ -6,7 +6,7 @@ import struct
 import pytest
 
 import llamabind as lb
-from llamabind.chat import call_grammars
+from llamabind.chat.reply import call_grammars
 from tests.support import (
     PLAIN_TEMPLATE,
     ROOT,

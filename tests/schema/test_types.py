@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 import llamabind as lb
-from llamabind.chat import tools as tool_specs
+from llamabind.chat.tools import definitions as tool_specs
 from llamabind.schema import from_pydantic
 from tests.support import ROOT, spell
 

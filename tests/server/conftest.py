@@ -4,7 +4,8 @@ import pytest
 from fastapi import FastAPI
 
 import llamabind as lb
-from llamabind.server import create_app, loading
+from llamabind.server import create_app
+from llamabind.server.models import loading
 from tests.embed.test_embedder import MINILM
 from tests.embed.test_reranker import MARCO
 from tests.support import serving, template

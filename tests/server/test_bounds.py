@@ -10,7 +10,8 @@ import pytest
 
 import llamabind as lb
 from llamabind.files import source
-from llamabind.server import create_app, http_client, registry
+from llamabind.server import create_app, http_client
+from llamabind.server.models import registry
 from tests.server import test_model_queue
 from tests.server.test_model_queue import PATHS
 from tests.support import until

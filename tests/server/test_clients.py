@@ -10,7 +10,8 @@ import openai
 import pytest
 
 import llamabind as lb
-from llamabind.server import async_http_client, create_app, exchange, http_client
+from llamabind.server import async_http_client, create_app, http_client
+from llamabind.server.routes import exchange
 from tests.embed.test_embedder import MINILM
 from tests.support import rewrite_gguf, template, until
 

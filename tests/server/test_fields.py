@@ -10,8 +10,9 @@ from llamabind.protocols.anthropic import anthropic_tables
 from llamabind.protocols.fields import Fields
 from llamabind.protocols.openai import openai_tables
 from llamabind.protocols.rules import HONOURED, Kinds
-from llamabind.server import call, create_app, http_client
-from llamabind.server.not_applied import HEADER
+from llamabind.server import create_app, http_client
+from llamabind.server.routes import call
+from llamabind.server.routes.not_applied import HEADER
 from tests.support import template
 
 HI = [{"role": "user", "content": "Hi"}]

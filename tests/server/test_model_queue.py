@@ -10,7 +10,7 @@ import pytest
 
 import llamabind as lb
 from llamabind.server import app, create_app
-from llamabind.server.registry import Registry
+from llamabind.server.models.registry import Registry
 from tests.server.test_operation import ask, loaded
 from tests.support import serving, tiny_path, until, worker_of
 

@@ -7,7 +7,8 @@ import httpx
 import pytest
 
 import llamabind as lb
-from llamabind.server import create_app, loading
+from llamabind.server import create_app
+from llamabind.server.models import loading
 from tests.server.test_operation import ask, loaded
 from tests.support import serving, tiny_path, until, worker_of
 

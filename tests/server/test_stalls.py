@@ -14,7 +14,8 @@ from llamabind.protocols.anthropic import messages_input
 from llamabind.protocols.openai import choices_output, openai_options, responses_input
 from llamabind.protocols.problems import Problem
 from llamabind.schema import python_types
-from llamabind.server import bodies, call, create_app
+from llamabind.server import create_app
+from llamabind.server.routes import bodies, call
 from tests.embed.test_embedder import MINILM
 from tests.support import TOLERANCE, serving, tiny_path, until, worker_of
 

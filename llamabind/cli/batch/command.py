@@ -178,7 +178,7 @@ def _answerer(
 
 
 def _check_flags(job: _Job) -> None:
-    from llamabind.engine import options
+    from llamabind.engine.requests import options
 
     options.check(job.defaults, 1)
     if job.template is not None and not columns_of(job.template):

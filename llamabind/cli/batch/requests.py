@@ -12,8 +12,8 @@ from llamabind.cli.batch.reader import PROMPTS, Line
 from llamabind.cli.batch.template import filled
 from llamabind.engine import frontend
 from llamabind.engine.engine import Engine
-from llamabind.engine.generation import Generation
-from llamabind.engine.keywords import SAMPLING, ChatOptions
+from llamabind.engine.replies.generation import Generation
+from llamabind.engine.requests.keywords import SAMPLING, ChatOptions
 from llamabind.errors import InvalidInputError
 from llamabind.protocols.fields import REQUIRED, Fields
 from llamabind.protocols.openai import openai_options, openai_tables, responses_input

@@ -15,9 +15,9 @@ from llamabind.engine.dispatcher import Dispatcher
 from llamabind.engine.engine import Engine
 from llamabind.engine.frontend import dispatcher_of
 from llamabind.engine.isolation import wire
-from llamabind.engine.reply import Reply
-from llamabind.engine.request import Request
-from llamabind.engine.results import Chunk
+from llamabind.engine.replies.reply import Reply
+from llamabind.engine.replies.results import Chunk
+from llamabind.engine.requests.request import Request
 from llamabind.runtime.threads import start_thread
 
 _INTERVAL = 0.2  # seconds between messages to a caller who is not streaming

@@ -16,16 +16,16 @@ from llamabind.backend.settings import KVType, RopeScaling
 from llamabind.core.loading import LoadOptions
 from llamabind.docstrings import also_takes
 from llamabind.engine import tracing
-from llamabind.engine.defaults import Defaults
 from llamabind.engine.dispatcher import Dispatcher, Facts
 from llamabind.engine.engine import Engine
 from llamabind.engine.frontend import Frontend
 from llamabind.engine.isolation import wire
 from llamabind.engine.isolation.supervisor import Supervisor
-from llamabind.engine.keywords import ChatOptions
-from llamabind.engine.reply import Reply
-from llamabind.engine.request import Request
-from llamabind.engine.results import Stats
+from llamabind.engine.replies.reply import Reply
+from llamabind.engine.replies.results import Stats
+from llamabind.engine.requests.defaults import Defaults
+from llamabind.engine.requests.keywords import ChatOptions
+from llamabind.engine.requests.request import Request
 from llamabind.errors import BackendError, CancelledError, DeadlineError, WorkerCrashedError
 from llamabind.files.source import Source
 from llamabind.keyword_hints import explained

@@ -14,8 +14,8 @@ from contextlib import suppress
 from typing import IO, Any, TypeAlias
 
 from llamabind.engine.isolation import wire
-from llamabind.engine.reply import Reply
-from llamabind.engine.results import Usage
+from llamabind.engine.replies.reply import Reply
+from llamabind.engine.replies.results import Usage
 from llamabind.errors import BackendError, WorkerCrashedError
 from llamabind.runtime.threads import Future, start_thread
 

@@ -10,8 +10,8 @@ from typing import Any
 from llamabind.engine.isolation import wire
 from llamabind.engine.isolation.process import Child, Pending
 from llamabind.engine.isolation.serial_executor import SerialExecutor
-from llamabind.engine.reply import Reply
-from llamabind.engine.request import Request
+from llamabind.engine.replies.reply import Reply
+from llamabind.engine.requests.request import Request
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import Future
 

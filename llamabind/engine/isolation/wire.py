@@ -11,10 +11,10 @@ from typing import IO, Any
 
 from llamabind import errors, samplers
 from llamabind.backend.settings import RopeScaling
-from llamabind.chat.attachments import Attachment
-from llamabind.engine import results
-from llamabind.engine.options import Options
-from llamabind.engine.request import Request
+from llamabind.chat.prompt.attachments import Attachment
+from llamabind.engine.replies import results
+from llamabind.engine.requests.options import Options
+from llamabind.engine.requests.request import Request
 from llamabind.errors import InvalidInputError, NativeError
 
 MAX_FRAME_BYTES = 1 << 30

@@ -8,18 +8,18 @@ from llamabind import samplers
 from llamabind.backend.chain import FormatGrammar
 from llamabind.backend.template import Format
 from llamabind.backend.vocab import Vocab
-from llamabind.chat import tool_parameters
-from llamabind.chat.answer_plan import AnswerPlan, GrammarScope, ReasoningPlan
-from llamabind.chat.phases import (
+from llamabind.chat.reply.answer_plan import AnswerPlan, GrammarScope, ReasoningPlan
+from llamabind.chat.reply.phases import (
     Phase,
     Place,
     Reasoning,
     example_reply,
     reasoning_after_prompt,
 )
-from llamabind.chat.reply_parsers import MarkupParser
-from llamabind.engine.keywords import EFFORTS
-from llamabind.engine.options import Options
+from llamabind.chat.reply.reply_parsers import MarkupParser
+from llamabind.chat.tools import tool_parameters
+from llamabind.engine.requests.keywords import EFFORTS
+from llamabind.engine.requests.options import Options
 from llamabind.errors import InvalidInputError, NativeError
 
 _PROBE = "answer"

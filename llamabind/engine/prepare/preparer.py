@@ -9,15 +9,15 @@ from llamabind.backend.prompt_limit import BoundedTokenizer, PromptOverLimitErro
 from llamabind.backend.runner import Runner
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.template import Format
-from llamabind.chat.answer_plan import AnswerPlan
-from llamabind.chat.prompt import Chat, Prompt
+from llamabind.chat.prompt.rendering import Chat, Prompt
+from llamabind.chat.reply.answer_plan import AnswerPlan
 from llamabind.engine.cache.pool import Scope
-from llamabind.engine.options import Options
 from llamabind.engine.prepare import model_settings, sampling
 from llamabind.engine.prepare.answer import plan_answer, plan_text, thinking_for
-from llamabind.engine.reply import Reply
-from llamabind.engine.request import Request
-from llamabind.engine.results import Chunk, Usage
+from llamabind.engine.replies.reply import Reply
+from llamabind.engine.replies.results import Chunk, Usage
+from llamabind.engine.requests.options import Options
+from llamabind.engine.requests.request import Request
 from llamabind.engine.tasks.choices import Chooser
 from llamabind.engine.tasks.generate import GenerateTask
 from llamabind.engine.tasks.score import KnownScores, ScoreTask

@@ -6,10 +6,10 @@ from typing import Any
 from llamabind import samplers as s
 from llamabind.backend.chain import AnswerPenalties
 from llamabind.backend.weights import Weights
-from llamabind.engine import sampling_fields
-from llamabind.engine.options import Options
 from llamabind.engine.prepare import model_settings
 from llamabind.engine.prepare.model_settings import ORDER
+from llamabind.engine.requests import sampling_fields
+from llamabind.engine.requests.options import Options
 
 _TEMPERATURE = 0.8
 # These apply only when neither the request nor the model sets any cutoff.

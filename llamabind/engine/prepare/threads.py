@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from llamabind.engine.reply import Reply
+from llamabind.engine.replies.reply import Reply
 from llamabind.errors import BackendError, ClosedError
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import start_thread

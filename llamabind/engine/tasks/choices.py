@@ -9,7 +9,7 @@ import numpy as np
 from llamabind.backend.chain import Chain
 from llamabind.backend.runner import Draw, Drawn
 from llamabind.backend.vocab import Vocab
-from llamabind.engine.results import Logprob
+from llamabind.engine.replies.results import Logprob
 from llamabind.engine.tasks.score import ScoreTask
 from llamabind.engine.tasks.task import Outcome, Task
 from llamabind.errors import ContextOverflowError, InvalidInputError

@@ -10,13 +10,13 @@ from typing import Any
 from llamabind.backend.chain import Chain
 from llamabind.backend.runner import Draw, Drawn
 from llamabind.backend.vocab import Vocab
-from llamabind.chat.answer_plan import AnswerPlan
-from llamabind.chat.phases import Matcher, Phase, Phases
-from llamabind.chat.reply_parsers import Delta, parser_for
+from llamabind.chat.reply.answer_plan import AnswerPlan
+from llamabind.chat.reply.phases import Matcher, Phase, Phases
+from llamabind.chat.reply.reply_parsers import Delta, parser_for
 from llamabind.engine.cache.pool import Scope
-from llamabind.engine.options import Options
-from llamabind.engine.reply import Reply
-from llamabind.engine.results import Chunk, FinishReason, Logprob
+from llamabind.engine.replies.reply import Reply
+from llamabind.engine.replies.results import Chunk, FinishReason, Logprob
+from llamabind.engine.requests.options import Options
 from llamabind.engine.tasks.choices import Choice, Chooser
 from llamabind.engine.tasks.task import Outcome, Redraw, Task
 from llamabind.errors import MalformedAnswerError, NativeError

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from llamabind.backend.runner import Draw, Drawn
 from llamabind.backend.vocab import Vocab
 from llamabind.engine.cache.pool import Scope
-from llamabind.engine.reply import Reply
-from llamabind.engine.results import Chunk, Logprob
+from llamabind.engine.replies.reply import Reply
+from llamabind.engine.replies.results import Chunk, Logprob
 from llamabind.engine.tasks.task import Outcome, Redraw, Task
 from llamabind.tokens import common_length
 

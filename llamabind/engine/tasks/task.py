@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from llamabind.backend.media import Block
 from llamabind.backend.runner import Draw, Drawn
 from llamabind.backend.vocab import Vocab
-from llamabind.chat.phases import Matcher
+from llamabind.chat.reply.phases import Matcher
 from llamabind.engine.cache.pool import Scope
-from llamabind.engine.reply import Reply
-from llamabind.engine.results import Logprob
+from llamabind.engine.replies.reply import Reply
+from llamabind.engine.replies.results import Logprob
 from llamabind.engine.scheduler import Job
 from llamabind.tokens import position
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from llamabind.chat.provider_formats import as_text
+from llamabind.chat.prompt.provider_formats import as_text
 from llamabind.protocols.fields import REQUIRED, Fields
 from llamabind.protocols.openai import openai_options
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llamabind.engine import sampling_fields
+from llamabind.engine.requests import sampling_fields
 from llamabind.protocols.fields import REQUIRED, Fields
 
 Json = dict[str, Any]

@@ -1,6 +1,6 @@
 """OpenAI's routes, with the fields that llama-server and vLLM add."""
 
-from llamabind.engine import sampling_fields
+from llamabind.engine.requests import sampling_fields
 from llamabind.protocols.rules import (
     ALWAYS_OFF,
     AS_TEXT,

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from llamabind.chat.provider_formats import as_text
+from llamabind.chat.prompt.provider_formats import as_text
 from llamabind.protocols.fields import REQUIRED, Fields
 from llamabind.protocols.openai import openai_options
 

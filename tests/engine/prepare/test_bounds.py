@@ -16,9 +16,9 @@ from llamabind import checks, samplers
 from llamabind.backend import escaping
 from llamabind.backend.prompt_limit import PromptOverLimitError
 from llamabind.backend.stopping import StopFlag
-from llamabind.chat import messages as message_checks
-from llamabind.chat import truncation
-from llamabind.chat.prompt import Chat
+from llamabind.chat.prompt import messages as message_checks
+from llamabind.chat.prompt import truncation
+from llamabind.chat.prompt.rendering import Chat
 from llamabind.chat.settings import ChatSettings
 from llamabind.schema import validation
 from tests.support import run_python, script, template, vocab_path
@@ -364,7 +364,7 @@ def test_validation_that_would_not_end_is_refused():
     ]
     code = """
         import json
-        from llamabind.engine.answer_check import _validate
+        from llamabind.engine.replies.answer_check import _validate
         for value, schema in json.loads(sys.argv[1]):
             try:
                 _validate(value, schema, "It", "")

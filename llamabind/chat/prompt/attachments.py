@@ -1,0 +1,104 @@
+"""Reading image and audio parts of a message. Nothing is fetched, and no string is a path."""
+
+import base64
+import binascii
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from llamabind import checks
+from llamabind.errors import InvalidInputError
+
+MAX_BYTES = 32 << 20
+MAX_COUNT = 64  # in a request
+TYPES = ("image", "image_url", "audio", "input_audio")
+
+
+class Attachment(NamedTuple):
+    """An image or a sound in a message, still encoded."""
+
+    offset: int  # in its message's text
+    audio: bool
+    data: bytes
+    web_only: bool = False  # whether it came as a URL, and so perhaps from a stranger
+
+
+def prepared(attachment: Attachment) -> bytes:
+    """Its data as llama.cpp is to get it. This decodes an image, so it is not for a caller's thread."""
+    if attachment.audio:
+        return attachment.data
+    from llamabind.chat.prompt import images
+
+    return images.decode(attachment.data, attachment.web_only)
+
+
+def read(where: str, part: Mapping[str, Any], offset: int) -> Attachment:
+    kind = part["type"]
+    value = part.get(kind)
+    if kind == "image_url":
+        url = value.get("url") if isinstance(value, Mapping) else value
+        head, comma, text = url.partition(",") if isinstance(url, str) else ("", "", "")
+        if not (comma and head.startswith("data:") and head.endswith(";base64")):
+            raise InvalidInputError(
+                f"{where} must be a base64 data: URL. llamabind never fetches one; read it yourself."
+            )
+        value = _decode(where, text)
+    elif kind == "input_audio":
+        value = _decode(where, value.get("data") if isinstance(value, Mapping) else None)
+    elif isinstance(value, os.PathLike):
+        value = _load(where, value)
+    elif hasattr(value, "read"):
+        value = _read_file(where, value)
+    if not isinstance(value, bytes | bytearray | memoryview):
+        if kind != "image":
+            raise checks.wrong_type(where, value, "bytes, a pathlib.Path or a binary file")
+        from llamabind.chat.prompt import images  # slow to import
+
+        if (pixels := images.encode(value)) is None:
+            wanted = "bytes, a pathlib.Path, a binary file, a PIL image or an array"
+            raise checks.wrong_type(where, value, wanted)
+        return Attachment(offset, False, pixels)
+    _check_size(where, memoryview(value).nbytes)
+    return Attachment(offset, "audio" in kind, bytes(value), kind == "image_url")
+
+
+def _check_size(where: str, size: int) -> None:
+    if not 0 < size <= MAX_BYTES:
+        raise InvalidInputError(f"{where} is empty, or over the limit of {MAX_BYTES >> 20} MiB.")
+
+
+def _decode(where: str, text: object) -> bytes:
+    if not isinstance(text, str):
+        raise checks.wrong_type(where, text, "base64 text")
+    _check_size(where, len(text) * 3 // 4 - 2)
+    try:
+        return base64.b64decode("".join(text.split()), validate=True)
+    except (binascii.Error, ValueError):
+        raise InvalidInputError(f"{where} is not valid base64.") from None
+
+
+def _read_file(where: str, file: Any) -> object:
+    """All of it where it can be rewound, since a chat's history is sent again and again."""
+    try:
+        if getattr(file, "seekable", bool)():
+            file.seek(0)
+        parts, size = [], 0
+        while size <= MAX_BYTES and (part := file.read(MAX_BYTES + 1)):
+            parts.append(part)
+            size += len(part)
+        return b"".join(parts)
+    except (OSError, ValueError, TypeError) as error:
+        raise InvalidInputError(
+            f"{where} cannot be read: {error}. Give an open binary file."
+        ) from None
+
+
+def _load(where: str, given: os.PathLike[str]) -> bytes:
+    path = checks.path(where, given)
+    try:
+        if not path.is_file():
+            raise OSError("there is no such file")
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InvalidInputError(f"Could not read {path}: {error}.") from None

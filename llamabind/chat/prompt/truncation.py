@@ -1,0 +1,88 @@
+"""Where to cut a conversation that has outgrown the context. Pure logic."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import accumulate
+
+from llamabind.chat.prompt.messages import Message
+
+_MIN_BLOCK = 1 << 18  # characters
+
+
+def measure(
+    roles: Sequence[str], lengths: Sequence[int], size_of: Callable[[int], int], budget: int
+) -> list[int]:
+    """The `sizes` for `cuts`, with 0 for old messages that cannot be kept, so that they cost nothing.
+
+    Measuring goes back to the start of a block of text. Blocks are counted from the chat's start,
+    so a growing chat is measured from the same message, and keeps its cuts, for many turns.
+    """
+    first = _first_turn(roles)
+    block = max(_MIN_BLOCK, 16 * budget)
+    starts = [0, *accumulate(lengths)]
+    sizes = [0] * len(roles)
+    total = 0
+    for i in [*range(first), *reversed(range(first, len(roles)))]:
+        sizes[i] = size_of(i)
+        total += sizes[i]
+        if total > 2 * budget and (i < first or starts[i] // block > starts[i - 1] // block):
+            break
+    return sizes
+
+
+def _first_turn(roles: Sequence[str]) -> int:
+    return next(
+        (i for i, role in enumerate(roles) if role not in ("system", "developer")), len(roles)
+    )
+
+
+def text_of(message: Message) -> str:
+    """What every template shows of a message."""
+    calls = message.get("tool_calls", ())
+    values = [value for call in calls for value in call["function"]["arguments"].values()]
+    return " ".join([message["content"], *(value for value in values if isinstance(value, str))])
+
+
+def within_calls(messages: Sequence[Message]) -> set[int]:
+    """The indexes before which a cut would part a call from its result."""
+    called: dict[str, int] = {}
+    reach = list(range(len(messages)))  # of each message: the index of its last result
+    for index, message in enumerate(messages):
+        called |= dict.fromkeys((call["id"] for call in message.get("tool_calls", ())), index)
+        if message["role"] == "tool":
+            reach[called.get(message.get("tool_call_id", ""), index)] = index
+    return {index for index, furthest in enumerate(accumulate(reach, max), 1) if furthest >= index}
+
+
+def cuts(
+    roles: Sequence[str], sizes: Sequence[int], budget: int, barred: Collection[int] = ()
+) -> Iterator[tuple[int, int]]:
+    """Ranges of messages to try with `without`, shortest first. `sizes` may be too low, never too high.
+
+    Leading system messages stay. A range ends at a user's turn or, after the last of those, at a round
+    of calls. Cuts are half a budget apart and depend only on what precedes them, so a growing chat
+    keeps the same one, and with it its cached prefix, for many turns.
+    """
+    first = _first_turn(roles)
+    totals = [0, *accumulate(sizes)]
+    room = budget - totals[first]
+    ends = [i for i in range(first + 1, len(roles)) if i not in barred]
+    turns = [i for i in ends if roles[i] == "user"]
+    last_turn = turns[-1] if turns else first
+    rounds = [
+        i for i in ends if i > last_turn and (roles[i - 1], roles[i]) == ("tool", "assistant")
+    ]
+    for previous, candidates in ((first, turns), (last_turn, rounds)):
+        for end in candidates:
+            if end == candidates[-1]:
+                yield first, end
+            elif totals[end] - totals[previous] >= room // 2:
+                previous = end
+                if totals[-1] - totals[end] <= room:
+                    yield first, end
+
+
+def without(messages: list[Message], start: int, end: int) -> list[Message]:
+    """Where old rounds of calls go, the user's message that asked for them stays."""
+    asked = [message for message in messages[start:end] if message["role"] == "user"]
+    kept = asked[-1:] if messages[end]["role"] != "user" else []
+    return messages[:start] + kept + messages[end:]

@@ -1,0 +1,1 @@
+"""Constraining a model's reply, and parsing it into reasoning, text and tool calls."""

@@ -1,0 +1,1 @@
+"""Tool definitions, and running the calls that a model makes."""

@@ -1,0 +1,137 @@
+"""`run_tools` and `arun_tools`."""
+
+import asyncio
+import inspect
+import json
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import pydantic
+import pydantic_core
+
+from llamabind import checks
+from llamabind.chat.tools.callables import Tool, resolve
+from llamabind.chat.tools.calls import ToolCall
+from llamabind.errors import InvalidInputError, ToolError
+
+
+class Parts(list[dict[str, Any]]):
+    """A result that is already a message's content."""
+
+
+def run_tools(
+    calls: Iterable[ToolCall], functions: Iterable[Callable[..., Any]]
+) -> list[dict[str, Any]]:
+    """Make a model's calls, in order. Returns a "tool" message for each, to append to the history.
+
+    Arguments are converted to their annotated types. A result that is no string becomes JSON. An unknown
+    name, wrong arguments and a `ToolError` are explained to the model in that call's result. Of any other
+    exception the model learns only the class, since its text may hold a secret, and the traceback is logged.
+
+    Args:
+        calls: A result's `tool_calls`.
+        functions: Those that may be called. Within an event loop, `async` ones need `arun_tools`.
+    """
+    wanted, tools = _checked(calls, functions)
+    if any(tool.is_async for tool in tools.values()) and _has_a_loop():
+        raise InvalidInputError(
+            "run_tools cannot wait for an async tool within an event loop. "
+            "Use `await lb.arun_tools(calls, functions)`."
+        )
+    messages = []
+    for call in wanted:
+        try:
+            result = _begin(call, tools)
+            content = _content(
+                asyncio.run(_wait(result)) if inspect.isawaitable(result) else result
+            )
+        except Exception as error:
+            content = _failure(call, error)
+        messages.append(_message(call, content))
+    return messages
+
+
+async def arun_tools(
+    calls: Iterable[ToolCall], functions: Iterable[Callable[..., Any]]
+) -> list[dict[str, Any]]:
+    """As `run_tools`, but side by side: `async` tools on this event loop, and the others on threads.
+
+    Args:
+        calls: A result's `tool_calls`. The messages come in their order.
+        functions: Those that may be called.
+    """
+    wanted, tools = _checked(calls, functions)
+
+    async def run(call: ToolCall) -> dict[str, Any]:
+        try:
+            is_async = call.name in tools and tools[call.name].is_async
+            result = (
+                _begin(call, tools) if is_async else await asyncio.to_thread(_begin, call, tools)
+            )
+            content = _content(await result if inspect.isawaitable(result) else result)
+        except Exception as error:
+            content = _failure(call, error)
+        return _message(call, content)
+
+    return list(await asyncio.gather(*map(run, wanted)))
+
+
+def _checked(calls: object, functions: object) -> tuple[list[ToolCall], dict[str, Tool]]:
+    wanted = checks.items("calls", calls, "ToolCall")
+    for call in wanted:
+        if not isinstance(call, ToolCall):
+            raise checks.wrong_type("Each of calls", call, "a ToolCall")
+    given = list(map(resolve, checks.items("functions", functions, "functions")))
+    tools = {tool.name: tool for tool in given}
+    if len(tools) < len(given):
+        raise InvalidInputError("Two tools have the same name. Rename one.")
+    return wanted, tools
+
+
+def _has_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _begin(call: ToolCall, tools: dict[str, Tool]) -> Any:
+    """The tool's result, or what to await for it."""
+    if call.name not in tools:
+        return f"Error: there is no tool {call.name!r}. The tools are: {', '.join(tools)}."
+    try:
+        arguments = tools[call.name].parse(json.dumps(call.arguments))
+    except pydantic.ValidationError as error:
+        faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        return f"Error: wrong arguments. {'; '.join(faults)}."
+    return tools[call.name].run(arguments)
+
+
+def _content(result: Any) -> str | Parts:
+    if isinstance(result, str | Parts):
+        return result
+    plain = pydantic_core.to_jsonable_python(result, fallback=_fallback)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def _failure(call: ToolCall, error: Exception) -> str:
+    if isinstance(error, ToolError):
+        return f"Error: {error}"
+    logging.getLogger("llamabind").error("The tool %s failed.", call.name, exc_info=error)
+    return f"Error: the tool failed with {type(error).__name__}."
+
+
+def _message(call: ToolCall, content: str | Parts) -> dict[str, Any]:
+    # A lone surrogate could not be sent back.
+    sent = content.encode(errors="replace").decode() if isinstance(content, str) else list(content)
+    return {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": sent}
+
+
+async def _wait(result: Awaitable[Any]) -> Any:
+    return await result
+
+
+def _fallback(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

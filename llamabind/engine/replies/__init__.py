@@ -1,0 +1,1 @@
+"""A request's output, on its way from the worker to the caller."""

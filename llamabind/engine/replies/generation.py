@@ -1,0 +1,203 @@
+"""`Generation`: the caller's side of a request."""
+
+import contextlib
+import functools
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Generator
+from typing import Any, Generic
+
+from typing_extensions import Self
+
+from llamabind.engine.replies.reply import Reply, Status
+from llamabind.engine.replies.results import Chunk, Result, T
+from llamabind.engine.replies.views import PartialJson, Stream
+from llamabind.errors import Error
+from llamabind.runtime.lifetime import Lifetime
+from llamabind.runtime.threads import refuse_deadlock, waits_for
+
+
+class Generation(Generic[T]):
+    """A request that has started. Iterate it for chunks, or `await` it or call `result()`.
+
+    `cancel()`, leaving its `with` block, Ctrl-C, cancelling the task that waits for it and
+    dropping it all stop it.
+    """
+
+    def __init__(
+        self,
+        engine: object,
+        life: Lifetime,
+        reply: Reply,
+        checked_result: Callable[[Result], Result] = lambda result: result,
+    ) -> None:
+        self._engine = engine  # dropping it would close it
+        self._life, self._reply, self._conclude = life, reply, checked_result
+        self._seen = 0
+        self._result: Result | None = None
+
+    def __repr__(self) -> str:
+        reply = self._reply
+        state = reply.status.name.lower()
+        if reply.done:
+            state = type(reply.error).__name__ if reply.error else reply.ending["finish_reason"]
+        tokens = sum(len(chunk.tokens) for chunk in reply.chunks)
+        return f"<Generation {state}, {tokens} tokens>"
+
+    @property
+    def done(self) -> bool:
+        """Whether it has ended, in any way."""
+        self._reply.expire(time.monotonic())
+        return self._reply.done
+
+    def cancel(self) -> None:
+        """Stop it, unless it has ended."""
+        if not self._life.inherited:
+            self._reply.cancel()
+
+    def result(self) -> Result[T]:
+        """Wait for the end. Raises what stopped it, if anything did."""
+        self._wait(None)
+        return self._outcome()
+
+    @property
+    def text_stream(self) -> Stream[str]:
+        """The answer's text in pieces, for `for` or `async for`."""
+        return Stream(self, lambda text: [text] if text else [])
+
+    def partials(self) -> Stream[Any]:
+        """The answer's JSON so far, as plain values that grow, for `for` or `async for`."""
+        return Stream(self, PartialJson().feed)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        self._wait(self._seen)
+        return self._next(StopIteration)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        await self._wait_async(self._seen)
+        return self._next(StopAsyncIteration)
+
+    def __await__(self) -> Generator[Any, None, Result[T]]:
+        yield from self._wait_async(None).__await__()
+        return self._outcome()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.cancel()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self.cancel()
+
+    def __del__(self) -> None:
+        if "_reply" in self.__dict__:
+            self.cancel()
+
+    def _next(self, end: type[Exception]) -> Chunk:
+        if self._seen < len(self._reply.chunks):
+            self._seen += 1
+            return self._reply.chunks[self._seen - 1]
+        self._outcome()
+        raise end
+
+    def _outcome(self) -> Result:
+        reply = self._reply
+        if self._result is None:
+            written = reply.result()
+            try:
+                self._result = self._conclude(written)
+            except Error as error:
+                error.partial = written
+                raise
+        if isinstance(reply.error, Error):
+            reply.error.partial = self._result
+        if reply.error:
+            raise reply.error
+        return self._result
+
+    def _ready(self, seen: int | None) -> bool:
+        reply = self._reply
+        if self._life.inherited:
+            self._life.check()
+        if seen is not None and not reply.streaming:
+            reply.stream()
+        reply.expire(time.monotonic())
+        return reply.status is Status.ENDED or (seen is not None and seen < len(reply.chunks))
+
+    def _watch(self, wake: Callable[[], object], seen: int | None) -> None:
+        """Call `wake` when `_ready` may have changed."""
+        reply = self._reply
+        with reply.lock:
+            if reply.done:
+                seen = len(reply.chunks) if seen is None else seen
+            else:
+                refuse_deadlock(reply.worker)
+            reply.watch(wake, seen)
+
+    def _wait(self, seen: int | None) -> None:
+        me = threading.get_ident()
+        try:
+            while not self._ready(seen):
+                waits_for[me] = self._reply.worker
+                # Not an Event: a Ctrl-C can leave its lock held, and the worker would then hang.
+                woken: queue.SimpleQueue[None] = queue.SimpleQueue()
+                self._watch(functools.partial(woken.put, None), seen)
+                while not self._sleep(woken):
+                    if self._ready(seen):
+                        return
+        except BaseException:
+            self.cancel()
+            raise
+        finally:
+            waits_for.pop(me, None)
+
+    def _sleep(self, woken: "queue.SimpleQueue[None]") -> bool:
+        """Whether it was woken. Windows cannot interrupt a wait, so it is never long."""
+        try:
+            woken.get(timeout=min(0.5, max(0.0, self._reply.deadline - time.monotonic())))
+        except queue.Empty:
+            return False
+        return True
+
+    async def _wait_async(self, seen: int | None) -> None:
+        try:
+            while not self._ready(seen):
+                await self._sleep_async(seen)
+        except BaseException:
+            self.cancel()
+            raise
+
+    async def _sleep_async(self, seen: int | None) -> None:
+        import asyncio
+
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(woken.set)
+
+        self._watch(wake, seen)
+        left = self._reply.deadline - time.monotonic()
+        timer = loop.call_later(left, woken.set) if left < math.inf else None
+        try:
+            await woken.wait()
+        finally:
+            if timer:
+                timer.cancel()
+
+
+def when_done(generation: Generation, wake: Callable[[], object]) -> None:
+    """Have any thread call `wake` once the generation's outcome is decided."""
+    generation._reply.watch(wake)  # noqa: SLF001

@@ -1,0 +1,1 @@
+"""A request's keywords, checked on the caller's thread."""

@@ -1,0 +1,1 @@
+"""Loading and unloading the models of an app."""

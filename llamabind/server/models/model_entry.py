@@ -1,0 +1,113 @@
+"""What is known about one configured model. It changes only under the registry's lock."""
+
+import contextlib
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import llamabind as lb
+from llamabind import checks
+from llamabind.engine.frontend import dispatcher_of
+from llamabind.engine.isolation.engine import EngineOptions
+from llamabind.engine.requests.defaults import Defaults
+from llamabind.runtime.lifetime import Handle
+from llamabind.server.models.child_probe import Probe
+
+# Seconds between attempts to load a model that keeps failing. The delay doubles each time.
+FIRST_DELAY = 0.25
+LONGEST_DELAY = 30.0
+LONGEST_DELAY_FOR_A_REQUEST = 2.0
+
+
+@dataclass(eq=False)
+class Entry:
+    """A model's name and configuration, and the object that serves it while it is loaded."""
+
+    name: str
+    spec: dict[str, Any] | None  # None for an object that the caller owns
+    model: Any = None
+    probe: Probe | None = None  # for an `IsolatedEngine`
+    size: int | None = None  # in bytes; None until it is measured
+    granted: dict[str, Any] = field(default_factory=dict)  # the options that were measured
+    max_length: int | None = None  # in tokens; None until it is configured or has been loaded
+    users: int = 0
+    last_used: float = 0
+    loading: bool = False
+    draining: bool = False  # it takes no new users, because another model needs its memory
+    missing: bool = False  # it is to be preloaded or it died, and no load has succeeded since
+    unverified: bool = False  # its weights have yet to match its sha256
+    delay: float = 0
+    failed_at: float = -math.inf
+
+    @property
+    def open(self) -> bool:
+        model = self.model  # read once, since the metrics ask without the lock
+        return model is not None and not model.closed
+
+    @property
+    def dead(self) -> bool:
+        """Whether the server loaded it, and it has closed itself."""
+        return self.spec is not None and self.model is not None and self.model.closed
+
+    @property
+    def working(self) -> bool:
+        probe = self.probe
+        return self.open and (probe is None or probe.healthy)
+
+    @property
+    def ready(self) -> bool:
+        """A model that is merely unloaded is ready, since a request loads it."""
+        if self.model is not None:
+            return self.working
+        return not (self.missing or self.unverified)
+
+    def retry_at(self, for_request: bool) -> float:
+        longest = LONGEST_DELAY_FOR_A_REQUEST if for_request else LONGEST_DELAY
+        return self.failed_at + min(self.delay, longest)
+
+    def loaded(self, model: Any) -> None:
+        self.model, self.last_used = model, time.monotonic()
+        self.probe = Probe(model) if isinstance(model, lb.IsolatedEngine) else None
+        with contextlib.suppress(lb.ClosedError):
+            is_encoder = isinstance(model, lb.Embedder | lb.Reranker)
+            self.max_length = (
+                model.max_tokens if is_encoder else dispatcher_of(model).facts.max_length
+            )
+        self.loading = self.missing = self.unverified = False
+        self.delay = 0
+
+    def failed(self) -> None:
+        assert self.spec
+        self.loading, self.size = False, None  # the next attempt may find another file
+        self.missing = self.missing or bool(self.spec.get("preload"))
+        self.unverified = bool(self.spec.get("sha256"))
+        self.failed_at = time.monotonic()
+        self.delay = min(max(FIRST_DELAY, 2 * self.delay), LONGEST_DELAY)
+
+    def unload(self) -> Any:
+        """Forget the model, and return it for the caller to close outside the lock."""
+        self.missing = not self.working
+        model, self.model, self.probe = self.model, None, None
+        return model
+
+
+def configure(name: str, model: Any) -> Entry:
+    checks.c_string("A model's name", name)
+    if isinstance(model, Handle):
+        if not isinstance(model, lb.Engine | lb.IsolatedEngine | lb.Embedder | lb.Reranker):
+            raise checks.wrong_type(name, model, "an engine, an Embedder, a Reranker or a source")
+        entry = Entry(name, None)
+        entry.loaded(model)
+        return entry
+    spec = dict(model) if isinstance(model, Mapping) else {"source": model}
+    checks.path(f"The source of {name}", spec.get("source"))
+    for key in spec:
+        checks.choice(
+            f"An option of {name}",
+            key,
+            ["source", "preload", "isolated", *EngineOptions.__annotations__],
+        )
+    Defaults(spec.get("defaults"))  # refuses a typo now, and not at the first request
+    return Entry(name, spec, max_length=spec.get("n_ctx"))

@@ -1,0 +1,248 @@
+"""The configured models: loaded on first use and after they die, unloaded when idle or in the way.
+
+One thread, the keeper, does everything slow, one job at a time and outside the lock. It runs only
+while there is a job to do or to wait for. Every other method but `close` is safe on an event loop.
+"""
+
+import asyncio
+import functools
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import llamabind as lb
+from llamabind import checks
+from llamabind.protocols.problems import Problem
+from llamabind.runtime.lifetime import Handle
+from llamabind.server.models import loading
+from llamabind.server.models.model_entry import Entry, configure
+from llamabind.server.models.model_queue import Ticket, Turns
+
+_logger = logging.getLogger("llamabind.server")
+LONGEST_WAIT = 300.0  # seconds that a request waits for busy models to make room
+_PROBE_WAIT = 0.5  # seconds that a readiness check waits for child processes
+_TICK = 0.25  # seconds between the keeper's looks at delays and idle times
+
+
+class Registry:
+    """Lends the models to requests, and has a thread load and unload them."""
+
+    def __init__(
+        self, models: Mapping[str, Any], budget: int | None, idle: float | None, max_requests: int
+    ) -> None:
+        if not isinstance(models, Mapping) or not models:
+            raise checks.wrong_type("models", models, "a dict of name to model, with at least one")
+        self.entries = {name: configure(name, model) for name, model in models.items()}
+        self._budget, self._idle, self._max_requests = budget, idle, max_requests
+        self._turns = Turns(self.entries.values(), budget)
+        self._to_verify: set[Entry] = set()
+        self._changed = threading.Condition()
+        self._keeper: threading.Thread | None = None
+        self._started = self._closing = False
+
+    def start(self) -> None:
+        """Not in the constructor, which may run before a fork."""
+        with self._changed:
+            if self._started:
+                return
+            self._started = True
+            for entry in self.entries.values():
+                if entry.spec:
+                    entry.missing = bool(entry.spec.get("preload"))
+                    entry.unverified = bool(entry.spec.get("sha256"))
+            self._repair()
+
+    async def ready(self) -> bool:
+        """Also starts the repair of whatever is not, since an unready server gets no requests."""
+        with self._changed:
+            self._repair()
+            probes = [entry.probe for entry in self.entries.values() if entry.probe]
+            for probe in probes:
+                probe.ask()
+        deadline = time.monotonic() + _PROBE_WAIT
+        while any(probe.pending for probe in probes) and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        with self._changed:
+            return all(entry.ready for entry in self.entries.values())
+
+    def find(self, name: str) -> Entry:
+        if name not in self.entries:
+            raise Problem(
+                404,
+                f"There is no model {checks.show(name)}. See /v1/models.",
+                "model_not_found",
+                "model",
+            )
+        return self.entries[name]
+
+    async def acquire(self, ticket: Ticket) -> Any:
+        """The ticket's model, once it has its turn. However this ends, `release` the ticket."""
+        entry = ticket.entry
+        with self._changed:
+            if self._closing:
+                raise _shutting_down()
+            count = entry.users + sum(other.for_request for other in self._turns.waiters(entry))
+            if count >= self._max_requests:
+                raise Problem(
+                    429, f"{entry.name} has {count} requests. Try again later.", "overloaded"
+                )
+            self._turns.join(ticket)
+            self._settle()
+        if ticket.model.done():
+            return ticket.model.result()
+        model = asyncio.wrap_future(ticket.model)
+        try:
+            # A load or a download takes as long as it takes.
+            while not (await asyncio.wait([model], timeout=LONGEST_WAIT))[0]:
+                if any(other.draining and other.users for other in self.entries.values()):
+                    message = f"{entry.name} waits for memory that a long request holds. Try later."
+                    raise Problem(503, message, "overloaded")
+            return model.result()
+        finally:
+            model.cancel()
+
+    def release(self, ticket: Ticket) -> None:
+        with self._changed:
+            self._turns.leave(ticket)
+            self._settle()
+
+    def close(self) -> None:
+        """Waits for a load in progress, but for no request."""
+        with self._changed:
+            self._closing, keeper = True, self._keeper
+            for entry in self.entries.values():
+                self._turns.refuse(entry, _shutting_down())
+            self._to_verify.clear()
+            self._changed.notify_all()
+        if keeper:
+            keeper.join()
+        with self._changed:
+            models = [e.unload() for e in self.entries.values() if e.spec and e.model is not None]
+        for model in models:
+            model.close()
+        with self._changed:
+            self._started = self._closing = False
+
+    def _repair(self) -> None:
+        if self._closing:
+            return
+        for entry in self.entries.values():
+            if entry.missing or entry.dead:
+                if all(ticket.for_request for ticket in self._turns.waiters(entry)):
+                    self._turns.join(Ticket(entry, for_request=False))
+            elif entry.unverified:
+                self._to_verify.add(entry)
+        self._settle()
+
+    def _settle(self) -> None:
+        self._turns.settle()
+        if self._keeper is None and self._has_work():
+            keeper = threading.Thread(target=self._keep, name="llamabind-keeper", daemon=True)
+            keeper.start()
+            self._keeper = keeper
+        elif self._turns.waiting:
+            self._changed.notify_all()
+
+    def _has_work(self) -> bool:
+        if self._closing:
+            return False
+        loaded = any(entry.spec and entry.model is not None for entry in self.entries.values())
+        return bool(self._turns.waiting or self._to_verify or (loaded and self._idle is not None))
+
+    def _keep(self) -> None:
+        while True:
+            with self._changed:
+                if not self._has_work():
+                    self._keeper = None
+                    return
+                self._turns.settle()
+                job = self._next_job()
+                if job is None:
+                    self._changed.wait(_TICK)
+                    continue
+            try:
+                job()
+            except Exception:  # everyone who waits depends on this thread
+                _logger.exception("A model did not close")
+
+    def _next_job(self) -> Callable[[], object] | None:
+        """Choose what to do outside the lock, and record that it has begun."""
+        now = time.monotonic()
+        if unwanted := self._turns.drained() or self._dead_or_idle(now):
+            model: Handle = unwanted.unload()
+            return model.close
+        for entry in self._turns.line():
+            if entry.model is not None:
+                continue
+            if self._budget is not None and entry.size is None:
+                return functools.partial(self._attempt, self._measure, entry)
+            if self._turns.fits(entry):
+                entry.loading = True
+                return functools.partial(self._attempt, self._load, entry)
+        for entry in list(self._to_verify):
+            if not entry.unverified:
+                self._to_verify.remove(entry)
+            elif entry.retry_at(for_request=False) <= now:
+                return functools.partial(self._attempt, self._verify, entry)
+        return None
+
+    def _dead_or_idle(self, now: float) -> Entry | None:
+        for entry in self.entries.values():
+            expired = self._idle is not None and now - entry.last_used > self._idle
+            if entry.dead or (entry.spec and entry.open and not entry.users and expired):
+                return entry
+        return None
+
+    def _attempt(self, job: Callable[[Entry], None], entry: Entry) -> None:
+        try:
+            job(entry)
+        except Exception as error:
+            _logger.error("%s did not load: %s", entry.name, error)
+            reason = error
+            if isinstance(error, lb.InvalidInputError):  # the operator's input, not the client's
+                reason = lb.ModelLoadError(str(error))
+            with self._changed:
+                entry.failed()
+                self._to_verify.discard(entry)
+                self._turns.refuse(entry, reason)
+                self._turns.settle()
+
+    def _verify(self, entry: Entry) -> None:
+        assert entry.spec
+        loading.verify(entry.spec)
+        with self._changed:
+            entry.unverified = False
+            self._to_verify.discard(entry)
+
+    def _measure(self, entry: Entry) -> None:
+        assert entry.spec
+        assert self._budget is not None
+        # What one model leaves of a shared budget is for the others, not for its context or cache.
+        is_shared = sum(other.spec is not None for other in self.entries.values()) > 1
+        granted = {} if is_shared else loading.chosen(entry.spec, self._budget)
+        size = loading.size(entry.spec | granted)
+        cache_ram = loading.cache_ram(entry.spec, 0 if is_shared else self._budget - size)
+        size += cache_ram
+        if size > self._budget:
+            raise lb.BackendError(
+                f"{entry.name} needs {size >> 20} MiB, over the budget of {self._budget >> 20} MiB."
+            )
+        with self._changed:
+            entry.size, entry.granted = size, granted | {"cache_ram": cache_ram}
+
+    def _load(self, entry: Entry) -> None:
+        assert entry.spec
+        granted = loading.chosen(entry.spec, None) if self._budget is None else entry.granted
+        model = loading.load(entry.spec | granted)
+        if isinstance(model, lb.Engine | lb.IsolatedEngine):
+            _logger.info("%s is loaded, with a context of %d tokens.", entry.name, model.n_ctx)
+        with self._changed:
+            entry.loaded(model)
+            self._turns.admit(entry)
+            self._turns.settle()
+
+
+def _shutting_down() -> Problem:
+    return Problem(503, "The server is shutting down.")
