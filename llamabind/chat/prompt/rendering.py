@@ -23,6 +23,7 @@ from llamabind.backend.weights import Weights
 from llamabind.chat.prompt import prompt_lower_bound, template_capabilities, truncation
 from llamabind.chat.prompt.attachments import prepared
 from llamabind.chat.prompt.messages import Message
+from llamabind.chat.reasoning import template_arguments
 from llamabind.chat.reply import call_grammars
 from llamabind.chat.settings import ChatSettings
 from llamabind.chat.tools import plain_tools, tool_parameters
@@ -111,7 +112,7 @@ class Chat:
             "parallel": options.parallel_tool_calls,
             "stop": stop,
         }
-        return template.render(chat, **settings | _variables(options, template) | overrides)
+        return template.render(chat, **settings | template_arguments(options, template) | overrides)
 
     def _render_whole(
         self, chat: list[Message], options: ChatSettings, stop: StopFlag
@@ -134,7 +135,7 @@ class Chat:
         """The chat in a shape that the template takes, its options, and whether its tools became text."""
         template = self.template(stop)
         chat = list(_with_placeholders(messages, template.escaper))
-        variables, render = _variables(options, template), self._renderer(options, stop)
+        variables, render = template_arguments(options, template), self._renderer(options, stop)
         way = self._probe.rewrite_for(chat, bool(options.tools), plain, variables, render)
         chat = way.apply(chat, options.tools, options.schema)
         return chat, dataclasses.replace(options, tools=[]) if way.plain else options, way.plain
@@ -268,17 +269,6 @@ class Chat:
         # As text, even where the vocabulary has a token for the tag.
         triggers = [re.escape(plain_tools.CALL_TAG)]
         return dataclasses.replace(form, opening="", trigger_patterns=triggers, trigger_tokens=[])
-
-
-def _variables(options: ChatSettings, template: Template) -> dict[str, Any]:
-    # A forced call starts at once, unless reasoning was asked for.
-    thinking = not options.forced_tools if options.thinking is None else bool(options.thinking)
-    arguments, effort = options.template_args, options.reasoning_effort
-    if effort and options.thinking is None:
-        thinking = effort != "none"
-    if effort and template.reads("reasoning_effort"):
-        arguments = {"reasoning_effort": template.nearest_effort(effort)} | arguments
-    return {"thinking": thinking, "arguments": arguments}
 
 
 def _format_of_calls(
