@@ -85,7 +85,7 @@ def report(old: Path, new: Path) -> str:
     before, after = c_api(old), c_api(new)
     came = after.keys() - before.keys()
     sections = {
-        "Names that went, which capi must keep": before.keys() - after.keys(),
+        "Names that went": before.keys() - after.keys(),
         "Names that changed": {n for n in before.keys() & after.keys() if before[n] != after[n]},
         "New names": came,
         "New samplers": {name for name in came if name.startswith("llama_sampler_init_")},

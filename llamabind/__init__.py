@@ -4,6 +4,7 @@ Public are the names in `__all__`, and the modules `capi`, `samplers` and `testi
 """
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
 from llamabind.errors import (
@@ -27,40 +28,32 @@ from llamabind.errors import (
 __version__ = "0.1.0"
 
 # Imported on first use, so that `import llamabind` loads neither numpy nor a native library.
-_HOMES = {
-    "Batch": "core.batch",
-    "Chunk": "engine.replies.results",
-    "Context": "core.context",
-    "Device": "runtime.devices",
-    "Embedder": "embed.embedder",
-    "Engine": "engine.engine",
-    "Estimate": "core.estimates",
-    "Generation": "engine.replies.generation",
-    "IsolatedEngine": "engine.isolation.engine",
-    "Logprob": "engine.replies.results",
-    "Model": "core.model",
-    "ModelInfo": "files.inspection",
-    "Reranker": "embed.reranker",
-    "Classifier": "embed.classifier",
-    "Result": "engine.replies.results",
-    "RopeScaling": "backend.settings",
-    "Sampler": "core.sampler",
-    "Stats": "engine.replies.results",
-    "Timings": "engine.replies.results",
-    "ToolCall": "engine.replies.results",
-    "ToolCallDelta": "engine.replies.results",
-    "Usage": "engine.replies.results",
-    "arun_tools": "chat.tools.run_tools",
-    "convert": "files.export",
-    "devices": "runtime.devices",
-    "estimate": "core.estimates",
-    "inspect": "files.inspection",
-    "mcp_tools": "chat.tools.mcp",
-    "run_tools": "chat.tools.run_tools",
+_EXPORTS = {
+    "backend.settings": ["RopeScaling"],
+    "chat.tools.mcp": ["mcp_tools"],
+    "chat.tools.run_tools": ["arun_tools", "run_tools"],
+    "core.batch": ["Batch"],
+    "core.context": ["Context"],
+    "core.estimates": ["Estimate", "estimate"],
+    "core.model": ["Model"],
+    "core.sampler": ["Sampler"],
+    "embed.classifier": ["Classifier"],
+    "embed.embedder": ["Embedder"],
+    "embed.reranker": ["Reranker"],
+    "engine.engine": ["Engine"],
+    "engine.isolation.engine": ["IsolatedEngine"],
+    "engine.replies.generation": ["Generation"],
+    "engine.replies.results": ["Chunk", "Logprob", "Result", "Stats", "Timings", "Usage"],
+    "chat.tools.calls": ["ToolCall", "ToolCallDelta"],
+    "files.export": ["convert"],
+    "files.inspection": ["ModelInfo", "inspect"],
+    "runtime.devices": ["Device", "devices"],
 }
+_HOMES = {name: f"llamabind.{home}" for home, names in _EXPORTS.items() for name in names}
 
 if _typing.TYPE_CHECKING:
     from llamabind.backend.settings import RopeScaling
+    from llamabind.chat.tools.calls import ToolCall, ToolCallDelta
     from llamabind.chat.tools.mcp import mcp_tools
     from llamabind.chat.tools.run_tools import arun_tools, run_tools
     from llamabind.core.batch import Batch
@@ -74,16 +67,7 @@ if _typing.TYPE_CHECKING:
     from llamabind.engine.engine import Engine
     from llamabind.engine.isolation.engine import IsolatedEngine
     from llamabind.engine.replies.generation import Generation
-    from llamabind.engine.replies.results import (
-        Chunk,
-        Logprob,
-        Result,
-        Stats,
-        Timings,
-        ToolCall,
-        ToolCallDelta,
-        Usage,
-    )
+    from llamabind.engine.replies.results import Chunk, Logprob, Result, Stats, Timings, Usage
     from llamabind.files.export import convert
     from llamabind.files.inspection import ModelInfo, inspect
     from llamabind.runtime.devices import Device, devices
@@ -94,7 +78,8 @@ else:
             return _importlib.import_module(f"llamabind.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'llamabind' has no attribute {name!r}")
-        globals()[name] = getattr(_importlib.import_module(f"llamabind.{_HOMES[name]}"), name)
+        _importlib.import_module(_HOMES[name])
+        _publish()
         return globals()[name]
 
     def __dir__() -> list[str]:
@@ -147,3 +132,14 @@ __all__ = [
     "mcp_tools",
     "run_tools",
 ]
+
+
+def _publish() -> None:
+    """Give every export that is loaded its public name, which tracebacks and pickles then use."""
+    for name in __all__:
+        if export := getattr(_sys.modules.get(_HOMES.get(name, "llamabind.errors")), name, None):
+            export.__module__ = __name__
+            globals()[name] = export
+
+
+_publish()

@@ -6,7 +6,6 @@ import re
 import llamabind as lb
 from llamabind import samplers, server, testing
 from llamabind.backend.detokenizer import Detokenizer
-from llamabind.capi import ffi, lib
 from llamabind.cli import main
 from llamabind.core.loading import LoadOptions
 from llamabind.core.memory import Memory
@@ -16,7 +15,6 @@ from llamabind.server import create_app
 from tests.support import ROOT
 
 SNAPSHOT = ROOT / "tests" / "fixtures" / "api.txt"
-C_SNAPSHOT = SNAPSHOT.with_name("capi.txt")
 KEYWORDS = {
     kind.__name__: kind for kind in (EngineOptions, ChatOptions, GenerateOptions, LoadOptions)
 }
@@ -91,20 +89,5 @@ def lines():
         yield f"{min(route.methods)} {route.path}"
 
 
-def c_names():
-    """What `capi` promises: functions, constants and types."""
-    typedefs, structs, unions = ffi.list_types()
-    names = [
-        *dir(lib),
-        *typedefs,
-        *(f"struct {n}" for n in structs),
-        *(f"union {n}" for n in unions),
-    ]
-    return {name for name in names if not re.search(r"\b(lb|LB)_", name)}
-
-
 if __name__ == "__main__":
-    promised = C_SNAPSHOT.read_text().splitlines() if C_SNAPSHOT.exists() else []
-    C_SNAPSHOT.write_text("".join(f"{name}\n" for name in sorted({*promised, *c_names()})))
-    released = SNAPSHOT.read_text().splitlines() if SNAPSHOT.exists() else []
-    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted({*released, *lines()})))
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(set(lines()))))

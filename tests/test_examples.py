@@ -27,6 +27,7 @@ from tests.support import (
     write_adapter,
 )
 
+RELEASE = "66c1e73"
 EXAMPLES = ROOT / "examples"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A program, and the output that may follow it, in which "..." stands for any text.
@@ -48,7 +49,35 @@ def example(name, *args, stdin=""):
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_the_manual_s_code(name, capsys, tmp_path, monkeypatch):
-    code, expected = BLOCKS[name]
+    check_program(*BLOCKS[name], capsys, tmp_path, monkeypatch)
+
+
+def released_programs():
+    """The programs of the last release's manual. Without git's history there are none."""
+
+    def git(*arguments):
+        return subprocess.check_output(["git", "-C", ROOT, *arguments], encoding="utf-8")
+
+    try:
+        pages = git("ls-tree", "--name-only", RELEASE, "README.md", "docs/").split()
+    except (OSError, subprocess.CalledProcessError):
+        return []
+    return [
+        pytest.param(*found, id=f"{Path(page).stem}-{i}")
+        for page in pages
+        if page.endswith(".md")
+        for i, found in enumerate(PROGRAM.findall(git("show", f"{RELEASE}:{page}")))
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.checkout
+@pytest.mark.parametrize(("code", "expected"), released_programs())
+def test_the_released_manual_s_code(code, expected, capsys, tmp_path, monkeypatch):
+    check_program(code, expected, capsys, tmp_path, monkeypatch)
+
+
+def check_program(code, expected, capsys, tmp_path, monkeypatch):
     if SMOLVLM in code:
         skip_unless_served(SMOLVLM)
     monkeypatch.chdir(tmp_path)

@@ -9,7 +9,7 @@ from llamabind.errors import InvalidInputError
 from llamabind.runtime import devices
 from llamabind.runtime.upstream_text import EXPERT_TENSORS
 
-SplitMode = Literal["layer", "row", "tensor"]
+SplitMode = Literal["layer", "tensor"]
 
 
 class Placement:
@@ -28,7 +28,7 @@ class Placement:
         vocab_only: bool = False,
         mtp: bool = False,
     ) -> None:
-        checks.choice("split_mode", split_mode, ("layer", "row", "tensor"))
+        checks.choice("split_mode", split_mode, ("layer", "tensor"))
         if not isinstance(cpu_experts, bool):
             checks.integer("cpu_experts", cpu_experts, 0, 512)
         if gpu_layers is not None:
@@ -59,10 +59,6 @@ class Placement:
             raise InvalidInputError(
                 f"gpu_layers, split_mode and tensor_split need a GPU, and device={device!r} is the "
                 "CPU here. Leave them out, or see `llamabind doctor`."
-            )
-        if split_mode == "row":
-            raise InvalidInputError(
-                "None of llamabind's backends splits by 'row'. Use split_mode='layer' or 'tensor'."
             )
         params.devices = self.keep("ggml_backend_dev_t[]", [*self.gpus.values(), ffi.NULL])
         params.split_mode = getattr(lib, f"LLAMA_SPLIT_MODE_{split_mode.upper()}")

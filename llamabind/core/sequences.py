@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from llamabind.backend.runner import PoolFull, Runner, Span, Stopped
 from llamabind.backend.statefile import State
-from llamabind.errors import ContextOverflowError, InvalidInputError, NativeError
+from llamabind.errors import BackendError, ContextOverflowError, InvalidInputError, NativeError
 from llamabind.tokens import common_length, distinct_cells
 
 MAX_LOGIT_BYTES = 4 << 30
@@ -72,7 +72,7 @@ class Sequences:
             for batch in self._batches(self._spans(parts)):
                 self.runner.step(batch, logits=logits[row:])
                 row += sum(span.n_outputs for span in batch)
-        except (PoolFull, Stopped, NativeError) as error:
+        except (PoolFull, Stopped, NativeError, BackendError) as error:
             if self.runner.must_clear_kv(error, ends):
                 self.recover()
             for seq in ends:

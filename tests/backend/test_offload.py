@@ -140,7 +140,7 @@ def test_steps_follow_the_device_and_a_gpu_is_warmed_up(gpu, tmp_path, monkeypat
 
 
 def test_what_a_device_lacks_is_an_error(gpu):
-    with pytest.raises(lb.InvalidInputError, match="splits by 'row'"):
+    with pytest.raises(lb.InvalidInputError, match="one of layer, tensor"):
         lb.Model(LLAMA, split_mode="row")
     assert lib.lb_device_can_cache(devices.cpu(), lib.GGML_TYPE_Q8_0)
     assert not lib.lb_device_can_cache(devices.cpu(), lib.GGML_TYPE_IQ2_XXS)

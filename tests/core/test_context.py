@@ -217,6 +217,6 @@ def test_mmap_is_honoured():
 
 
 def test_gpu_options_are_refused_on_the_cpu():
-    for options in ({"gpu_layers": 3}, {"tensor_split": [1, 1]}, {"split_mode": "row"}):
+    for options in ({"gpu_layers": 3}, {"tensor_split": [1, 1]}, {"split_mode": "tensor"}):
         with pytest.raises(lb.InvalidInputError, match="need a GPU"):
             lb.Model(tiny_path("llama"), device="cpu", **options)
