@@ -9,7 +9,6 @@ from typing import ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 _OF_CONTEXTS = "It is a keyword of Engine and of Model.context."
-_BY_SAMPLER = "Use sampler= with steps from llamabind.samplers."
 _ADVICE = {
     "model_path": "Give the file as the first argument.",
     "repo_id": "Give 'owner/repo' as the first argument.",
@@ -36,20 +35,20 @@ _ADVICE = {
     "logits_all": "Use logprobs= in a request, or score().",
     "verbose": "Set the level of the logger 'llamabind'.",
     "stream": "Every Generation streams: iterate it, or call its result().",
-    "messages": "Give the messages as the first argument of chat().",
-    "prompt": "Give the prompt as the first argument of generate().",
+    "messages": "It is a parameter of chat().",
+    "prompt": "It is a parameter of generate(). For chat(), use messages=.",
     "response_format": "Use schema=.",
     "functions": "Use tools=.",
     "function_call": "Use tool_choice=.",
     "top_logprobs": "Use logprobs=, which takes the number of alternatives.",
+    "mirostat_mode": "Use mirostat=.",
     "temp": "Use temperature=.",
-    "echo": "Use score() for a prompt's log-probabilities.",
+    "echo": "Use prompt_logprobs() for a prompt's log-probabilities.",
     "stopping_criteria": "Use stop=, or cancel() the generation.",
     "add_bos": "Use add_special=.",
     "special": "Use parse_special=.",
     "seed": "Give it to each request, or as defaults={'seed': ...}.",
     **dict.fromkeys(("n_ctx", "n_batch", "n_ubatch"), _OF_CONTEXTS),
-    **dict.fromkeys(("typical_p", "mirostat_mode", "mirostat_tau", "mirostat_eta"), _BY_SAMPLER),
 }
 
 

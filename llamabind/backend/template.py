@@ -1,7 +1,6 @@
 """A compiled chat template, and the format of the reply that each rendering asks for."""
 
 import json
-import re
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -59,31 +58,21 @@ class Format:
         return Parsed(content, reasoning, [tuple(rest[i : i + 3]) for i in range(0, len(rest), 3)])
 
 
-def _own_source(weights: Weights) -> str:
-    own = [v for k, v in weights.metadata.items() if k.startswith("tokenizer.chat_template")]
-    return " ".join(map(str, own))
-
-
-def variables_of(weights: Weights, source: str | None) -> frozenset[str]:
-    """What a template might read, without compiling it."""
-    names = lib.lb_template_variables((source or _own_source(weights)).encode())
-    return frozenset(name.decode(errors="replace") for name in native.fields(names))
-
-
-def may_reason(weights: Weights, source: str | None) -> bool:
-    """False only where the template certainly has no reasoning."""
-    return bool(re.search("think|thought|reasoning", source or _own_source(weights), re.I))
-
-
 class Template:
     """Compiled Jinja, which renders messages so that their text stays text."""
 
     def __init__(self, weights: Weights, source: str | None, stop: StopFlag | None = None) -> None:
         stop = stop or StopFlag()
-        self._source = source or _own_source(weights)
-        self._variables = variables_of(weights, source)
-        keys = ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
-        if not source and not any(map(weights.metadata.get, keys)):
+        own = {
+            key.removeprefix("tokenizer.chat_template"): str(value)
+            for key, value in weights.metadata.items()
+            if key.startswith("tokenizer.chat_template")
+        }
+        self.source = source or own.get("") or own.get(".tool_use", "")
+        self._every_source = source or " ".join(own.values())
+        names = native.fields(lib.lb_template_variables(self._every_source.encode()))
+        self.variables = frozenset(name.decode(errors="replace") for name in names)
+        if not self.source:
             raise InvalidInputError(
                 f"{weights.headers[0].path.name} has no chat template. Use generate(), or give the "
                 "engine Jinja source as chat_template=."
@@ -102,11 +91,11 @@ class Template:
         self.escaper = Escaper(weights.vocab)
 
     def reads(self, variable: str) -> bool:
-        return variable in self._variables
+        return variable in self.variables
 
     def nearest_effort(self, effort: str) -> str:
         """A template that does not name an unusual level was trained on low, medium and high."""
-        is_named = f'"{effort}"' in self._source or f"'{effort}'" in self._source
+        is_named = any(f"{quote}{effort}{quote}" in self._every_source for quote in "\"'")
         usual = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
         return effort if is_named else usual.get(effort, effort)
 

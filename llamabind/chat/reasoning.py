@@ -1,17 +1,69 @@
-"""Whether a request's answer reasons, and what its template is told about that."""
+"""Whether an answer reasons, and for how long. The prompt and the answer's plan both follow this."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+from llamabind import checks
 from llamabind.backend.template import Template
 from llamabind.chat.settings import ChatSettings
+from llamabind.errors import InvalidInputError
+
+# Each as a value of `thinking`, for a template that does not read it.
+EFFORTS: dict[str, bool | int] = {"none": False, "minimal": 128, "low": 1024, "medium": 4096}
+EFFORTS |= dict.fromkeys(("high", "xhigh", "max"), True)
+
+
+class Thinking(NamedTuple):
+    """What a request's keywords mean for reasoning on one template."""
+
+    wish: bool | int | None  # a switch or a budget of tokens. None leaves it to the model
+    is_required: bool  # whether a template that cannot meet the wish is an error
+    arguments: dict[str, Any]  # the template's variables, with the effort
+
+
+def resolve(options: ChatSettings, template: Template) -> Thinking:
+    wish, effort, arguments = options.thinking, options.reasoning_effort, options.template_args
+    reads_effort = template.reads("reasoning_effort")
+    if effort and reads_effort:
+        arguments = {"reasoning_effort": template.nearest_effort(effort)} | arguments
+    if wish is None and effort and (effort == "none" or not reads_effort):
+        wish = EFFORTS[effort]
+    elif wish is None and options.forced_tools and "reasoning_effort" not in arguments:
+        wish = False  # a forced call starts at once, unless reasoning was asked for
+    return Thinking(wish, bool(options.thinking), arguments)
 
 
 def template_arguments(options: ChatSettings, template: Template) -> dict[str, Any]:
-    # A forced call starts at once, unless reasoning was asked for.
-    thinking = not options.forced_tools if options.thinking is None else bool(options.thinking)
-    arguments, effort = options.template_args, options.reasoning_effort
-    if effort and options.thinking is None:
-        thinking = effort != "none"
-    if effort and template.reads("reasoning_effort"):
-        arguments = {"reasoning_effort": template.nearest_effort(effort)} | arguments
-    return {"thinking": thinking, "arguments": arguments}
+    wish, _, arguments = resolve(options, template)
+    return {"thinking": wish is None or bool(wish), "arguments": arguments}
+
+
+def with_one_switch(keywords: dict[str, Any]) -> dict[str, Any]:
+    """The keywords, with `template_args["enable_thinking"]` spelled as `thinking`."""
+    arguments = keywords.get("template_args")
+    if not (isinstance(arguments, Mapping) and "enable_thinking" in arguments):
+        return keywords
+    if "thinking" in keywords:
+        raise InvalidInputError(
+            "thinking cannot be combined with template_args['enable_thinking']. Leave one out."
+        )
+    arguments = dict(arguments)
+    switch = checks.flag("enable_thinking", arguments.pop("enable_thinking"))
+    return keywords | {"thinking": switch, "template_args": arguments}
+
+
+def without_overridden(defaults: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """The defaults, but for those on reasoning that the request overrides in any spelling."""
+    arguments = own.get("template_args")
+    said = {*own, *(arguments if isinstance(arguments, Mapping) else ())}
+    if not said & {"thinking", "reasoning_effort"}:
+        return defaults
+    # A request that only turns reasoning on leaves the effort open.
+    keeps_effort = bool(own.get("thinking")) and "reasoning_effort" not in said
+
+    def kept(values: Mapping[str, Any]) -> dict[str, Any]:
+        has_effort = keeps_effort and values.get("reasoning_effort") != "none"
+        dropped = ("thinking",) if has_effort else ("thinking", "reasoning_effort")
+        return {name: value for name, value in values.items() if name not in dropped}
+
+    return kept(defaults) | {"template_args": kept(defaults.get("template_args", {}))}

@@ -1,7 +1,4 @@
-"""What stands behind an engine's public methods, in this process or in front of a child.
-
-It is also all that the server and an isolated engine's child use of an engine.
-"""
+"""What stands behind an engine's public methods, in this process or in front of a child."""
 
 import abc
 import functools
@@ -14,7 +11,7 @@ from typing import Any, NamedTuple
 from llamabind import checks
 from llamabind.chat.prompt import messages as message_checks
 from llamabind.engine.replies.reply import Reply
-from llamabind.engine.replies.results import Stats
+from llamabind.engine.replies.results import Stats, TemplateInfo
 from llamabind.engine.requests.defaults import Defaults, Keywords
 from llamabind.engine.requests.keywords import ChatOptions, GenerateOptions
 from llamabind.engine.requests.options import Options
@@ -34,8 +31,6 @@ class Facts(NamedTuple):
     adapters: list[str]
     parallel: int
     infill: list[int]  # the tokens before a prefix, a suffix and the middle, if it has them
-    template_variables: frozenset[str]
-    may_reason: bool  # False only where it certainly cannot
     max_length: int  # the most tokens in one request, with its answer
 
 
@@ -97,7 +92,8 @@ class Dispatcher(abc.ABC):
     def check_prompt(self, prompt: str | Iterable[int]) -> str | list[int]:
         checked: str | list[int]
         if isinstance(prompt, str):
-            checked = checks.utf8("The prompt", prompt).decode()
+            data = checks.utf8("The prompt", prompt)
+            checked = prompt if type(prompt) is str else data.decode()
         else:
             checked = checks.tokens(prompt, self.facts.n_vocab)
         if not checked:
@@ -130,6 +126,9 @@ class Dispatcher(abc.ABC):
 
     @abc.abstractmethod
     def detokenize(self, tokens: list[int]) -> str: ...
+
+    @abc.abstractmethod
+    def describe_template(self, arguments: dict[str, Any]) -> TemplateInfo: ...
 
     @abc.abstractmethod
     def stats(self) -> Stats: ...

@@ -13,7 +13,7 @@ from llamabind import checks
 from llamabind.backend.offload import Demand, Traits
 from llamabind.backend.runner import Runner
 from llamabind.backend.settings import MAX_SEQUENCES, KVType, RopeScaling, Settings
-from llamabind.backend.template import may_reason, variables_of
+from llamabind.backend.stopping import StopFlag
 from llamabind.backend.weights import Kind
 from llamabind.core.loading import Loaded, LoadOptions, load_for
 from llamabind.core.model import Model
@@ -29,7 +29,7 @@ from llamabind.engine.prepare.preparer import Preparer
 from llamabind.engine.prepare.threads import PreparingThreads
 from llamabind.engine.replies.generation import Generation
 from llamabind.engine.replies.reply import Reply, Status
-from llamabind.engine.replies.results import Stats
+from llamabind.engine.replies.results import Stats, TemplateInfo
 from llamabind.engine.requests.defaults import Defaults
 from llamabind.engine.requests.keywords import ChatOptions
 from llamabind.engine.requests.request import Request
@@ -197,8 +197,6 @@ class LocalDispatcher(Dispatcher):
             adapters,
             sequences.parallel,
             weights.vocab.infill,
-            variables_of(weights, setup.chat_template),
-            may_reason(weights, setup.chat_template),
             max_length,
         )
         super().__init__(life, facts, setup.max_queue, setup.defaults)
@@ -240,6 +238,11 @@ class LocalDispatcher(Dispatcher):
 
     def detokenize(self, tokens: list[int]) -> str:
         return self.life.run(lambda: self._vocab.detokenize(tokens, True))
+
+    def describe_template(self, arguments: dict[str, Any]) -> TemplateInfo:
+        stop = StopFlag()
+        self.life.on_close.append(stop.set)
+        return self.life.run(lambda: self.preparer.describe_template(arguments, stop))
 
     def stats(self) -> Stats:
         replies, worker = self._open.list(), self.worker

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence, Sized
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar, overload
 
 from typing_extensions import Unpack
@@ -17,13 +18,15 @@ from llamabind.engine.mapping import Results, Window
 from llamabind.engine.replies.answer_check import checked_result
 from llamabind.engine.replies.generation import Generation
 from llamabind.engine.replies.reply import Reply
-from llamabind.engine.replies.results import Result, Stats
+from llamabind.engine.replies.results import Result, Stats, TemplateInfo
+from llamabind.engine.requests.defaults import snapshot
 from llamabind.engine.requests.keywords import (
     ChatKeywords,
     ChatOptions,
     GenerateKeywords,
     GenerateOptions,
 )
+from llamabind.engine.requests.options import CONSTRAINTS
 from llamabind.engine.requests.request import Request
 from llamabind.errors import Error
 from llamabind.files.progress import bar_class
@@ -43,6 +46,7 @@ class Frontend(Handle):
     """An engine, as its users see it."""
 
     _dispatcher: Dispatcher
+    _template: TemplateInfo | None = None
 
     def _describe(self) -> str:
         facts = self._dispatcher.facts
@@ -54,10 +58,57 @@ class Frontend(Handle):
         self._life.check()
         return self._dispatcher.facts.n_ctx
 
+    @property
+    def max_length(self) -> int:
+        """The most tokens in one request, its answer included."""
+        self._life.check()
+        return self._dispatcher.facts.max_length
+
+    @property
+    def max_parallel(self) -> int:
+        """How many requests run at once."""
+        self._life.check()
+        return self._dispatcher.facts.parallel
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        """The keywords that apply to every request that does not set or contradict them."""
+        self._life.check()
+        return MappingProxyType(snapshot(self._dispatcher.defaults.keywords))
+
+    @property
+    def template(self) -> TemplateInfo:
+        """The chat template, and whether it can reason. The first use compiles it."""
+        arguments = checks.plain("template_args", self.defaults.get("template_args", {}))
+        if self._template is None:
+            self._template = self._dispatcher.describe_template(arguments)
+        return self._template
+
+    def tokenize(
+        self, text: str, *, add_special: bool = True, parse_special: bool = False
+    ) -> list[int]:
+        """The token ids of `text`.
+
+        Args:
+            add_special: Add BOS or EOS, as the model wants.
+            parse_special: Whether the text of a control token becomes that token.
+        """
+        self._life.check()
+        return self._dispatcher.tokenize(
+            checks.utf8("text", text).decode(),
+            checks.flag("add_special", add_special),
+            checks.flag("parse_special", parse_special),
+        )
+
+    def detokenize(self, tokens: Iterable[int]) -> str:
+        """The text of `tokens`, with control tokens written out."""
+        self._life.check()
+        return self._dispatcher.detokenize(checks.tokens(tokens, self._dispatcher.facts.n_vocab))
+
     @overload
     def generate(
         self,
-        text_or_tokens: str | Iterable[int],
+        prompt: str | Iterable[int],
         *,
         schema: "TypeForm[T]",
         parse_special: bool | None = None,
@@ -68,7 +119,7 @@ class Frontend(Handle):
     @overload
     def generate(
         self,
-        text_or_tokens: str | Iterable[int],
+        prompt: str | Iterable[int],
         *,
         schema: Any = None,
         parse_special: bool | None = None,
@@ -80,7 +131,7 @@ class Frontend(Handle):
     @explained(GenerateOptions)
     def generate(
         self,
-        text_or_tokens: str | Iterable[int],
+        prompt: str | Iterable[int],
         *,
         parse_special: bool | None = None,
         suffix: str | None = None,
@@ -89,34 +140,60 @@ class Frontend(Handle):
         """Continue a text with no chat template. Returns a `Generation` that has already started.
 
         Args:
-            text_or_tokens: The prompt, as text or as token ids.
+            prompt: The prompt, as text or as token ids.
             parse_special: Whether the text of a control token becomes that token. By default it
                 stays text, but a prompt that starts with one raises an error that asks you to choose.
             suffix: The text after the place to fill in, for a code model that fills in the middle.
         """
-        request = self._dispatcher.generate_request(text_or_tokens, options, parse_special, suffix)
-        return start(self, request).generation
+        request = self._dispatcher.generate_request(prompt, options, parse_special, suffix)
+        # A server gives one slow constraint to many prompts.
+        constraints = [options.get(name) for name in CONSTRAINTS]
+        is_bound = any(each is not None for each in constraints)
+        return self._start(request, *(constraints if is_bound else [prompt]))
+
+    @also_takes(GenerateOptions)
+    @explained(GenerateOptions)
+    def prompt_logprobs(
+        self,
+        prompt: str | Iterable[int],
+        *,
+        parse_special: bool | None = None,
+        suffix: str | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Generation:
+        """Score a prompt. Its result has the prompt's `tokens`, and `logprobs` for all but the first.
+
+        It takes what `generate` does. It writes nothing, so the sampling keywords have no effect.
+
+        Args:
+            prompt: As for `generate`.
+            parse_special: As for `generate`.
+            suffix: As for `generate`.
+        """
+        request = self._dispatcher.generate_request(prompt, options, parse_special, suffix)
+        return self._start(dataclasses.replace(request, kind="score", parse=None), prompt)
 
     @overload
     def chat(
-        self, text_or_messages: Messages, *, schema: "TypeForm[T]", **options: Unpack[ChatKeywords]
+        self, messages: Messages, *, schema: "TypeForm[T]", **options: Unpack[ChatKeywords]
     ) -> Generation[T]: ...
 
     @overload
     def chat(
-        self, text_or_messages: Messages, *, schema: Any = None, **options: Unpack[ChatKeywords]
+        self, messages: Messages, *, schema: Any = None, **options: Unpack[ChatKeywords]
     ) -> Generation[Any]: ...
 
     @also_takes(ChatOptions)
     @explained(ChatOptions)
-    def chat(self, text_or_messages: Messages, **options: Unpack[ChatOptions]) -> Generation:
+    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Generation:
         """Answer a conversation. Returns a `Generation` that has already started.
 
         Args:
-            text_or_messages: A user's text, or a list of OpenAI's message dictionaries. A last
+            messages: A user's text, or a list of OpenAI's message dictionaries. A last
                 assistant message is continued.
         """
-        return start(self, self._dispatcher.chat_request(text_or_messages, options)).generation
+        constraints = [options.get(name) for name in (*CONSTRAINTS, "tools")]
+        return self._start(self._dispatcher.chat_request(messages, options), messages, *constraints)
 
     @overload
     def map(
@@ -191,12 +268,13 @@ class Frontend(Handle):
         ):
             expected = "an iterable of prompts, such as a list or one column"
             raise checks.wrong_type("inputs", inputs, expected)
+        keywords = snapshot(options)
         # A wrong option raises now, and not for each input.
-        self._dispatcher.chat_request("?", options)
+        self._dispatcher.chat_request("?", keywords)
         total = len(inputs) if isinstance(inputs, Sized) else None
         bar = functools.partial(bar_class(check_progress(progress)), total=total, unit="input")
         limit = max(1, self._dispatcher.facts.parallel - 1)  # one place is left for other callers
-        window = Window(inputs, lambda item: self.chat(item, **options), limit)
+        window = Window(inputs, lambda item: self.chat(item, **keywords), limit)
         return Results(window, checks.flag("return_errors", return_errors), bar)
 
     @also_takes(ChatOptions)
@@ -209,7 +287,7 @@ class Frontend(Handle):
         request = dataclasses.replace(
             self._dispatcher.chat_request(messages, options), kind="tokens"
         )
-        return list(start(self, request).generation.result().tokens)
+        return list(self._start(request).result().tokens)
 
     @overload
     def score(
@@ -255,7 +333,7 @@ class Frontend(Handle):
         scores = []
         size = self._dispatcher.facts.parallel  # more at once could overfill the queue
         for at in range(0, len(requests), size):
-            running = [start(self, request).generation for request in requests[at : at + size]]
+            running = [self._start(request) for request in requests[at : at + size]]
             scores += [[entry.logprob for entry in each.result().logprobs] for each in running]
         return scores if is_batch else scores[0]
 
@@ -274,6 +352,20 @@ class Frontend(Handle):
         self._life.check()
         self._dispatcher.load_cache(checks.path("path", path))
 
+    def _start(self, request: Request, *sources: object) -> Generation:
+        """Requests with the very same `sources`, such as a server's `n` answers, share an origin."""
+        dispatcher, sources = self._dispatcher, sources or (object(),)
+        request.origin = hash(tuple(id(source) for source in sources))
+        reply = Reply(request.options.seed, request.options.timeout)
+        reply.echoes = request.kind == "score"
+        reply.watch(lambda: sources)  # while they live, no other object has their ids
+        last_check = functools.partial(checked_result, request.options, request.parse)
+        generation = Generation(self, dispatcher.life, reply, last_check)
+        if dispatcher.tracer:
+            tracing.follow(dispatcher.tracer, dispatcher.facts.name, request, reply)
+        dispatcher.submit(request, reply)
+        return generation
+
 
 class Started(NamedTuple):
     """A request that is under way: what its caller gets, and what lies behind that."""
@@ -289,11 +381,5 @@ def dispatcher_of(engine: Frontend) -> Dispatcher:
 
 def start(engine: Frontend, request: Request, trace_parent: Any = None) -> Started:
     """Start a request that the engine's dispatcher has checked."""
-    dispatcher = dispatcher_of(engine)
-    reply = Reply(request.options.seed, request.options.timeout)
-    last_check = functools.partial(checked_result, request.options, request.parse)
-    generation = Generation(engine, dispatcher.life, reply, last_check)
-    if dispatcher.tracer:
-        tracing.follow(dispatcher.tracer, dispatcher.facts.name, request, reply, trace_parent)
-    dispatcher.submit(request, reply)
-    return Started(generation, reply)
+    generation = engine._start(request)  # noqa: SLF001
+    return Started(generation, generation._reply)  # noqa: SLF001

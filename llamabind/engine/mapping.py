@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from llamabind.engine.replies.generation import Generation, when_done
+from llamabind.engine.replies.generation import Generation
 from llamabind.engine.replies.results import Result
 from llamabind.errors import CancelledError, ClosedError, Error, OverloadedError
 
@@ -92,7 +92,7 @@ class Window(Generic[T]):
             self._held.append((item, started))
             if started:
                 self._running.append(started)
-                when_done(started, wake)
+                started.add_done_callback(lambda _: wake())
         if self._failure and not self._held:
             raise self._failure
         return bool(self._held or self._refused)

@@ -1,7 +1,6 @@
 """A span for each request, by OpenTelemetry's conventions for GenAI. No text of a prompt or an answer goes into it."""
 
 import logging
-from collections.abc import Mapping
 from typing import Any
 
 from llamabind import checks
@@ -17,16 +16,8 @@ def check(tracer: object) -> Any:
     return tracer
 
 
-def incoming(headers: Mapping[str, str]) -> Any:
-    """The context of an HTTP request: that of the server's own span if it has one, or else the client's."""
-    from opentelemetry import context, propagate, trace
-
-    has_span = trace.get_current_span().get_span_context().is_valid
-    return context.get_current() if has_span else propagate.extract(headers)
-
-
-def follow(tracer: Any, model: str, request: Request, reply: Reply, parent: Any) -> None:
-    """With no `parent`, the span is a child of the calling thread's."""
+def follow(tracer: Any, model: str, request: Request, reply: Reply) -> None:
+    """The span is a child of the calling thread's."""
     if request.kind not in _OPERATIONS:
         return
     operation, options = _OPERATIONS[request.kind], request.options
@@ -40,16 +31,14 @@ def follow(tracer: Any, model: str, request: Request, reply: Reply, parent: Any)
         f"gen_ai.request.{name}": value for name, value in asked.items() if value is not None
     }
     attributes |= {"gen_ai.operation.name": operation, "gen_ai.provider.name": "llamabind"}
-    span = tracer.start_span(f"{operation} {model}", context=parent, attributes=attributes)
+    span = tracer.start_span(f"{operation} {model}", attributes=attributes)
 
     def end() -> None:
         from opentelemetry.trace import StatusCode
 
         span.set_attribute("gen_ai.usage.input_tokens", reply.usage.prompt_tokens)
         span.set_attribute("gen_ai.usage.cache_read.input_tokens", reply.usage.cached_tokens)
-        span.set_attribute(
-            "gen_ai.usage.output_tokens", sum(len(chunk.tokens) for chunk in reply.chunks)
-        )
+        span.set_attribute("gen_ai.usage.output_tokens", reply.usage_so_far().completion_tokens)
         if reply.error:  # its message may quote the prompt
             span.set_attribute("error.type", type(reply.error).__name__)
             span.set_status(StatusCode.ERROR)

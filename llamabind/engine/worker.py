@@ -24,7 +24,14 @@ from llamabind.engine.scheduler import (
 from llamabind.engine.speculation.drafters import Drafter
 from llamabind.engine.speculation.speculator import Draft, Speculator
 from llamabind.engine.tasks.task import Outcome, Task
-from llamabind.errors import ClosedError, ContextOverflowError, DeviceLostError, NativeError
+from llamabind.errors import (
+    ClosedError,
+    ContextOverflowError,
+    DeviceLostError,
+    Error,
+    NativeError,
+    OutOfMemoryError,
+)
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import Future, refuse_deadlock, start_thread
 
@@ -213,7 +220,7 @@ class Worker:
             self._make_room(bool(drafts))
         except DeviceLostError:
             raise
-        except (Stopped, NativeError) as error:
+        except (Stopped, NativeError, OutOfMemoryError) as error:
             if self.runner.must_clear_kv(error, seqs):
                 self.runner.clear()
                 for slot in self.cache.slots:
@@ -221,7 +228,7 @@ class Worker:
             else:
                 for seq in seqs:
                     self.cache.repair(self.cache.slots[seq])
-            if isinstance(error, NativeError):
+            if not isinstance(error, Stopped):
                 self._blame(list(plan), error)
         finally:
             self._running = []
@@ -282,7 +289,7 @@ class Worker:
             [only] = self.scheduler.active
             only.reply.fail(ContextOverflowError("The KV cache is full. Raise n_ctx."))
 
-    def _blame(self, tasks: list[Task], error: NativeError) -> None:
+    def _blame(self, tasks: list[Task], error: Error) -> None:
         if len(tasks) == 1:
             tasks[0].reply.fail(error)
         for task in tasks:

@@ -16,7 +16,7 @@ from llamabind.engine.cache.folder import File
 from llamabind.engine.cache.pool import Cache, Slot
 from llamabind.engine.cache.ram import Ram
 from llamabind.engine.cache.saved import MIN_TOKENS, Content, Saved, Speed, longest
-from llamabind.errors import NativeError
+from llamabind.errors import BackendError, NativeError
 
 if TYPE_CHECKING:
     from llamabind.engine.scheduler import Job
@@ -119,7 +119,7 @@ class TierManager:
         began = time.perf_counter()
         try:
             state = self._runner.snapshot(slot.seq)
-        except (MemoryError, NativeError):  # a cache is never worth failing for
+        except (MemoryError, NativeError, BackendError):  # a cache is never worth failing for
             return None
         self._copying.record(len(state), time.perf_counter() - began)
         points = dict(slot.checkpoints)

@@ -22,7 +22,7 @@ from llamabind.engine.frontend import Frontend
 from llamabind.engine.isolation import wire
 from llamabind.engine.isolation.supervisor import Supervisor
 from llamabind.engine.replies.reply import Reply
-from llamabind.engine.replies.results import Stats
+from llamabind.engine.replies.results import Stats, TemplateInfo
 from llamabind.engine.requests.defaults import Defaults
 from llamabind.engine.requests.keywords import ChatOptions
 from llamabind.engine.requests.request import Request
@@ -135,6 +135,9 @@ class ChildDispatcher(Dispatcher):
 
     def detokenize(self, tokens: list[int]) -> str:
         return str(self._call("detokenize", tokens))
+
+    def describe_template(self, arguments: dict[str, Any]) -> TemplateInfo:
+        return TemplateInfo(*self._call("describe_template", arguments))
 
     def stats(self) -> Stats:
         stats: Stats = self._call("stats")

@@ -8,6 +8,7 @@ from llamabind import samplers
 from llamabind.backend.chain import FormatGrammar
 from llamabind.backend.template import Format
 from llamabind.backend.vocab import Vocab
+from llamabind.chat.reasoning import Thinking
 from llamabind.chat.reply.answer_plan import AnswerPlan, GrammarScope, ReasoningPlan
 from llamabind.chat.reply.phases import (
     Phase,
@@ -18,11 +19,11 @@ from llamabind.chat.reply.phases import (
 )
 from llamabind.chat.reply.reply_parsers import MarkupParser
 from llamabind.chat.tools import tool_parameters
-from llamabind.engine.requests.keywords import EFFORTS
 from llamabind.engine.requests.options import Options
-from llamabind.errors import InvalidInputError, NativeError
+from llamabind.errors import InvalidInputError, MalformedAnswerError
 
 _PROBE = "answer"
+_CAN_REASON = (Reasoning.OPEN, Reasoning.OPTIONAL)
 
 
 def plan_text(options: Options) -> AnswerPlan:
@@ -38,13 +39,14 @@ def plan_answer(
     form: Format,
     plain_calls: Format | None,
     options: Options,
+    thinking: Thinking,
     vocab: Vocab,
     with_schema: Callable[[], Format],
 ) -> AnswerPlan:
     """For a chat. `with_schema` renders it again, with the schema in the format's own grammar."""
     plan, state = plan_text(options), reasoning_after_prompt(form)
     found = _PROBE
-    if (plan.constrained or options.thinking) and (form.thinks or form.preserved):
+    if (plan.constrained or thinking.wish) and (form.thinks or form.preserved):
         found = _answer_in_example(form, vocab)
     if state is Reasoning.OPTIONAL and found.startswith(form.think_start):
         # The format's parser ignores the tags, so they are only text.
@@ -69,7 +71,8 @@ def plan_answer(
         other_types=tool_parameters.other_types(options.tools) if form.nulls else {},
     )
     plan = _with_format_grammar(plan, calls, options)
-    return dataclasses.replace(plan, reasoning=_reasoning(form, state, options, plan.constrained))
+    reasoning = _reasoning(form, state, thinking, options, plan.constrained)
+    return dataclasses.replace(plan, reasoning=reasoning)
 
 
 def _answer_in_example(form: Format, vocab: Vocab) -> str:
@@ -79,7 +82,7 @@ def _answer_in_example(form: Format, vocab: Vocab) -> str:
         for token in vocab.tokenize(example_reply(form, _PROBE), False, True):
             parser.feed(token, Place(Phase.ANSWER), eager=False)
         return parser.finish(True).text.strip()
-    except NativeError:
+    except MalformedAnswerError:
         return ""
 
 
@@ -119,28 +122,13 @@ def _call_tags(form: Format) -> tuple[str, ...]:
     return tuple(tag for tag in form.think_ends[1:] if re.search("call", tag, re.I))
 
 
-def thinking_for(options: Options, form: Format, template_reads_effort: bool) -> bool | int | None:
-    """`thinking`, where an effort is all that was asked. A model that cannot reason ignores it."""
-    effort = options.reasoning_effort
-    can_reason = reasoning_after_prompt(form) in (Reasoning.OPEN, Reasoning.OPTIONAL)
-    if options.thinking and options.may_skip_thinking and not can_reason:
-        return None
-    if options.thinking is not None or effort is None:
-        return options.thinking
-    if effort == "none":
-        return False
-    return EFFORTS[effort] if can_reason and not template_reads_effort else None
-
-
 def _reasoning(
-    form: Format, state: Reasoning, options: Options, constrained: bool
+    form: Format, state: Reasoning, thinking: Thinking, options: Options, constrained: bool
 ) -> ReasoningPlan | None:
-    wish = options.thinking  # None, a switch, or a budget of tokens
-    if wish is None and options.forced_tools:
-        wish = False
+    wish = thinking.wish
     # Without tags we can neither start reasoning nor end it, but the template's own switch may work.
     template_obeys = state is Reasoning.UNKNOWN and form.thinks and wish is True
-    if wish and state in (Reasoning.CLOSED, Reasoning.UNKNOWN) and not template_obeys:
+    if thinking.is_required and state not in _CAN_REASON and not template_obeys:
         raise InvalidInputError(
             f"This chat template cannot honour thinking={wish}: it has no reasoning that can be "
             "switched on here. Leave thinking out, or see the template's own template_args."

@@ -6,8 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from llamabind import checks
-from llamabind.engine.requests.keywords import CHECKS
-from llamabind.engine.requests.sampling_fields import MAX_WINDOW
+from llamabind.engine.requests.keywords import CHECKS, MAX_WINDOW
 from llamabind.errors import InvalidInputError
 
 # llama.cpp's names for its sampler steps, in its default order.

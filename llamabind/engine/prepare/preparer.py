@@ -9,20 +9,21 @@ from llamabind.backend.prompt_limit import BoundedTokenizer, PromptOverLimitErro
 from llamabind.backend.runner import Runner
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.template import Format
+from llamabind.chat import reasoning
 from llamabind.chat.prompt.rendering import Chat, Prompt
 from llamabind.chat.reply.answer_plan import AnswerPlan
 from llamabind.engine.cache.pool import Scope
 from llamabind.engine.prepare import model_settings, sampling
-from llamabind.engine.prepare.answer import plan_answer, plan_text, thinking_for
+from llamabind.engine.prepare.answer import plan_answer, plan_text
 from llamabind.engine.replies.reply import Reply
-from llamabind.engine.replies.results import Chunk, Usage
+from llamabind.engine.replies.results import Chunk, TemplateInfo, Usage
 from llamabind.engine.requests.options import Options
 from llamabind.engine.requests.request import Request
 from llamabind.engine.tasks.choices import Chooser
 from llamabind.engine.tasks.generate import GenerateTask
 from llamabind.engine.tasks.score import KnownScores, ScoreTask
 from llamabind.engine.tasks.task import Task
-from llamabind.errors import InvalidInputError, PromptTooLongError
+from llamabind.errors import Error, InvalidInputError, PromptTooLongError
 
 if TYPE_CHECKING:
     from llamabind.engine.prepare.constraints import Compiler
@@ -177,9 +178,27 @@ class Preparer:
             self._compiler.matcher(options.schema, None)  # refuses what is no valid schema
             return self._chat.render(messages, options, stop, schema=options.schema)[1]
 
-        reads_effort = self._chat.template(stop).reads("reasoning_effort")
-        wishes = dataclasses.replace(options, thinking=thinking_for(options, form, reads_effort))
-        return plan_answer(form, prompt.plain_calls, wishes, self._vocab, with_schema)
+        thinking = reasoning.resolve(options, self._chat.template(stop))
+        return plan_answer(form, prompt.plain_calls, options, thinking, self._vocab, with_schema)
+
+    def describe_template(self, arguments: dict[str, Any], stop: StopFlag) -> TemplateInfo:
+        """What the template does with an ordinary chat that has these `template_args`."""
+        try:
+            template = self._chat.template(stop)
+        except Error:
+            return TemplateInfo()
+
+        def honours(thinking: bool | int) -> bool:
+            chat = [{"role": "user", "content": "Hi"}]
+            options = Options(thinking=thinking, template_args=arguments)
+            try:
+                form = self._chat.render(chat, options, stop)[1]
+                self._plan(Request("chat", chat, options), Prompt([], form), stop)
+            except Error:
+                return False
+            return True
+
+        return TemplateInfo(template.source, template.variables, honours(True), honours(1))
 
     def _with_model_limits(self, options: Options, n_prompt: int) -> Options:
         """The options, with the model's settings for where an answer ends in place of missing ones."""

@@ -8,13 +8,14 @@ from llamabind.backend.chain import AnswerPenalties
 from llamabind.backend.weights import Weights
 from llamabind.engine.prepare import model_settings
 from llamabind.engine.prepare.model_settings import ORDER
-from llamabind.engine.requests import sampling_fields
+from llamabind.engine.requests.keywords import CUTOFFS, MAX_WINDOW
 from llamabind.engine.requests.options import Options
 
-_TEMPERATURE = 0.8
+_DEFAULTS = {"temperature": 0.8, "repeat_last_n": 64, "xtc_threshold": 0.1, "dynatemp_exponent": 1}
+_DEFAULTS |= {"mirostat_tau": 5, "mirostat_eta": 0.1}
+_DEFAULTS |= {"dry_base": 1.75, "dry_allowed_length": 2, "dry_penalty_last_n": 4096}
 # These apply only when neither the request nor the model sets any cutoff.
 _FALLBACK_CUTOFFS = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}
-_CUTOFFS = {*_FALLBACK_CUTOFFS, "typical_p", "top_n_sigma"}
 _ON_HISTORY = ("penalties", "dry")
 # The step that each of a request's settings needs.
 _STEP_OF = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "top_n_sigma")}
@@ -51,12 +52,12 @@ def for_labels(options: Options, weights: Weights) -> list[s.Step]:
 
 
 def _values(options: Options, weights: Weights) -> dict[str, Any]:
-    own: dict[str, Any] = options.sampling | options.tuning
+    own = options.sampling
     model = model_settings.sampling(weights.metadata, own)
-    if own.keys() & {*_CUTOFFS, "xtc_probability"}:
+    if own.keys() & {*CUTOFFS, "xtc_probability"}:
         model.pop("mirostat", None)  # it would replace the steps that the request asks for
     values: dict[str, Any] = model | own
-    if not values.keys() & _CUTOFFS:
+    if not values.keys() & CUTOFFS:
         values |= _FALLBACK_CUTOFFS
     # A model's own order may leave out a step that the request sets.
     order = list(values.get("sequence", ORDER))
@@ -64,35 +65,52 @@ def _values(options: Options, weights: Weights) -> dict[str, Any]:
         if name not in order and any(_STEP_OF.get(setting) == name for setting in own):
             later = ORDER[ORDER.index(name) :]
             order.insert(next((i for i, n in enumerate(order) if n in later), len(order)), name)
-    return {"temperature": _TEMPERATURE} | values | {"sequence": order}
+    return _DEFAULTS | values | {"sequence": order}
 
 
 def _steps(values: dict[str, Any], seed: int, max_length: int, limit: int) -> list[s.Step]:
     temperature, order = values["temperature"], values["sequence"]
-    tuned = sampling_fields.build(values, temperature, seed, max_length)
-    named = {name: [step] for name, step in tuned.steps.items()}
-    named |= {"penalties": _penalties(values, tuned.last_n, limit), "infill": [s.Infill()]}
+    named: dict[str, list[s.Step]] = {"infill": [s.Infill()]}
+    named |= _on_history(values, max_length, limit)
     for name, kind in (("top_k", s.TopK), ("top_p", s.TopP), ("min_p", s.MinP)):
         if name in values:
             named[name] = [kind(values[name])]
+    if values.get("top_n_sigma", 0) > 0:
+        named["top_n_sigma"] = [s.TopNSigma(values["top_n_sigma"])]
+    if values.get("typical_p", 1) != 1:
+        named["typ_p"] = [s.Typical(values["typical_p"])]
+    if chance := values.get("xtc_probability"):
+        named["xtc"] = [s.XTC(chance, values["xtc_threshold"], seed=seed)]
+    heat: s.Step = s.Temperature(temperature)
+    if spread := values.get("dynatemp_range"):
+        heat = s.DynamicTemperature(temperature, spread, values["dynatemp_exponent"])
+    named["temperature"] = [heat]
 
-    last: list[s.Step]
+    last: list[s.Step] = [s.Dist(seed)]
     if temperature == 0 and "temperature" in order:
         order, last = [name for name in order if name in _ON_HISTORY], [s.Greedy()]
-    elif tuned.mirostat:
+    elif version := values.get("mirostat"):
         order = [name for name in order if name in _ON_HISTORY]
-        last = [s.Temperature(temperature), tuned.mirostat]
-    else:
-        last = [s.Dist(seed)]
+        mirostat = s.Mirostat if version == 1 else s.MirostatV2
+        tau, eta = values["mirostat_tau"], values["mirostat_eta"]
+        last = [s.Temperature(temperature), mirostat(tau, eta, seed)]
     return [step for name in order for step in named.get(name, ())] + last
 
 
-def _penalties(values: dict[str, Any], last_n: int, limit: int) -> list[s.Step]:
-    steps: list[s.Step] = []
+def _on_history(values: dict[str, Any], max_length: int, limit: int) -> dict[str, list[s.Step]]:
+    """The steps that look at earlier tokens."""
+
+    def window(name: str) -> int:
+        return min(MAX_WINDOW if values[name] < 0 else int(values[name]), max_length)
+
+    penalties, dry = list[s.Step](), list[s.Step]()
     if (repeat := values.get("repeat_penalty", 1)) != 1:
-        steps.append(s.Penalties(repeat, last_n=last_n))
+        penalties.append(s.Penalties(repeat, last_n=window("repeat_last_n")))
     frequency, presence = values.get("frequency_penalty", 0), values.get("presence_penalty", 0)
     if frequency or presence:
-        whole_answer = min(limit, sampling_fields.MAX_WINDOW)
-        steps.append(AnswerPenalties(1, frequency, presence, whole_answer))
-    return steps
+        penalties.append(AnswerPenalties(1, frequency, presence, min(limit, MAX_WINDOW)))
+    if multiplier := values.get("dry_multiplier"):
+        allowed, last_n = window("dry_allowed_length"), window("dry_penalty_last_n")
+        breakers = values.get("dry_sequence_breakers", s.Dry().breakers)
+        dry.append(s.Dry(multiplier, values["dry_base"], allowed, last_n, breakers))
+    return {"penalties": penalties, "dry": dry}

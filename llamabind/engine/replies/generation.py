@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import math
 import queue
 import threading
@@ -12,7 +13,7 @@ from typing import Any, Generic
 from typing_extensions import Self
 
 from llamabind.engine.replies.reply import Reply, Status
-from llamabind.engine.replies.results import Chunk, Result, T
+from llamabind.engine.replies.results import Chunk, Result, T, Timings, Usage
 from llamabind.engine.replies.views import PartialJson, Stream
 from llamabind.errors import Error
 from llamabind.runtime.lifetime import Lifetime
@@ -43,14 +44,37 @@ class Generation(Generic[T]):
         state = reply.status.name.lower()
         if reply.done:
             state = type(reply.error).__name__ if reply.error else reply.ending["finish_reason"]
-        tokens = sum(len(chunk.tokens) for chunk in reply.chunks)
-        return f"<Generation {state}, {tokens} tokens>"
+        return f"<Generation {state}, {self.usage.completion_tokens} tokens>"
 
     @property
     def done(self) -> bool:
         """Whether it has ended, in any way."""
         self._reply.expire(time.monotonic())
         return self._reply.done
+
+    @property
+    def usage(self) -> Usage:
+        """The token counts so far. It never waits or raises."""
+        return self._reply.usage_so_far()
+
+    @property
+    def timings(self) -> Timings:
+        """The times so far. It never waits or raises."""
+        return self._reply.timings()
+
+    def add_done_callback(self, function: Callable[[Self], object]) -> None:
+        """Call `function` with this generation once it is `done`, or now if it already is.
+
+        It may run on the engine's own thread, so it must be quick. What it raises is logged.
+        """
+
+        def call() -> None:
+            try:
+                function(self)
+            except Exception:
+                logging.getLogger("llamabind").exception("A generation's callback failed")
+
+        self._reply.watch(call)
 
     def cancel(self) -> None:
         """Stop it, unless it has ended."""
@@ -196,8 +220,3 @@ class Generation(Generic[T]):
         finally:
             if timer:
                 timer.cancel()
-
-
-def when_done(generation: Generation, wake: Callable[[], object]) -> None:
-    """Have any thread call `wake` once the generation's outcome is decided."""
-    generation._reply.watch(wake)  # noqa: SLF001

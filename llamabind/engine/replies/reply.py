@@ -53,6 +53,7 @@ class Reply:
         self.first_token_at: float | None = None
         self._ended_at: float | None = None
         self.deadline = math.inf if timeout is None else self._made_at + timeout
+        self.echoes = False  # whether the chunks' tokens are the prompt's
         self.streaming = False  # whether anyone reads the chunks
         self.worker: int | None = None  # the thread that must run for it to end
         self.on_stream: Callable[[], object] = lambda: None
@@ -152,20 +153,24 @@ class Reply:
 
     def result(self) -> Result:
         """The chunks so far, joined."""
-        tokens = tuple(token for chunk in self.chunks for token in chunk.tokens)
         return Result(
             text="".join(chunk.text for chunk in self.chunks),
             reasoning="".join(chunk.reasoning for chunk in self.chunks),
             tool_calls=self.tool_calls(),
-            tokens=tokens,
+            tokens=tuple(token for chunk in self.chunks for token in chunk.tokens),
             logprobs=tuple(logprob for chunk in self.chunks for logprob in chunk.logprobs),
-            usage=dataclasses.replace(self.usage, completion_tokens=len(tokens)),
+            usage=self.usage_so_far(),
             seed=self._seed,
-            timings=self._timings(len(tokens)),
+            timings=self.timings(),
             **{"finish_reason": None, **self.ending},
         )
 
-    def _timings(self, n_tokens: int) -> Timings:
+    def usage_so_far(self) -> Usage:
+        written = 0 if self.echoes else sum(len(chunk.tokens) for chunk in self.chunks)
+        return dataclasses.replace(self.usage, completion_tokens=written)
+
+    def timings(self) -> Timings:
+        n_tokens = self.usage_so_far().completion_tokens
         end = self._ended_at or time.monotonic()
         first = min(end, self.first_token_at or end)
         began = min(first, self.began_at or first)

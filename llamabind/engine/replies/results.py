@@ -2,8 +2,8 @@
 
 import json
 import reprlib
-from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, Generic, Literal
+from dataclasses import dataclass, field, fields
+from typing import Any, Generic, Literal, NamedTuple
 
 from typing_extensions import TypeVar
 
@@ -174,12 +174,10 @@ class Stats:
     disk_hits: int = 0
 
 
-def _unpickle(value: Any, state: list[Any]) -> None:
-    """An earlier release's pickle lacks the later fields."""
-    for index, each in enumerate(fields(value)):
-        assert index < len(state) or each.default is not MISSING
-        object.__setattr__(value, each.name, state[index] if index < len(state) else each.default)
+class TemplateInfo(NamedTuple):
+    """An engine's chat template. All is empty or false if it has none that compiles."""
 
-
-for _kind in (Usage, Result, Stats):
-    setattr(_kind, "__setstate__", _unpickle)  # noqa: B010
+    source: str = ""
+    variables: frozenset[str] = frozenset()  # the names that it reads
+    can_think: bool = False  # whether a chat can have `thinking=True`
+    takes_budget: bool = False  # whether `thinking` can be a number of tokens

@@ -1,15 +1,28 @@
 """An engine's `defaults`, which a request's own keywords override."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from llamabind import checks
-from llamabind.engine.requests.keywords import ChatOptions
+from llamabind.chat import reasoning
+from llamabind.engine.requests.keywords import CUTOFFS, ChatOptions
 from llamabind.engine.requests.options import Options, refuse_unknown
 from llamabind.errors import InvalidInputError, WrongTypeError
 
 Keywords = dict[str, Any]
+_LISTS = ("stop", "choices", "tools", "sampler", "dry_sequence_breakers")
+
+
+def snapshot(keywords: Mapping[str, Any]) -> Keywords:
+    """Those that are set, safe to read many times: iterators are read, and lists and dicts copied."""
+
+    def copy(name: str, value: Any) -> Any:
+        if name in _LISTS and isinstance(value, Iterable) and not isinstance(value, str):
+            return checks.items(name, value, "values")
+        return value.copy() if isinstance(value, dict) else value
+
+    return {name: copy(name, value) for name, value in keywords.items() if value is not None}
 
 
 class Defaults:
@@ -23,24 +36,25 @@ class Defaults:
             refuse_unknown(given, ChatOptions)
         except TypeError as error:
             raise WrongTypeError(f"The defaults are wrong. {error}") from None
-        # In the order of `ChatOptions`, where what others depend on comes first.
-        self.keywords: Keywords = {
-            name: _copy(given[name])
-            for name in ChatOptions.__annotations__
-            if given.get(name) is not None
-        }
+        self.keywords = reasoning.with_one_switch(snapshot(given))
 
     def apply(
         self, own: Mapping[str, Any], allowed: Any, check: Callable[[Keywords], Options]
     ) -> tuple[Keywords, Options]:
         """The keywords of a request, and their check. A default that contradicts its own is left out."""
         refuse_unknown(own, allowed)
-        keywords = {name: value for name, value in own.items() if value is not None}
+        keywords = reasoning.with_one_switch(snapshot(own))
+        defaults = reasoning.without_overridden(self.keywords, keywords)
+        if isinstance(arguments := keywords.get("template_args"), Mapping):
+            keywords["template_args"] = {**defaults.get("template_args", {}), **arguments}
+        # In the order of `ChatOptions`, where what others depend on comes first.
         extra = {
-            name: value
-            for name, value in self.keywords.items()
-            if name in allowed.__annotations__ and name not in keywords
+            name: defaults[name]
+            for name in allowed.__annotations__
+            if name in defaults and name not in keywords
         }
+        if keywords.keys() & {*CUTOFFS, "xtc_probability"}:
+            extra.pop("mirostat", None)  # it would replace the steps that the request asks for
         try:
             return keywords | extra, check(keywords | extra)
         except InvalidInputError:
@@ -54,8 +68,3 @@ class Defaults:
                 options = check(keywords | {name: value})
                 keywords[name] = value
         return keywords, options
-
-
-def _copy(value: Any) -> Any:
-    """Against later changes to a list or a dict. Types and functions stay themselves."""
-    return value.copy() if isinstance(value, list | dict) else value

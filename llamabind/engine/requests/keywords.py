@@ -15,6 +15,7 @@ from typing_extensions import Doc
 from llamabind import checks, samplers
 from llamabind.backend.adapters import AdapterChoice
 from llamabind.backend.chain import LogitsFunction, StepLike
+from llamabind.chat.reasoning import EFFORTS
 from llamabind.chat.tools import definitions as tool_specs
 from llamabind.errors import InvalidInputError
 from llamabind.schema import limits, python_types, traversal
@@ -23,9 +24,8 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
 MAX_CHOICES = 256
 MAX_LOGPROBS = 100
-# Each as a value of `thinking`, for a template that does not read it.
-EFFORTS: dict[str, bool | int] = {"none": False, "minimal": 128, "low": 1024, "medium": 4096}
-EFFORTS |= dict.fromkeys(("high", "xhigh", "max"), True)
+MAX_WINDOW = 1 << 20  # of tokens that a penalty looks back over
+CUTOFFS = {"top_k", "top_p", "min_p", "typical_p", "top_n_sigma"}
 Checker = Callable[[str, Any], Any]
 
 
@@ -107,6 +107,10 @@ def _regex(name: str, value: object) -> str:
     return pattern
 
 
+_FRACTION, _POSITIVE = Sampling(_number(0, 1)), Sampling(_number(0, 1e6))
+_SIGNED, _WINDOW = Sampling(checks.number), Sampling(_integer(-1, MAX_WINDOW))
+
+
 class GenerateKeywords(TypedDict, total=False):
     """Those of `GenerateOptions` but `schema`, which decides a result's type."""
 
@@ -125,7 +129,7 @@ class GenerateKeywords(TypedDict, total=False):
     ]
     temperature: Annotated[
         float | None,
-        Sampling(_number(0, 1e6)),
+        _POSITIVE,
         Doc("0 always picks the likeliest token. The default is the model's own, or 0.8."),
     ]
     top_k: Annotated[
@@ -139,31 +143,60 @@ class GenerateKeywords(TypedDict, total=False):
     ]
     top_p: Annotated[
         float | None,
-        Sampling(_number(0, 1)),
+        _FRACTION,
         Doc("Keep the likeliest tokens up to this total probability; 1 keeps all. See `top_k`."),
     ]
     min_p: Annotated[
         float | None,
-        Sampling(_number(0, 1)),
+        _FRACTION,
         Doc("Keep tokens at least this share as likely as the likeliest. See `top_k`."),
     ]
     repeat_penalty: Annotated[
         float | None,
         Sampling(_number(1e-6, 1e6)),
         Doc(
-            "Above 1, it discourages the last 64 tokens, the prompt's included, or as many as the "
-            "model sets. The default is the model's own, or 1."
+            "Above 1, it discourages the last `repeat_last_n` tokens, the prompt's included. "
+            "The default is the model's own, or 1."
         ),
     ]
+    repeat_last_n: Annotated[int | None, _WINDOW, Doc("The model's own, or 64. -1 covers all.")]
     frequency_penalty: Annotated[
         float | None,
-        Sampling(_number(-1e6, 1e6)),
+        _SIGNED,
         Doc("Subtracted from a token's logit for each time that it is in the answer so far."),
     ]
     presence_penalty: Annotated[
         float | None,
-        Sampling(_number(-1e6, 1e6)),
+        _SIGNED,
         Doc("Subtracted from a token's logit if it is in the answer so far."),
+    ]
+    typical_p: Annotated[float | None, _FRACTION, Doc("Below 1, it turns on `samplers.Typical`.")]
+    top_n_sigma: Annotated[float | None, _SIGNED, Doc("Above 0, it turns on `samplers.TopNSigma`.")]
+    xtc_probability: Annotated[float | None, _FRACTION, Doc("Above 0, it turns on `samplers.XTC`.")]
+    xtc_threshold: Annotated[float | None, _FRACTION, Doc("For XTC. The default is 0.1.")]
+    dynatemp_range: Annotated[
+        float | None, _POSITIVE, Doc("Above 0, it turns on `samplers.DynamicTemperature`.")
+    ]
+    dynatemp_exponent: Annotated[float | None, _POSITIVE, Doc("For that step. The default is 1.")]
+    mirostat: Annotated[
+        int | None,
+        Sampling(_integer(0, 2)),
+        Doc("1 or 2 samples with that version of Mirostat, in place of cutoffs such as `top_k`."),
+    ]
+    mirostat_tau: Annotated[
+        float | None, Sampling(_number(0, 50)), Doc("Mirostat's target surprise. The default is 5.")
+    ]
+    mirostat_eta: Annotated[float | None, _FRACTION, Doc("Its learning rate. The default is 0.1.")]
+    dry_multiplier: Annotated[float | None, _POSITIVE, Doc("Above 0, it turns on `samplers.Dry`.")]
+    dry_base: Annotated[
+        float | None, Sampling(_number(1, 1e6)), Doc("For DRY. The default is 1.75.")
+    ]
+    dry_allowed_length: Annotated[int | None, _WINDOW, Doc("For DRY. The default is 2.")]
+    dry_penalty_last_n: Annotated[int | None, _WINDOW, Doc("4,096 by default. -1 covers all.")]
+    dry_sequence_breakers: Annotated[
+        Sequence[str] | None,
+        Sampling(lambda name, value: samplers.Dry(breakers=value).breakers),
+        Doc("Strings that end a repetition, for DRY."),
     ]
     logit_bias: Annotated[
         Mapping[int, float] | None,

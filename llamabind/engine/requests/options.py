@@ -36,13 +36,10 @@ class Options(_Declared):
     """The checked keywords: one attribute for each that has a `Check`, and these."""
 
     seed: int = field(default_factory=lambda: secrets.randbits(31))
-    sampling: dict[str, float] = field(default_factory=dict)
+    sampling: dict[str, Any] = field(default_factory=dict)
     sampler: list[samplers.Step] | None = None
     adapter: dict[str, float] = field(default_factory=dict)
     given: frozenset[str] = frozenset()  # the keywords that were set, which override the model's
-    # Only the server sets these two.
-    tuning: dict[str, Any] = field(default_factory=dict)  # see `sampling_fields.py`
-    may_skip_thinking: bool = False  # on a template that cannot honour it
 
     @property
     def constraint(self) -> str | None:
@@ -65,8 +62,8 @@ def refuse_unknown(keywords: Mapping[str, Any], allowed: Any) -> None:
         raise keyword_hints.unknown(str(name), allowed.__annotations__)
 
 
-def check(keywords: Mapping[str, Any], n_vocab: int, adapters: Collection[str] = ()) -> Options:
-    given = {name: value for name, value in keywords.items() if value is not None}
+def check(given: dict[str, Any], n_vocab: int, adapters: Collection[str] = ()) -> Options:
+    """No value may be None."""
     options = Options(given=frozenset(given))
     for name, value in given.items():
         if name in SAMPLING:
@@ -127,15 +124,10 @@ def _check_together(options: Options, given: dict[str, Any]) -> None:
     if options.choices:
         # A whole label is drawn at once, so there is no token for these to act on.
         by_token = [name for name in given if name.endswith(("_penalty", "_bias", "_processor"))]
+        by_token += ["dry_multiplier"] if given.get("dry_multiplier") else []
         by_token += [str(s) for s in options.sampler or () if isinstance(s, _BY_TOKEN)]
         if by_token:
             raise refuse("choices", by_token[0])
-    if "enable_thinking" in options.template_args:
-        if "thinking" in given:
-            raise refuse("thinking", "template_args['enable_thinking']")
-        options.thinking = checks.flag(
-            "enable_thinking", options.template_args.pop("enable_thinking")
-        )
 
 
 _BY_TOKEN = (samplers.LogitBias, samplers.Penalties, samplers.Dry, samplers.Infill, samplers.Custom)

@@ -1,8 +1,7 @@
 """A checked request, as plain data."""
 
-import secrets
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from llamabind.engine.requests.options import Options
@@ -19,8 +18,8 @@ class Request:
     parse: Callable[[str], Any] | None = None  # makes `Result.parsed`, in the caller's process
     prefix: str | list[int] | None = None  # of a text to score: what comes before it
     suffix: str | None = None  # of a text to generate: what comes after it
-    # Copies of a request share this. They are prepared one at a time, so they hold up no other.
-    origin: int = field(default_factory=lambda: secrets.randbits(62))
+    # Requests that were made from the very same objects share this. They are prepared one at a time.
+    origin: int = 0
 
     def variant(self, index: int) -> "Request":
         """A copy with the `index`th seed after its own, for another answer."""

@@ -10,7 +10,7 @@ from llamabind.engine.cache.pool import Pool
 from llamabind.engine.scheduler import CPU_STEPS
 from llamabind.engine.speculation.planner import LENGTHS
 from llamabind.engine.tasks.task import Task
-from llamabind.errors import NativeError
+from llamabind.errors import BackendError, NativeError
 from llamabind.tokens import common_length
 
 _GRAM = 4  # shorter matches are mostly chance
@@ -93,7 +93,7 @@ class ModelDrafter(Drafter):
         try:
             while len(tokens) < len(task.tokens) + length:
                 tokens += self._step(seq, tokens)
-        except (PoolFull, Stopped, NativeError):  # a draft is never worth failing for
+        except (PoolFull, Stopped, NativeError, BackendError):  # a draft is never worth failing for
             for other, theirs in enumerate(self._held):
                 self._runner.truncate(other, 0)
                 theirs.clear()

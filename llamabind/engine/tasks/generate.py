@@ -19,7 +19,7 @@ from llamabind.engine.replies.results import Chunk, FinishReason, Logprob
 from llamabind.engine.requests.options import Options
 from llamabind.engine.tasks.choices import Choice, Chooser
 from llamabind.engine.tasks.task import Outcome, Redraw, Task
-from llamabind.errors import MalformedAnswerError, NativeError
+from llamabind.errors import MalformedAnswerError
 from llamabind.text import StopFilter
 
 
@@ -211,7 +211,7 @@ class GenerateTask(Task):
 
     def _hand_over(self) -> bool:
         """The request has stopped early. This runs on whichever thread stopped it."""
-        with contextlib.suppress(NativeError):  # text that the format's parser refuses
+        with contextlib.suppress(MalformedAnswerError):  # text that the format's parser refuses
             self._send_the_rest(whole=False)
         self._send(Delta(), last=True)
         return True

@@ -83,6 +83,5 @@ class ScoreTask(Task):
         if self._known:
             kind = self.scope, self._n_top
             self._known.add(_Scored(self._targets, self._first, self.logprobs, kind))
-        # The token is the first, which has no score.
-        self.reply.add(Chunk(tokens=(self._targets[0],), logprobs=tuple(self.logprobs)))
+        self.reply.add(Chunk(tokens=tuple(self._targets), logprobs=tuple(self.logprobs)))
         return Outcome({"finish_reason": "stop"})
