@@ -11,7 +11,7 @@ from llamabind.errors import InvalidInputError
 
 MAX_BYTES = 32 << 20
 MAX_COUNT = 64  # in a request
-TYPES = ("image", "image_url", "audio", "input_audio")
+TYPES = ("image", "image_url", "input_image", "audio", "input_audio")
 
 
 class Attachment(NamedTuple):
@@ -20,7 +20,7 @@ class Attachment(NamedTuple):
     offset: int  # in its message's text
     audio: bool
     data: bytes
-    web_only: bool = False  # whether it came as a URL, and so perhaps from a stranger
+    web_only: bool = False  # whether it came as base64, and so perhaps from a stranger
 
 
 def prepared(attachment: Attachment) -> bytes:
@@ -33,18 +33,10 @@ def prepared(attachment: Attachment) -> bytes:
 
 
 def read(where: str, part: Mapping[str, Any], offset: int) -> Attachment:
-    kind = part["type"]
+    kind = "audio" if "audio" in part["type"] else "image"
     value = part.get(kind)
-    if kind == "image_url":
-        url = value.get("url") if isinstance(value, Mapping) else value
-        head, comma, text = url.partition(",") if isinstance(url, str) else ("", "", "")
-        if not (comma and head.startswith("data:") and head.endswith(";base64")):
-            raise InvalidInputError(
-                f"{where} must be a base64 data: URL. llamabind never fetches one; read it yourself."
-            )
-        value = _decode(where, text)
-    elif kind == "input_audio":
-        value = _decode(where, value.get("data") if isinstance(value, Mapping) else None)
+    if is_encoded := value is None:
+        value = _decode(where, _base64_of(where, part))
     elif isinstance(value, os.PathLike):
         value = _load(where, value)
     elif hasattr(value, "read"):
@@ -59,7 +51,22 @@ def read(where: str, part: Mapping[str, Any], offset: int) -> Attachment:
             raise checks.wrong_type(where, value, wanted)
         return Attachment(offset, False, pixels)
     _check_size(where, memoryview(value).nbytes)
-    return Attachment(offset, "audio" in kind, bytes(value), kind == "image_url")
+    return Attachment(offset, kind == "audio", bytes(value), is_encoded and kind == "image")
+
+
+def _base64_of(where: str, part: Mapping[str, Any]) -> object:
+    """Each provider has its own place for it."""
+    holder = part.get("image_url") or part.get("input_audio") or part.get("source") or part
+    holder = holder if isinstance(holder, Mapping) else {"url": holder}
+    head, comma, text = str(holder.get("url")).partition(",")
+    if comma and head.startswith("data:") and head.endswith(";base64"):
+        return text
+    if (data := holder.get("data", holder.get("base64"))) is None:
+        raise InvalidInputError(
+            f"{where} must be base64 or a base64 data: URL. "
+            "llamabind never fetches a URL or a file id, so send the data itself."
+        )
+    return data
 
 
 def _check_size(where: str, size: int) -> None:

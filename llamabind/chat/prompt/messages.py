@@ -1,11 +1,11 @@
 """Checking OpenAI's message dictionaries, and copying them into one plain form."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from llamabind import checks
 from llamabind.chat.prompt import attachments, call_pairing, provider_formats
+from llamabind.chat.prompt.content_blocks import Content
 from llamabind.errors import InvalidInputError
 
 Message = dict[str, Any]
@@ -47,74 +47,55 @@ def _is_empty_answer(message: Message) -> bool:
     return message["role"] == "assistant" and not any(said)
 
 
-def _messages(where: str, given: Any, copier: checks.Copier) -> list[Message]:
+def _messages(
+    where: str, raw: object, copier: checks.Copier, is_result: bool = False
+) -> list[Message]:
     """Usually one. Results that are blocks of its content, as Anthropic's are, go before it."""
-    if hasattr(given, "model_dump") and not isinstance(given, type):  # an SDK's own object
-        given = given.model_dump()
-    if not isinstance(given, Mapping):
-        raise checks.wrong_type(where, given, "a dict with a role and content")
-    given = provider_formats.plain(where, given)
-    results = [_message(where, result, copier) for result in given.pop("results", ())]
-    if results and not given.get("content"):
-        return results
-    return [*results, _message(where, given, copier)]
+    given = provider_formats.plain(where, raw)
+    role = checks.choice(f"The role of {where}", given["role"], ROLES)
+    content, name = Content(role, copier), f"The content of {where}"
+    if given["is_error"] and role == "tool":
+        content.add_text(name, "Error:")
+    content.add(name, given.get("content"))
+    content.add(f"The parts of {where}", given["parts"], depth=1)
+    content.add(name, given["refusal"] or None)
 
-
-def _message(where: str, given: Message, copier: checks.Copier) -> Message:
-    message: Message = {"role": checks.choice(f"The role of {where}", given.get("role"), ROLES)}
-    if "tool_calls" in given and message["role"] != "assistant":
-        raise InvalidInputError(f"{where} has tool_calls, which only an assistant message can.")
-    for key in _TEXT_KEYS:
+    message: Message = {"role": role, "content": "".join(content.texts)}
+    for key in ("name", "tool_call_id"):
         if key in given:
-            message[key] = checks.utf8(f"The {key} of {where}", given[key]).decode()
-    if "reasoning_content" in message and message["role"] != "assistant":
-        raise InvalidInputError(f"{where} has reasoning, which only an assistant message can.")
-    name, content = f"The content of {where}", given.get("content", "")
-    if message["role"] == "tool" and _is_data(content):
-        content = json.dumps(copier.copy(name, content), ensure_ascii=False)
-    message["content"], media = _content(name, content)
-    if media:
-        message["media"] = media
-    if "tool_calls" in given:
-        calls = given["tool_calls"]
-        message["tool_calls"] = [_call(f"A tool call of {where}", call, copier) for call in calls]
-    return message
+            message[key] = _label(f"The {key} of {where}", given[key])
+    calls = [_call(f"A tool call of {where}", call, copier) for call in given["tool_calls"]]
+    # LangChain gives each call twice, as a block and in `tool_calls`, and proxies the reasoning.
+    listed = {call["id"] or str(call) for call in calls}
+    in_blocks = (_call(f"A tool call of {where}", call, copier) for call in content.calls)
+    calls += [call for call in in_blocks if (call["id"] or str(call)) not in listed]
+    thoughts = dict.fromkeys([given["reasoning_content"], "\n".join(content.thoughts)])
+    thought = "\n".join(filter(None, thoughts))
+    optional = {
+        "tool_calls": calls,
+        "reasoning_content": checks.utf8(f"The reasoning of {where}", thought).decode(),
+        "media": content.media,
+        "languages": content.languages,
+    }
+    message |= {key: value for key, value in optional.items() if value}
+    if role != "assistant" and (calls or thought):
+        what = "tool_calls" if calls else "reasoning"
+        raise InvalidInputError(f"{where} has {what}, which only an assistant message can.")
+    if content.results and is_result:
+        raise InvalidInputError(f"{where} has a tool_result within a tool_result.")
+    results = [
+        _messages(where, result | {"role": "tool"}, copier, True)[0] for result in content.results
+    ]
+    says_more = message["content"] or calls or thought or content.media
+    return [*results, message] if says_more or not results else results
 
 
-def _is_data(content: object) -> bool:
-    """Whether it is what a function returned, and neither text nor a list of parts."""
-    if isinstance(content, list) and content:
-        return not any(isinstance(part, Mapping) and "type" in part for part in content)
-    return isinstance(content, dict | int | float)
-
-
-def _content(where: str, content: object) -> tuple[str, list[attachments.Attachment]]:
-    """The text, with a line break between neighbouring parts, and what is attached within it."""
-    if isinstance(content, str):
-        return checks.utf8(where, content).decode(), []
-    texts, size, previous = [], 0, None
-    media: list[attachments.Attachment] = []
-    for index, part in enumerate(checks.items(where, content, "parts, or a str")):
-        name = f"{where}, part {index},"
-        if not isinstance(part, Mapping):
-            raise checks.wrong_type(name, part, "a dict")
-        kind = checks.choice(
-            f"{name} has a type that", part.get("type"), ["text", *attachments.TYPES]
-        )
-        if kind == "text":
-            text = checks.utf8(name, part.get("text")).decode()
-            texts.append("\n" + text if previous == "text" else text)
-            size = checks.integer(
-                "The length of the messages' text", size + len(texts[-1]), 0, checks.MAX_TEXT_BYTES
-            )
-        elif len(media) <= attachments.MAX_COUNT:  # one more is enough to be refused
-            media.append(attachments.read(name, part, size))
-        previous = kind
-    return "".join(texts), media
+def _label(where: str, given: object) -> str:
+    return checks.utf8(where, str(given) if type(given) is int else given).decode()
 
 
 def _call(where: str, given: object, copier: checks.Copier) -> dict[str, Any]:
-    call = copier.copy(where, given)
+    call = copier.copy(where, provider_formats.plain_call(given))
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name") or "", str):
         raise InvalidInputError(
@@ -135,9 +116,8 @@ def _call(where: str, given: object, copier: checks.Copier) -> dict[str, Any]:
     if not isinstance(arguments, dict):  # most often a call that was cut short
         arguments = {"unparsed_arguments": given_arguments}
     function = {"name": function.get("name") or "unnamed", "arguments": arguments}
-    call_id = call.get("id") or ""
-    call_id = checks.utf8(f"{where}'s id", str(call_id) if type(call_id) is int else call_id)
-    return {"id": call_id.decode(), "type": "function", "function": function}
+    call_id = _label(f"{where}'s id", call.get("id") or "")
+    return {"id": call_id, "type": "function", "function": function}
 
 
 def _decode(where: str, arguments: str) -> object:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,55 +13,76 @@ Message = dict[str, Any]
 _ROLES = {"function": "tool", "ipython": "tool", "model": "assistant", "ai": "assistant"}
 _ROLES["human"] = "user"
 _REASONING = ["reasoning_content", "reasoning", "thinking", "reasoning_text"]
-_REASONING += ["reasoning_details", "thinking_blocks"]
-_KEPT = ("role", "content", "name", "tool_call_id")
-_READ = {*_KEPT, *_REASONING, "tool_calls", "function_call", "refusal", "audio", "parsed"}
+_REASONING += ["reasoning_details", "thinking_blocks", "tool_plan"]
+_READ = {"role", "content", "parts", "refusal", "name", "tool_call_id", "is_error", *_REASONING}
+_READ |= {"tool_calls", "invalid_tool_calls", "function_call", "parsed", "type", "id", "status"}
+# Keys under which other programs put something that the model is meant to see.
+_UNSEEN = re.compile(
+    "(experimental_)?(audio|image|video|file|document|attachment|text|tool)s?(_urls?)?"
+    "|tool_?(results|responses|[iI]nvocations)|content_blocks|context"
+)
 _MAX_LOGGED = 100
 _logged: set[str] = set()
 
 
-def plain(where: str, given: Mapping[str, Any]) -> Message:
-    """The tool results that its content held are under "results". Values are not checked here."""
-    has_content = "content" in given
-    # Clients fill the keys that they do not use with None or [].
-    given = {k: v for k, v in given.items() if not (v is None or (isinstance(v, list) and not v))}
-    message = {key: given[key] for key in _KEPT if key in given}
-    if isinstance(role := given.get("role"), str):
-        message["role"] = _ROLES.get(role.lower(), role.lower())
-    if type(message.get("tool_call_id")) is int:
-        message["tool_call_id"] = str(message["tool_call_id"])
-    if not has_content and message.get("role") not in ("assistant", "tool"):
-        raise InvalidInputError(f"{where} has no content. Give it a 'content' string.")
-    for key in ("audio", "images"):
-        if key in given:
-            raise InvalidInputError(f"{where} has {key}, which must be parts of its content.")
-    _log_once(given.keys() - _READ)
+def as_dict(value: Any) -> dict[str, Any] | None:
+    """A mapping or an SDK's own object, without the keys that are None. None for anything else."""
+    if hasattr(value, "model_dump") and not isinstance(value, type):
+        value = value.model_dump()
+    return {k: v for k, v in value.items() if v is not None} if isinstance(value, Mapping) else None
 
-    calls = checks.items(f"The tool_calls of {where}", given.get("tool_calls", ()), "dicts")
-    calls = list(map(_call, calls))
+
+def plain(where: str, given: Any) -> Message:
+    """Values are not checked here, and the blocks of its content stay as they are."""
+    if (keys := as_dict(given)) is None:
+        raise checks.wrong_type(where, given, "a dict with a role and content")
+    has_content = not isinstance(given, Mapping) or "content" in given or "parts" in given
+    # Clients fill the keys that they do not use with None or [].
+    given = {k: v for k, v in keys.items() if not (isinstance(v, list) and not v)}
+    message = {key: given[key] for key in ("content", "name", "tool_call_id") if key in given}
+    role = given.get("role", given.get("type"))  # LangChain's messages have only a type
+    message["role"] = _ROLES.get(role.lower(), role.lower()) if isinstance(role, str) else role
+    if not has_content and message["role"] not in ("assistant", "tool"):
+        raise InvalidInputError(f"{where} has no content. Give it a 'content' string.")
+    message["is_error"] = given.get("is_error") is True or given.get("status") == "error"
+    for key in ("parts", "refusal"):  # some clients repeat their text as the content
+        message[key] = given.get(key)
+        if isinstance(given.get("content"), str) and given["content"] == text_of(message[key]):
+            message["content"] = None
+    message["tool_calls"] = [
+        call
+        for key in ("tool_calls", "invalid_tool_calls")
+        for call in checks.items(f"The {key} of {where}", given.get(key, ()), "dicts")
+    ]
     if "function_call" in given:
-        calls.append({"function": given["function_call"]})
+        message["tool_calls"].append({"function": given["function_call"]})
     # Proxies give the same reasoning under several keys.
-    thoughts = [text for key in _REASONING if (text := _text_of(given.get(key)))][:1]
-    if isinstance(message.get("content"), list | tuple):
-        message["content"] = _sort_parts(message, calls, thoughts)
-    if "refusal" in given and not message.get("content"):
-        message["content"] = given["refusal"]
-    if calls:
-        message["tool_calls"] = calls
-    if thoughts:
-        message["reasoning_content"] = "\n".join(dict.fromkeys(thoughts))
+    extra = as_dict(given.get("additional_kwargs")) or {}
+    thoughts = (text_of(given.get(key, extra.get(key))) for key in _REASONING)
+    message["reasoning_content"] = next(filter(None, thoughts), "")
+
+    unread = [key for key in given if key not in _READ]
+    says_nothing = not (has_content or message["tool_calls"] or message["reasoning_content"])
+    for key in unread:
+        is_empty = isinstance(given[key], str | dict | bool) and not given[key]
+        if not is_empty and (says_nothing or _UNSEEN.fullmatch(str(key))):
+            raise InvalidInputError(
+                f"{where} has {checks.show(key)}, which the model would not see. "
+                "Send it as parts of the message's content."
+            )
+    _log_once(unread)
     return message
 
 
-def _log_once(keys: set[Any]) -> None:
+def _log_once(keys: list[Any]) -> None:
     for key in map(checks.show, keys):
         if key not in _logged and len(_logged) < _MAX_LOGGED:
             _logged.add(key)
             logging.getLogger("llamabind").info("The key %s of messages is not applied.", key)
 
 
-def _call(given: Any) -> Any:
+def plain_call(given: Any) -> Any:
+    given = as_dict(given) or given
     if not isinstance(given, Mapping) or "function" in given:
         return given
     if isinstance(custom := given.get("custom"), Mapping):
@@ -73,41 +95,38 @@ def _call(given: Any) -> Any:
     return {"id": given.get("id"), "function": function}
 
 
-def _text_of(value: object, depth: int = 0) -> str:
-    """The readable part of some reasoning. What is encrypted means nothing to another model."""
+def text_of(value: object, depth: int = 0) -> str:
+    """The readable part of some blocks. What is encrypted means nothing to another model."""
     if isinstance(value, str):
         return value
     if depth < 4 and isinstance(value, list):
-        return "\n".join(filter(None, (_text_of(item, depth + 1) for item in value)))
+        return "\n".join(filter(None, (text_of(item, depth + 1) for item in value)))
     if depth < 4 and isinstance(value, Mapping):
         keys = "text", "thinking", "reasoning", "content", "summary"
-        return next(filter(None, (_text_of(value.get(key), depth + 1) for key in keys)), "")
+        return next(filter(None, (text_of(value.get(key), depth + 1) for key in keys)), "")
     return ""
 
 
-def _sort_parts(message: Message, calls: list[Any], thoughts: list[str]) -> list[Any]:
-    """The parts that are content. The others go to the calls, the thoughts or the message's results."""
-    content = []
-    # LangChain gives each call twice, as a part and in `tool_calls`.
-    listed = {str(call.get("id")) for call in calls if isinstance(call, Mapping)}
-    for part in message["content"]:
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if isinstance(part, str):
-            content.append({"type": "text", "text": part})
-        elif kind in ("input_text", "output_text", "refusal"):
-            content.append({"type": "text", "text": part.get("text", part.get("refusal"))})
-        elif kind in ("thinking", "reasoning", "redacted_thinking"):
-            thoughts += filter(None, [_text_of(part)])
-        elif kind in ("tool_use", "tool_call"):
-            if str(part.get("id")) not in listed:
-                calls.append(_call(part))
-        elif kind == "tool_result":
-            result = {"role": "tool", "content": part.get("content") or ""}
-            result["tool_call_id"] = part.get("tool_use_id") or ""
-            message.setdefault("results", []).append(result)
-        else:
-            content.append(part)
-    return content
+def typed(part: dict[str, Any]) -> dict[str, Any]:
+    """A part of Gemini's, which one of its keys tells apart, as a block with a type."""
+    if "type" in part:
+        return part
+    # The REST API writes functionCall, and the Python SDK function_call.
+    keys = {str(key).replace("_", "").lower(): value for key, value in part.items()}
+    if "text" in part:
+        return part | {"type": "thinking" if part.get("thought") else "text"}
+    if call := as_dict(keys.get("functioncall")):
+        return call | {"type": "tool_use"}
+    if (result := as_dict(keys.get("functionresponse"))) and not result.get("parts"):
+        own = {"content": result.get("response"), "tool_use_id": result.get("id", "")}
+        return result | own | {"type": "tool_result"}
+    if blob := as_dict(keys.get("inlinedata")):
+        kind = str(blob.get("mimeType", blob.get("mime_type"))).partition("/")[0]
+        kind, data = kind if kind in ("image", "audio") else "file", blob.get("data")
+        return {"type": kind, "data" if isinstance(data, str) else kind: data}
+    if keys.keys() == {"thoughtsignature"}:
+        return {"type": "redacted_thinking"}
+    return part | {"type": "file" if "filedata" in keys else next(iter(part), None)}
 
 
 def as_text(value: object) -> str:
