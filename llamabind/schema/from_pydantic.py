@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import json
 import types
 from collections.abc import Callable, Collection
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
@@ -16,9 +15,8 @@ from typing_extensions import NotRequired, TypedDict, get_type_hints
 
 from llamabind.errors import InvalidInputError
 from llamabind.schema import typed_dicts
-from llamabind.schema.traversal import Schema, walk
-
-_MAX_INLINED = 2000  # bytes of a definition
+from llamabind.schema.references import inlined
+from llamabind.schema.traversal import Schema, without
 
 
 class Described(NamedTuple):
@@ -38,10 +36,10 @@ class _ForModels(GenerateJsonSchema):
         return value
 
     def set_schema(self, schema: Any) -> Any:
-        return _without(super().set_schema(schema), "uniqueItems")  # a set absorbs repeats
+        return without(super().set_schema(schema), "uniqueItems")  # a set absorbs repeats
 
     def frozenset_schema(self, schema: Any) -> Any:
-        return _without(super().frozenset_schema(schema), "uniqueItems")
+        return without(super().frozenset_schema(schema), "uniqueItems")
 
     def dict_schema(self, schema: Any) -> Any:
         described = super().dict_schema(schema)
@@ -66,10 +64,6 @@ class _ForModels(GenerateJsonSchema):
 
     def typed_dict_schema(self, schema: Any) -> Any:
         return _with_notes(super().typed_dict_schema(schema), schema.get("cls"))
-
-
-def _without(schema: Schema, keyword: str) -> Schema:
-    return {key: value for key, value in schema.items() if key != keyword}
 
 
 def _with_notes(schema: Schema, holder: Any) -> Schema:
@@ -136,7 +130,7 @@ def of_function(
     arguments = define(name, fields)
     arguments.__pydantic_config__ = pydantic.ConfigDict(extra="forbid")
     schema, parse = _describe(arguments, f"A parameter of the tool {name}")
-    schema = _inlined(_without(_without(schema, "title"), "additionalProperties"))
+    schema = inlined(without(schema, "title", "additionalProperties"))
     return Described(_documented(schema, doc, inspect.signature(function).parameters), parse)
 
 
@@ -151,9 +145,7 @@ def _hints_of(function: Any, names: Collection[str]) -> dict[str, Any]:
 def of_model(model: type[pydantic.BaseModel]) -> Described:
     """A pydantic class as a tool's parameters."""
     schema, parse = _describe(model, model.__name__)
-    if "$ref" in schema:  # it refers to itself
-        schema = schema["$defs"][schema["$ref"].rpartition("/")[2]] | {"$defs": schema["$defs"]}
-    return Described(_inlined(_without(schema, "title")), parse)
+    return Described(inlined(without(schema, "title")), parse)
 
 
 def _field(tool: str, parameter: inspect.Parameter, hints: dict[str, Any]) -> Any:
@@ -181,19 +173,3 @@ def _documented(schema: Schema, docstring: str, parameters: Collection[str]) -> 
             parsed.meta = [entry for entry in parsed.meta if entry not in known]
             docstring = docstring_parser.compose(parsed).strip()
     return schema | {"description": docstring} if docstring else schema
-
-
-def _inlined(schema: Schema) -> Schema:
-    """Write small definitions where they are used, since many templates show no `$defs`."""
-    definitions = schema.get("$defs", {})
-    while leaves := {
-        f"#/$defs/{name}": text
-        for name, definition in definitions.items()
-        if '"$ref"' not in (text := json.dumps(definition)) and len(text) <= _MAX_INLINED
-    }:
-        for _, node in list(walk(schema)):
-            if node.get("$ref") in leaves:
-                node.update(_without(json.loads(leaves[node.pop("$ref")]), "title") | node)
-        for reference in leaves:
-            del definitions[reference.rpartition("/")[2]]
-    return schema if definitions else _without(schema, "$defs")

@@ -5,12 +5,12 @@ The compilers recurse through references, and cannot be interrupted. So these ar
 
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
-from urllib.parse import unquote
+from typing import NamedTuple
 
 from llamabind.errors import InvalidInputError
 from llamabind.schema import pattern_size
-from llamabind.schema.traversal import Schema, children
+from llamabind.schema.references import References
+from llamabind.schema.traversal import Schema, branches, children, typed, walk
 
 MAX_DEPTH = 512  # subschemas; llguidance takes about 4 KiB of stack for each
 MAX_PROPERTIES = 2000  # of one object; compiling is quadratic in them
@@ -36,6 +36,12 @@ def check(name: str, schema: Schema) -> None:
     references = References(schema)
     extents: dict[int, _Extent] = {}
     for node, parts in _innermost_first(schema, references):
+        if references.is_broken(node):
+            path = next((path for path, other in walk(schema) if other is node), "#")
+            raise InvalidInputError(
+                f"{name} has a '$ref' at {path} that points to nothing within it: "
+                f"{node['$ref']!r:.200}. Put the definition in $defs."
+            )
         depth = 1 + max((extents.get(id(part), _UNKNOWN).depth for part in parts), default=0)
         extents[id(node)] = _Extent(depth, _demanded(node, references, extents))
         _check_node(name, node, extents[id(node)])
@@ -44,17 +50,16 @@ def check(name: str, schema: Schema) -> None:
 def check_tool(name: str, schema: Schema) -> None:
     check(name, schema)
     references = References(schema)
-    branches: dict[int, int] = {}
+    ways: dict[int, int] = {}
     for node, _ in _innermost_first(schema, references):
-        parts = [part for key in ("anyOf", "oneOf", "allOf") for part in _typed(node, key, list)]
-        parts += references.targets(node)
-        branches[id(node)] = sum(branches.get(id(part), 1) for part in parts) or 1
-        if branches[id(node)] > MAX_BRANCHES:
+        parts = branches(node) + references.targets(node)
+        ways[id(node)] = sum(ways.get(id(part), 1) for part in parts) or 1
+        if ways[id(node)] > MAX_BRANCHES:
             raise InvalidInputError(
                 f"{name} has a value with over {MAX_BRANCHES:,} branches, counting through each "
                 "$ref, which is the limit. Simplify its anyOf, oneOf and allOf."
             )
-        optional = len(_typed(node, "properties", dict)) - len(_typed(node, "required", list))
+        optional = len(typed(node, "properties", dict)) - len(typed(node, "required", list))
         if optional > MAX_OPTIONAL:
             raise InvalidInputError(
                 f"{name} has an object of {optional:,} optional properties, and a tool's limit is "
@@ -81,7 +86,7 @@ def reachable(schema: Schema) -> list[Schema]:
 
 
 def _innermost_first(
-    schema: Schema, references: "References"
+    schema: Schema, references: References
 ) -> Iterator[tuple[Schema, list[Schema]]]:
     """Each subschema with its parts. Without recursion: a node comes up again after its parts."""
     seen: set[int] = set()
@@ -93,11 +98,6 @@ def _innermost_first(
         elif id(node) not in seen:
             seen.add(id(node))
             parts = [child for path, child in children(node) if not path.startswith(_DEFINITIONS)]
-            parts += [
-                part
-                for part in _typed(node, "dependencies", dict).values()
-                if isinstance(part, dict)
-            ]
             parts += references.targets(node)
             todo.append((node, parts))
             todo += [(part, None) for part in reversed(parts)]
@@ -116,13 +116,13 @@ def _check_node(name: str, node: Schema, extent: _Extent) -> None:
         raise InvalidInputError(
             f"{name} is nested over {MAX_DEPTH} deep, counting through each $ref. Flatten it."
         )
-    count = max(len(_typed(node, "properties", dict)), len(_typed(node, "required", list)))
+    count = max(len(typed(node, "properties", dict)), len(typed(node, "required", list)))
     if count > MAX_PROPERTIES:
         raise InvalidInputError(
             f"{name} has an object of {count:,} properties, and the limit is {MAX_PROPERTIES:,}. "
             "Split it, or use additionalProperties."
         )
-    check_pattern("a pattern of the schema", _typed(node, "pattern", str))
+    check_pattern("a pattern of the schema", typed(node, "pattern", str))
     if extent.demanded > MAX_DEMANDED:
         raise InvalidInputError(
             f"{name} has a part whose shortest value is over the limit of {MAX_DEMANDED:,} bytes. "
@@ -130,83 +130,24 @@ def _check_node(name: str, node: Schema, extent: _Extent) -> None:
         )
 
 
-def _demanded(node: Schema, references: "References", extents: dict[int, _Extent]) -> int:
+def _demanded(node: Schema, references: References, extents: dict[int, _Extent]) -> int:
     def size(part: object) -> int:
         return extents.get(id(part), _UNKNOWN).demanded
 
-    properties = _typed(node, "properties", dict)
-    required = {name for name in _typed(node, "required", list) if isinstance(name, str)}
+    properties = typed(node, "properties", dict)
+    required = {name for name in typed(node, "required", list) if isinstance(name, str)}
     other = node.get("additionalProperties")
     count = node.get("minItems")
     count = int(count) if isinstance(count, int | float) else 0
-    first = (_typed(node, "prefixItems", list) or _typed(node, "items", list))[:count]
+    first = (typed(node, "prefixItems", list) or typed(node, "items", list))[:count]
     rest = max(size(node.get("items")), size(node.get("additionalItems")))
-    constants = [node["const"]] if "const" in node else _typed(node, "enum", list)
-    branches = _typed(node, "anyOf", list) + _typed(node, "oneOf", list)
+    constants = [node["const"]] if "const" in node else typed(node, "enum", list)
+    either = typed(node, "anyOf", list) + typed(node, "oneOf", list)
     return max(
         sum(len(name) + 4 + size(properties.get(name, other)) for name in required),
         count + sum(map(size, first)) + (count - len(first)) * rest,
         # The longest, since the rest of it is forced once the model has begun it.
         max((len(json.dumps(value, ensure_ascii=False)) for value in constants), default=0),
-        min(map(size, branches), default=0),
-        *map(size, _typed(node, "allOf", list) + references.targets(node)),
+        min(map(size, either), default=0),
+        *map(size, typed(node, "allOf", list) + references.targets(node)),
     )
-
-
-def _typed(node: Schema, keyword: str, kind: type) -> Any:
-    """The keyword's value, or an empty one. The compilers report a value of the wrong type."""
-    value = node.get(keyword)
-    return value if isinstance(value, kind) else kind()
-
-
-class References:
-    """What a `$ref` may mean. Names are matched by their last segment, which finds too many at worst."""
-
-    def __init__(self, schema: Schema) -> None:
-        self._root = schema
-        self._named: dict[str, Schema] = {}
-        self._documents: dict[int, Schema] = {}  # for each reference, the nearest node with an $id
-        for node, document in _objects(schema, schema):
-            if "$ref" in node:
-                self._documents[id(node)] = document
-            for keyword in ("$id", "id", "$anchor", "$dynamicAnchor"):
-                if name := _typed(node, keyword, str):
-                    self._named[_last_segment(name)] = node
-
-    def targets(self, node: Schema) -> list[Schema]:
-        if not (reference := _typed(node, "$ref", str)):
-            return []
-        address, _, fragment = reference.partition("#")
-        found: list[object]
-        if fragment and not fragment.startswith("/"):
-            found = [self._named.get(fragment)]
-        elif address:
-            found = [_follow(self._named.get(_last_segment(address), self._root), fragment)]
-        else:
-            found = [_follow(start, fragment) for start in (self._documents[id(node)], self._root)]
-        return list({id(target): target for target in found if isinstance(target, dict)}.values())
-
-
-def _objects(value: Any, document: Schema) -> Iterator[tuple[Schema, Schema]]:
-    if isinstance(value, dict):
-        if any(_typed(value, keyword, str).partition("#")[0] for keyword in ("$id", "id")):
-            document = value
-        yield value, document
-        value = list(value.values())
-    for item in value:
-        if isinstance(item, dict | list):
-            yield from _objects(item, document)
-
-
-def _last_segment(name: str) -> str:
-    return name.rstrip("#").replace("#", "/").rpartition("/")[2]
-
-
-def _follow(value: Any, pointer: str) -> object:
-    for step in unquote(pointer).split("/")[1:]:
-        try:
-            key = step.replace("~1", "/").replace("~0", "~")
-            value = value[int(key) if isinstance(value, list) else key]
-        except (LookupError, TypeError, ValueError):
-            return None
-    return value

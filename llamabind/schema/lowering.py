@@ -13,6 +13,7 @@ import llguidance as llg
 import regex
 
 from llamabind.schema import limits
+from llamabind.schema.references import References
 from llamabind.schema.traversal import Schema, children, walk
 
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
@@ -37,7 +38,7 @@ def attempts(original: Schema) -> Iterator[Schema]:
         schema = copy.deepcopy(original)
         nodes = {id(node): node for _, node in walk(schema)}
         nodes |= {id(node): node for node in limits.reachable(schema)}
-        references = limits.References(schema)
+        references = References(schema)
         for node in nodes.values():
             _relax(node, references, drop)
         if close:
@@ -47,7 +48,7 @@ def attempts(original: Schema) -> Iterator[Schema]:
             yield schema
 
 
-def _relax(node: Schema, references: limits.References, drop: tuple[str, ...]) -> None:
+def _relax(node: Schema, references: References, drop: tuple[str, ...]) -> None:
     """Change a subschema in place."""
     for keyword in _ANNOTATIONS:
         node.pop(keyword, None)
@@ -78,7 +79,7 @@ def _add(node: Schema, keyword: str, value: Any) -> None:
         node["allOf"].append({keyword: value})
 
 
-def _spell_out_names(node: Schema, references: limits.References) -> None:
+def _spell_out_names(node: Schema, references: References) -> None:
     """Keys from a list or a pattern, as a dict's type gives them, can be said in other keywords."""
     names = node.get("propertyNames")
     if not isinstance(names, dict) or node.keys() & {"properties", "patternProperties"}:
@@ -120,7 +121,7 @@ class _Closer:
     An object that is composed of parts is closed as a whole, over the names of all of them.
     """
 
-    def __init__(self, references: limits.References) -> None:
+    def __init__(self, references: References) -> None:
         self._references = references
 
     def close(self, root: Schema) -> None:

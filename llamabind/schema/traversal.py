@@ -1,12 +1,13 @@
 """JSON Schemas, and walking their keywords."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 MAX_BYTES = 1 << 20
 Schema = dict[str, Any]
 
-_MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+DEFINITIONS = ("$defs", "definitions")
+_MAPS = ("properties", "patternProperties", "dependentSchemas", "dependencies", *DEFINITIONS)
 _ABOUT_ITEMS = ("items", "prefixItems", "additionalItems", "contains", "unevaluatedItems")
 _ABOUT_PROPERTIES = ("additionalProperties", "propertyNames", "unevaluatedProperties")
 _COMBINING = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
@@ -33,3 +34,38 @@ def walk(schema: Schema, path: str = "#") -> Iterator[tuple[str, Schema]]:
     for step, child in children(schema):
         yield from walk(child, path + step)
     yield path, schema
+
+
+def mapped(schema: Schema, change: Callable[[Any], Any]) -> Schema:
+    """A copy in which `change` has replaced whatever stands in the place of a subschema."""
+    result = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _MAPS and isinstance(value, dict):
+            result[keyword] = {name: change(child) for name, child in value.items()}
+        elif keyword in _NESTED:
+            result[keyword] = list(map(change, value)) if isinstance(value, list) else change(value)
+    return result
+
+
+def typed(node: Schema, keyword: str, kind: type) -> Any:
+    """The keyword's value, or an empty one. The compilers report a value of the wrong type."""
+    value = node.get(keyword)
+    return value if isinstance(value, kind) else kind()
+
+
+def branches(node: Schema) -> list[Any]:
+    return [part for key in ("anyOf", "oneOf", "allOf") for part in typed(node, key, list)]
+
+
+def without(schema: Schema, *keywords: str) -> Schema:
+    return {key: value for key, value in schema.items() if key not in keywords}
+
+
+def merged(inner: Schema, outer: Schema) -> Schema:
+    """One schema with the keywords of both. An object has the properties of both."""
+    both = inner | outer
+    if properties := typed(inner, "properties", dict) | typed(outer, "properties", dict):
+        both["properties"] = properties
+    if required := typed(inner, "required", list) + typed(outer, "required", list):
+        both["required"] = list(dict.fromkeys(map(str, required)))
+    return both

@@ -1,4 +1,4 @@
-"""Tool calls as values. Earlier pickles find them through `engine.results`."""
+"""Tool calls as values."""
 
 from dataclasses import dataclass
 from typing import Any

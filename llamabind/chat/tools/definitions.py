@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from llamabind import checks
+from llamabind.chat.tools.tool_parameters import without_booleans
 from llamabind.errors import InvalidInputError
 from llamabind.schema import limits, traversal
 
@@ -45,7 +46,9 @@ def _check(index: int, tool: Any, copier: checks.Copier) -> dict[str, Any]:
         kind = kinds[checks.choice(f"A key of {where}", key, kinds)]
         if not isinstance(value, kind):
             raise checks.wrong_type(f"The {key} of {where}", value, f"a {kind.__name__}")
-    function["parameters"] = function.get("parameters") or {"type": "object", "properties": {}}
+    function["parameters"] = without_booleans(
+        function.get("parameters") or {"type": "object", "properties": {}}
+    )
     if function["parameters"].setdefault("type", "object") != "object":
         raise InvalidInputError(f"The parameters of {where} must have the type 'object'.")
     limits.check_tool(f"The schema of {where}", function["parameters"])
