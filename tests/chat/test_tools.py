@@ -178,7 +178,7 @@ def test_output_that_breaks_the_format_fails_that_request_alone(make, quick):
     llm = make(chat_template=template("openai-gpt-oss-120b"))
     broken = llm.chat("Hi", sampler=script(quick, "<|channel|>nonsense!"))
     sound = llm.chat("Hi", sampler=script(quick, "<|channel|>final<|message|>Hello"))
-    with pytest.raises(lb.NativeError, match="format"):
+    with pytest.raises(lb.AnswerError, match="format"):
         broken.result()
     assert sound.result().text == "Hello"
 

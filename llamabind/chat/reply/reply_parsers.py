@@ -17,7 +17,7 @@ from llamabind.chat.reply.bare_values import OtherTypes, with_types
 from llamabind.chat.reply.phases import Branch, Phase, Place
 from llamabind.chat.settings import ChatSettings
 from llamabind.chat.tools.calls import ToolCallDelta
-from llamabind.errors import MalformedAnswerError, NativeError
+from llamabind.errors import MalformedAnswerError
 from llamabind.text import StopFilter, partial_start, utf8_decoder
 
 # Upstream parses the whole reply each time, so a parse waits this many times its last cost.
@@ -204,7 +204,7 @@ class MarkupParser:
     def _is_in_a_call(self) -> bool:
         try:
             return bool(self._format.grammar and (self._sent.calls or self._parse(True).calls))
-        except NativeError:
+        except MalformedAnswerError:
             return False
 
     def _news(self, eager: bool) -> Delta:
@@ -213,7 +213,7 @@ class MarkupParser:
         spent = time.thread_time()
         try:
             return self._delta(self._parse(True), False)
-        except NativeError:  # the end of the reply decides whether it is broken
+        except MalformedAnswerError:  # the end of the reply decides whether it is broken
             return Delta()
         finally:
             self._not_before = start + _PATIENCE * (time.thread_time() - spent)
@@ -235,7 +235,7 @@ class MarkupParser:
             final = self._parse(False)
             if not parsed.calls and not final.calls and final.content.startswith(parsed.content):
                 parsed = final
-        except NativeError:
+        except MalformedAnswerError:
             pass
         return self._delta(parsed, False)
 
@@ -248,7 +248,7 @@ class MarkupParser:
         starts = array("i", [-1 if more else end_token] + [-1] * (len(end) - 1))
         for found in itertools.islice(re.finditer(b"|".join(tags), self._text), _MAX_LATE_CALLS):
             at = found.start()
-            with contextlib.suppress(NativeError):
+            with contextlib.suppress(MalformedAnswerError):
                 parsed = self._format.parse(
                     self._text[:at] + end + self._text[at:],
                     self._tokens[:at] + starts + self._tokens[at:],
