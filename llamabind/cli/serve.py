@@ -154,7 +154,10 @@ def _apply(specs: dict[str, dict[str, Any]], setting: str) -> None:
         value = json.loads(value)
     # A name may itself hold dots.
     named = max((name for name in specs if key.startswith(f"{name}.")), key=len, default=None)
-    outer, _, inner = key.removeprefix(f"{named}.").replace("-", "_").partition(".")
+    outer, _, inner = key.removeprefix(f"{named}.").partition(".")
+    outer = outer.replace("-", "_")
+    if outer == "defaults":  # these are keywords too, whereas an adapter's name is the user's own
+        inner = inner.replace("-", "_")
     for spec in [specs[named]] if named else specs.values():
         if inner and not isinstance(spec.setdefault(outer, {}), dict):
             raise click.UsageError(f"--set {key}: {outer} has no parts.")

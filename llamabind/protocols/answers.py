@@ -1,7 +1,8 @@
 """What the answers of all protocols share."""
 
 import dataclasses
-from typing import NamedTuple
+import json
+from typing import Any, NamedTuple
 
 import llamabind as lb
 
@@ -25,3 +26,17 @@ def additions(chunk: lb.Chunk) -> list[Addition]:
 def timings(result: lb.Result) -> dict[str, dict[str, float]]:
     """The field that every protocol's answer has beside its own."""
     return {"timings": {k: round(v, 6) for k, v in dataclasses.asdict(result.timings).items()}}
+
+
+def dumps(value: Any) -> str:
+    """A function in `value` stands for what it returns.
+
+    Give the many parts of a large answer that way: other threads run between two parts, and only
+    one part exists as Python objects at a time.
+    """
+    return json.dumps(value, separators=(",", ":"), default=lambda part: part())
+
+
+def event(value: Any, name: str | None = None) -> str:
+    """A server-sent event."""
+    return f"event: {name}\ndata: {dumps(value)}\n\n" if name else f"data: {dumps(value)}\n\n"

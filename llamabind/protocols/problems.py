@@ -68,8 +68,8 @@ def _overflow(error: lb.ContextOverflowError, route: str) -> str:
         )
     option = ', or send "truncation": "auto"' if route == "/v1/responses" else ""
     return (
-        f"This model's maximum context length is {error.limit} tokens. The prompt has at least "
-        f"{error.tokens}, and the context holds {error.limit}, the answer included. Shorten it{option}."
+        f"This model's maximum context length is {error.limit} tokens, including the answer. "
+        f"The prompt has at least {error.tokens}. Shorten it{option}."
     )
 
 

@@ -16,10 +16,9 @@ class Simple(enum.Enum):
 
     HONOURED = enum.auto()  # by the handler; or it is our own bookkeeping, sent back
     MET = enum.auto()  # it needs no reading: a label, or a wish for what we always do
-    AS_TEXT = enum.auto()  # another provider's item in a history, which the model gets as JSON
 
 
-HONOURED, MET, AS_TEXT = Simple.HONOURED, Simple.MET, Simple.AS_TEXT
+HONOURED, MET = Simple.HONOURED, Simple.MET
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,6 @@ class Kinds:
     rules: Mapping[str, "Rule"]
     default: str | None = None
     unknown: "Rule" = NotApplied()
-    takes_untyped: bool = False  # with no default: whether the handler reads such an object
     by_stem: bool = False  # whether a type may end in a date, which names its version
 
     def rule_for(self, kind: str) -> "Rule | None":
@@ -55,7 +53,14 @@ class Kinds:
         return self.rules.get(stem if self.by_stem and date.isdecimal() else kind)
 
 
-Rule: TypeAlias = Simple | NotApplied | Refused | Kinds | Mapping[str, "Rule"]
+@dataclass(frozen=True)
+class History:
+    """Messages. They go to the engine whole, since it shows or refuses their content. `keys` finds their hints."""
+
+    keys: "Rule"
+
+
+Rule: TypeAlias = Simple | NotApplied | Refused | Kinds | History | Mapping[str, "Rule"]
 Table: TypeAlias = dict[str, Rule]
 NOT_APPLIED = NotApplied()
 ALWAYS_OFF = NotApplied((False,))
@@ -68,6 +73,22 @@ def each(rule: Rule, names: str) -> Table:
     return dict.fromkeys(names.split(), rule)
 
 
+def with_foreign_fields_refused(tables: Mapping[str, Table]) -> dict[str, Table]:
+    """A field that shapes the answer on one route is a mistake on a route that lacks it, and not a hint."""
+    reason = "this route has no such field"
+    foreign: Table = {}
+    for table in tables.values():
+        for name, rule in table.items():
+            if isinstance(rule, Refused):
+                foreign[name] = rule
+            elif not isinstance(rule, NotApplied):
+                foreign.setdefault(name, Refused(reason, ()))
+    off = "logprobs top_logprobs echo ignore_eos min_tokens frequency_penalty presence_penalty"
+    foreign |= each(Refused(reason), off) | {"n": Refused(reason, (1,))}
+    foreign |= each(NOT_APPLIED, "metadata stream_options parallel_tool_calls cache_prompt")
+    return {route: foreign | table for route, table in tables.items()}
+
+
 def sift(body: dict[str, Any], table: Mapping[str, Rule]) -> tuple[dict[str, Any], list[str]]:
     """The body with only what is honoured, and the names of what is not applied."""
     unapplied: dict[str, None] = {}
@@ -75,7 +96,9 @@ def sift(body: dict[str, Any], table: Mapping[str, Rule]) -> tuple[dict[str, Any
 
 
 def _sift(value: Any, rule: Rule, name: str, unapplied: dict[str, None]) -> Any:
-    if isinstance(rule, Simple):
+    if isinstance(rule, History):
+        _sift(value, rule.keys, name, unapplied)
+    if isinstance(rule, Simple | History):
         return value
     if isinstance(rule, NotApplied | Refused):
         if value not in ("", [], {}, *rule.neutral):
@@ -90,18 +113,19 @@ def _sift(value: Any, rule: Rule, name: str, unapplied: dict[str, None]) -> Any:
         return [item for item in items if item is not _GONE]
     if not isinstance(
         value, dict
-    ):  # a text in place of its parts, or a fault for the handler to name
+    ):  # a text in place of its parts, or a fault for the reader to name
         return value
     if isinstance(rule, Kinds):
         kind = value.get("type") or rule.default
-        if kind is None and rule.takes_untyped:
-            return value
         if not isinstance(kind, str):
+            if rule.unknown is HONOURED:
+                return value
             raise Problem(400, f"{name} needs a type, as a string.", param=name)
         own = rule.rule_for(kind) or rule.unknown
         if isinstance(own, Mapping):
             return _sift(value | {"type": kind}, {"type": HONOURED, **own}, name, unapplied)
-        return _sift(value, own, f"{name}:{kind[:64]}", unapplied)
+        shown = name if isinstance(own, History) else f"{name}:{kind[:64]}"
+        return _sift(value, own, shown, unapplied)
     kept = {}
     for key, item in value.items():
         if item is not None:

@@ -11,35 +11,23 @@ from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.routing import Route
 
-from llamabind import checks
-from llamabind.protocols.anthropic import anthropic_tables
-from llamabind.protocols.openai import openai_tables
+from llamabind import checks, protocols
 from llamabind.protocols.problems import Problem
-from llamabind.protocols.rules import Rule
 from llamabind.server import browser_guard
 from llamabind.server.api_keys import ApiKeys
 from llamabind.server.metrics import Metrics
 from llamabind.server.models.registry import Registry
-from llamabind.server.routes import (
-    anthropic_messages,
-    openai_chat,
-    openai_completions,
-    openai_responses,
-    vectors,
-)
+from llamabind.server.routes import generating, vectors
 from llamabind.server.routes.call import Handler, Service
 from llamabind.server.routes.exchange import Endpoint
 from llamabind.server.threads import Threads
 
-_ROUTES: dict[str, tuple[Handler, Mapping[str, Rule]]] = {
-    "/v1/chat/completions": (openai_chat.chat, openai_tables.CHAT),
-    "/v1/completions": (openai_completions.completions, openai_tables.COMPLETIONS),
-    "/v1/responses": (openai_responses.responses, openai_tables.RESPONSES),
-    "/v1/messages": (anthropic_messages.messages, anthropic_tables.MESSAGES),
-    "/v1/messages/count_tokens": (anthropic_messages.count_tokens, anthropic_tables.MESSAGES),
-    "/v1/embeddings": (vectors.embeddings, openai_tables.EMBEDDINGS),
-    "/v1/rerank": (vectors.rerank, openai_tables.RERANK),
-    "/tokenize": (vectors.tokenize, openai_tables.TOKENIZE),
+_ROUTES: dict[str, Handler] = {
+    **dict.fromkeys(protocols.ROUTES, generating.answer),
+    "/v1/messages/count_tokens": generating.count_tokens,
+    "/v1/embeddings": vectors.embeddings,
+    "/v1/rerank": vectors.rerank,
+    "/tokenize": vectors.tokenize,
 }
 
 
@@ -103,8 +91,8 @@ def create_app(
 
     app = FastAPI(title="llamabind", lifespan=lifespan, openapi_url=None)
     app.router.routes += [
-        Route(path, Endpoint(service, path, *route), methods=["POST"])
-        for path, route in _ROUTES.items()
+        Route(path, Endpoint(service, path, handler), methods=["POST"])
+        for path, handler in _ROUTES.items()
     ]
     app.state.service = service
     _add_status_routes(app, service)

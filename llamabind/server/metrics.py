@@ -19,7 +19,7 @@ class Metrics:
         self.requests = Counter(
             "llamabind_requests", "Requests", ["route", "status"], registry=ours
         )
-        self.first_token = Histogram(
+        self._first_token = Histogram(
             "llamabind_time_to_first_token_seconds",
             "From a request to its first output",
             ["model"],
@@ -61,7 +61,11 @@ class Metrics:
         self._counted: dict[str, tuple[int, lb.Stats]] = {}  # each model's latest, with its id
         self._lock = threading.Lock()
 
-    def count(self, model: str, usage: lb.Usage) -> None:
+    def count(self, model: str, generation: lb.Generation, delay: float) -> None:
+        """`delay` is the seconds from the request's arrival to the generation's start."""
+        usage, timings = generation.usage, generation.timings
+        if usage.completion_tokens:
+            self._first_token.labels(model).observe(delay + timings.queued + timings.prompt)
         for kind in ("prompt", "cached", "completion"):
             self._tokens.labels(model, kind).inc(getattr(usage, f"{kind}_tokens"))
         self._hits.labels(model).inc(usage.cached_tokens > 0)

@@ -8,7 +8,6 @@ import pytest
 import llamabind as lb
 from llamabind.cli.batch import command as batch_command
 from llamabind.cli.batch import requests
-from llamabind.cli.batch.reader import Line
 from tests.cli import test_tables
 from tests.cli.test_chat_and_batch import records
 from tests.cli.test_commands import run
@@ -23,7 +22,7 @@ def test_a_list_among_json_lines_fails_alone(batch):
 
 
 def asked(fields, template=None, is_row=True):
-    return requests.read(Line(1, json.dumps(fields), is_row), template, None, {})
+    return requests.read(fields, is_row, template, None, {})
 
 
 @pytest.mark.parametrize("column", ["Why did you leave?", "Price (€)", "Q1. Age", "#", "a/b: c"])

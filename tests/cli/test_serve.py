@@ -22,7 +22,15 @@ def test_settings_reach_one_model_or_all(quick, monkeypatch):
 
             usage = ask("roomy", "<|im_start|>").json()["usage"]
             assert (usage["prompt_tokens"], usage["completion_tokens"]) == (1, 2)
-            assert "holds 256" in ask("small", " a" * 300).text
-            assert "holds 8192" in ask("roomy", " a" * 9000).text  # all that it was trained for
+            assert "length is 256" in ask("small", " a" * 300).text
+            assert "length is 8192" in ask("roomy", " a" * 9000).text  # all that it was trained for
     finally:
         models.close()
+
+
+def test_an_adapter_keeps_the_name_that_it_is_given(monkeypatch):
+    seen = []
+    monkeypatch.setattr(uvicorn, "run", lambda app, **options: None)
+    monkeypatch.setattr("llamabind.server.create_app", lambda specs, **_: seen.append(specs["m"]))
+    run("serve", "m=m.gguf", "--set", "m.adapters.my-lora=a.gguf", "--set", "defaults.top-k=3")
+    assert (seen[0]["adapters"], seen[0]["defaults"]) == ({"my-lora": "a.gguf"}, {"top_k": 3})

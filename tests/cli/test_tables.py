@@ -81,3 +81,9 @@ def test_a_run_in_which_all_fails_says_so_and_can_be_retried(batch):
     assert (done.exit_code, "error" in row) == (1, True)
     done, [row] = batch(line, "--retry-failed")
     assert (done.exit_code, "error" in row) == (0, False)
+
+
+def test_a_completions_line_stops_where_the_server_does(batch):
+    body = {"prompt": "1, 2, 3,", "ignore_eos": True}
+    _, [row] = batch(json.dumps({"custom_id": "a", "url": "/v1/completions", "body": body}))
+    assert row["usage"]["completion_tokens"] == 16

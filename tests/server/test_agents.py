@@ -124,7 +124,7 @@ def test_an_overflow_in_a_child_has_its_figures():
     models = {"m": {"source": tiny_path("llama"), "n_ctx": 256, "isolated": True}}
     with http_client(models) as http:
         refusal = http.post("/v1/completions", json={"model": "m", "prompt": [5] * 300})
-    assert re.findall(r"\d+", refusal.json()["error"]["message"]) == ["256", "300", "256"]
+    assert re.findall(r"\d+", refusal.json()["error"]["message"]) == ["256", "300"]
 
 
 def test_models_have_their_context_lengths(shallow):
@@ -137,7 +137,7 @@ def test_models_have_their_context_lengths(shallow):
 
             assert lengths() == [1024, 256, None]
             http.post("/v1/embeddings", json={"model": "embed", "input": "Hi"})
-            assert lengths() == [1024, 256, 512]
+            assert lengths() == [1024, 256, 256]
             claude = anthropic.Anthropic(http_client=http, **STRICT)
             assert claude.models.retrieve("own").max_input_tokens == 1024
 

@@ -6,12 +6,12 @@ import re
 import pytest
 
 import llamabind as lb
+from llamabind.engine.dispatcher import Dispatcher
 from llamabind.protocols.anthropic import anthropic_tables
 from llamabind.protocols.fields import Fields
 from llamabind.protocols.openai import openai_tables
 from llamabind.protocols.rules import HONOURED, Kinds
 from llamabind.server import create_app, http_client
-from llamabind.server.routes import call
 from llamabind.server.routes.not_applied import HEADER
 from tests.support import template
 
@@ -27,12 +27,21 @@ OFF_BY_DEFAULT = """
     stream stream_options.include_usage stream_options.include_obfuscation ignore_eos logprobs
     top_logprobs echo parse_special store background min_tokens use_beam_search bad_words best_of
     stop_token_ids allowed_token_ids include_stop_str_in_output structured_outputs.json_object
-    structured_outputs.structural_tag audio modalities previous_response_id conversation prompt thread"""
+    structured_outputs.structural_tag audio modalities previous_response_id conversation prompt thread
+    logits_processors repetition_detection watermarking vllm_xargs samplers min_keep n_indent lora
+    t_max_predict_ms truncate_prompt_tokens truncation_side chat_template grammar_lazy grammar_triggers
+    guided_whitespace_pattern structural_tag structured_outputs.whitespace_pattern preserved_tokens
+    structured_outputs.disable_any_whitespace spaces_between_special_tokens reasoning_budget_message
+    reasoning_budget_start_tag reasoning_budget_end_tag reasoning_budget_end_tags n_probs return_tokens
+    post_sampling_probs logprob_token_ids return_token_ids return_tokens_as_token_ids prompt_embeds
+    mm_processor_kwargs media_io_kwargs input_prefix input_suffix input_extra add_special_tokens
+    continue_final_message functions.input_schema"""
 HISTORIES = ("messages", "input", "system")  # whose parts have tests of their own
 FUNCTION = {"name": "f", "parameters": {}}
 SCHEMA = {"name": "s", "schema": {"type": "null"}}
 CHAT_TOOLS = {"tools": [{"type": "function", "function": FUNCTION}]}
-OWN_TOOLS = [{"type": "function", **FUNCTION}, {"type": "custom", "name": "g"}]
+DIGITS = {"type": "grammar", "syntax": "regex", "definition": "[0-9]+"}
+OWN_TOOLS = [{"type": "function", **FUNCTION}, {"type": "custom", "name": "g", "format": DIGITS}]
 SPACE = {"tools": [{"type": "namespace", "name": "n", "tools": OWN_TOOLS}, *OWN_TOOLS]}
 FORMATS = [{"response_format": {"type": "json_object"}}]
 FORMATS += [{"response_format": {"type": "json_schema", "json_schema": SCHEMA}}]
@@ -68,20 +77,20 @@ def app(shallow):
 @pytest.fixture
 def outcome(app, monkeypatch):
     """A request's status, what was not applied, and the options that the engine got."""
-    got, requests_for = [], call.requests_for
+    got, submit = [], Dispatcher.submit
 
-    def recording(*args):
-        requests = requests_for(*args)
-        got.append(dataclasses.replace(requests[0].options, seed=requests[0].options.seed == 0))
-        return requests
+    def recording(self, request, reply):
+        options = dataclasses.replace(request.options, seed=request.options.seed == 0)
+        got.append((options, request.prompt))
+        submit(self, request, reply)
 
     def ask(route, fields):
         got.clear()
         answer = http.post(f"/v1/{route}", json={"model": "m"} | ROUTES[route][1] | fields)
         assert answer.status_code in (200, 400), answer.text
-        return answer.status_code, answer.headers.get(HEADER), got[0] if got else None
+        return answer.status_code, answer.headers.get(HEADER), *(got[0] if got else (None, None))
 
-    monkeypatch.setattr(call, "requests_for", recording)
+    monkeypatch.setattr(Dispatcher, "submit", recording)
     with http_client(app) as http:
         yield ask
 
@@ -145,7 +154,7 @@ def test_every_honoured_field_is_read(outcome, route, monkeypatch):
     ],
 )
 def test_the_common_switches_for_thinking(outcome, switch, on):
-    status, unapplied, options = outcome("chat/completions", switch(on))
+    status, unapplied, options, _ = outcome("chat/completions", switch(on))
     assert (status, unapplied, options.thinking) == (200, None, on)
 
 

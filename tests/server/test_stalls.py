@@ -11,11 +11,11 @@ import pytest
 
 import llamabind as lb
 from llamabind.protocols.anthropic import messages_input
-from llamabind.protocols.openai import choices_output, openai_options, responses_input
+from llamabind.protocols.openai import choices_input, choices_output, responses_input
 from llamabind.protocols.problems import Problem
 from llamabind.schema import python_types
 from llamabind.server import create_app
-from llamabind.server.routes import bodies, call
+from llamabind.server.routes import bodies, generating
 from tests.embed.test_embedder import MINILM
 from tests.support import TOLERANCE, serving, tiny_path, until, worker_of
 
@@ -61,10 +61,20 @@ def holding(owner, name, when=lambda *args: True):
     [
         (python_types, "json_schema", "/v1/completions", PLAIN | SCHEMA),
         (python_types, "json_schema", "/v1/chat/completions", {"messages": HI} | SCHEMA),
-        (messages_input, "_turn", "/v1/messages", {"system": LONG, "max_tokens": 1}),
-        (messages_input, "_turn", "/v1/messages/count_tokens", {"system": LONG}),
+        (
+            messages_input,
+            "_without_billing",
+            "/v1/messages",
+            {"system": LONG, "messages": HI, "max_tokens": 1},
+        ),
+        (
+            messages_input,
+            "_without_billing",
+            "/v1/messages/count_tokens",
+            {"system": LONG, "messages": HI},
+        ),
         (responses_input, "_messages", "/v1/responses", {"input": LONG}),
-        (openai_options, "effort", "/v1/chat/completions", {"user": LONG, "messages": []}),
+        (choices_input, "effort", "/v1/chat/completions", {"user": LONG, "messages": []}),
         (choices_output, "_top_by_text", "/v1/completions", PLAIN | {"logprobs": 100, "n": 4}),
     ],
 )
@@ -102,21 +112,23 @@ def test_each_prompt_and_seed_gets_its_own_answer(http, llm):
 
 
 def test_a_generation_started_after_its_client_left_is_cancelled(http, llm, monkeypatch):
-    started, start = [], call.start
-    monkeypatch.setattr(call, "start", lambda *args: started.append(start(*args)) or started[-1])
+    started, start = [], llm.generate
+    monkeypatch.setattr(
+        llm, "generate", lambda *a, **k: started.append(start(*a, **k)) or started[-1]
+    )
     with holding(worker_of(llm).runner, "step"):
-        with holding(call, "start") as entered:
+        with holding(llm, "generate") as entered:
             with suppress(httpx.ReadTimeout):
                 http.post("/v1/completions", json=PLAIN | {"n": 3}, timeout=0.2)
             until(lambda: entered and 'status="408"' in http.get("/metrics").text, 10)
-        until(lambda: started and started[0].generation.done, 10)
+        until(lambda: started and started[0].done, 10)
     with pytest.raises(lb.CancelledError):
-        started[0].generation.result()
+        started[0].result()
     assert len(started) == 1
 
 
 def test_copies_for_a_child_are_bounded(monkeypatch):
-    monkeypatch.setattr(call, "MAX_COPIED_BYTES", 200)
+    monkeypatch.setattr(generating, "MAX_COPIED_BYTES", 200)
     with serving(create_app({"a": {"source": tiny_path("llama"), "isolated": True}})) as url:
         responses = [
             httpx.post(f"{url}/v1/completions", json=PLAIN | {"n": n}, timeout=60) for n in (2, 8)

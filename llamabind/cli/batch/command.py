@@ -171,7 +171,7 @@ def _answerer(
         }
         embedder = stack.enter_context(lb.Embedder(model, **placing))
         return functools.partial(embeddings.answers, embedder)
-    llm = stack.enter_context(lb.Engine(model, **flags))
+    llm = stack.enter_context(lb.Engine(model, defaults=job.defaults, **flags))
     if (schema := job.defaults["schema"]) is not None:  # compiled now, or every line would fail
         llm.generate([0], schema=schema, max_tokens=0).result()
     return lambda lines: _answers(llm, lines, job)
@@ -223,7 +223,6 @@ def _check_resumed(out: Output, keep: bool) -> None:
 
 def _answers(llm: "lb.Engine", lines: Iterable[Line], job: _Job) -> Iterator[tuple[Line, Record]]:
     """In the order of the input."""
-    from llamabind.engine.frontend import dispatcher_of
     from llamabind.engine.mapping import Window
 
     def start(item: tuple[Line, Record]) -> "lb.Generation | None":
@@ -233,7 +232,7 @@ def _answers(llm: "lb.Engine", lines: Iterable[Line], job: _Job) -> Iterator[tup
 
     # Twice as many as can run, so that the next are already prepared.
     window: Window[tuple[Line, Record]] = Window(
-        ((line, {}) for line in lines), start, 2 * dispatcher_of(llm).facts.parallel
+        ((line, {}) for line in lines), start, 2 * llm.max_parallel
     )
     for (line, record), outcome in window:
         yield line, record | _fields_of(outcome)
@@ -241,15 +240,15 @@ def _answers(llm: "lb.Engine", lines: Iterable[Line], job: _Job) -> Iterator[tup
 
 def _start(llm: "lb.Engine", line: Line, job: _Job) -> tuple[Record, "lb.Generation | None"]:
     from llamabind.cli.batch import requests
+    from llamabind.protocols.problems import Problem
 
     carried: Record = {}
     generation = None
     remarks: Record
     try:
-        asked = requests.read(line, job.template, job.system, carried)
-        generation = requests.start(llm, asked, job.defaults)
-        remarks = {"not_applied": asked.not_applied} if asked.not_applied else {}
-    except (lb.InvalidInputError, TypeError, ValueError, RecursionError) as error:
+        generation, not_applied = requests.start(llm, line, job.template, job.system, carried)
+        remarks = {"not_applied": not_applied} if not_applied else {}
+    except (Problem, TypeError, ValueError, RecursionError) as error:
         remarks = {"error": str(error)}
     record: Record = {}
     for name, value in carried.items():

@@ -7,8 +7,7 @@ import llamabind as lb
 from llamabind.cli.batch.reader import Line
 from llamabind.cli.batch.writer import Record
 from llamabind.protocols.fields import REQUIRED, Fields
-from llamabind.protocols.openai import openai_tables
-from llamabind.protocols.openai.embedding_prompt import prompt_name
+from llamabind.protocols.openai import embedding_input, openai_tables
 from llamabind.protocols.problems import Problem
 from llamabind.protocols.rules import sift
 
@@ -37,13 +36,8 @@ def _answer(embedder: lb.Embedder, line: Line, record: Record) -> None:
     body, not_applied = sift(given.take("body", dict, REQUIRED), openai_tables.EMBEDDINGS)
     fields = Fields(body, "body")
     texts = fields.take("input", str | list, REQUIRED)
-    vectors = embedder.embed(
-        [texts] if isinstance(texts, str) else texts,
-        dimensions=fields.take("dimensions", int),
-        prompt_name=prompt_name(fields, embedder.prompts, not_applied.extend),
-        normalize=fields.take("normalize", bool),
-        truncate=fields.take("truncate", bool, False),
-    )
+    options = embedding_input.options(fields, embedder, not_applied.extend)
+    vectors = embedder.embed([texts] if isinstance(texts, str) else texts, **options)
     record["embeddings"] = vectors.tolist()
     if fields.take("encoding_format", str, "float") != "float":
         not_applied.append("encoding_format")

@@ -7,19 +7,13 @@ import json
 import re
 from typing import Any, NamedTuple
 
+import llamabind as lb
+from llamabind import protocols
 from llamabind.checks import show, whole
 from llamabind.cli.batch.reader import PROMPTS, Line
 from llamabind.cli.batch.template import filled
-from llamabind.engine import frontend
-from llamabind.engine.engine import Engine
-from llamabind.engine.replies.generation import Generation
 from llamabind.engine.requests.keywords import SAMPLING, ChatOptions
 from llamabind.errors import InvalidInputError
-from llamabind.protocols.fields import REQUIRED, Fields
-from llamabind.protocols.openai import openai_options, openai_tables, responses_input
-from llamabind.protocols.problems import Problem
-from llamabind.protocols.requests import Method, requests_for
-from llamabind.protocols.rules import sift
 from llamabind.text import without_lone_surrogates
 
 Json = dict[str, Any]
@@ -37,64 +31,74 @@ _FOREIGN = {
     "system_prompt": "system",
     "chat_template_kwargs": "template_args",
 }
+_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.' \xa0\u202f])\d{3}(?:\1\d{3})*")
-_ROUTES = {
-    "/v1/chat/completions": openai_tables.CHAT,
-    "/v1/completions": openai_tables.COMPLETIONS,
-    "/v1/responses": openai_tables.RESPONSES,
-}
-_OF_THE_SERVER = {"n": 1, "echo": False, "suffix": ""}  # with the value that asks for nothing
 
 
 class Asked(NamedTuple):
-    """A call of `chat`, or with `continues` of `generate`."""
+    """A call of `chat` or `generate`."""
 
+    method: str
     prompt: Any
-    continues: bool
     options: Json
-    is_openai: bool  # whether the options are a protocol's, and not the method's keywords
-    not_applied: list[str]
 
 
-def read(line: Line, template: str | None, system: str | None, carried: Json) -> Asked:
-    """The id and the columns that are no options go into `carried`, even if it then raises."""
-    fields, not_applied = line.parse(), list[str]()
-    is_openai = "custom_id" in fields and "body" in fields
-    if is_openai:
-        carried["id"] = carried["custom_id"] = fields["custom_id"]
-        request, not_applied = _from_openai(fields)
-    elif template is not None:  # every column is data, even one named "temperature"
+def start(
+    llm: lb.Engine, line: Line, template: str | None, system: str | None, carried: Json
+) -> tuple[lb.Generation, list[str]]:
+    """A line's generation, and the names of its fields that are not applied.
+
+    The id and the columns that are no options go into `carried`, even if it then raises.
+    """
+    fields = line.parse()
+    if "custom_id" not in fields or "body" not in fields:
+        method, prompt, options = read(fields, line.is_row, template, system, carried)
+        return getattr(llm, method)(prompt, **options), []
+    carried["id"] = carried["custom_id"] = fields["custom_id"]
+    url, body = fields.get("url") or _ROUTES[0], fields["body"]
+    if url not in _ROUTES or not isinstance(body, dict):
+        raise InvalidInputError(f"A line of OpenAI's needs a body for {' or '.join(_ROUTES)}.")
+    call = protocols.read(url, body)
+    for name, is_set in {
+        "n": call.n > 1,
+        "echo": call.echo,
+        "A list of prompts": call.prompts[1:],
+    }.items():
+        if is_set:
+            raise InvalidInputError(f"{name} works only in `llamabind serve`.")
+    call.prompts = [_with_system(system, call.method, call.prompts[0])]
+    call.fit(llm)
+    return next(call.start(llm)), call.not_applied
+
+
+def read(
+    fields: Json, is_row: bool, template: str | None, system: str | None, carried: Json
+) -> Asked:
+    """What a line in our own format asks for."""
+    if template is not None:  # every column is data, even one named "temperature"
         carried |= {_carried_as(name, fields): value for name, value in fields.items()}
         request = {"prompt": filled(template, fields)}
     else:
-        request = _sorted_out(fields, line.is_row, carried)
+        request = _sorted_out(fields, is_row, carried)
     keys = [key for key in PROMPTS if key in request]
     if len(keys) != 1:
         raise InvalidInputError("A line needs one of 'messages', 'prompt' and 'text'.")
-    prompt, continues = request.pop(keys[0]), keys == ["text"]
-    for name in _INTEGERS:  # pandas writes a column with gaps as floats
-        if name in request:
-            request[name] = whole(request[name])
+    prompt, method = request.pop(keys[0]), "generate" if keys == ["text"] else "chat"
+    request = {
+        name: whole(value) for name, value in request.items()
+    }  # pandas may write counts as floats
     if isinstance(biases := request.get("logit_bias"), dict):  # JSON keys are strings
         request["logit_bias"] = {int(token): bias for token, bias in biases.items()}
-    if (system := request.pop("system", system)) is not None:
-        if continues:
-            raise InvalidInputError("A system message needs 'prompt' or 'messages', not 'text'.")
-        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        prompt = [{"role": "system", "content": system}, *turns]
-    return Asked(prompt, continues, request, is_openai, not_applied)
+    return Asked(method, _with_system(request.pop("system", system), method, prompt), request)
 
 
-def start(llm: Engine, asked: Asked, defaults: Json) -> Generation:
-    options = defaults | asked.options
-    if not asked.is_openai:
-        method: Any = llm.generate if asked.continues else llm.chat
-        generation: Generation = method(asked.prompt, **options)
-        return generation
-    options = {name: value for name, value in options.items() if value is not None}
-    kind: Method = "generate" if asked.continues else "chat"
-    [request] = requests_for(frontend.dispatcher_of(llm), kind, [asked.prompt], options)
-    return frontend.start(llm, request).generation
+def _with_system(system: str | None, method: str, prompt: Any) -> Any:
+    if system is None:
+        return prompt
+    if method == "generate":
+        raise InvalidInputError("A system message needs 'prompt' or 'messages', not 'text'.")
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return [{"role": "system", "content": system}, *turns]
 
 
 def _carried_as(name: str, fields: Json) -> str:
@@ -149,30 +153,3 @@ def _from_cell(key: str, cell: str) -> Any:
         with contextlib.suppress(ValueError):
             return number(text.replace(",", "."))
     return None if text in ("", "null") else cell
-
-
-def _from_openai(line: Json) -> tuple[Json, list[str]]:
-    """The request, as the server would read it, and the names of the fields that are not applied."""
-    url, body = line.get("url") or "/v1/chat/completions", line["body"]
-    if not isinstance(url, str) or url not in _ROUTES or not isinstance(body, dict):
-        raise InvalidInputError(f"A line of OpenAI's needs a body for {' or '.join(_ROUTES)}.")
-    try:
-        body, not_applied = sift(body, _ROUTES[url])
-        fields = Fields(body)
-        for name, neutral in _OF_THE_SERVER.items():
-            if body.get(name, neutral) != neutral:
-                raise fields.refuse(name, "works only in `llamabind serve`")
-        if url == "/v1/responses":
-            messages, options, *_ = responses_input.read(fields)
-            prompt = {"messages": messages}
-        elif url == "/v1/completions":
-            options = openai_options.of_completion(fields) | fields.same("parse_special")
-            prompt = {"text": fields.take("prompt", default=REQUIRED)}
-        else:
-            options = openai_options.of_chat(fields)
-            prompt = {"messages": fields.take("messages", default=REQUIRED)}
-    except Problem as problem:
-        raise InvalidInputError(str(problem)) from None
-    # A limit of None is one that the line lifts.
-    given = {k: v for k, v in options.items() if v is not None or k == "max_tokens"}
-    return given | prompt, not_applied

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import llamabind as lb
-from llamabind.protocols.answers import additions, timings
+from llamabind.protocols.answers import additions, event, timings
+from llamabind.protocols.engine_call import Head
 
 Json = dict[str, Any]
 _DELTAS = {
@@ -14,35 +15,39 @@ _DELTAS = {
 }
 
 
-class Output:
-    """One answer. An event's name is its "type"."""
+class MessageWriter:
+    """One answer, of at most `limit` tokens. An event's name is its "type"."""
 
-    def __init__(self, call_id: str, model: str) -> None:
-        self._head = {
-            "id": f"msg_{call_id}",
-            "type": "message",
-            "role": "assistant",
-            "model": model,
-        }
+    def __init__(self, limit: int, head: Head) -> None:
+        self._limit, self._has_begun = limit, False
+        self._head = {"id": f"msg_{head.id}", "type": "message", "role": "assistant"}
+        self._head["model"] = head.model
         self._index, self._block = -1, tuple[str, ...]()
 
-    def whole(self, result: lb.Result) -> Json:
+    def whole(self, results: list[lb.Result]) -> Json:
+        [result] = results
         texts = {"reasoning": result.reasoning, "text": result.text}
         blocks = [_block((kind,), text) for kind, text in texts.items() if text]
         blocks += [_block(("call", c.id, c.name), c.arguments) for c in result.tool_calls]
-        return self._head | {
-            "content": blocks,
-            **_ending(result),
-            "usage": _usage(result.usage),
-            **timings(result),
-        }
+        return self._head | {"content": blocks, **self._ending(result), **_totals(result)}
 
-    def begin(self, usage: lb.Usage) -> Iterator[Json]:
-        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        yield {"type": "message_start", "message": self._head | empty | {"usage": _usage(usage)}}
+    def events(self, index: int, item: lb.Chunk | lb.Result, usage: lb.Usage) -> Iterator[str]:
+        return (event(body, body["type"]) for body in self._events(item, usage))
 
-    def add(self, chunk: lb.Chunk) -> Iterator[Json]:
-        for addition in additions(chunk):
+    def _events(self, item: lb.Chunk | lb.Result, usage: lb.Usage) -> Iterator[Json]:
+        if not self._has_begun:
+            self._has_begun = True
+            empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+            yield {
+                "type": "message_start",
+                "message": self._head | empty | {"usage": _usage(usage)},
+            }
+        if isinstance(item, lb.Result):
+            yield from self._close_block()
+            yield {"type": "message_delta", "delta": self._ending(item), **_totals(item)}
+            yield {"type": "message_stop"}
+            return
+        for addition in additions(item):
             if addition.block != self._block:
                 yield from self._close_block()
                 self._index, self._block = self._index + 1, addition.block
@@ -50,15 +55,16 @@ class Output:
             kind, key = _DELTAS[self._block[0]]
             yield self._of_block("delta", delta={"type": kind, key: addition.text})
 
-    def end(self, result: lb.Result) -> Iterator[Json]:
-        yield from self._close_block()
-        yield {
-            "type": "message_delta",
-            "delta": _ending(result),
-            "usage": _usage(result.usage),
-            **timings(result),
+    def _ending(self, result: lb.Result) -> Json:
+        is_full = result.usage.completion_tokens < self._limit
+        cut = "model_context_window_exceeded" if is_full else "max_tokens"
+        reason = {"length": cut, "tool_calls": "tool_use"}.get(
+            str(result.finish_reason), "end_turn"
+        )
+        return {
+            "stop_reason": "stop_sequence" if result.stop else reason,
+            "stop_sequence": result.stop,
         }
-        yield {"type": "message_stop"}
 
     def _close_block(self) -> Iterator[Json]:
         if self._block:
@@ -76,11 +82,8 @@ def _block(block: tuple[str, ...], content: Any) -> Json:
     return {"type": "thinking", "thinking": content or "", "signature": ""}
 
 
-def _ending(result: lb.Result) -> Json:
-    reason = {"length": "max_tokens", "tool_calls": "tool_use"}.get(
-        str(result.finish_reason), "end_turn"
-    )
-    return {"stop_reason": "stop_sequence" if result.stop else reason, "stop_sequence": result.stop}
+def _totals(result: lb.Result) -> Json:
+    return {"usage": _usage(result.usage), **timings(result)}
 
 
 def _usage(usage: lb.Usage) -> Json:

@@ -1,87 +1,144 @@
-"""The choices and the usage of /v1/chat/completions and /v1/completions."""
+"""The answers of /v1/chat/completions and /v1/completions, whole or as events."""
 
+import abc
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import llamabind as lb
+from llamabind.protocols.answers import event, timings
+from llamabind.protocols.engine_call import Head
 from llamabind.protocols.openai.content_tokens import ContentTokens
 
-# Given a choice's index, what it has gained or its whole result, and whether it is streamed.
-Render = Callable[[int, lb.Chunk | lb.Result, bool], dict[str, Any]]
+Json = dict[str, Any]
 
 
-class Echo(NamedTuple):
-    """A prompt as its answer repeats it. Its first token has no log-probability."""
+class _ChoicesWriter(abc.ABC):
+    """A list of choices, `n` for each prompt."""
 
-    text: str
-    first: str = ""
-    logprobs: tuple[lb.Logprob, ...] = ()
+    _ID_PREFIX: str
+    _OBJECTS: tuple[str, str]  # of a whole answer, and of an event
 
+    def __init__(
+        self, n: int, has_logprobs: bool, with_usage: bool, head: Head, total: int
+    ) -> None:
+        self._n, self._total, self._head = n, total, head
+        self._has_logprobs, self._with_usage = has_logprobs, with_usage
+        self._results: dict[int, lb.Result] = {}
 
-def for_chat(n: int, has_logprobs: bool, has_functions: bool) -> Render:
-    started: dict[int, set[int]] = {}
-    contents = [ContentTokens() for _ in range(n)]
+    @abc.abstractmethod
+    def _content(self, index: int, item: lb.Chunk | lb.Result) -> Json:
+        """What a choice has gained, or the whole of it."""
 
-    def render(index: int, item: lb.Chunk | lb.Result, streaming: bool) -> dict[str, Any]:
-        is_ending = streaming and isinstance(item, lb.Result)
-        logprobs = None
-        if has_logprobs and not is_ending:
-            entries = contents[index].take(item)
-            logprobs = {"content": [functools.partial(_logprob, entry) for entry in entries]}
-        if isinstance(item, lb.Result):
-            if not streaming:
-                message = item.message | {"content": item.text or (None if item.tool_calls else "")}
-                return {"message": message, "logprobs": logprobs}
-            item = lb.Chunk()
-        delta: dict[str, Any] = {}
-        named = started.setdefault(index, set())
-        delta |= {
-            key: text
-            for key, text in [("content", item.text), ("reasoning_content", item.reasoning)]
-            if text
+    def _choice(self, index: int, item: lb.Chunk | lb.Result, reason: str | None) -> Json:
+        return {"index": index, "finish_reason": reason, **self._content(index, item)}
+
+    def _answer(self, streaming: bool, *choices: Any) -> Json:
+        return {
+            "id": f"{self._ID_PREFIX}-{self._head.id}",
+            "object": self._OBJECTS[streaming],
+            "created": self._head.created,
+            "model": self._head.model,
+            "choices": choices,
         }
-        for part in item.tool_calls:
-            entry: dict[str, Any] = {"index": part.index, "function": {"arguments": part.arguments}}
-            if part.index not in named:
-                named.add(part.index)
-                entry |= {"id": part.id, "type": "function"}
-                entry["function"]["name"] = part.name
-            delta.setdefault("tool_calls", []).append(entry)
-        return {"delta": delta, "logprobs": logprobs}
 
-    def render_older(index: int, item: lb.Chunk | lb.Result, streaming: bool) -> dict[str, Any]:
-        """Whoever sends `functions` looks for one `function_call`."""
-        choice = render(index, item, streaming)
-        message = choice["delta" if streaming else "message"]
-        if calls := message.pop("tool_calls", None):
+    def whole(self, results: list[lb.Result]) -> Json:
+        choices = (
+            functools.partial(self._choice, index, result, result.finish_reason)
+            for index, result in enumerate(results)
+        )
+        slowest = max(results, key=lambda result: result.timings.total)
+        return self._answer(False, *choices) | _usage(results, self._n) | timings(slowest)
+
+    def events(self, index: int, item: lb.Chunk | lb.Result, usage: lb.Usage) -> Iterator[str]:
+        if isinstance(item, lb.Chunk):
+            yield event(self._answer(True, self._choice(index, item, None)))
+            return
+        last = self._choice(index, lb.Chunk(), item.finish_reason)
+        yield event(self._answer(True, last) | timings(item))
+        self._results[index] = item
+        if len(self._results) == self._total:
+            if self._with_usage:
+                results = [self._results[i] for i in range(self._total)]
+                yield event(self._answer(True) | _usage(results, self._n))
+            yield "data: [DONE]\n\n"
+
+
+class ChatWriter(_ChoicesWriter):
+    """Whoever sends the older `functions` gets one `function_call` in place of `tool_calls`."""
+
+    _ID_PREFIX, _OBJECTS = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def __init__(
+        self, n: int, has_logprobs: bool, with_usage: bool, head: Head, has_functions: bool
+    ) -> None:
+        super().__init__(n, has_logprobs, with_usage, head, n)
+        self._has_functions = has_functions
+        self._tokens = defaultdict[int, ContentTokens](ContentTokens)
+        self._named_calls: list[set[int]] = []  # of each choice, once the stream has begun
+
+    def events(self, index: int, item: lb.Chunk | lb.Result, usage: lb.Usage) -> Iterator[str]:
+        if not self._named_calls:
+            # OpenAI's SDK needs the choices to open in order, and counts a first chunk's logprobs twice.
+            self._named_calls = [set() for _ in range(self._n)]
+            opening = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+            yield from (event(self._answer(True, {"index": i, **opening})) for i in range(self._n))
+        yield from super().events(index, item, usage)
+
+    def _choice(self, index: int, item: lb.Chunk | lb.Result, reason: str | None) -> Json:
+        is_older = self._has_functions and reason == "tool_calls"
+        return super()._choice(index, item, "function_call" if is_older else reason)
+
+    def _content(self, index: int, item: lb.Chunk | lb.Result) -> Json:
+        message: Json
+        if isinstance(item, lb.Result):
+            content = item.text or (None if item.tool_calls else "")
+            key, message = "message", item.message | {"content": content, "refusal": None}
+        else:
+            key, message = "delta", _delta(item, self._named_calls[index])
+        if self._has_functions and (calls := message.pop("tool_calls", None)):
             message["function_call"] = calls[0]["function"]
-        if isinstance(item, lb.Result) and item.finish_reason == "tool_calls":
-            choice["finish_reason"] = "function_call"
-        return choice
-
-    return render_older if has_functions else render
-
-
-def _logprob(entry: lb.Logprob, outer: bool = True) -> dict[str, Any]:
-    described = {
-        "token": entry.text,
-        "logprob": max(entry.logprob, -9999),
-        "bytes": list(entry.piece),
-    }
-    return described | (
-        {"top_logprobs": [_logprob(top, False) for top in entry.top]} if outer else {}
-    )
+        if not self._has_logprobs or item == lb.Chunk():
+            return {key: message, "logprobs": None}
+        entries = [functools.partial(_logprob, entry) for entry in self._tokens[index].take(item)]
+        return {key: message, "logprobs": {"content": entries, "refusal": None}}
 
 
-def for_completions(n: int, has_logprobs: bool, echoed: list[Echo]) -> Render:
-    offsets: dict[int, int] = {}
+def _delta(chunk: lb.Chunk, named: set[int]) -> Json:
+    texts = {"content": chunk.text, "reasoning_content": chunk.reasoning}
+    delta: Json = {key: text for key, text in texts.items() if text}
+    for part in chunk.tool_calls:
+        entry: Json = {"index": part.index, "function": {"arguments": part.arguments}}
+        if part.index not in named:
+            named.add(part.index)
+            entry |= {"id": part.id, "type": "function"}
+            entry["function"]["name"] = part.name
+        delta.setdefault("tool_calls", []).append(entry)
+    return delta
 
-    def render(index: int, item: lb.Chunk | lb.Result, streaming: bool) -> dict[str, Any]:
-        item = lb.Chunk() if streaming and isinstance(item, lb.Result) else item
-        echo = echoed[index // n] if echoed and index not in offsets else None
-        text, offset = (echo.text if echo else "") + item.text, offsets.setdefault(index, 0)
-        if not has_logprobs:
+
+def _logprob(entry: lb.Logprob, outer: bool = True) -> Json:
+    own = {"token": entry.text, "logprob": max(entry.logprob, -9999), "bytes": list(entry.piece)}
+    return own | {"top_logprobs": [_logprob(top, False) for top in entry.top]} if outer else own
+
+
+class CompletionWriter(_ChoicesWriter):
+    """With `echo`, each choice begins with its prompt."""
+
+    _ID_PREFIX, _OBJECTS = "cmpl", ("text_completion", "text_completion")
+
+    def __init__(
+        self, n: int, has_logprobs: bool, with_usage: bool, head: Head, prompts: int
+    ) -> None:
+        super().__init__(n, has_logprobs, with_usage, head, n * prompts)
+        self._offsets: dict[int, int] = {}
+
+    def _content(self, index: int, item: lb.Chunk | lb.Result) -> Json:
+        echoes = self._head.echoes
+        echo = echoes[index // self._n] if echoes and index not in self._offsets else None
+        text, offset = (echo.text if echo else "") + item.text, self._offsets.setdefault(index, 0)
+        if not self._has_logprobs:
             return {"text": text, "logprobs": None}
         entries = [*(echo.logprobs if echo else ()), *item.logprobs]
         columns: dict[str, list[Any]] = {
@@ -96,10 +153,8 @@ def for_completions(n: int, has_logprobs: bool, echoed: list[Echo]) -> Render:
         for token in columns["tokens"]:
             columns["text_offset"].append(offset)
             offset += len(token)
-        offsets[index] = offset
+        self._offsets[index] = offset
         return {"text": text, "logprobs": columns}
-
-    return render
 
 
 def _top_by_text(entry: lb.Logprob) -> dict[str, float]:
@@ -107,18 +162,17 @@ def _top_by_text(entry: lb.Logprob) -> dict[str, float]:
     return {top.text: top.logprob for top in reversed(entry.top)}
 
 
-def usage(results: Sequence[lb.Result], n: int) -> dict[str, Any]:
+def _usage(results: Sequence[lb.Result], n: int) -> Json:
     """A prompt counts once, however many answers it has."""
     prompt = sum(result.usage.prompt_tokens for result in results[::n])
+    cached = sum(result.usage.cached_tokens for result in results[::n])
     completion = sum(result.usage.completion_tokens for result in results)
-    return {
+    reasoning = sum(result.usage.reasoning_tokens for result in results)
+    usage = {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
-        "prompt_tokens_details": {
-            "cached_tokens": sum(result.usage.cached_tokens for result in results[::n])
-        },
-        "completion_tokens_details": {
-            "reasoning_tokens": sum(result.usage.reasoning_tokens for result in results)
-        },
+        "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
     }
+    return {"usage": usage}

@@ -1,13 +1,13 @@
 """OpenAI's routes, with the fields that llama-server and vLLM add."""
 
-from llamabind.engine.requests import sampling_fields
+from llamabind.protocols import history_tables
 from llamabind.protocols.rules import (
     ALWAYS_OFF,
-    AS_TEXT,
     HONOURED,
     MET,
     NOT_APPLIED,
     STATELESS,
+    History,
     Kinds,
     NotApplied,
     Refused,
@@ -15,25 +15,28 @@ from llamabind.protocols.rules import (
     each,
 )
 
-_NO_FILES = Refused("this server reads no files, so send the text")
 _HOSTED = Refused("this server runs no tools of its own, so none can be forced")
+_NO_CUSTOM = Refused("custom tools work on /v1/responses")
 _TEXT_ONLY = Refused("this server answers only in text", (False, ["text"]))
 _AUTO = NotApplied(("auto", "default"))
-_BREAKPOINT = each(NOT_APPLIED, "prompt_cache_breakpoint cache_control")
-_TEXT: Table = {"text": HONOURED, **_BREAKPOINT}
+# These have the same name and meaning as the engine's keywords.
+SAME_AS_OURS = """
+    temperature top_p top_k min_p typical_p top_n_sigma frequency_penalty presence_penalty repeat_penalty
+    repeat_last_n xtc_probability xtc_threshold dynatemp_range dynatemp_exponent mirostat mirostat_tau
+    mirostat_eta dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers
+    min_tokens ignore_eos grammar regex adapter cache_salt"""
+BUDGETS = "thinking_token_budget thinking_budget_tokens reasoning_budget_tokens"
 
 _COMMON: Table = {
-    **each(HONOURED, "model stream temperature top_p frequency_penalty presence_penalty stop"),
-    **each(HONOURED, "min_tokens cache_salt"),
-    **each(HONOURED, "seed logit_bias top_k min_p repeat_penalty repetition_penalty ignore_eos"),
+    **each(HONOURED, SAME_AS_OURS),
     **each(
-        HONOURED,
-        "grammar regex adapter cache_prompt json_schema " + " ".join(sampling_fields.FIELDS),
+        HONOURED, "model stream stop seed logit_bias repetition_penalty cache_prompt json_schema"
     ),
     **each(HONOURED, "guided_json guided_regex guided_choice guided_grammar"),
     "structured_outputs": {
         **each(HONOURED, "json regex choice grammar"),
         **each(Refused("use json, regex, choice or grammar"), "json_object structural_tag"),
+        **each(Refused("JSON comes on one line"), "whitespace_pattern disable_any_whitespace"),
     },
     "stream_options": {"include_usage": HONOURED, "include_obfuscation": ALWAYS_OFF},
     **each(NOT_APPLIED, "user metadata safety_identifier moderation"),
@@ -42,9 +45,44 @@ _COMMON: Table = {
     "service_tier": _AUTO,
     "length_penalty": NotApplied((1,)),
     "skip_special_tokens": HONOURED,
-    **each(Refused("this server has no such sampler"), "use_beam_search bad_words"),
-    **each(Refused("use stop or logit_bias"), "stop_token_ids allowed_token_ids"),
+    **each(
+        Refused("this server has no such sampler"),
+        "use_beam_search bad_words logits_processors repetition_detection watermarking vllm_xargs",
+    ),
+    "samplers": Refused("the model decides the order of the samplers"),
+    "min_keep": Refused("every sampler keeps one token at least", (0, 1)),
+    "adaptive_target": Refused("this server has no such sampler", (-1,)),
+    **each(Refused("use stop or logit_bias"), "stop_token_ids allowed_token_ids n_indent"),
+    "t_max_predict_ms": Refused("use max_tokens", (-1, 0)),
     "include_stop_str_in_output": Refused("a stop string is always left out"),
+    **each(Refused("shorten the prompt yourself"), "truncate_prompt_tokens truncation_side"),
+    "lora": Refused("send adapter, with the adapter's name"),
+    "chat_template": Refused("the server's operator chooses the template"),
+    **each(
+        Refused("a grammar binds the whole answer, in its own layout"),
+        "grammar_lazy grammar_triggers guided_whitespace_pattern structural_tag",
+    ),
+    **each(Refused("send skip_special_tokens"), "preserved_tokens spaces_between_special_tokens"),
+    "reasoning_format": Refused("reasoning always has a field of its own", ("auto", "deepseek")),
+    **each(
+        Refused("the template's own tags begin and end the reasoning"),
+        """reasoning_budget_message reasoning_budget_start_tag reasoning_budget_end_tag
+        reasoning_budget_end_tags""",
+    ),
+    "prompt_logprobs": Refused("send echo and logprobs to /v1/completions", ()),
+    **each(
+        Refused("use this route's own field for log-probabilities"),
+        """n_probs post_sampling_probs logprob_token_ids return_tokens return_token_ids
+        return_tokens_as_token_ids""",
+    ),
+    **each(
+        Refused("the model's projector decides how it reads media"),
+        "mm_processor_kwargs media_io_kwargs",
+    ),
+    **each(
+        Refused("send the text as the prompt"),
+        "prompt_embeds input_prefix input_suffix input_extra",
+    ),
 }
 _SCHEMA: Table = {"schema": HONOURED, **each(MET, "name strict"), "description": NOT_APPLIED}
 _FORMATS: Table = {"text": {}, "json_object": {"schema": HONOURED}}
@@ -55,50 +93,25 @@ _RESPONSE_FORMAT = Kinds(
     _UNKNOWN_FORMAT,
 )
 _FUNCTION = each(HONOURED, "name description parameters strict")
+_FUNCTION["input_schema"] = Refused("call it parameters")
 _NAMED: Table = {"name": HONOURED}
-_CALLED = each(HONOURED, "name arguments parsed_arguments")
 
-_CHAT_PARTS = Kinds(
-    {
-        **each(_TEXT, "text input_text output_text"),
-        "refusal": {"refusal": HONOURED},
-        "image_url": {"image_url": {"url": HONOURED, "detail": _AUTO}, **_BREAKPOINT},
-        "input_audio": {"input_audio": each(HONOURED, "data format"), **_BREAKPOINT},
-        **each(HONOURED, "thinking reasoning redacted_thinking tool_use tool_result tool_call"),
-        "file": _NO_FILES,
-        **each(Refused("send it as a data: URL in image_url"), "image video video_url audio_url"),
-    },
-    takes_untyped=True,  # a tool's result may be any data
-)
 CHAT: Table = {
     **_COMMON,
-    **each(HONOURED, "max_tokens max_completion_tokens n_predict n logprobs top_logprobs"),
+    **each(HONOURED, "max_tokens max_completion_tokens n_predict n n_cmpl logprobs top_logprobs"),
     **each(HONOURED, "parallel_tool_calls reasoning_effort chat_template_kwargs"),
-    **each(HONOURED, "enable_thinking think"),
-    "reasoning": each(HONOURED, "effort enabled"),
-    "thinking": {"type": HONOURED},
-    "messages": {
-        **each(HONOURED, "role name refusal tool_call_id parsed reasoning_content reasoning"),
-        **each(HONOURED, "thinking reasoning_text reasoning_details thinking_blocks"),
-        "content": _CHAT_PARTS,
-        "function_call": _CALLED,
-        "tool_calls": Kinds(
-            {
-                "function": {"function": _CALLED, **each(HONOURED, "id index")},
-                "custom": {"custom": each(HONOURED, "name input"), "id": HONOURED},
-            },
-            "function",
-        ),
-        "audio": STATELESS,
-        "images": Refused("send images as parts of the content"),
-    },
+    **each(HONOURED, f"enable_thinking think {BUDGETS}"),
+    "reasoning": each(HONOURED, "effort enabled max_tokens"),
+    "thinking": each(HONOURED, "type budget_tokens"),
+    **each(HONOURED, "system documents add_generation_prompt continue_final_message"),
+    "messages": history_tables.MESSAGES,
     "response_format": _RESPONSE_FORMAT,
-    "tools": Kinds({"function": {"function": _FUNCTION}, "custom": NOT_APPLIED}, "function"),
+    "tools": Kinds({"function": {"function": _FUNCTION}, "custom": _NO_CUSTOM}, "function"),
     "tool_choice": Kinds(
         {
             "function": {"function": _NAMED},
             "allowed_tools": {"allowed_tools": each(HONOURED, "mode tools")},
-            "custom": Refused("custom tools work on /v1/responses"),
+            "custom": _NO_CUSTOM,
         },
         "function",
         _HOSTED,
@@ -106,13 +119,15 @@ CHAT: Table = {
     "functions": _FUNCTION,
     "function_call": _NAMED,
     **each(_TEXT_ONLY, "audio modalities"),
+    "add_special_tokens": Refused("the chat template decides on those"),
     **each(NOT_APPLIED, "prediction web_search_options"),
     "verbosity": NotApplied(("medium",)),
 }
 COMPLETIONS: Table = {
     **_COMMON,
-    **each(HONOURED, "prompt suffix max_tokens n_predict n logprobs echo parse_special"),
+    **each(HONOURED, "prompt suffix max_tokens n_predict n n_cmpl logprobs echo parse_special"),
     "response_format": _RESPONSE_FORMAT,
+    "add_special_tokens": Refused("send the prompt as token ids", (True,)),
     "best_of": Refused("ask for n answers, and choose among them", (0, 1)),
 }
 # The fields beyond OpenAI's are those of vLLM, llama-server, TEI, Cohere, Voyage and Jina.
@@ -147,31 +162,12 @@ RERANK: Table = {
 }
 TOKENIZE: Table = each(HONOURED, "model content add_special parse_special")
 
-_ITEM_PARTS = Kinds(
-    {
-        **each(_TEXT, "text input_text reasoning_text summary_text"),
-        "output_text": {
-            **each(HONOURED, "text parsed"),
-            **each(NOT_APPLIED, "annotations logprobs"),
-        },
-        "refusal": {"refusal": HONOURED},
-        "input_image": {
-            "image_url": HONOURED,
-            "detail": _AUTO,
-            "file_id": _NO_FILES,
-            **_BREAKPOINT,
-        },
-        "input_file": _NO_FILES,
-        "input_audio": Refused("send audio to /v1/chat/completions"),
-        "input_video_reference": Refused("this server takes no video"),
-    }
-)
 _CALLABLE = each(ALWAYS_OFF, "allowed_callers async defer_loading output_schema")
 _OWN_TOOLS: Table = {
     "function": {**_FUNCTION, **_CALLABLE},
     "custom": {
         **each(HONOURED, "name description"),
-        "format": Kinds({"text": {}, "grammar": NOT_APPLIED}),
+        "format": Kinds({"text": {}, "grammar": each(HONOURED, "syntax definition")}),
         **_CALLABLE,
     },
 }
@@ -187,42 +183,21 @@ _TOOLS = Kinds(
     },
     "function",
 )
-_ITEM: Table = each(HONOURED, "id status")
-_CALL: Table = {
-    **_ITEM,
-    **each(HONOURED, "call_id name namespace"),
-    **each(ALWAYS_OFF, "async caller"),
-}
-_HOSTED_ITEMS = """
-    file_search_call computer_call computer_call_output web_search_call tool_search_call
-    tool_search_output clock_call clock_call_output code_interpreter_call local_shell_call
-    local_shell_call_output shell_call shell_call_output apply_patch_call apply_patch_call_output
-    mcp_list_tools mcp_approval_request mcp_approval_response mcp_call program program_output
-    video_metadata_call video_metadata_call_output video_read_call video_read_call_output
-    current_time_reminder"""
 RESPONSES: Table = {
     **_COMMON,
     **each(HONOURED, "instructions max_output_tokens parallel_tool_calls truncation metadata"),
+    "chat_template_kwargs": HONOURED,
     "input": Kinds(
         {
-            "message": {**_ITEM, "role": HONOURED, "content": _ITEM_PARTS, "phase": NOT_APPLIED},
-            "function_call": {**_CALL, **_CALLED},
-            "custom_tool_call": {**_CALL, "input": HONOURED},
-            **each(
-                {**_CALL, "output": _ITEM_PARTS}, "function_call_output custom_tool_call_output"
-            ),
-            "reasoning": {
-                **_ITEM,
-                **each(_ITEM_PARTS, "content summary"),
-                "encrypted_content": NOT_APPLIED,
-            },
-            "additional_tools": {**_ITEM, "role": HONOURED, "tools": _TOOLS},
-            **each(AS_TEXT, _HOSTED_ITEMS),
-            **each(NOT_APPLIED, "configuration_update reasoning_deadline image_generation_call"),
-            **each(NOT_APPLIED, "compaction compaction_trigger"),
+            **each(History(history_tables.ITEM), history_tables.ITEM_KINDS),
+            "additional_tools": {**each(HONOURED, "id status role"), "tools": _TOOLS},
+            **each(NOT_APPLIED, "configuration_update reasoning_deadline compaction_trigger"),
+            "compaction": Refused("only its provider can read it, so send the conversation itself"),
+            "image_generation_call": Refused("send the image as an input_image"),
             "item_reference": STATELESS,
         },
         "message",
+        HONOURED,  # what a hosted tool did, which the model gets as JSON
     ),
     "tools": _TOOLS,
     "tool_choice": Kinds(
@@ -243,8 +218,9 @@ RESPONSES: Table = {
         **each(NOT_APPLIED, "summary generate_summary context mode experimental"),
     },
     "stream_options": {"include_usage": MET, "include_obfuscation": ALWAYS_OFF},
-    "top_logprobs": ALWAYS_OFF,
-    **each(NOT_APPLIED, "include max_tool_calls context_management client_metadata"),
+    "top_logprobs": Refused("log-probabilities come from /v1/chat/completions"),
+    "include": HONOURED,
+    **each(NOT_APPLIED, "max_tool_calls context_management client_metadata"),
     **each(NOT_APPLIED, "access_programs background_options image storage_routing"),
     **each(STATELESS, "previous_response_id conversation prompt background"),
 }

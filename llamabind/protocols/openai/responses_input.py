@@ -1,52 +1,34 @@
-"""A request to /v1/responses, as messages and the engine's options."""
+"""A request to /v1/responses, as a call of the engine."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 from llamabind.chat.prompt.provider_formats import as_text
+from llamabind.protocols.engine_call import EngineCall
 from llamabind.protocols.fields import REQUIRED, Fields
 from llamabind.protocols.openai import openai_options
+from llamabind.protocols.openai.responses_output import Declared, ResponseWriter
 
 Json = dict[str, Any]
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_LOGPROBS = "message.output_text.logprobs"
 # A response has all of these, since typed clients need each key.
-_UNSET: Json = dict.fromkeys(
-    [
-        "error",
-        "incomplete_details",
-        "usage",
-        "completed_at",
-        "previous_response_id",
-        "max_tool_calls",
-        "safety_identifier",
-        "prompt_cache_key",
-    ]
-)
+_UNSET: Json = dict.fromkeys(["error", "incomplete_details", "usage", "completed_at"])
+_UNSET |= dict.fromkeys(["previous_response_id", "max_tool_calls"])
+_UNSET |= dict.fromkeys(["safety_identifier", "prompt_cache_key"])
 _UNSET |= {"store": False, "background": False, "service_tier": "default", "top_logprobs": 0}
 
 
-class Declared(NamedTuple):
-    """A tool as the client knows it. A custom one takes free text, which the model gives as `input`."""
-
-    name: str
-    namespace: str | None = None
-    is_custom: bool = False
-
-
-class Input(NamedTuple):
-    """All that a handler needs of the request."""
-
-    messages: list[Json]
-    options: Json
-    tools: dict[str, Declared]  # by the names that the model sees
-    repeated: Json  # what the response says again of the request
-
-
-def read(fields: Fields) -> Input:
+def read(fields: Fields) -> EngineCall:
+    if _LOGPROBS in (included := fields.take("include", list, [])):
+        raise fields.refuse(
+            "include", f"cannot hold {_LOGPROBS}. Use /v1/chat/completions for those"
+        )
     options = openai_options.sampling(fields) | fields.same("parallel_tool_calls")
     options |= openai_options.max_tokens(fields, "max_output_tokens")
     form = fields.inner("text").take("format", dict) or {"type": "text"}
     options |= openai_options.schema(Fields(form, "text.format"))
     options |= openai_options.effort(fields.inner("reasoning"), "effort")
+    options["template_args"] = fields.take("chat_template_kwargs", dict)
     if (truncation := fields.one_of("truncation", "disabled", "auto")) == "auto":
         options["overflow"] = "drop_oldest"
     given, choice = fields.take("tools", list, []), fields.take("tool_choice", str | dict)
@@ -70,7 +52,10 @@ def read(fields: Fields) -> Input:
         **{key: options.get(key) for key in ("temperature", "top_p")},
         **{key: options.get(key, 0) for key in ("presence_penalty", "frequency_penalty")},
     }
-    return Input(messages, options, declared, repeated)
+    writer = functools.partial(ResponseWriter, declared, repeated)
+    call = EngineCall("chat", [messages], options, writer, not_applied=["include"] * bool(included))
+    call.field_names["reasoning_effort"] = "reasoning.effort"
+    return call
 
 
 def _with_every_key(tool: Json) -> Json:
@@ -100,12 +85,25 @@ def _functions(
     if not isinstance(name := function.get("name"), str):
         raise tool.refuse("name", "must be a string")
     if kind == "custom":
-        function["parameters"] = _FREE_TEXT
+        function |= _free_text(tool.inner("format"))
     if space:
         function["name"] = f"{space['name']}__{name}"
         function["description"] = f"{space['about']} {function.get('description', '')}".strip()
     declared[function["name"]] = Declared(name, space["name"] if space else None, kind == "custom")
     return [described]
+
+
+def _free_text(form: Fields) -> Json:
+    """A custom tool's input, as the one parameter of a function. Only a strict one is validated."""
+    text = {"type": "string"}
+    if form.take("type") == "grammar":
+        if form.take("syntax") != "regex":
+            raise form.refuse(
+                "syntax", "must be regex, since this server cannot enforce a Lark grammar"
+            )
+        text["pattern"] = f"^(?:{form.take('definition', str, REQUIRED)})$"
+    parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    return {"parameters": parameters, "strict": "pattern" in text}
 
 
 def _offering(tools: list[Json], choice: Any, declared: dict[str, Declared]) -> Json:
@@ -140,7 +138,7 @@ def _messages(fields: Fields, tools: list[Any]) -> list[Json]:
         return messages[-1]
 
     for raw, item in zip(given, fields.each("input", given), strict=True):
-        kind = item.take("type", str)
+        kind = item.take("type", str) or "message"
         if kind in ("function_call", "custom_tool_call"):
             is_custom = kind == "custom_tool_call"
             arguments = (
@@ -151,10 +149,10 @@ def _messages(fields: Fields, tools: list[Any]) -> list[Json]:
             assistant().setdefault("tool_calls", []).append(call)
         elif kind in ("function_call_output", "custom_tool_call_output"):
             result = {"role": "tool", "tool_call_id": item.take("call_id", str, "")}
-            messages.append(result | {"content": _parts(item, "output")})
+            messages.append(result | {"content": item.take("output", default="")})
         elif kind == "reasoning":
-            parts = _parts(item, "content") or _parts(item, "summary")
-            if text := "".join(part.get("text", "") for part in parts):
+            parts = item.each("content", _parts(item, "content") or _parts(item, "summary"))
+            if text := "".join(part.take("text", str, "") for part in parts):
                 assistant().setdefault("reasoning_details", []).append(text)
         elif kind == "additional_tools":
             tools += item.take("tools", list, [])
@@ -167,18 +165,6 @@ def _messages(fields: Fields, tools: list[Any]) -> list[Json]:
     return messages
 
 
-def _parts(item: Fields, key: str) -> list[Json]:
+def _parts(item: Fields, key: str) -> list[Any]:
     content = item.take(key, str | list, [])
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    return list(map(_part, item.each(key, content)))
-
-
-def _part(part: Fields) -> Json:
-    kind = part.take("type", str)
-    if kind == "input_image":
-        return {"type": "image_url", "image_url": part.take("image_url", str, REQUIRED)}
-    return {
-        "type": "text",
-        "text": part.take("refusal" if kind == "refusal" else "text", str, REQUIRED),
-    }
+    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)

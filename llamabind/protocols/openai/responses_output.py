@@ -3,13 +3,21 @@
 import json
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import llamabind as lb
-from llamabind.protocols.answers import Addition, timings
-from llamabind.protocols.openai.responses_input import Declared
+from llamabind.protocols.answers import Addition, additions, event, timings
+from llamabind.protocols.engine_call import Head
 
 Json = dict[str, Any]
+
+
+class Declared(NamedTuple):
+    """A tool as the client knows it. A custom one takes free text, which the model gives as `input`."""
+
+    name: str
+    namespace: str | None = None
+    is_custom: bool = False
 
 
 def _call_item(call_id: str, tool: Declared) -> Json:
@@ -25,13 +33,19 @@ def _free_text(arguments: str) -> str:
         return arguments
 
 
-class Output:
+class ResponseWriter:
     """The output items, and the events that build them."""
 
-    def __init__(self, call_id: str, tools: dict[str, Declared], head: Json) -> None:
-        """`head` has the fields that do not depend on the answer."""
-        self._call_id, self._tools = call_id, tools
-        self._head = {"id": f"resp_{call_id}", "object": "response", **head}
+    def __init__(self, tools: dict[str, Declared], repeated: Json, head: Head) -> None:
+        """`tools` go by the names that the model sees. `repeated` is what the answer says of the request."""
+        self._call_id, self._numbers, self._tools = head.id, head.numbers, tools
+        self._head = {
+            "id": f"resp_{head.id}",
+            "object": "response",
+            "model": head.model,
+            **repeated,
+        }
+        self._head["created_at"], self._has_begun = head.created, False
         self._items: list[Json] = []
         self._block: tuple[str, ...] = ()
         self._texts: list[str] = []
@@ -58,9 +72,9 @@ class Output:
     def _part(self, text: str) -> Json:
         return {"type": self._stem, "text": text, "annotations": [], "logprobs": []}
 
-    def add(self, addition: Addition) -> Iterator[tuple[str, Json]]:
+    def _add(self, addition: Addition) -> Iterator[tuple[str, Json]]:
         if addition.block != self._block:
-            yield from self.close(None)
+            yield from self._close(None)
             self._block, self._texts, (kind, *call) = addition.block, [], addition.block
             item: Json = {"id": f"item_{self._call_id}_{len(self._items)}", "status": "in_progress"}
             if call:
@@ -80,7 +94,7 @@ class Output:
         if not self._is_custom:  # its text comes whole, once it can be taken out of its JSON
             yield f"{self._stem}.delta", self._place | {"delta": addition.text}
 
-    def close(self, result: lb.Result | None) -> Iterator[tuple[str, Json]]:
+    def _close(self, result: lb.Result | None) -> Iterator[tuple[str, Json]]:
         if not self._block:
             return
         item, text = self._items[-1], "".join(self._texts)
@@ -100,26 +114,36 @@ class Output:
             yield "content_part.done", self._place | {"part": self._part(text)}
         yield "output_item.done", {"output_index": len(self._items) - 1, "item": item}
 
-    def begin(self) -> Iterator[tuple[str, Json]]:
-        for kind in ("created", "in_progress"):
-            yield kind, {"response": self._head | {"status": "in_progress", "output": []}}
+    def events(self, index: int, item: lb.Chunk | lb.Result, usage: lb.Usage) -> Iterator[str]:
+        for kind, body in self._events(item):
+            name = f"response.{kind}"
+            yield event({"type": name, "sequence_number": next(self._numbers), **body}, name)
 
-    def whole(self, result: lb.Result) -> Json:
-        """The response to a request that was not streamed."""
+    def _events(self, item: lb.Chunk | lb.Result) -> Iterator[tuple[str, Json]]:
+        for kind in () if self._has_begun else ("created", "in_progress"):
+            yield kind, {"response": self._head | {"status": "in_progress", "output": []}}
+        self._has_begun = True
+        if isinstance(item, lb.Chunk):
+            for addition in additions(item):
+                yield from self._add(addition)
+        else:
+            yield from self._close(item)
+            final = self._summary(item)
+            yield final["status"], {"response": final}
+
+    def whole(self, results: list[lb.Result]) -> Json:
+        [result] = results
         parts = [Addition(("reasoning",), result.reasoning), Addition(("text",), result.text)]
         for call in result.tool_calls:
-            parts.append(
-                Addition(
-                    ("call", call.id, call.name), json.dumps(call.arguments, ensure_ascii=False)
-                )
-            )
+            arguments = json.dumps(call.arguments, ensure_ascii=False)
+            parts.append(Addition(("call", call.id, call.name), arguments))
         for part in parts:
             if part.text:
-                list(self.add(part))
-        list(self.close(result))
-        return self.summary(result)
+                list(self._add(part))
+        list(self._close(result))
+        return self._summary(result)
 
-    def summary(self, result: lb.Result) -> Json:
+    def _summary(self, result: lb.Result) -> Json:
         usage, cut = result.usage, result.finish_reason == "length"
         return self._head | {
             "status": "incomplete" if cut else "completed",

@@ -1,5 +1,6 @@
 """From a model's configuration to the class that serves it."""
 
+import contextlib
 from typing import Any
 
 import llamabind as lb
@@ -43,7 +44,10 @@ def _roomy_n_ctx(spec: Spec, budget: int | None) -> int | None:
     options = _only(spec, "kv_type", "flash_attention", "revision")
     n_ctx = min(ROOMY_N_CTX, info.n_ctx_train or 0)
     while n_ctx > DEFAULT_N_CTX:
-        needs = lb.estimate(spec["source"], n_ctx=n_ctx, device="cpu", **options)
+        try:
+            needs = lb.estimate(spec["source"], n_ctx=n_ctx, device="cpu", **options)
+        except lb.BackendError:  # this build has no estimates
+            return None
         leaves_half = 2 * (needs.kv_cache + needs.compute) <= free - needs.weights
         if leaves_half and (budget is None or needs.total <= budget):
             return n_ctx
@@ -59,11 +63,12 @@ def chosen(spec: Spec, budget: int | None) -> Spec:
 
 
 def size(spec: Spec) -> int:
-    if _kind(spec) is not Kind.GENERATOR:
-        return lb.inspect(spec["source"], **_only(spec, "revision")).size * 3 // 2
-    options = _only(spec, "n_ctx", "kv_type", "flash_attention", "revision")
-    # The total is much the same anywhere, and an isolated model's parent should start no driver.
-    return lb.estimate(spec["source"], device="cpu", **options).total
+    if _kind(spec) is Kind.GENERATOR:
+        options = _only(spec, "n_ctx", "kv_type", "flash_attention", "revision")
+        # The total is much the same anywhere, and an isolated model's parent should start no driver.
+        with contextlib.suppress(lb.BackendError):  # this build has no estimates
+            return lb.estimate(spec["source"], device="cpu", **options).total
+    return lb.inspect(spec["source"], **_only(spec, "revision")).size * 3 // 2
 
 
 def cache_ram(spec: Spec, spare: int) -> int:

@@ -9,7 +9,6 @@ from typing import Any
 
 import llamabind as lb
 from llamabind import checks
-from llamabind.engine.frontend import dispatcher_of
 from llamabind.engine.isolation.engine import EngineOptions
 from llamabind.engine.requests.defaults import Defaults
 from llamabind.runtime.lifetime import Handle
@@ -72,9 +71,7 @@ class Entry:
         self.probe = Probe(model) if isinstance(model, lb.IsolatedEngine) else None
         with contextlib.suppress(lb.ClosedError):
             is_encoder = isinstance(model, lb.Embedder | lb.Reranker)
-            self.max_length = (
-                model.max_tokens if is_encoder else dispatcher_of(model).facts.max_length
-            )
+            self.max_length = model.max_tokens if is_encoder else model.max_length
         self.loading = self.missing = self.unverified = False
         self.delay = 0
 

@@ -1,11 +1,10 @@
-"""JSON in and out.
+"""Reading a JSON body.
 
 The json module holds the GIL until it is done or calls back into Python, so a thread alone would not
-keep the event loop running. What it reads is bounded first, and what it writes comes in parts.
+keep the event loop running. So what it reads is bounded first.
 """
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 from llamabind.protocols.problems import Problem
@@ -72,21 +71,3 @@ def _number(text: str) -> str:
             "request_too_large",
         )
     return text
-
-
-def dumps(value: Any) -> str:
-    """A function in `value` stands for what it returns.
-
-    Give the many parts of a large answer that way: other threads run between two parts, and only
-    one part exists as Python objects at a time.
-    """
-    return json.dumps(value, separators=(",", ":"), default=_build)
-
-
-def _build(part: Callable[[], Any]) -> Any:
-    return part()
-
-
-def event(value: Any, name: str | None = None) -> str:
-    """A server-sent event."""
-    return f"event: {name}\ndata: {dumps(value)}\n\n" if name else f"data: {dumps(value)}\n\n"

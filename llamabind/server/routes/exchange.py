@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
@@ -12,16 +12,15 @@ from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from llamabind.protocols import problems
-from llamabind.protocols.fields import Fields
+from llamabind.protocols.answers import dumps
 from llamabind.protocols.problems import Problem
-from llamabind.protocols.rules import Rule, sift
-from llamabind.server.routes.bodies import dumps, parse
-from llamabind.server.routes.call import Arrival, Call, Handler, Service
+from llamabind.server.routes import generating
+from llamabind.server.routes.bodies import parse
+from llamabind.server.routes.call import Call, Handler, Service
 from llamabind.server.routes.not_applied import Unapplied
 
 T = TypeVar("T")
 KEEP_ALIVE_SECONDS = 5.0
-_STREAMING = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 _STREAM_HEADERS = {
     "content-type": "text/event-stream",
     "cache-control": "no-cache",
@@ -36,10 +35,8 @@ _LONGEST_RUN = 0.005  # seconds that one stream keeps the event loop
 class Endpoint:
     """A route as an ASGI app."""
 
-    def __init__(
-        self, service: Service, route: str, handler: Handler, table: Mapping[str, Rule]
-    ) -> None:
-        self.service, self.route, self.handler, self.table = service, route, handler, table
+    def __init__(self, service: Service, route: str, handler: Handler) -> None:
+        self.service, self.route, self.handler = service, route, handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.service.models.start()
@@ -84,7 +81,6 @@ class Exchange:
                 call = await self._call(scope, cleanup)
                 answer = await self._endpoint.handler(call)
                 if not isinstance(answer, dict | bytes):
-                    call.release_when_written()
                     await self._stream(answer)
             if isinstance(answer, dict | bytes):
                 await self._json(200, answer, {})
@@ -103,18 +99,14 @@ class Exchange:
     async def _call(self, scope: str | bool, cleanup: ExitStack) -> Call:
         data = await self._body(cleanup)
         self._watcher = asyncio.ensure_future(self._cancel_on_disconnect())
-        body, unapplied = await self._service.threads.convert(len(data), lambda: self._read(data))
-        self._unapplied.add(unapplied)
-        self._wrote_at = time.monotonic()
-        if body.get("stream") is True and self._endpoint.route in _STREAMING:
-            self._beats = asyncio.ensure_future(self._keep_alive())
-        arrival = Arrival(self._id, scope, len(data), self._unapplied, self._numbers, self._headers)
-        return Call(self._service, arrival, Fields(body), cleanup)
-
-    def _read(self, data: bytearray) -> tuple[dict[str, Any], list[str]]:
-        if not isinstance(body := parse(data), dict):
+        body = await self._service.threads.convert(len(data), lambda: parse(data))
+        if not isinstance(body, dict):
             raise Problem(400, "The body must be a JSON object.")
-        return sift(body, self._endpoint.table)
+        self._wrote_at, route = time.monotonic(), self._endpoint.route
+        if body.get("stream") is True and self._endpoint.handler is generating.answer:
+            self._beats = asyncio.ensure_future(self._keep_alive())
+        request = self._headers, body, len(data), self._unapplied, self._numbers
+        return Call(self._service, cleanup, route, self._id, scope, *request)
 
     async def _stream(self, events: AsyncIterator[str]) -> None:
         pause_at = time.monotonic() + _LONGEST_RUN

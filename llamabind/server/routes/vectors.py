@@ -8,11 +8,10 @@ from typing import Any
 import llamabind as lb
 from llamabind import checks
 from llamabind.protocols.fields import REQUIRED
-from llamabind.protocols.openai.embedding_prompt import prompt_name
+from llamabind.protocols.openai import embedding_input, openai_tables
 from llamabind.protocols.problems import Problem
-from llamabind.server.routes.call import Answer, Call
+from llamabind.server.routes.call import GENERATORS, Answer, Call
 
-MAX_TEXTS = 2048
 MAX_TOKENIZE_BYTES = 4 << 20
 MAX_CHARACTERS_PER_TOKEN = 1000
 _SLICE = 256  # a disconnect stops the work between slices
@@ -79,45 +78,17 @@ def _fit(encoder: Encoder, texts: list[str], truncate: bool) -> list[str]:
     return fitted
 
 
-def _texts(call: Call, key: str, given: Any) -> list[str]:
-    texts = [given] if isinstance(given, str) else given
-    if not 0 < len(texts) <= MAX_TEXTS or not all(isinstance(text, str) for text in texts):
-        advice = "LangChain sends text with check_embedding_ctx_length=False"
-        raise call.fields.refuse(
-            key, f"must be from 1 to {MAX_TEXTS} strings, and not token ids ({advice})"
-        )
-    return list(texts)
-
-
 async def embeddings(call: Call) -> Answer:
-    fields = call.fields
-    texts = _texts(call, "input", fields.take("input", str | list, REQUIRED))
-    packed, truncate = (
-        fields.one_of("encoding_format", "float", "base64") == "base64",
-        fields.take("truncate", bool, False),
-    )
-    normalize = fields.take("normalize", bool)
+    fields = await call.fields(openai_tables.EMBEDDINGS)
+    packed = fields.one_of("encoding_format", "float", "base64") == "base64"
+    texts = embedding_input.texts(fields, "input", fields.take("input", str | list, REQUIRED))
     embedder = await call.model(lb.Embedder)
-    name = prompt_name(fields, embedder.prompts, call.unapplied.add)
-    dimensions = checks.integer(
-        "dimensions", fields.take("dimensions", int, embedder.dim), 1, embedder.dim
-    )
-    texts = await call.compute(functools.partial(_fit, embedder, texts, truncate))
-    rows = await _each(
-        call,
-        functools.partial(
-            embedder.embed,
-            normalize=normalize,
-            truncate=truncate,
-            prompt_name=name,
-            dimensions=None if dimensions == embedder.dim else dimensions,
-        ),
-        texts,
-    )
+    options = embedding_input.options(fields, embedder, call.unapplied.add)
+    texts = await call.compute(functools.partial(_fit, embedder, texts, options["truncate"]))
+    rows = await _each(call, functools.partial(embedder.embed, **options), texts)
+    counting = functools.partial(embedder.count_tokens, prompt_name=options["prompt_name"])
     count = await call.compute(
-        lambda: sum(
-            min(embedder.count_tokens(t, prompt_name=name), embedder.max_tokens) for t in texts
-        )
+        lambda: sum(min(n, embedder.max_tokens) for n in map(counting, texts))
     )
 
     def item(index: int) -> dict[str, Any]:
@@ -135,10 +106,10 @@ async def embeddings(call: Call) -> Answer:
 
 
 async def rerank(call: Call) -> Answer:
-    fields = call.fields
+    fields = await call.fields(openai_tables.RERANK)
     query, given = fields.take("query", str, REQUIRED), fields.take("documents", list, REQUIRED)
-    given = given[: MAX_TEXTS + 1]  # one more is enough to be refused
-    texts = _texts(call, "documents", [d.get("text") if isinstance(d, dict) else d for d in given])
+    given = (d.get("text") if isinstance(d, dict) else d for d in given)
+    texts = embedding_input.texts(fields, "documents", given)
     top_n = checks.integer("top_n", fields.take("top_n", int, len(texts)), 1)
     with_text, truncate = (
         fields.take("return_documents", bool),
@@ -178,7 +149,7 @@ async def rerank(call: Call) -> Answer:
 
 
 async def tokenize(call: Call) -> Answer:
-    fields = call.fields
+    fields = await call.fields(openai_tables.TOKENIZE)
     text = fields.take("content", str, REQUIRED)
     add, parse = fields.take("add_special", bool, False), fields.take("parse_special", bool, False)
     if len(text) > MAX_TOKENIZE_BYTES or len(checks.utf8("content", text)) > MAX_TOKENIZE_BYTES:
@@ -188,5 +159,9 @@ async def tokenize(call: Call) -> Answer:
             "request_too_large",
             "content",
         )
-    tokens = await call.tokenize(text, add, parse)
+    served = await call.model(*GENERATORS, lb.Embedder, lb.Reranker)
+    tokenizer = served if isinstance(served, GENERATORS) else served.model
+    tokens = await call.compute(
+        lambda: tokenizer.tokenize(text, add_special=add, parse_special=parse)
+    )
     return await call.encode(6 * len(tokens), {"tokens": tokens})
