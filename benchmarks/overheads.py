@@ -11,7 +11,6 @@ import llamabind as lb
 from benchmarks import texts
 from benchmarks.core import resident_mib
 from benchmarks.harness import SMALL, THREADS, compare, seconds
-from llamabind.engine.frontend import dispatcher_of
 from llamabind.engine.prepare.constraints import Compiler
 
 VOCABULARY = Path(__file__).parents[1] / "vendor/llama.cpp/models/ggml-vocab-qwen2.gguf"
@@ -71,7 +70,7 @@ async def stalls(llm: lb.Engine) -> None:
 
 def between_steps(llm: lb.Engine) -> None:
     """The time from one native step to the next, in which a GPU would idle."""
-    runner, gaps, ended = dispatcher_of(llm).worker.runner, [], 0.0
+    runner, gaps, ended = llm._dispatcher.worker.runner, [], 0.0
     step = runner.step
 
     def timed(spans: Any) -> Any:

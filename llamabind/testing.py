@@ -1,11 +1,10 @@
 """An engine that says what you tell it to, for testing an application with no download."""
 
-import dataclasses
 import json
 import tempfile
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +12,18 @@ import gguf
 import numpy as np
 import pydantic_core
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 from llamabind import checks, samplers
 from llamabind.chat.tools.calls import ToolCall
 from llamabind.chat.tools.plain_tools import CALL_TAG
-from llamabind.engine.engine import Engine
+from llamabind.engine.engine import Engine, LocalDispatcher
 from llamabind.engine.replies.reply import Reply
-from llamabind.engine.replies.results import Chunk
+from llamabind.engine.replies.results import Chunk, FinishReason
+from llamabind.engine.requests.options import Options
 from llamabind.engine.requests.request import Request
 from llamabind.errors import InvalidInputError
+from llamabind.tokens import common_length
 
 __all__ = ["ScriptedEngine", "ScriptedRequest", "scripted_engine"]
 
@@ -42,35 +44,101 @@ class ScriptedRequest(NamedTuple):
     options: Mapping[str, Any]
 
 
+class _ScriptedReply(Reply):
+    """Checks what the model wrote against the script, and adds what the model cannot write."""
+
+    text: str | None = None  # None for a request that is not scripted, such as `score`
+    call_ids: Sequence[str] = ()
+    labels: Sequence[str] = ()
+
+    def dictate(self, tokens: list[int], logits: NDArray[np.float32]) -> None:
+        """A sampler step that leaves only the script's next byte."""
+        written = _spelled(tokens[self.usage.prompt_tokens :])
+        wanted = (self.text or "").encode()
+        following = [_FIRST_BYTE + byte for byte in wanted[len(written) :][:1]] or [_END]
+        force(logits, [*following, _SPACE] if following == [_FIRST_BYTE + 32] else following)
+        if not wanted.startswith(written) or logits.max() == -np.inf:
+            raise self._refusal(written)
+
+    def add(self, chunk: Chunk) -> None:
+        ids = dict(enumerate(self.call_ids))
+        calls = tuple(replace(call, id=ids.get(call.index, call.id)) for call in chunk.tool_calls)
+        super().add(replace(chunk, tool_calls=calls))
+
+    def finish(self, finish_reason: FinishReason, **extras: Any) -> None:
+        if self.text is not None:
+            # A constraint writes some text itself, and may end the answer with no further step.
+            written, wanted = _spelled(self.result().tokens), self.text.encode()
+            is_cut = finish_reason == "length" or extras.get("stop") is not None
+            if written != (wanted[: len(written)] if is_cut else wanted):
+                self.fail(self._refusal(written))
+        if self.labels:
+            extras["choice_probs"] = {label: float(label == self.text) for label in self.labels}
+        super().finish(finish_reason, **extras)
+
+    def _refusal(self, written: bytes) -> InvalidInputError:
+        at = common_length(list(written), list((self.text or "").encode()))
+        return InvalidInputError(
+            f"The scripted reply {checks.show(self.text)} breaks the request's constraints at byte {at}."
+        )
+
+
+class _ScriptedDispatcher(LocalDispatcher):
+    """Has the model write the script's next reply for each request."""
+
+    reply_class = _ScriptedReply
+    script: list[Any]
+    requests: list[ScriptedRequest]
+    _lock = threading.Lock()
+
+    def _dispatch(self, request: Request, reply: Reply) -> None:
+        if request.kind in ("chat", "generate") and isinstance(reply, _ScriptedReply):
+            if isinstance(planned := self._next(request), BaseException):
+                reply.fail(planned)
+                return
+            request = replace(request, options=_dictated(request.options, reply, planned))
+        super()._dispatch(request, reply)
+
+    def _next(self, request: Request) -> Any:
+        prompt: Any = request.prompt
+        messages, text = (prompt, None) if request.kind == "chat" else ([], prompt)
+        options = vars(request.options) | request.options.sampling
+        with self._lock:
+            self.requests.append(ScriptedRequest(messages, text, options))
+            if not self.script:
+                raise InvalidInputError(
+                    f"The script has run out: it has no reply for request {len(self.requests)}. Add one."
+                )
+            return self.script.pop(0)
+
+
 class ScriptedEngine(Engine):
     """What `scripted_engine` returns. `requests` has a `ScriptedRequest` for each request so far."""
 
     requests: list[ScriptedRequest]
+    _dispatcher: _ScriptedDispatcher
+    _dispatcher_class = _ScriptedDispatcher
+
+    def _follow(self, script: list[Any]) -> Self:
+        self._dispatcher.script = script
+        self._dispatcher.requests = self.requests = []
+        return self
 
 
 def scripted_engine(replies: Iterable[Any], **options: Any) -> ScriptedEngine:
     """A real `Engine` on a tiny model, which gives these replies. A token of it is one byte.
 
     Args:
-        replies: One for each request, in order: text, a `ToolCall` or a list of them, an exception to
-            raise, or any other value to write as JSON.
+        replies: One for each request, in order: text, a `ToolCall`, a list of calls and texts, an
+            exception to raise, or any other value to write as JSON.
         options: Keywords of `Engine`.
     """
-    script = _Script(checks.items("replies", replies, "replies"))
+    script = checks.items("replies", replies, "replies")
+    settings = {"device": "cpu", "threads": 1, "mmap": False, "projector": None, "n_ctx": 32768}
+    keywords: dict[str, Any] = settings | options
     with tempfile.TemporaryDirectory() as folder:
-        path = _write_model(Path(folder, "scripted.gguf"))
-        settings: dict[str, Any] = {
-            "device": "cpu",
-            "threads": 1,
-            "mmap": False,
-            "projector": None,
-            "n_ctx": 32768,
-        }
-        engine = ScriptedEngine(path, **settings | options)
-    dispatcher: Any = engine._dispatcher  # noqa: SLF001
-    dispatcher._dispatch = script.before(dispatcher._dispatch)  # noqa: SLF001
-    engine.requests = script.requests
-    return engine
+        engine = ScriptedEngine(_write_model(Path(folder, "scripted.gguf")), **keywords)
+    return engine._follow(script)  # noqa: SLF001
 
 
 def force(logits: NDArray[np.float32], tokens: list[int]) -> None:
@@ -79,107 +147,42 @@ def force(logits: NDArray[np.float32], tokens: list[int]) -> None:
     logits[tokens] = kept
 
 
-class _Script:
-    """Gives each request its reply."""
-
-    def __init__(self, replies: list[Any]) -> None:
-        self.requests: list[ScriptedRequest] = []
-        self._replies, self._lock = deque(replies), threading.Lock()
-
-    def before(
-        self, dispatch: Callable[[Request, Reply], None]
-    ) -> Callable[[Request, Reply], None]:
-        def scripted(request: Request, reply: Reply) -> None:
-            if request.kind not in ("chat", "generate"):
-                dispatch(request, reply)
-            elif isinstance(planned := self._next(request), BaseException):
-                reply.fail(planned)
-            else:
-                dispatch(_dictated(request, reply, planned), reply)
-
-        return scripted
-
-    def _next(self, request: Request) -> Any:
-        prompt: Any = request.prompt
-        options = vars(request.options) | request.options.sampling
-        with self._lock:
-            is_chat = request.kind == "chat"
-            self.requests.append(
-                ScriptedRequest(prompt if is_chat else [], None if is_chat else prompt, options)
-            )
-            if not self._replies:
-                raise InvalidInputError(
-                    f"The script has run out: it has no reply for request {len(self.requests)}. Add one."
-                )
-            return self._replies.popleft()
-
-
-def _dictated(request: Request, reply: Reply, planned: Any) -> Request:
-    calls = planned if isinstance(planned, list | tuple) else [planned]
-    options = request.options
-    if calls and all(isinstance(call, ToolCall) for call in calls):
-        if missing := {call.name for call in calls} - {
-            tool["function"]["name"] for tool in options.tools
-        }:
+def _dictated(options: Options, reply: _ScriptedReply, planned: Any) -> Options:
+    """The options under which the model writes this reply."""
+    parts = planned if isinstance(planned, list | tuple) else [planned]
+    if calls := [part for part in parts if isinstance(part, ToolCall)]:
+        offered = {tool["function"]["name"] for tool in options.tools}
+        if missing := {call.name for call in calls} - offered:
             raise InvalidInputError(
                 f"The script calls {min(missing)}, which this request does not offer."
             )
+        texts = [part for part in parts if not isinstance(part, ToolCall)]
+        said = "".join(checks.utf8("What a script has beside a call", t).decode() for t in texts)
         bodies = (_json({"name": call.name, "arguments": call.arguments}) for call in calls)
-        text = "\n".join(f"{CALL_TAG}\n{body}\n</tool_call>" for body in bodies)
-        _keep_ids(reply, [call.id for call in calls])
+        reply.text = said + "\n".join(f"{CALL_TAG}\n{body}\n</tool_call>" for body in bodies)
+        reply.call_ids = [call.id for call in calls]
+    elif options.schema is not None and isinstance(planned, str):
+        try:
+            reply.text = _json(json.loads(planned))  # in the layout that the constraint has
+        except ValueError:
+            raise InvalidInputError(
+                f"The scripted reply {checks.show(planned)} is not JSON, and the request has a schema."
+            ) from None
     else:
-        text = planned if isinstance(planned, str) else _json(planned)
-        if options.schema is not None and isinstance(planned, str):
-            try:
-                text = _json(json.loads(planned))  # in the layout that the constraint has
-            except ValueError:
-                raise InvalidInputError(
-                    f"The scripted reply {checks.show(text)} is not JSON, and the request has a schema."
-                ) from None
-    options = dataclasses.replace(
-        options, sampler=[samplers.Custom(_writing(text, reply)), samplers.Greedy()]
-    )
-    if labels := options.choices:
-        options.choices, options.sampler = [checks.choice("The scripted reply", text, labels)], None
-        finish, chances = reply.finish, {label: float(label == text) for label in labels}
-        vars(reply)["finish"] = lambda *reason, **extras: finish(
-            *reason, **extras | {"choice_probs": chances}
-        )
-    return dataclasses.replace(request, options=options)
+        reply.text = planned if isinstance(planned, str) else _json(planned)
+    dictated = replace(options, sampler=[samplers.Custom(reply.dictate), samplers.Greedy()])
+    if options.choices:
+        label = checks.choice("The scripted reply", reply.text, options.choices)
+        reply.labels, dictated.choices, dictated.sampler = options.choices, [label], None
+    return dictated
 
 
 def _json(value: Any) -> str:
     return json.dumps(pydantic_core.to_jsonable_python(value), ensure_ascii=False)
 
 
-def _keep_ids(reply: Reply, ids: list[str]) -> None:
-    add = reply.add
-
-    def with_ids(chunk: Chunk) -> None:
-        deltas = tuple(
-            dataclasses.replace(delta, id=ids[delta.index]) for delta in chunk.tool_calls
-        )
-        add(dataclasses.replace(chunk, tool_calls=deltas))
-
-    vars(reply)["add"] = with_ids
-
-
-def _writing(text: str, reply: Reply) -> Callable[[list[int], NDArray[np.float32]], None]:
-    wanted = [_FIRST_BYTE + byte for byte in text.encode()] + [_END]
-
-    def step(tokens: list[int], logits: NDArray[np.float32]) -> None:
-        # A constraint writes some of the text itself.
-        written = [
-            _FIRST_BYTE + 32 if t == _SPACE else t for t in tokens[reply.usage.prompt_tokens :]
-        ]
-        following = wanted[min(len(written), len(wanted) - 1)]
-        force(logits, [following, _SPACE] if following == _FIRST_BYTE + 32 else [following])
-        if written != wanted[: len(written)] or logits.max() == -np.inf:
-            raise InvalidInputError(
-                f"The scripted reply {checks.show(text)} breaks the request's constraints at byte {len(written)}."
-            )
-
-    return step
+def _spelled(tokens: Sequence[int]) -> bytes:
+    return bytes(32 if token == _SPACE else token - _FIRST_BYTE for token in tokens)
 
 
 def _write_model(path: Path, width: int = 32) -> Path:

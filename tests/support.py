@@ -21,7 +21,6 @@ import pytest
 from PIL import Image
 
 import llamabind as lb
-from llamabind.engine.frontend import dispatcher_of
 from llamabind.engine.replies.reply import Status
 from llamabind.samplers import Greedy
 from llamabind.testing import force
@@ -196,7 +195,7 @@ def until(condition, patience=60, pause=0.02):
 
 
 def worker_of(llm):
-    return dispatcher_of(llm).worker
+    return llm._dispatcher.worker
 
 
 def prepared(generations):

@@ -1,5 +1,7 @@
 """`llamabind.testing`, as an application's tests use it."""
 
+from typing import Literal
+
 import openai
 import pydantic
 import pytest
@@ -12,6 +14,10 @@ from llamabind.testing import scripted_engine
 class Dish(pydantic.BaseModel):
     name: str
     minutes: int
+
+
+class Review(pydantic.BaseModel):
+    mood: Literal["negative", "positive"]
 
 
 def add(a: int, b: int = 0) -> int:
@@ -50,6 +56,15 @@ def test_each_kind_of_reply():
     assert (llm.requests[0].options["temperature"], llm.requests[7].prompt) == (0.5, "Go")
 
 
+def test_a_reply_can_say_something_and_then_call():
+    call = lb.ToolCall("id", "add", {"a": 1})
+    with scripted_engine([["Let me add.", call], {"mood": "negative"}]) as llm:
+        result = llm.chat("Sum", tools=[add]).result()
+        assert (result.text, result.tool_calls) == ("Let me add.", (call,))
+        assert len(llm.score("abc")) == 3  # this takes no reply
+        assert llm.chat("How was it?", schema=Review).result().parsed.mood == "negative"
+
+
 def test_options_are_checked_and_applied():
     with scripted_engine(["one. two", "abcdef"]) as llm:
         with pytest.raises(lb.InvalidInputError):
@@ -63,6 +78,12 @@ def test_options_are_checked_and_applied():
     [
         ({"name": 5}, {"schema": Dish}),
         ({"other": "a"}, {"schema": Dish}),
+        ({"mood": "neutral"}, {"schema": Review}),
+        ({"mood": "negative", "more": 1}, {"schema": Review}),
+        ("yes!", {"regex": "yes|no"}),
+        ("yellow", {"regex": "yes|no"}),
+        (["Wait.", lb.ToolCall("id", "add", {"a": 1})], {"tools": [add], "tool_choice": "add"}),
+        ([5, lb.ToolCall("id", "add", {"a": 1})], {"tools": [add]}),
         ("Maybe", {"choices": ["Yes"]}),
         (lb.ToolCall("id", "add", {}), {}),
     ],

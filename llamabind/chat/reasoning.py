@@ -17,7 +17,8 @@ class Thinking(NamedTuple):
     """What a request's keywords mean for reasoning on one template."""
 
     wish: bool | int | None  # a switch or a budget of tokens. None leaves it to the model
-    is_required: bool  # whether a template that cannot meet the wish is an error
+    # What `thinking` asked for. A template that cannot do that is an error, but an effort is a hint.
+    required: bool | int
     arguments: dict[str, Any]  # the template's variables, with the effort
 
 
@@ -26,11 +27,13 @@ def resolve(options: ChatSettings, template: Template) -> Thinking:
     reads_effort = template.reads("reasoning_effort")
     if effort and reads_effort:
         arguments = {"reasoning_effort": template.nearest_effort(effort)} | arguments
-    if wish is None and effort and (effort == "none" or not reads_effort):
-        wish = EFFORTS[effort]
+    if wish is None and effort == "none":
+        wish = False
+    elif (wish is None or wish is True) and effort and not reads_effort:
+        wish = EFFORTS[effort] or True
     elif wish is None and options.forced_tools and "reasoning_effort" not in arguments:
         wish = False  # a forced call starts at once, unless reasoning was asked for
-    return Thinking(wish, bool(options.thinking), arguments)
+    return Thinking(wish, options.thinking or False, arguments)
 
 
 def template_arguments(options: ChatSettings, template: Template) -> dict[str, Any]:

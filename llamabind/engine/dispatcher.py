@@ -5,21 +5,22 @@ import functools
 import threading
 import time
 from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+from weakref import WeakValueDictionary
 
 from llamabind import checks
 from llamabind.chat.prompt import messages as message_checks
 from llamabind.engine.replies.reply import Reply
-from llamabind.engine.replies.results import Stats, TemplateInfo
 from llamabind.engine.requests.defaults import Defaults, Keywords
 from llamabind.engine.requests.keywords import ChatOptions, GenerateOptions
 from llamabind.engine.requests.options import Options
 from llamabind.engine.requests.options import check as check_options
-from llamabind.engine.requests.request import Request
+from llamabind.engine.requests.request import Kind, Request
 from llamabind.errors import ClosedError, InvalidInputError, OverloadedError
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.schema import python_types
+
+Method = Literal["tokenize", "detokenize", "describe_template", "stats", "save_cache", "load_cache"]
 
 
 class Facts(NamedTuple):
@@ -37,6 +38,8 @@ class Facts(NamedTuple):
 class Dispatcher(abc.ABC):
     """Checks requests and takes them in. Any thread may call it."""
 
+    reply_class = Reply
+
     def __init__(
         self, life: Lifetime, facts: Facts, max_queue: int | None, defaults: Defaults
     ) -> None:
@@ -45,49 +48,33 @@ class Dispatcher(abc.ABC):
         self._check_keywords(defaults.keywords)
         capacity = None if max_queue is None else facts.parallel + max_queue
         self._open = OpenReplies(life, capacity)
+        self._pending = WeakValueDictionary[int, Request]()
 
     def generate_request(
         self,
         prompt: str | Iterable[int],
-        options: Mapping[str, Any],
+        keywords: Mapping[str, Any],
         parse_special: bool | None = None,
         suffix: str | None = None,
     ) -> Request:
-        options, checked = self._check(options, GenerateOptions)
+        request = self._request("generate", keywords, GenerateOptions)
         if suffix is not None:
-            suffix = checks.utf8("suffix", suffix).decode()
+            request.suffix = checks.utf8("suffix", suffix).decode()
             if not isinstance(prompt, str):
                 raise checks.wrong_type("A prompt with a suffix", prompt, "a str")
             if not self.facts.infill:
                 raise InvalidInputError(
                     "This model has no tokens for filling in the middle. Leave out suffix, or use a code model."
                 )
-        return Request(
-            "generate",
-            "" if suffix and prompt == "" else self.check_prompt(prompt),
-            checked,
-            _check_parse_special(parse_special),
-            parse=python_types.parser(options.get("schema")),
-            suffix=suffix,
-        )
+        request.prompt = "" if suffix and prompt == "" else self.check_prompt(prompt)
+        if parse_special is not None:
+            request.parse_special = checks.flag("parse_special", parse_special)
+        return request
 
-    def chat_request(self, messages: object, options: Mapping[str, Any]) -> Request:
-        options, checked = self._check(options, ChatOptions)
-        parse = python_types.parser(options.get("schema"))
-        return Request("chat", message_checks.check(messages), checked, parse=parse)
-
-    def score_requests(
-        self, texts: Iterable[Any], prefix: Any, adapter: object, parse_special: object = None
-    ) -> list[Request]:
-        if prefix is not None and not isinstance(prefix, str):
-            prefix = checks.items("prefix", prefix, "token ids, or a str")
-        before = self.check_prompt(prefix) if prefix else None
-        _, options = self._check({"adapter": adapter}, GenerateOptions)
-        parses = _check_parse_special(parse_special)
-        return [
-            Request("score", self.check_prompt(text), options, parses, prefix=before)
-            for text in texts
-        ]
+    def chat_request(self, messages: object, keywords: Mapping[str, Any]) -> Request:
+        request = self._request("chat", keywords, ChatOptions)
+        request.prompt = message_checks.check(messages)
+        return request
 
     def check_prompt(self, prompt: str | Iterable[int]) -> str | list[int]:
         checked: str | list[int]
@@ -100,15 +87,20 @@ class Dispatcher(abc.ABC):
             raise InvalidInputError("The prompt is empty. Give some text or tokens.")
         return checked
 
-    def _check(self, options: Mapping[str, Any], allowed: Any) -> tuple[Keywords, Options]:
+    def _request(self, kind: Kind, own: Mapping[str, Any], allowed: Any) -> Request:
+        """One with checked options, and no prompt yet."""
         self.life.check()
-        return self.defaults.apply(options, allowed, self._check_keywords)
+        keywords, options = self.defaults.apply(own, allowed, self._check_keywords)
+        return Request(kind, "", options, parse=python_types.parser(keywords.get("schema")))
 
     def _check_keywords(self, keywords: Keywords) -> Options:
         return check_options(keywords, self.facts.n_vocab, self.facts.adapters)
 
     def submit(self, request: Request, reply: Reply) -> None:
         """Start a request, whose status and output go to `reply`."""
+        # Requests of one origin usually have equal prompts, and one copy is enough.
+        if (first := self._pending.setdefault(request.origin, request)).prompt == request.prompt:
+            request.prompt = first.prompt
         try:
             self._open.add(reply, limited=request.kind != "tokens")
             self._dispatch(request, reply)
@@ -122,26 +114,8 @@ class Dispatcher(abc.ABC):
     def _dispatch(self, request: Request, reply: Reply) -> None: ...
 
     @abc.abstractmethod
-    def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]: ...
-
-    @abc.abstractmethod
-    def detokenize(self, tokens: list[int]) -> str: ...
-
-    @abc.abstractmethod
-    def describe_template(self, arguments: dict[str, Any]) -> TemplateInfo: ...
-
-    @abc.abstractmethod
-    def stats(self) -> Stats: ...
-
-    @abc.abstractmethod
-    def save_cache(self, path: Path) -> None: ...
-
-    @abc.abstractmethod
-    def load_cache(self, path: Path) -> None: ...
-
-
-def _check_parse_special(value: object) -> bool | None:
-    return None if value is None else checks.flag("parse_special", value)
+    def call(self, method: Method, *arguments: Any) -> Any:
+        """Run a method of the `LocalDispatcher`, in whichever process has it."""
 
 
 class OpenReplies:

@@ -23,7 +23,7 @@ from llamabind.engine.cache import persistence
 from llamabind.engine.cache.limits import TierLimits
 from llamabind.engine.cache.pool import Slot
 from llamabind.engine.cache.saved import MIN_TOKENS
-from llamabind.engine.dispatcher import Dispatcher, Facts
+from llamabind.engine.dispatcher import Dispatcher, Facts, Method
 from llamabind.engine.frontend import Frontend
 from llamabind.engine.prepare.preparer import Preparer
 from llamabind.engine.prepare.threads import PreparingThreads
@@ -51,105 +51,6 @@ if TYPE_CHECKING:
 MAX_TEMPLATE_BYTES = 1 << 20
 MAX_IMAGE_TOKENS = 65536
 _HITS = ("pool_hits", "ram_hits", "disk_hits")
-
-
-@also_takes(Model)
-class Engine(Frontend):
-    """Chat and generation, batched across callers. Make one, and call it from any thread or loop.
-
-    Args:
-        model_or_source: A `Model`, or the source of one, which the engine then loads and closes.
-            With a source it takes `Model`'s keywords too.
-        n_ctx: The pool of tokens that all requests and the prefix cache share. The default is the
-            trained length up to 8,192, less if memory requires. One request is also limited to
-            the trained length, unless `rope_scaling` extends it.
-        max_parallel: Requests that run at once: 32, or 4 on sliding-window and recurrent models.
-        max_queue: Requests that may wait beyond those; past it, `OverloadedError`. No limit by default.
-        threads: CPU threads. The default is the physical cores that the process may use.
-        kv_type: The cache's type: "f16", or a smaller one such as "q8_0".
-        chat_template: Jinja source, in place of the model's.
-        speculate: "ngram", "mtp", or the source of a smaller model, to guess several tokens a step.
-        flash_attention: True, False, or None for llama.cpp's choice.
-        rope_scaling: A `RopeScaling`, to run past the trained length.
-        n_batch: The most tokens in one step, from 32. Prompts get 2,048 on a GPU and 512 on the CPU.
-        n_ubatch: Tokens in one pass over the weights, from 32. The default is 512.
-        cache_ram: Bytes of RAM for prefixes that leave the pool; 0 keeps none. The default is a
-            quarter of what is free, up to 8 GiB. It is taken only as it fills.
-        cache_dir: A folder in which prefixes outlast the process. Processes may share it.
-        cache_disk: Bytes that the prefixes in that folder may take. The default is 16 GiB.
-        defaults: Keywords of `chat`, for every request that does not set or contradict them.
-        max_image_tokens: Scale each image down to this many tokens. The default is the projector's own.
-        tracer: An OpenTelemetry `Tracer`, to make a span for each request.
-    """
-
-    @explained(LoadOptions)
-    def __init__(
-        self,
-        model_or_source: Model | Source,
-        *,
-        n_ctx: int | None = None,
-        max_parallel: int | None = None,
-        max_queue: int | None = None,
-        threads: int | None = None,
-        kv_type: KVType = "f16",
-        chat_template: str | None = None,
-        speculate: Source | None = None,
-        flash_attention: bool | None = None,
-        rope_scaling: RopeScaling | None = None,
-        n_batch: int | None = None,
-        n_ubatch: int | None = None,
-        cache_ram: int | None = None,
-        cache_dir: str | os.PathLike[str] | None = None,
-        cache_disk: int | None = None,
-        defaults: ChatOptions | Mapping[str, Any] | None = None,
-        max_image_tokens: int | None = None,
-        tracer: "Tracer | None" = None,
-        **load: Unpack[LoadOptions],
-    ) -> None:
-        settings = Settings(
-            n_ctx, 1, threads, kv_type, n_batch, n_ubatch, flash_attention, rope_scaling
-        )
-        if max_parallel is not None:
-            max_parallel = checks.integer("max_parallel", max_parallel, 1, MAX_SEQUENCES)
-        _check_batch(settings, max_parallel)
-        if max_queue is not None:
-            max_queue = checks.integer("max_queue", max_queue)
-        if max_image_tokens is not None:
-            max_image_tokens = checks.integer(
-                "max_image_tokens", max_image_tokens, 1, MAX_IMAGE_TOKENS
-            )
-        if speculate is not None:
-            checks.path("speculate", speculate)
-        if chat_template is not None:
-            _check_template(chat_template)
-        tiers = TierLimits.checked(cache_ram, cache_dir, cache_disk)
-        shared, tracer = Defaults(defaults), tracing.check(tracer)
-        if speculate == "mtp" and not isinstance(model_or_source, Model):
-            load.setdefault("mtp", True)
-        draft = speculation.find_draft(speculate, check_progress(load.get("progress")))
-        setup = _Setup(
-            settings,
-            max_parallel,
-            max_queue,
-            chat_template,
-            speculate,
-            draft,
-            tiers,
-            shared,
-            max_image_tokens,
-        )
-
-        demand = Demand(setup.settings_for, draft, heads=speculate == "mtp")
-        loaded = load_for("Engine", model_or_source, load, demand)
-        self._model, self._life = loaded.model, loaded.life
-        self._dispatcher = self._life.build(lambda: LocalDispatcher(loaded, setup))
-        self._dispatcher.tracer = tracer
-
-    @property
-    def model(self) -> Model:
-        """The model that it runs."""
-        self._life.check()
-        return self._model
 
 
 class _Setup(NamedTuple):
@@ -233,6 +134,10 @@ class LocalDispatcher(Dispatcher):
         except BaseException as error:  # a panic in llguidance is no Exception
             reply.fail(error)
 
+    def call(self, method: Method, *arguments: Any) -> Any:
+        self.life.check()
+        return getattr(self, method)(*arguments)
+
     def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
         return self.life.run(lambda: self._vocab.tokenize(text, add_special, parse_special))
 
@@ -283,6 +188,107 @@ class LocalDispatcher(Dispatcher):
             self._open.add(reply, limited=False)
             self.worker.submit(task)
             generation.result()
+
+
+@also_takes(Model)
+class Engine(Frontend):
+    """Chat and generation, batched across callers. Make one, and call it from any thread or loop.
+
+    Args:
+        model_or_source: A `Model`, or the source of one, which the engine then loads and closes.
+            With a source it takes `Model`'s keywords too.
+        n_ctx: The pool of tokens that all requests and the prefix cache share. The default is the
+            trained length up to 8,192, less if memory requires. One request is also limited to
+            the trained length, unless `rope_scaling` extends it.
+        max_parallel: Requests that run at once: 32, or 4 on sliding-window and recurrent models.
+        max_queue: Requests that may wait beyond those; past it, `OverloadedError`. No limit by default.
+        threads: CPU threads. The default is the physical cores that the process may use.
+        kv_type: The cache's type: "f16", or a smaller one such as "q8_0".
+        chat_template: Jinja source, in place of the model's.
+        speculate: "ngram", "mtp", or the source of a smaller model, to guess several tokens a step.
+        flash_attention: True, False, or None for llama.cpp's choice.
+        rope_scaling: A `RopeScaling`, to run past the trained length.
+        n_batch: The most tokens in one step, from 32. Prompts get 2,048 on a GPU and 512 on the CPU.
+        n_ubatch: Tokens in one pass over the weights, from 32. The default is 512.
+        cache_ram: Bytes of RAM for prefixes that leave the pool; 0 keeps none. The default is a
+            quarter of what is free, up to 8 GiB. It is taken only as it fills.
+        cache_dir: A folder in which prefixes outlast the process. Processes may share it.
+        cache_disk: Bytes that the prefixes in that folder may take. The default is 16 GiB.
+        defaults: Keywords of `chat`, for every request that does not set or contradict them.
+        max_image_tokens: Scale each image down to this many tokens. The default is the projector's own.
+        tracer: An OpenTelemetry `Tracer`, to make a span for each request.
+    """
+
+    _dispatcher_class = LocalDispatcher
+
+    @explained(LoadOptions)
+    def __init__(
+        self,
+        model_or_source: Model | Source,
+        *,
+        n_ctx: int | None = None,
+        max_parallel: int | None = None,
+        max_queue: int | None = None,
+        threads: int | None = None,
+        kv_type: KVType = "f16",
+        chat_template: str | None = None,
+        speculate: Source | None = None,
+        flash_attention: bool | None = None,
+        rope_scaling: RopeScaling | None = None,
+        n_batch: int | None = None,
+        n_ubatch: int | None = None,
+        cache_ram: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_disk: int | None = None,
+        defaults: ChatOptions | Mapping[str, Any] | None = None,
+        max_image_tokens: int | None = None,
+        tracer: "Tracer | None" = None,
+        **load: Unpack[LoadOptions],
+    ) -> None:
+        settings = Settings(
+            n_ctx, 1, threads, kv_type, n_batch, n_ubatch, flash_attention, rope_scaling
+        )
+        if max_parallel is not None:
+            max_parallel = checks.integer("max_parallel", max_parallel, 1, MAX_SEQUENCES)
+        _check_batch(settings, max_parallel)
+        if max_queue is not None:
+            max_queue = checks.integer("max_queue", max_queue)
+        if max_image_tokens is not None:
+            max_image_tokens = checks.integer(
+                "max_image_tokens", max_image_tokens, 1, MAX_IMAGE_TOKENS
+            )
+        if speculate is not None:
+            checks.path("speculate", speculate)
+        if chat_template is not None:
+            _check_template(chat_template)
+        tiers = TierLimits.checked(cache_ram, cache_dir, cache_disk)
+        shared, tracer = Defaults(defaults), tracing.check(tracer)
+        if speculate == "mtp" and not isinstance(model_or_source, Model):
+            load.setdefault("mtp", True)
+        draft = speculation.find_draft(speculate, check_progress(load.get("progress")))
+        setup = _Setup(
+            settings,
+            max_parallel,
+            max_queue,
+            chat_template,
+            speculate,
+            draft,
+            tiers,
+            shared,
+            max_image_tokens,
+        )
+
+        demand = Demand(setup.settings_for, draft, heads=speculate == "mtp")
+        loaded = load_for("Engine", model_or_source, load, demand)
+        self._model, self._life = loaded.model, loaded.life
+        self._dispatcher = self._life.build(lambda: self._dispatcher_class(loaded, setup))
+        self._dispatcher.tracer = tracer
+
+    @property
+    def model(self) -> Model:
+        """The model that it runs."""
+        self._life.check()
+        return self._model
 
 
 def _check_batch(settings: Settings, max_parallel: int | None) -> None:

@@ -5,19 +5,18 @@ import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
-from typing_extensions import Unpack
+from typing_extensions import TypeVar, Unpack
 
 from llamabind import checks
 from llamabind.backend.adapters import AdapterChoice
 from llamabind.docstrings import also_takes
 from llamabind.engine import tracing
-from llamabind.engine.dispatcher import Dispatcher
+from llamabind.engine.dispatcher import Dispatcher, Facts
 from llamabind.engine.mapping import Results, Window
 from llamabind.engine.replies.answer_check import checked_result
 from llamabind.engine.replies.generation import Generation
-from llamabind.engine.replies.reply import Reply
 from llamabind.engine.replies.results import Result, Stats, TemplateInfo
 from llamabind.engine.requests.defaults import snapshot
 from llamabind.engine.requests.keywords import (
@@ -26,7 +25,6 @@ from llamabind.engine.requests.keywords import (
     GenerateKeywords,
     GenerateOptions,
 )
-from llamabind.engine.requests.options import CONSTRAINTS
 from llamabind.engine.requests.request import Request
 from llamabind.errors import Error
 from llamabind.files.progress import bar_class
@@ -37,7 +35,8 @@ from llamabind.runtime.lifetime import Handle
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-T = TypeVar("T")
+T = TypeVar("T", default=Any)
+Schema: TypeAlias = "TypeForm[T] | Mapping[str, Any] | None"
 Prefix: TypeAlias = str | Iterable[int] | None
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 
@@ -53,22 +52,24 @@ class Frontend(Handle):
         return f"{facts.name}, n_ctx={facts.n_ctx}, max_parallel={facts.parallel}"
 
     @property
+    def _facts(self) -> Facts:
+        self._life.check()
+        return self._dispatcher.facts
+
+    @property
     def n_ctx(self) -> int:
         """How many tokens all requests together can hold. Each is also limited to the trained length."""
-        self._life.check()
-        return self._dispatcher.facts.n_ctx
+        return self._facts.n_ctx
 
     @property
     def max_length(self) -> int:
         """The most tokens in one request, its answer included."""
-        self._life.check()
-        return self._dispatcher.facts.max_length
+        return self._facts.max_length
 
     @property
     def max_parallel(self) -> int:
         """How many requests run at once."""
-        self._life.check()
-        return self._dispatcher.facts.parallel
+        return self._facts.parallel
 
     @property
     def defaults(self) -> Mapping[str, Any]:
@@ -81,7 +82,7 @@ class Frontend(Handle):
         """The chat template, and whether it can reason. The first use compiles it."""
         arguments = checks.plain("template_args", self.defaults.get("template_args", {}))
         if self._template is None:
-            self._template = self._dispatcher.describe_template(arguments)
+            self._template = TemplateInfo(*self._dispatcher.call("describe_template", arguments))
         return self._template
 
     def tokenize(
@@ -93,39 +94,15 @@ class Frontend(Handle):
             add_special: Add BOS or EOS, as the model wants.
             parse_special: Whether the text of a control token becomes that token.
         """
-        self._life.check()
-        return self._dispatcher.tokenize(
-            checks.utf8("text", text).decode(),
-            checks.flag("add_special", add_special),
-            checks.flag("parse_special", parse_special),
-        )
+        text = checks.utf8("text", text).decode()
+        checks.flag("add_special", add_special)
+        checks.flag("parse_special", parse_special)
+        return list(self._dispatcher.call("tokenize", text, add_special, parse_special))
 
     def detokenize(self, tokens: Iterable[int]) -> str:
         """The text of `tokens`, with control tokens written out."""
-        self._life.check()
-        return self._dispatcher.detokenize(checks.tokens(tokens, self._dispatcher.facts.n_vocab))
-
-    @overload
-    def generate(
-        self,
-        prompt: str | Iterable[int],
-        *,
-        schema: "TypeForm[T]",
-        parse_special: bool | None = None,
-        suffix: str | None = None,
-        **options: Unpack[GenerateKeywords],
-    ) -> Generation[T]: ...
-
-    @overload
-    def generate(
-        self,
-        prompt: str | Iterable[int],
-        *,
-        schema: Any = None,
-        parse_special: bool | None = None,
-        suffix: str | None = None,
-        **options: Unpack[GenerateKeywords],
-    ) -> Generation[Any]: ...
+        tokens = checks.tokens(tokens, self._facts.n_vocab)
+        return str(self._dispatcher.call("detokenize", tokens))
 
     @also_takes(GenerateOptions)
     @explained(GenerateOptions)
@@ -133,10 +110,11 @@ class Frontend(Handle):
         self,
         prompt: str | Iterable[int],
         *,
+        schema: "Schema[T]" = None,
         parse_special: bool | None = None,
         suffix: str | None = None,
-        **options: Unpack[GenerateOptions],
-    ) -> Generation:
+        **options: Unpack[GenerateKeywords],
+    ) -> Generation[T]:
         """Continue a text with no chat template. Returns a `Generation` that has already started.
 
         Args:
@@ -145,11 +123,11 @@ class Frontend(Handle):
                 stays text, but a prompt that starts with one raises an error that asks you to choose.
             suffix: The text after the place to fill in, for a code model that fills in the middle.
         """
-        request = self._dispatcher.generate_request(prompt, options, parse_special, suffix)
+        keywords = {**options, "schema": schema}
+        request = self._dispatcher.generate_request(prompt, keywords, parse_special, suffix)
         # A server gives one slow constraint to many prompts.
-        constraints = [options.get(name) for name in CONSTRAINTS]
-        is_bound = any(each is not None for each in constraints)
-        return self._start(request, *(constraints if is_bound else [prompt]))
+        name = request.options.constraint or ""
+        return self._start(request, prompt if keywords.get(name) is None else keywords[name])
 
     @also_takes(GenerateOptions)
     @explained(GenerateOptions)
@@ -173,34 +151,27 @@ class Frontend(Handle):
         request = self._dispatcher.generate_request(prompt, options, parse_special, suffix)
         return self._start(dataclasses.replace(request, kind="score", parse=None), prompt)
 
-    @overload
-    def chat(
-        self, messages: Messages, *, schema: "TypeForm[T]", **options: Unpack[ChatKeywords]
-    ) -> Generation[T]: ...
-
-    @overload
-    def chat(
-        self, messages: Messages, *, schema: Any = None, **options: Unpack[ChatKeywords]
-    ) -> Generation[Any]: ...
-
     @also_takes(ChatOptions)
     @explained(ChatOptions)
-    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Generation:
+    def chat(
+        self, messages: Messages, *, schema: "Schema[T]" = None, **options: Unpack[ChatKeywords]
+    ) -> Generation[T]:
         """Answer a conversation. Returns a `Generation` that has already started.
 
         Args:
             messages: A user's text, or a list of OpenAI's message dictionaries. A last
                 assistant message is continued.
         """
-        constraints = [options.get(name) for name in (*CONSTRAINTS, "tools")]
-        return self._start(self._dispatcher.chat_request(messages, options), messages, *constraints)
+        keywords = {**options, "schema": schema}
+        request = self._dispatcher.chat_request(messages, keywords)
+        return self._start(request, messages, *map(keywords.get, request.options.bindings))
 
     @overload
     def map(
         self,
         inputs: Iterable[Messages],
         *,
-        schema: "TypeForm[T]",
+        schema: "Schema[T]" = None,
         return_errors: Literal[False] = False,
         progress: bool | None = False,
         **options: Unpack[ChatKeywords],
@@ -211,33 +182,11 @@ class Frontend(Handle):
         self,
         inputs: Iterable[Messages],
         *,
-        schema: "TypeForm[T]",
+        schema: "Schema[T]" = None,
         return_errors: bool,
         progress: bool | None = False,
         **options: Unpack[ChatKeywords],
     ) -> Results[Result[T] | Error]: ...
-
-    @overload
-    def map(
-        self,
-        inputs: Iterable[Messages],
-        *,
-        schema: Any = None,
-        return_errors: Literal[False] = False,
-        progress: bool | None = False,
-        **options: Unpack[ChatKeywords],
-    ) -> Results[Result[Any]]: ...
-
-    @overload
-    def map(
-        self,
-        inputs: Iterable[Messages],
-        *,
-        schema: Any = None,
-        return_errors: bool,
-        progress: bool | None = False,
-        **options: Unpack[ChatKeywords],
-    ) -> Results[Result[Any] | Error]: ...
 
     @also_takes(ChatOptions)
     @explained(ChatOptions)
@@ -273,11 +222,12 @@ class Frontend(Handle):
         self._dispatcher.chat_request("?", keywords)
         total = len(inputs) if isinstance(inputs, Sized) else None
         bar = functools.partial(bar_class(check_progress(progress)), total=total, unit="input")
-        limit = max(1, self._dispatcher.facts.parallel - 1)  # one place is left for other callers
+        limit = max(1, self.max_parallel - 1)  # one place is left for other callers
         window = Window(inputs, lambda item: self.chat(item, **keywords), limit)
         return Results(window, checks.flag("return_errors", return_errors), bar)
 
     @also_takes(ChatOptions)
+    @explained(ChatOptions)
     def chat_tokens(self, messages: Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """The prompt that `chat` would evaluate for the same arguments.
 
@@ -329,9 +279,14 @@ class Frontend(Handle):
         given: Any = text_or_tokens
         is_batch = isinstance(given, list | tuple) and given and isinstance(given[0], str)
         texts = given if is_batch else [given]
-        requests = self._dispatcher.score_requests(texts, prefix, adapter, parse_special)
+        if prefix is not None and not isinstance(prefix, str):
+            prefix = checks.items("prefix", prefix, "token ids, or a str")
+        check = self._dispatcher.check_prompt
+        shared = self._dispatcher.generate_request("?", {"adapter": adapter}, parse_special)
+        shared.kind, shared.prefix, shared.parse = "score", check(prefix) if prefix else None, None
+        requests = [dataclasses.replace(shared, prompt=check(text)) for text in texts]
         scores = []
-        size = self._dispatcher.facts.parallel  # more at once could overfill the queue
+        size = self.max_parallel  # more at once could overfill the queue
         for at in range(0, len(requests), size):
             running = [self._start(request) for request in requests[at : at + size]]
             scores += [[entry.logprob for entry in each.result().logprobs] for each in running]
@@ -339,24 +294,22 @@ class Frontend(Handle):
 
     def stats(self) -> Stats:
         """The load now, and the totals so far. An `IsolatedEngine`'s are those of its present child."""
-        self._life.check()
-        return self._dispatcher.stats()
+        stats: Stats = self._dispatcher.call("stats")
+        return stats
 
     def save_cache(self, path: str | os.PathLike[str]) -> None:
         """Write the prefix cache to the file `path`, atomically. Requests pause meanwhile."""
-        self._life.check()
-        self._dispatcher.save_cache(checks.path("path", path))
+        self._dispatcher.call("save_cache", checks.path("path", path))
 
     def load_cache(self, path: str | os.PathLike[str]) -> None:
         """Add the cache saved at `path`. If it does not all fit, the most recently used part stays."""
-        self._life.check()
-        self._dispatcher.load_cache(checks.path("path", path))
+        self._dispatcher.call("load_cache", checks.path("path", path))
 
     def _start(self, request: Request, *sources: object) -> Generation:
         """Requests with the very same `sources`, such as a server's `n` answers, share an origin."""
         dispatcher, sources = self._dispatcher, sources or (object(),)
         request.origin = hash(tuple(id(source) for source in sources))
-        reply = Reply(request.options.seed, request.options.timeout)
+        reply = dispatcher.reply_class(request.options.seed, request.options.timeout)
         reply.echoes = request.kind == "score"
         reply.watch(lambda: sources)  # while they live, no other object has their ids
         last_check = functools.partial(checked_result, request.options, request.parse)
@@ -365,21 +318,3 @@ class Frontend(Handle):
             tracing.follow(dispatcher.tracer, dispatcher.facts.name, request, reply)
         dispatcher.submit(request, reply)
         return generation
-
-
-class Started(NamedTuple):
-    """A request that is under way: what its caller gets, and what lies behind that."""
-
-    generation: Generation
-    reply: Reply
-
-
-def dispatcher_of(engine: Frontend) -> Dispatcher:
-    """The way in for the server and the isolated child, which needs no public name."""
-    return engine._dispatcher  # noqa: SLF001
-
-
-def start(engine: Frontend, request: Request, trace_parent: Any = None) -> Started:
-    """Start a request that the engine's dispatcher has checked."""
-    generation = engine._start(request)  # noqa: SLF001
-    return Started(generation, generation._reply)  # noqa: SLF001

@@ -83,7 +83,7 @@ def test_a_format_that_hides_the_answer(make, quick):
     for constraint in ({"regex": "a"}, {"choices": ["a"]}, {"grammar": 'root ::= "a"'}):
         with pytest.raises(lb.InvalidInputError, match="hides where the answer starts"):
             llm.chat("Hi", **constraint).result()
-    with pytest.raises(lb.InvalidInputError, match="'multipleOf' at #"):
+    with pytest.raises(lb.AnswerError, match="'multipleOf' at #"):
         steps = script(quick, "<|channel|>final<|message|>4")
         llm.chat("Hi", schema={"type": "integer", "multipleOf": 3}, sampler=steps).result()
 

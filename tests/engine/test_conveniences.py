@@ -39,6 +39,21 @@ def test_partials_grow_into_the_answer():
     assert {"name": "Soup", "steps": ["chop", "b"]} in drafts
 
 
+@pytest.mark.parametrize("value", ["12.5", "-1.5e-3", "2E+10", r'"a\n\u00e9\ud83d\ude00b"'])
+@pytest.mark.parametrize("form", ['{"price": %s}', "[true, [%s]]"])
+def test_a_draft_never_loses_a_value(form, value):
+    def innermost(draft):
+        while draft and isinstance(draft, dict | list):
+            draft = list(draft.values() if isinstance(draft, dict) else draft)[-1]
+        return None if isinstance(draft, dict | list | bool) else draft
+
+    parser = PartialJson()
+    drafts = [draft for piece in [*form % value, None] for draft in parser.feed(piece)]
+    has_value = [innermost(draft) is not None for draft in drafts]
+    assert has_value == sorted(has_value)
+    assert drafts[-1] == json.loads(form % value)
+
+
 def test_a_long_answer_is_parsed_in_linear_time(monkeypatch):
     parse, read = pydantic_core.from_json, []
     monkeypatch.setattr(

@@ -9,7 +9,6 @@ import pytest
 import llamabind as lb
 from llamabind.backend.runner import Stopped
 from llamabind.capi._library import ffi, lib
-from llamabind.engine import frontend
 from llamabind.engine.prepare.preparer import Preparer
 from llamabind.samplers import Greedy
 from tests.engine.cache.test_pool import P, cached, checked, start
@@ -213,9 +212,9 @@ def test_slow_preparations_hold_up_neither_others_nor_close(monkeypatch):
 
     monkeypatch.setattr(Preparer, "prepare", slow)
     llm = lb.Engine(tiny_path("llama"))
-    life, request = llm.model._life, frontend.dispatcher_of(llm).generate_request([9], {})
+    life, prompt = llm.model._life, [9]
     late = llm.generate([9], timeout=0.2)
-    copies = [frontend.start(llm, request.variant(seed)).generation for seed in range(64)]
+    copies = [llm.generate(prompt, seed=seed) for seed in range(64)]
     assert llm.generate([1], max_tokens=1).result().tokens
     with pytest.raises(lb.DeadlineError):
         late.result()

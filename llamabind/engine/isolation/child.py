@@ -11,9 +11,8 @@ import time
 from collections.abc import Callable
 from typing import IO, Any
 
-from llamabind.engine.dispatcher import Dispatcher
+from llamabind.engine.dispatcher import Dispatcher, Method
 from llamabind.engine.engine import Engine
-from llamabind.engine.frontend import dispatcher_of
 from llamabind.engine.isolation import wire
 from llamabind.engine.replies.reply import Reply
 from llamabind.engine.replies.results import Chunk
@@ -80,9 +79,9 @@ def _close_and_exit(engine: Engine, *signal_and_frame: object) -> None:
     start_thread("close", close)
 
 
-def _answer_call(send: Send, dispatcher: Dispatcher, method: str, arguments: tuple[Any]) -> None:
+def _answer_call(send: Send, dispatcher: Dispatcher, method: Method, arguments: tuple[Any]) -> None:
     try:
-        send("result", getattr(dispatcher, method)(*arguments))
+        send("result", dispatcher.call(method, *arguments))
     except Exception as error:
         send("error", error)
 
@@ -140,7 +139,7 @@ def main() -> None:
         return
     if options.get("cache_dir") is not None:
         signal.signal(signal.SIGTERM, functools.partial(_close_and_exit, engine))
-    dispatcher = dispatcher_of(engine)
+    dispatcher = engine._dispatcher  # noqa: SLF001
     send(0, "result", dispatcher.facts)
     _serve(incoming, send, dispatcher)
     os._exit(0)

@@ -6,7 +6,6 @@ import logging
 import os
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from typing_extensions import Unpack
@@ -16,13 +15,12 @@ from llamabind.backend.settings import KVType, RopeScaling
 from llamabind.core.loading import LoadOptions
 from llamabind.docstrings import also_takes
 from llamabind.engine import tracing
-from llamabind.engine.dispatcher import Dispatcher, Facts
+from llamabind.engine.dispatcher import Dispatcher, Facts, Method
 from llamabind.engine.engine import Engine
 from llamabind.engine.frontend import Frontend
 from llamabind.engine.isolation import wire
 from llamabind.engine.isolation.supervisor import Supervisor
 from llamabind.engine.replies.reply import Reply
-from llamabind.engine.replies.results import Stats, TemplateInfo
 from llamabind.engine.requests.defaults import Defaults
 from llamabind.engine.requests.keywords import ChatOptions
 from llamabind.engine.requests.request import Request
@@ -123,28 +121,10 @@ class ChildDispatcher(Dispatcher):
         self.supervisor.tell(number, "cancel")
         return False
 
-    def _call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: Method, *arguments: Any) -> Any:
+        self.life.check()
         try:
             return self.supervisor.call(method, *arguments).result(self.life.check)
         except WorkerCrashedError:
             self.life.check()  # closing kills the child
             raise
-
-    def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
-        return list(self._call("tokenize", text, add_special, parse_special))
-
-    def detokenize(self, tokens: list[int]) -> str:
-        return str(self._call("detokenize", tokens))
-
-    def describe_template(self, arguments: dict[str, Any]) -> TemplateInfo:
-        return TemplateInfo(*self._call("describe_template", arguments))
-
-    def stats(self) -> Stats:
-        stats: Stats = self._call("stats")
-        return stats
-
-    def save_cache(self, path: Path) -> None:
-        self._call("save_cache", path)
-
-    def load_cache(self, path: Path) -> None:
-        self._call("load_cache", path)

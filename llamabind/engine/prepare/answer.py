@@ -125,12 +125,12 @@ def _call_tags(form: Format) -> tuple[str, ...]:
 def _reasoning(
     form: Format, state: Reasoning, thinking: Thinking, options: Options, constrained: bool
 ) -> ReasoningPlan | None:
-    wish = thinking.wish
+    wish, required, _ = thinking
     # Without tags we can neither start reasoning nor end it, but the template's own switch may work.
-    template_obeys = state is Reasoning.UNKNOWN and form.thinks and wish is True
-    if thinking.is_required and state not in _CAN_REASON and not template_obeys:
+    template_obeys = state is Reasoning.UNKNOWN and form.thinks and required is True
+    if required and state not in _CAN_REASON and not template_obeys:
         raise InvalidInputError(
-            f"This chat template cannot honour thinking={wish}: it has no reasoning that can be "
+            f"This chat template cannot honour thinking={required}: it has no reasoning that can be "
             "switched on here. Leave thinking out, or see the template's own template_args."
         )
     may_begin = state is Reasoning.OPTIONAL and not (constrained and wish is False)

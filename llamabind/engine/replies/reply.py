@@ -13,7 +13,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from llamabind.engine.replies.results import Chunk, FinishReason, Result, Timings, ToolCall, Usage
+from llamabind.chat.tools.calls import ToolCall
+from llamabind.engine.replies.results import Chunk, FinishReason, Result, Timings, Usage
 from llamabind.errors import CancelledError, DeadlineError
 
 HAND_OVER_SECONDS = 0.5  # how long the output of a stopped request may take to arrive

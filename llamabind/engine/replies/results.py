@@ -7,8 +7,7 @@ from typing import Any, Generic, Literal, NamedTuple
 
 from typing_extensions import TypeVar
 
-from llamabind.chat.tools.calls import ToolCall as ToolCall
-from llamabind.chat.tools.calls import ToolCallDelta as ToolCallDelta
+from llamabind.chat.tools.calls import ToolCall, ToolCallDelta
 from llamabind.errors import AnswerError
 
 T = TypeVar("T", default=Any, covariant=True)

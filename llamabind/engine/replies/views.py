@@ -1,21 +1,26 @@
 """Other views of a generation's chunks: plain text, and the JSON so far."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
+from llamabind.engine.replies.results import Chunk
 from llamabind.errors import MalformedAnswerError
-
-if TYPE_CHECKING:
-    from llamabind.engine.replies.generation import Generation
 
 T = TypeVar("T")
 _ALWAYS_PARSED = 2048  # characters. A longer answer is parsed again when it has grown by a 32nd
 
 
+class Chunks(Protocol):
+    """A generation."""
+
+    def __next__(self) -> Chunk: ...
+    async def __anext__(self) -> Chunk: ...
+
+
 class Stream(Generic[T]):
     """An iterator, for `for` and `async for`."""
 
-    def __init__(self, generation: "Generation", feed: Callable[[str | None], list[T]]) -> None:
+    def __init__(self, generation: Chunks, feed: Callable[[str | None], list[T]]) -> None:
         """`feed` gets each chunk's text and then None, and gives one value or none."""
         self._generation, self._feed, self._ended = generation, feed, False
 
@@ -65,5 +70,15 @@ class PartialJson:
             if text is None and self._length and not self._latest:
                 raise MalformedAnswerError("The answer is not JSON. Give a schema.") from None
             return []
-        is_new, self._latest = [value] != self._latest, [value]
-        return [value] if is_new else []
+        # The parser leaves out a value that is cut at a bad place, such as `12.` or half an escape.
+        if [value] == self._latest or _size([value]) < _size(self._latest):
+            return []
+        self._latest = [value]
+        return [value]
+
+
+def _size(value: Any) -> int:
+    """How many values and characters it holds."""
+    if isinstance(value, dict | list):
+        return 1 + sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return 1 + len(value) if isinstance(value, str) else 1

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from llamabind import checks
+from llamabind import checks, keyword_hints
 from llamabind.chat import reasoning
 from llamabind.engine.requests.keywords import CUTOFFS, ChatOptions
-from llamabind.engine.requests.options import Options, refuse_unknown
+from llamabind.engine.requests.options import Options
 from llamabind.errors import InvalidInputError, WrongTypeError
 
 Keywords = dict[str, Any]
@@ -32,17 +32,15 @@ class Defaults:
         if not isinstance(given, Mapping | None):
             raise checks.wrong_type("defaults", given, "a dict of chat's keywords")
         given = given or {}
-        try:
-            refuse_unknown(given, ChatOptions)
-        except TypeError as error:
-            raise WrongTypeError(f"The defaults are wrong. {error}") from None
+        for name in given.keys() - ChatOptions.__annotations__.keys():
+            error = keyword_hints.unknown(str(name), ChatOptions.__annotations__)
+            raise WrongTypeError(f"The defaults are wrong. {error}")
         self.keywords = reasoning.with_one_switch(snapshot(given))
 
     def apply(
         self, own: Mapping[str, Any], allowed: Any, check: Callable[[Keywords], Options]
     ) -> tuple[Keywords, Options]:
         """The keywords of a request, and their check. A default that contradicts its own is left out."""
-        refuse_unknown(own, allowed)
         keywords = reasoning.with_one_switch(snapshot(own))
         defaults = reasoning.without_overridden(self.keywords, keywords)
         if isinstance(arguments := keywords.get("template_args"), Mapping):

@@ -6,6 +6,7 @@ One that has a `Check` becomes an attribute of `Options`. The others depend on t
 
 import functools
 import hashlib
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypedDict
@@ -96,8 +97,13 @@ def _template_args(name: str, value: object) -> Any:
 
 def _schema(name: str, value: object) -> traversal.Schema:
     schema = python_types.json_schema(value)
-    limits.check("The schema", schema)
+    _check_limits(json.dumps(schema))
     return schema
+
+
+@functools.lru_cache(8)  # it can be slow, and many requests have the same schema
+def _check_limits(schema: str) -> None:
+    limits.check("The schema", json.loads(schema))
 
 
 def _regex(name: str, value: object) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from llamabind import checks, keyword_hints, samplers
+from llamabind import checks, samplers
 from llamabind.backend.adapters import check_choice
 from llamabind.backend.chain import check_steps
 from llamabind.chat.settings import ChatSettings
@@ -54,12 +54,6 @@ class Options(_Declared):
         if any(isinstance(step, samplers.Grammar) for step in self.sampler or ()):
             names.append("a Grammar step")
         return names
-
-
-def refuse_unknown(keywords: Mapping[str, Any], allowed: Any) -> None:
-    """`allowed` is the TypedDict of the method that was called."""
-    for name in keywords.keys() - allowed.__annotations__.keys():
-        raise keyword_hints.unknown(str(name), allowed.__annotations__)
 
 
 def check(given: dict[str, Any], n_vocab: int, adapters: Collection[str] = ()) -> Options:

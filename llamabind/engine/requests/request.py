@@ -1,17 +1,19 @@
 """A checked request, as plain data."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from llamabind.engine.requests.options import Options
+
+Kind = Literal["generate", "chat", "score", "tokens"]
 
 
 @dataclass
 class Request:
     """What a caller has asked for. It can cross to another process, but for `parse`."""
 
-    kind: Literal["generate", "chat", "score", "tokens"]
+    kind: Kind
     prompt: str | list[int] | list[dict[str, Any]]
     options: Options
     parse_special: bool | None = None  # None refuses a text that starts with a control token
@@ -20,15 +22,6 @@ class Request:
     suffix: str | None = None  # of a text to generate: what comes after it
     # Requests that were made from the very same objects share this. They are prepared one at a time.
     origin: int = 0
-
-    def variant(self, index: int) -> "Request":
-        """A copy with the `index`th seed after its own, for another answer."""
-        old = self.options.seed
-        new = (old + index) % 2**64
-        steps: Any = self.options.sampler
-        if steps:
-            steps = [replace(s, seed=new) if getattr(s, "seed", None) == old else s for s in steps]
-        return replace(self, options=replace(self.options, seed=new, sampler=steps))
 
     @property
     def has_media(self) -> bool:

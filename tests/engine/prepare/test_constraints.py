@@ -14,7 +14,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import llamabind as lb
-from llamabind.engine.frontend import dispatcher_of
 from llamabind.engine.prepare import constraints
 from llamabind.engine.tasks.choices import probabilities
 from tests.support import spell, worker_of
@@ -241,7 +240,7 @@ def test_compiled_constraints_are_cached_within_a_bound(make):
     llm = make()
     for n in [0, *range(constraints.CACHED + 5)]:
         llm.generate("Hi", regex=f"a{n}[bc]", max_tokens=0).result()
-    info = dispatcher_of(llm).preparer._compiler._compile.cache_info()
+    info = llm._dispatcher.preparer._compiler._compile.cache_info()
     assert (info.hits, info.currsize) == (1, constraints.CACHED)
 
 
