@@ -43,7 +43,15 @@ _EXPORTS = {
     "engine.engine": ["Engine"],
     "engine.isolation.engine": ["IsolatedEngine"],
     "engine.replies.generation": ["Generation"],
-    "engine.replies.results": ["Chunk", "Logprob", "Result", "Stats", "Timings", "Usage"],
+    "engine.replies.results": [
+        "Chunk",
+        "Logprob",
+        "Result",
+        "Stats",
+        "TemplateInfo",
+        "Timings",
+        "Usage",
+    ],
     "chat.tools.calls": ["ToolCall", "ToolCallDelta"],
     "files.export": ["convert"],
     "files.inspection": ["ModelInfo", "inspect"],
@@ -67,7 +75,15 @@ if _typing.TYPE_CHECKING:
     from llamabind.engine.engine import Engine
     from llamabind.engine.isolation.engine import IsolatedEngine
     from llamabind.engine.replies.generation import Generation
-    from llamabind.engine.replies.results import Chunk, Logprob, Result, Stats, Timings, Usage
+    from llamabind.engine.replies.results import (
+        Chunk,
+        Logprob,
+        Result,
+        Stats,
+        TemplateInfo,
+        Timings,
+        Usage,
+    )
     from llamabind.files.export import convert
     from llamabind.files.inspection import ModelInfo, inspect
     from llamabind.runtime.devices import Device, devices
@@ -118,6 +134,7 @@ __all__ = [
     "RopeScaling",
     "Sampler",
     "Stats",
+    "TemplateInfo",
     "Timings",
     "ToolCall",
     "ToolCallDelta",

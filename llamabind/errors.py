@@ -70,11 +70,11 @@ class NativeError(Error):
     """llama.cpp failed while it was computing."""
 
 
-class OutOfMemoryError(BackendError, NativeError):
+class OutOfMemoryError(BackendError):
     """A step could not allocate its buffers. A later one may."""
 
 
-class DeviceLostError(BackendError, NativeError):
+class DeviceLostError(BackendError):
     """A GPU failed while it was computing, and its context cannot run again."""
 
 
@@ -86,9 +86,9 @@ class AnswerError(Error):
     """The model's answer broke its schema or its format. `partial` is what it wrote."""
 
 
-class InvalidAnswerError(AnswerError, InvalidInputError):
+class InvalidAnswerError(AnswerError):
     """An answer or a call that its schema or type refuses."""
 
 
-class MalformedAnswerError(AnswerError, NativeError):
+class MalformedAnswerError(AnswerError):
     """A reply that is not in the model's own format."""

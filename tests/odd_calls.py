@@ -108,7 +108,6 @@ def main(folder):
             "texts",
             "prompt",
             "text_or_tokens",
-            "text_or_messages",
             "messages",
             "query",
             "documents",

@@ -10,14 +10,12 @@ from llamabind.cli import main
 from llamabind.core.loading import LoadOptions
 from llamabind.core.memory import Memory
 from llamabind.engine.isolation.engine import EngineOptions
-from llamabind.engine.requests.keywords import ChatOptions, GenerateOptions
+from llamabind.engine.requests import keywords
 from llamabind.server import create_app
 from tests.support import ROOT
 
 SNAPSHOT = ROOT / "tests" / "fixtures" / "api.txt"
-KEYWORDS = {
-    kind.__name__: kind for kind in (EngineOptions, ChatOptions, GenerateOptions, LoadOptions)
-}
+KEYWORDS = vars(keywords) | {"EngineOptions": EngineOptions, "LoadOptions": LoadOptions}
 MADE_FOR_YOU = (
     lb.Context,
     lb.Sampler,
@@ -60,7 +58,9 @@ def parameters(thing):
     found = []
     for p in inspect.signature(thing).parameters.values():
         if p.kind == p.VAR_KEYWORD and "Unpack" in str(p.annotation):
-            keys = KEYWORDS[re.search(r"(\w+Options)", str(p.annotation))[1]].__annotations__
+            keys = KEYWORDS[
+                re.search(r"(\w+(?:Options|Keywords))", str(p.annotation))[1]
+            ].__annotations__
             found += [inspect.Parameter(key, p.KEYWORD_ONLY, default=...) for key in keys]
         elif p.name != "self":
             found.append(p.replace(annotation=p.empty))

@@ -43,11 +43,10 @@ def _rate(run: Callable[[int], int], smallest: int, largest: int) -> Report:
 
 def _measure(model: str, options: dict[str, Any]) -> Report:
     from llamabind.backend import system
-    from llamabind.engine.frontend import dispatcher_of
     from llamabind.runtime import devices, host
 
     with lb.Engine(model, max_parallel=STREAMS, projector=None, **options) as llm:
-        n_ctx, numbers = dispatcher_of(llm).facts.n_ctx, random.Random(0)
+        n_ctx, numbers = llm.n_ctx, random.Random(0)
         longest = min(n_ctx, llm.model.n_ctx_train or n_ctx) - 1
 
         def generate(streams: int, prompt: int, answer: int) -> int:

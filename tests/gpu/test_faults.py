@@ -150,7 +150,6 @@ def test_a_failure_at_synchronization_closes_the_engine(gpu, tiny, options, good
         gpu.fail(Fault.AT_SYNCHRONIZATION, after=good_steps)
         with pytest.raises(lb.BackendError, match=LOST) as failure:
             ask(llm, max_tokens=50).result()
-        assert isinstance(failure.value, lb.NativeError)
         partial = failure.value.partial
         assert bool(partial.tokens) == bool(good_steps)
         assert not good_steps or error_of(tiny, PROMPT, partial) < TOLERANCE
