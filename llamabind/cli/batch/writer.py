@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -14,7 +13,7 @@ import click
 from typing_extensions import Self
 
 from llamabind.cli.batch.reader import Line
-from llamabind.files.storage import replacing
+from llamabind.files.storage import remove, replacing
 
 Record = dict[str, Any]
 _RETRY_SECONDS = 2.0  # of retried answers, at least, are what a kill may lose
@@ -60,6 +59,7 @@ class Output:
 
     def __enter__(self) -> Self:
         with ExitStack() as self._stack:
+            self._lock()
             self._open()
             if not self._overwrite:
                 self._resume()
@@ -75,7 +75,6 @@ class Output:
 
     def _open(self) -> None:
         self._file = self._stack.enter_context(self._path.open("a+b"))
-        self._lock()
 
     def _start_again(self) -> None:
         """This waits for the first record, so that a run that cannot start loses nothing."""
@@ -84,18 +83,16 @@ class Output:
             self._overwrite = False
 
     def _lock(self) -> None:
+        """The lock is a file beside the output, since a rewrite replaces the output itself."""
+        from filelock import FileLock, Timeout
+
+        real = Path(os.path.realpath(self._path))
+        path = real.with_name(f".{real.name[-200:]}.lock")
         try:
-            if sys.platform == "win32":
-                import msvcrt
-
-                self._file.seek(0)
-                msvcrt.locking(self._file.fileno(), msvcrt.LK_NBLCK, 1)
-            else:
-                import fcntl
-
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
+            self._stack.enter_context(FileLock(path, timeout=0))
+        except Timeout:
             raise click.ClickException(f"Another run is writing {self._path}.") from None
+        self._stack.callback(remove, path)  # while it is still held
 
     def _resume(self) -> None:
         """An answer must still have its line. A line that failed may have been edited or removed."""
@@ -197,13 +194,10 @@ class Output:
                 del self.failures[place]
 
     def _rewrite(self, edit: Callable[[int, bytes], bytes]) -> None:
-        with replacing(self._path) as scratch:
-            with scratch.open("wb") as new:
-                self._file.seek(0)
-                new.writelines(itertools.starmap(edit, enumerate(self._file)))
-            if sys.platform == "win32":  # which replaces no open file
-                self._file.close()
-        self._file.close()
+        # The old file closes before it is replaced, which Windows requires.
+        with replacing(self._path) as scratch, self._file as old, scratch.open("wb") as new:
+            old.seek(0)
+            new.writelines(itertools.starmap(edit, enumerate(old)))
         self._open()
 
     def _count(self, line: Line, record: Record) -> None:
