@@ -4,13 +4,11 @@ Steps run in the order given. The last, and only the last, picks the token: `Gre
 `Mirostat`, `MirostatV2` or `AdaptiveP`. A seed of None draws fresh entropy for each chain.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_args
 
 from llamabind import checks
 from llamabind.errors import InvalidInputError
@@ -42,27 +40,38 @@ __all__ = [
     "Typical",
 ]
 
-_MAX_WINDOW = 1 << 20
 _MAX_REPEAT = 2000
 _MAX_GRAMMAR_BYTES = 1 << 20
 # The first three alternatives step over literals, character classes and comments.
 _REPETITION = re.compile(r'"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*|\{[\s\d]*,\s*0*(\d+)')
 
 
+class _Range(NamedTuple):
+    """The values that a step's field may have."""
+
+    low: float
+    high: float
+
+
+_Count = Annotated[int, _Range(0, checks.INT32_MAX)]
+_Kept = Annotated[int, _Range(1, checks.INT32_MAX)]
+_Window = Annotated[int, _Range(0, 1 << 20)]
+_Seed = Annotated[int | None, _Range(0, 2**64 - 1)]
+_Share = Annotated[float, _Range(0, 1)]
+_Amount = Annotated[float, _Range(0, 1e6)]
+
+
 class Step:
     """The base of all steps."""
 
-    def _number(self, field: str, low: float, high: float) -> None:
-        value = checks.number(f"{type(self).__name__}.{field}", getattr(self, field), low, high)
-        object.__setattr__(self, field, value)
-
-    def _integer(self, field: str, low: int = 0, high: int = checks.INT32_MAX) -> None:
-        value = checks.integer(f"{type(self).__name__}.{field}", getattr(self, field), low, high)
-        object.__setattr__(self, field, value)
-
-    def _seed(self, seed: int | None) -> None:
-        if seed is not None:
-            self._integer("seed", 0, 2**64 - 1)
+    def __post_init__(self: Any) -> None:
+        """Check each field that declares a `_Range`."""
+        for field in fields(self):
+            match get_args(field.type), getattr(self, field.name):
+                case (kind, _Range(low, high)), value if value is not None or kind in (int, float):
+                    check: Any = checks.number if kind is float else checks.integer
+                    name = f"{type(self).__name__}.{field.name}"
+                    object.__setattr__(self, field.name, check(name, value, low, high))
 
     def _strings(self, field: str, limit: int) -> None:
         name = f"{type(self).__name__}.{field}"
@@ -84,32 +93,22 @@ class Greedy(Step):
 class Dist(Step):
     """Pick a token at random, by its probability."""
 
-    seed: int | None = None
-
-    def __post_init__(self) -> None:
-        self._seed(self.seed)
+    seed: _Seed = None
 
 
 @dataclass(frozen=True)
 class TopK(Step):
     """Keep the `k` likeliest tokens. 0 keeps all."""
 
-    k: int
-
-    def __post_init__(self) -> None:
-        self._integer("k")
+    k: _Count
 
 
 @dataclass(frozen=True)
 class _Cutoff(Step):
     """A step that drops tokens by a probability, but keeps at least `min_keep`."""
 
-    p: float
-    min_keep: int = 1
-
-    def __post_init__(self) -> None:
-        self._number("p", 0, 1)
-        self._integer("min_keep", 1)
+    p: _Share
+    min_keep: _Kept = 1
 
 
 class TopP(_Cutoff):
@@ -128,121 +127,82 @@ class Typical(_Cutoff):
 class TopNSigma(Step):
     """Keep tokens within `n` standard deviations of the highest logit. 0 keeps all."""
 
-    n: float
-
-    def __post_init__(self) -> None:
-        self._number("n", 0, 1e6)
+    n: _Amount
 
 
 @dataclass(frozen=True)
 class Temperature(Step):
     """Divide the logits by `value`. 0 leaves only the likeliest token."""
 
-    value: float
-
-    def __post_init__(self) -> None:
-        self._number("value", 0, 1e6)
+    value: _Amount
 
 
 @dataclass(frozen=True)
 class DynamicTemperature(Step):
     """A temperature within `delta` of `value`, higher where the model is less sure."""
 
-    value: float
-    delta: float
-    exponent: float = 1.0
-
-    def __post_init__(self) -> None:
-        for field in ("value", "delta", "exponent"):
-            self._number(field, 0, 1e6)
+    value: _Amount
+    delta: _Amount
+    exponent: _Amount = 1.0
 
 
 @dataclass(frozen=True)
 class XTC(Step):
     """With `probability`, drop all but the least likely of the tokens above `threshold`."""
 
-    probability: float
-    threshold: float = 0.1
-    min_keep: int = 1
-    seed: int | None = None
-
-    def __post_init__(self) -> None:
-        self._number("probability", 0, 1)
-        self._number("threshold", 0, 1)
-        self._integer("min_keep", 1)
-        self._seed(self.seed)
+    probability: _Share
+    threshold: _Share = 0.1
+    min_keep: _Kept = 1
+    seed: _Seed = None
 
 
 @dataclass(frozen=True)
 class MirostatV2(Step):
     """Pick so that surprise stays near `tau`, adapting at rate `eta`."""
 
-    tau: float = 5.0
-    eta: float = 0.1
-    seed: int | None = None
-
-    def __post_init__(self) -> None:
-        self._number("tau", 0, 50)
-        self._number("eta", 0, 1)
-        self._seed(self.seed)
+    tau: Annotated[float, _Range(0, 50)] = 5.0
+    eta: _Share = 0.1
+    seed: _Seed = None
 
 
 @dataclass(frozen=True)
 class Mirostat(MirostatV2):
     """The first version of `MirostatV2`, which estimates the distribution from `m` tokens."""
 
-    m: int = 100
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._integer("m", 2)
+    m: Annotated[int, _Range(2, checks.INT32_MAX)] = 100
 
 
 @dataclass(frozen=True)
 class AdaptiveP(Step):
     """Pick tokens whose probability is near `target`, on a moving average with `decay`."""
 
-    target: float
-    decay: float = 0.9
-    seed: int | None = None
-
-    def __post_init__(self) -> None:
-        self._number("target", 0, 1)
-        self._number("decay", 0, 0.99)
-        self._seed(self.seed)
+    target: _Share
+    decay: Annotated[float, _Range(0, 0.99)] = 0.9
+    seed: _Seed = None
 
 
 @dataclass(frozen=True)
 class Penalties(Step):
     """Discourage the last `last_n` tokens that the sampler accepted."""
 
-    repeat: float = 1.0
-    frequency: float = 0.0
-    presence: float = 0.0
-    last_n: int = 64
-
-    def __post_init__(self) -> None:
-        self._number("repeat", 1e-6, 1e6)
-        self._number("frequency", -1e6, 1e6)
-        self._number("presence", -1e6, 1e6)
-        self._integer("last_n", 0, _MAX_WINDOW)
+    repeat: Annotated[float, _Range(1e-6, 1e6)] = 1.0
+    frequency: Annotated[float, _Range(-1e6, 1e6)] = 0.0
+    presence: Annotated[float, _Range(-1e6, 1e6)] = 0.0
+    last_n: _Window = 64
 
 
 @dataclass(frozen=True)
 class Dry(Step):
     """Discourage continuing a repeat of more than `allowed_length` tokens."""
 
-    multiplier: float = 0.8
-    base: float = 1.75
-    allowed_length: int = 2
-    last_n: int = 4096
+    multiplier: _Amount = 0.8
+    base: Annotated[float, _Range(1, 1e6)] = 1.75
+    allowed_length: _Window = 2
+    last_n: _Window = 4096
     breakers: Sequence[str] = ("\n", ":", '"', "*")
 
     def __post_init__(self) -> None:
-        self._number("multiplier", 0, 1e6)
-        self._number("base", 1, 1e6)
-        self._integer("allowed_length", 0, _MAX_WINDOW)
-        self._integer("last_n", 0, _MAX_WINDOW)
+        super().__post_init__()
         self._strings("breakers", 64)
         if any(len(breaker.encode()) > 40 for breaker in self.breakers):  # llama.cpp would cut it
             raise InvalidInputError("Each of Dry.breakers must be at most 40 bytes long.")
@@ -310,7 +270,7 @@ class Custom(Step):
     infinity where an earlier step dropped a token. A bare function may stand for this step.
     """
 
-    function: Callable[[list[int], NDArray[np.float32]], NDArray[np.float32] | None]
+    function: "Callable[[list[int], NDArray[np.float32]], NDArray[np.float32] | None]"
 
     def __post_init__(self) -> None:
         if not callable(self.function):
