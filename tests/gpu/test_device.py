@@ -42,6 +42,13 @@ MODELS = Path(os.environ.get("LLAMABIND_TEST_MODELS", "."))
 TOLERANCE = (
     0.1  # for log-probabilities: a GPU multiplies in 16 bits, and rounds activations otherwise
 )
+# Rounding the cache costs the CPU up to 0.05, 0.6 and 1.5 in the last three groups.
+KV_TOLERANCES = {
+    **dict.fromkeys(["f32", "f16"], TOLERANCE),
+    **dict.fromkeys(["bf16", "q8_0"], 2 * TOLERANCE),
+    **dict.fromkeys(["f8_e4m3", "q5_1"], 1.2),
+    **dict.fromkeys(["q5_0", "q4_1", "q4_0", "iq4_nl"], 2.5),
+}
 PROMPT = np.random.default_rng(0).integers(0, 128, 48).tolist()
 
 
@@ -138,13 +145,15 @@ def test_options_work_or_are_refused(on_gpu):
     with lb.Model(path_of("llama"), **on_gpu) as model, on_cpu(model.path) as reference:
         for kv_type in get_args(KVType):
             try:
-                error = error_of(reference, PROMPT, answer(model, kv_type=kv_type))
+                result = answer(model, kv_type=kv_type)
             except lb.InvalidInputError as refusal:
                 print(f"{kv_type}: {refusal}")
                 assert kv_type not in ("f16", "q8_0")
             else:
+                error = error_of(reference, PROMPT, result)
                 print(f"{kv_type}: off by {error:.4f}")
-                assert error < TOLERANCE or kv_type not in ("f32", "f16")
+                # The bound is tight enough to show a cache that has lost the prompt.
+                assert error < KV_TOLERANCES[kv_type] < error_of(reference, PROMPT[-1:], result)
 
 
 def test_memory_runs_out(on_gpu, monkeypatch):
