@@ -15,7 +15,7 @@ from typing_extensions import NotRequired, TypedDict, get_type_hints
 
 from llamabind.errors import InvalidInputError
 from llamabind.schema import typed_dicts
-from llamabind.schema.references import inlined
+from llamabind.schema.references import inlined, require_tags
 from llamabind.schema.traversal import Schema, without
 
 
@@ -48,15 +48,8 @@ class _ForModels(GenerateJsonSchema):
         return described
 
     def tagged_union_schema(self, schema: Any) -> Any:
-        """The tag must be written, though it has a default."""
         described = super().tagged_union_schema(schema)
-        tag = described.pop("discriminator", {}).get("propertyName")
-        described["anyOf"] = described.pop("oneOf")
-        for branch in described["anyOf"] if tag else ():
-            with contextlib.suppress(KeyError, RuntimeError):  # it is still being described
-                member = self.resolve_ref_schema(branch)
-                if tag in member["properties"] and tag not in member.setdefault("required", []):
-                    member["required"].insert(0, tag)
+        described["anyOf"] = described.pop("oneOf")  # a function may tell overlapping members apart
         return described
 
     def dataclass_schema(self, schema: Any) -> Any:
@@ -98,6 +91,7 @@ def _describe(kind: Any, name: str) -> Described:
         raise InvalidInputError(
             f"{name} has no JSON form: {reason}. Use types that pydantic knows, defined at module level."
         ) from error
+    require_tags(schema)
     return Described(schema, adapter.validate_json)
 
 

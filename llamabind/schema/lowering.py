@@ -13,8 +13,8 @@ import llguidance as llg
 import regex
 
 from llamabind.schema import limits
-from llamabind.schema.references import References
-from llamabind.schema.traversal import Schema, children, walk
+from llamabind.schema.references import References, require_tags
+from llamabind.schema.traversal import Schema, children, typed, walk
 
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _FOURS = "(0[48]|[2468][048]|[13579][26])"
@@ -27,7 +27,15 @@ _UNENFORCED = (
 )
 # llguidance takes these in some arrangements only. They go if the schema fails with them.
 _SOMETIMES = ("minProperties", "maxProperties", "multipleOf", "patternProperties")
-_ANNOTATIONS = ("x-guidance", "contentEncoding", "contentMediaType", "contentSchema")
+# llguidance refuses a recursive $ref that has one of these beside it.
+_ANNOTATIONS = (
+    "x-guidance",
+    "contentEncoding",
+    "contentMediaType",
+    "contentSchema",
+    "example",
+    "nullable",
+)
 _ABOUT_OBJECTS = ("properties", "required", "minProperties", "patternProperties")
 
 
@@ -36,6 +44,7 @@ def attempts(original: Schema) -> Iterator[Schema]:
     tried = []
     for close, drop in [(True, ()), (True, _SOMETIMES), (False, ()), (False, _SOMETIMES)]:
         schema = copy.deepcopy(original)
+        require_tags(schema)
         nodes = {id(node): node for _, node in walk(schema)}
         nodes |= {id(node): node for node in limits.reachable(schema)}
         references = References(schema)
@@ -50,16 +59,15 @@ def attempts(original: Schema) -> Iterator[Schema]:
 
 def _relax(node: Schema, references: References, drop: tuple[str, ...]) -> None:
     """Change a subschema in place."""
-    for keyword in _ANNOTATIONS:
-        node.pop(keyword, None)
     _spell_out_names(node, references)
-    gone = [keyword for keyword in (*_UNENFORCED, *drop) if keyword in node]
+    gone = [keyword for keyword in (*_ANNOTATIONS, *_UNENFORCED, *drop) if keyword in node]
+    gone += [key for key in node if key.startswith("x-") and not isinstance(node[key], dict)]
     if isinstance(node.get("pattern"), str) and _is_beyond_grammars(node["pattern"]):
         gone.append("pattern")
     if "patternProperties" in gone:
         node.pop("additionalProperties", None)  # it would forbid what they allowed
     for keyword in gone:
-        del node[keyword]
+        node.pop(keyword, None)
     if isinstance(node.get("oneOf"), list):
         _add(node, "anyOf", node.pop("oneOf"))
     if str(node.get("format")) in _UUID_VERSIONS:  # pydantic's own formats
@@ -129,9 +137,10 @@ class _Closer:
         wholes = {id(node): self._parts(node) for node in nodes if self._is_composed(node)}
         shared = {id(part) for parts in wholes.values() for part in parts[1:]}
         for parts in wholes.values():  # a property that several parts describe is composed too
-            described = [p["properties"] for p in parts if isinstance(p.get("properties"), dict)]
             owners: dict[str, list[Any]] = {}
-            for name, value in (pair for properties in described for pair in properties.items()):
+            for name, value in (
+                pair for p in parts for pair in typed(p, "properties", dict).items()
+            ):
                 owners.setdefault(name, []).append(value)
             for values in owners.values():
                 objects = [v for v in values if isinstance(v, dict) and self._describes_object(v)]

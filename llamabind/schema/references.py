@@ -4,7 +4,17 @@ import contextlib
 import json
 from typing import Any
 
-from llamabind.schema.traversal import DEFINITIONS, Schema, children, mapped, merged, without
+from llamabind.schema.traversal import (
+    DEFINITIONS,
+    Schema,
+    branches,
+    children,
+    mapped,
+    merged,
+    typed,
+    walk,
+    without,
+)
 
 MAX_INLINED = 100_000  # bytes that inlining may add to one schema
 _MAX_INLINED_DEPTH = 24  # subschemas
@@ -81,3 +91,16 @@ def inlined(schema: Schema) -> Schema:
 
     result = expand(schema, 0)
     return without(result, *DEFINITIONS) if is_whole else result
+
+
+def require_tags(schema: Schema) -> None:
+    """Turn OpenAPI's `discriminator` into a tag that must be written, even if it has a default."""
+    references = References(schema)
+    for _, node in list(walk(schema)):
+        tag = typed(node, "discriminator", dict).get("propertyName")
+        node.pop("discriminator", None)
+        for branch in branches(node) if isinstance(tag, str) else ():
+            for member in references.targets(branch):
+                required = typed(member, "required", list)
+                if tag in typed(member, "properties", dict) and tag not in required:
+                    member["required"] = [tag, *required]

@@ -5,6 +5,7 @@ which can backtrack for ever while it holds the GIL. Here the `regex` package ma
 """
 
 import copy
+import itertools
 import json
 import operator
 import re
@@ -54,6 +55,7 @@ class _Validation:
             if isinstance(node.get("patternProperties"), dict):
                 node["patternProperties"] = self._spell_out(node["patternProperties"])
         keywords = {**base.VALIDATORS, "pattern": self._pattern, "multipleOf": _multiple_of}
+        keywords["$ref"] = _remembered(keywords["$ref"])
         timed = {name: self._timed(check) for name, check in keywords.items()}
         kind = validators.extend(base, timed)  # type: ignore[no-untyped-call]
         # An empty registry never fetches a reference.
@@ -101,6 +103,18 @@ class _Validation:
             self._originals[listed] = pattern
             spelled[listed] = subschema
         return spelled
+
+
+def _remembered(check: Callable[..., Any]) -> Callable[..., Any]:
+    """Each branch of a recursive union would otherwise validate all that lies below it again."""
+    first: dict[tuple[int, int], list[ValidationError]] = {}
+
+    def remembered(validator: object, reference: str, value: object, schema: Schema) -> Any:
+        if (key := (id(schema), id(value))) not in first:
+            first[key] = list(itertools.islice(check(validator, reference, value, schema), 1))
+        return map(ValidationError.create_from, first[key])  # jsonschema adds to an error's path
+
+    return remembered
 
 
 def _as_python(escape: re.Match[str]) -> str:

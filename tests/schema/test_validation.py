@@ -1,13 +1,16 @@
 """A finished answer is valid, and a valid reply is returned as it was written."""
 
 import json
+from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import llamabind as lb
+from llamabind.schema import validation
 from tests.engine.prepare.test_constraints import holding
 from tests.support import spell
 
@@ -114,3 +117,37 @@ def test_validation_takes_what_the_grammar_takes(dictate, schema, value):
 def test_an_object_may_have_as_many_optional_properties_as_the_limit(dictate):
     schema = {"type": "object", "properties": {f"p{i}": {"type": "null"} for i in range(2000)}}
     assert dictate(schema, {"p7": None, "p1999": None}).parsed == {"p7": None, "p1999": None}
+
+
+class Leaf(pydantic.BaseModel):
+    op: Literal["leaf"] = "leaf"
+
+
+class Minus(pydantic.BaseModel):
+    of: "Term"
+    op: Literal["minus"] = "minus"
+
+
+class Root(pydantic.BaseModel):
+    of: "Term"
+    op: Literal["root"] = "root"
+
+
+Term = Annotated[Leaf | Minus | Root, pydantic.Field(discriminator="op")]
+
+
+def term(depth, innermost="leaf"):
+    return {"of": term(depth - 1, innermost), "op": "root"} if depth else {"op": innermost}
+
+
+def test_a_recursive_tagged_union_is_validated_in_linear_time():
+    schema = pydantic.TypeAdapter(Term).json_schema()
+    assert validation.first_error(term(40), schema) is None
+    assert validation.first_error(term(40, "twig"), schema)[1] == ["oneOf"]
+
+
+@pytest.mark.parametrize("more", [{}, {"x-order": 1}])
+def test_the_json_schema_of_a_recursive_tagged_union_is_enforced(dictate, more):
+    schema = pydantic.TypeAdapter(Term).json_schema()
+    schema["$defs"]["Root"]["properties"]["of"] |= more
+    assert dictate(schema, term(3)).parsed == term(3)
