@@ -2,18 +2,22 @@
 
 import asyncio
 import functools
+import json
+import sqlite3
 import sys
 import threading
 from pathlib import Path
 
+import pandas as pd
 import pydantic
 import pytest
-from mcp import ClientSession, StdioServerParameters
+from mcp import Client, ClientSession, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
 import llamabind as lb
 from llamabind.chat.tools import definitions as tools
 from llamabind.testing import scripted_engine
+from tests.chat import mcp_server
 
 
 def call(name, **arguments):
@@ -179,3 +183,52 @@ def test_an_mcp_server_s_tools():
         shouted, failed, drawn = contents(asyncio.run(main(llm)))
     assert (shouted, failed) == ("HI", "Error:\nHI")
     assert drawn[1] == {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+
+
+def test_an_mcp_client_s_tools_and_all_that_they_return():
+    async def main():
+        async with Client(mcp_server.server) as client:
+            offered = await lb.mcp_tools(client)
+            names = [tool["function"]["name"] for tool in tools.check(offered)]
+            return names, await lb.arun_tools([call("gh_list_", text="2 items")], offered)
+
+    names, messages = asyncio.run(main())
+    assert names == ["shout", "fail", "draw", "gh_list_", "gh_list"]
+    text, note, data = contents(messages)[0].split("\n")
+    assert (text, json.loads(data)) == ("2 ITEMS", {"ids": [7, None]})
+    assert ("image/svg+xml" in note, "left out" in note, "AAAA" in note) == (True, True, False)
+
+
+def test_stop_iteration_is_a_failure_like_any_other():
+    def first() -> int:
+        return next(iter([]))
+
+    messages = asyncio.run(asyncio.wait_for(lb.arun_tools([call("first")], [first]), 20))
+    assert contents(messages) == ["Error: the tool failed with StopIteration."]
+
+
+def query(sql):
+    connection = sqlite3.connect(":memory:")
+    connection.row_factory = sqlite3.Row
+    return connection.execute(sql)
+
+
+@pytest.mark.parametrize("run", [lb.run_tools, lambda *a: asyncio.run(lb.arun_tools(*a))])
+@pytest.mark.parametrize(
+    ("make_result", "content"),
+    [
+        (lambda: query("select 1 a, 'x' b").fetchall(), '[{"a": 1, "b": "x"}]'),
+        (lambda: query("select 1 a, 2 a").fetchone(), '[["a", 1], ["a", 2]]'),
+        (lambda: query("select 1 a"), '[{"a": 1}]'),
+        (lambda: pd.DataFrame({"n": range(99)}), "n\n" + "".join(f"{n}\n" for n in range(99))),
+        (lambda: {"sums": pd.Series({"ann": 1}, name="n")}, '{"sums": ",n\\nann,1\\n"}'),
+        (lambda: {"a": 1}.items(), '[["a", 1]]'),
+        (lambda: Path("a"), "a"),
+        (lambda: [Counter()], "Error: the tool returned a Counter, which has no JSON form"),
+    ],
+)
+def test_a_result_gives_its_data_or_an_error(run, make_result, content):
+    def fetch() -> object:
+        return make_result()
+
+    assert contents(run([call("fetch")], [fetch]))[0].partition(". ")[0] == content

@@ -40,7 +40,7 @@ def test_false_allows_nothing(make, shallow):
     offered["function"]["name"] = "weather"
 
     def dictate(arguments):
-        steps = script(shallow, JSON_CALL(json.dumps({"name": "weather", "arguments": arguments})))
+        steps = script(shallow, JSON_CALL(json.dumps(arguments)))
         return llm.chat("Hi", tools=[offered], sampler=steps, max_tokens=99).result().tool_calls
 
     assert dictate({"pair": [1, None]})[0].arguments == {"pair": [1, None]}

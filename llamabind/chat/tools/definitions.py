@@ -11,7 +11,7 @@ from llamabind.errors import InvalidInputError
 from llamabind.schema import limits, traversal
 
 MAX_TOOLS = 256
-_NAME = re.compile(r"[\w.:-]{1,128}")
+NAME = re.compile(r"[\w.:-]{1,128}")
 
 
 def check(given: object) -> list[dict[str, Any]]:
@@ -39,7 +39,7 @@ def _check(index: int, tool: Any, copier: checks.Copier) -> dict[str, Any]:
             f"{where} must be a function, or {{'type': 'function', 'function': {{...}}}}."
         )
     function = {k: v for k, v in copier.copy(where, tool["function"]).items() if v is not None}
-    if not isinstance(function.get("name"), str) or not _NAME.fullmatch(function["name"]):
+    if not isinstance(function.get("name"), str) or not NAME.fullmatch(function["name"]):
         raise InvalidInputError(f"{where} needs a name of up to 128 letters, digits and '_.:-'.")
     for key, value in function.items():
         kinds = {"name": str, "description": str, "parameters": dict, "strict": bool}

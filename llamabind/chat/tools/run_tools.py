@@ -4,20 +4,16 @@ import asyncio
 import inspect
 import json
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pydantic
-import pydantic_core
 
 from llamabind import checks
 from llamabind.chat.tools.callables import Tool, resolve
 from llamabind.chat.tools.calls import ToolCall
+from llamabind.chat.tools.results import Parts, content_of
 from llamabind.errors import InvalidInputError, ToolError
-
-
-class Parts(list[dict[str, Any]]):
-    """A result that is already a message's content."""
 
 
 def run_tools(
@@ -41,14 +37,9 @@ def run_tools(
         )
     messages = []
     for call in wanted:
-        try:
-            result = _begin(call, tools)
-            content = _content(
-                asyncio.run(_wait(result)) if inspect.isawaitable(result) else result
-            )
-        except Exception as error:
-            content = _failure(call, error)
-        messages.append(_message(call, content))
+        if inspect.isawaitable(result := _begin(call, tools)):
+            result = asyncio.run(_awaited(call, result))
+        messages.append(_message(call, result))
     return messages
 
 
@@ -64,15 +55,11 @@ async def arun_tools(
     wanted, tools = _checked(calls, functions)
 
     async def run(call: ToolCall) -> dict[str, Any]:
-        try:
-            is_async = call.name in tools and tools[call.name].is_async
-            result = (
-                _begin(call, tools) if is_async else await asyncio.to_thread(_begin, call, tools)
-            )
-            content = _content(await result if inspect.isawaitable(result) else result)
-        except Exception as error:
-            content = _failure(call, error)
-        return _message(call, content)
+        if call.name in tools and tools[call.name].is_async:
+            result = _begin(call, tools)
+        else:
+            result = await asyncio.to_thread(_begin, call, tools)
+        return _message(call, await _awaited(call, result))
 
     return list(await asyncio.gather(*map(run, wanted)))
 
@@ -98,22 +85,26 @@ def _has_a_loop() -> bool:
 
 
 def _begin(call: ToolCall, tools: dict[str, Tool]) -> Any:
-    """The tool's result, or what to await for it."""
+    """The result's content, or what to await. It never raises: no future can hold a StopIteration."""
     if call.name not in tools:
         return f"Error: there is no tool {call.name!r}. The tools are: {', '.join(tools)}."
     try:
-        arguments = tools[call.name].parse(json.dumps(call.arguments))
-    except pydantic.ValidationError as error:
-        faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-        return f"Error: wrong arguments. {'; '.join(faults)}."
-    return tools[call.name].run(arguments)
+        try:
+            arguments = tools[call.name].parse(json.dumps(call.arguments))
+        except pydantic.ValidationError as error:
+            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            return f"Error: wrong arguments. {'; '.join(faults)}."
+        result = tools[call.name].run(arguments)
+        return result if inspect.isawaitable(result) else content_of(result)
+    except Exception as error:
+        return _failure(call, error)
 
 
-def _content(result: Any) -> str | Parts:
-    if isinstance(result, str | Parts):
-        return result
-    plain = pydantic_core.to_jsonable_python(result, fallback=_fallback)
-    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+async def _awaited(call: ToolCall, result: Any) -> str | Parts:
+    try:
+        return content_of(await result if inspect.isawaitable(result) else result)
+    except Exception as error:
+        return _failure(call, error)
 
 
 def _failure(call: ToolCall, error: Exception) -> str:
@@ -127,11 +118,3 @@ def _message(call: ToolCall, content: str | Parts) -> dict[str, Any]:
     # A lone surrogate could not be sent back.
     sent = content.encode(errors="replace").decode() if isinstance(content, str) else list(content)
     return {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": sent}
-
-
-async def _wait(result: Awaitable[Any]) -> Any:
-    return await result
-
-
-def _fallback(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
