@@ -1,7 +1,5 @@
 """Finding that a prompt cannot fit, at a cost that depends on the context and not on the prompt."""
 
-from collections.abc import Iterable
-
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.vocab import Vocab
 
@@ -15,22 +13,6 @@ class PromptOverLimitError(Exception):
     """The prompt has more tokens than the limit. Its preparer says so in the request's terms."""
 
 
-def fewest_tokens(
-    vocab: Vocab, texts: Iterable[str], enough: int, stop: StopFlag, parse_special: bool = False
-) -> int:
-    """A number of tokens that the texts certainly reach. Counting ends once it is above `enough`."""
-    count = 0
-    for text in texts:
-        for start in range(0, len(text), _SLICE):
-            stop.check()
-            count += len(vocab.tokenize(text[start : start + _SLICE], False, parse_special))
-            if start:
-                count -= _CUT_TOKENS
-            if count > enough:
-                return count
-    return count
-
-
 class BoundedTokenizer:
     """Tokenizes the stretches of one prompt, and gives up on a long one that is over `limit`."""
 
@@ -42,13 +24,16 @@ class BoundedTokenizer:
         self.stop.check()
         self._characters += len(text)
         if self._limit is not None and self._characters > QUICK:
-            room = self._limit - self._tokens
-            suspicious = len(text) > _USUAL_WIDTH * room
-            if (
-                suspicious
-                and fewest_tokens(self._vocab, [text], room, self.stop, parse_special) > room
-            ):
-                raise PromptOverLimitError
+            self._refuse_if_over(self._limit - self._tokens, text, parse_special)
         tokens = self._vocab.tokenize(text, False, parse_special, self._tokens > 0)
         self._tokens += len(tokens)
         return tokens
+
+    def _refuse_if_over(self, room: int, text: str, parse_special: bool) -> None:
+        """Count a slice at a time, and only the tokens that the whole text certainly has."""
+        for start in range(0, len(text) if len(text) > _USUAL_WIDTH * room else 0, _SLICE):
+            self.stop.check()
+            room -= len(self._vocab.tokenize(text[start : start + _SLICE], False, parse_special))
+            room += _CUT_TOKENS if start else 0
+            if room < 0:
+                raise PromptOverLimitError

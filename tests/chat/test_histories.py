@@ -119,3 +119,17 @@ def test_a_role_may_have_capitals():
         "user",
         "assistant",
     ]
+
+
+@pytest.mark.parametrize("bulk", ["list", "object", "reasoning"])
+def test_dropping_old_rounds_keeps_a_good_part_of_the_context(shallow, bulk):
+    render, words = renderer(shallow, template("Qwen-Qwen3-0.6B")), ["cold"] * 60
+    messages = [ASK]
+    for n in range(40):
+        messages += [said := calling(n), result(n)]
+        if bulk == "reasoning":
+            said["reasoning_content"] = " ".join(words * 2)
+        else:
+            value = words if bulk == "list" else {"words": words}
+            said["tool_calls"][0]["function"]["arguments"]["more"] = value
+    assert 1100 < render(messages, 4096, overflow="drop_oldest")[1] <= 3072

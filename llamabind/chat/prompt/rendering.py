@@ -1,6 +1,5 @@
 """A chat request as prompt tokens and a reply format, or the reason that it cannot be one."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -11,17 +10,12 @@ from typing import Any, NamedTuple
 from llamabind.backend.escaping import Escaper, Part
 from llamabind.backend.media import Block, expand
 from llamabind.backend.projector import Encoder
-from llamabind.backend.prompt_limit import (
-    QUICK,
-    BoundedTokenizer,
-    PromptOverLimitError,
-    fewest_tokens,
-)
+from llamabind.backend.prompt_limit import QUICK, BoundedTokenizer, PromptOverLimitError
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.template import Format, Template
 from llamabind.backend.weights import Weights
-from llamabind.chat.prompt import prompt_lower_bound, template_capabilities, truncation
-from llamabind.chat.prompt.attachments import prepared
+from llamabind.chat.prompt import excerpts, template_capabilities, truncation
+from llamabind.chat.prompt.attachments import MAX_COUNT, prepared
 from llamabind.chat.prompt.messages import Message
 from llamabind.chat.reasoning import template_arguments
 from llamabind.chat.reply import call_grammars
@@ -40,10 +34,6 @@ class Prompt(NamedTuple):
     plain_calls: Format | None = None  # where tools are described in plain text: the calls' format
 
 
-_MANY_MESSAGES = 100  # from here on, a template that is quadratic in them is slow
-_KEPT_WIDTH = 8  # characters for each token of the limit, at each end of a shortened text
-
-
 class Chat:
     """Makes prompts with a model's chat template, or with the one given in its place."""
 
@@ -54,7 +44,6 @@ class Chat:
         self._compiled: list[Template] = []  # empty until it is first needed
         self._plain: list[Template] = []  # likewise
         self._probe = template_capabilities.TemplateProbe()
-        self._markup: dict[prompt_lower_bound.Turn, int | None] = {}
 
     def template(self, stop: StopFlag) -> Template:
         # Threads may compile it at once, but all use the first: each has an escape mark of its own.
@@ -75,32 +64,31 @@ class Chat:
         stop = stop or StopFlag()
         limit = max_length if must_fit else None
         if options.overflow == "error":
-            return self._prompt_within(limit, messages, options, stop)
+            return self._prompt(limit, messages, options, stop)
         reserve = max_length // 4 if options.max_tokens is None else options.max_tokens
         budget = max_length - max(1, min(reserve, max_length // 2))
-        roles, texts = [m["role"] for m in messages], list(map(truncation.text_of, messages))
-        sizes = truncation.measure(
-            roles, list(map(len, texts)), lambda i: self._size(texts[i], budget, stop), budget
-        )
-        ranges = list(truncation.cuts(roles, sizes, budget, truncation.within_calls(messages)))
-        if sum(sizes) <= 2 * budget or not ranges:
-            ranges.insert(0, (0, 0))
 
+        @functools.cache
         def within(limit: int | None, cut: tuple[int, int]) -> Prompt:
             kept = truncation.without(messages, *cut)
-            prompt = self._prompt_within(limit, kept, options, stop)
+            prompt = self._prompt(limit, kept, options, stop)
             return prompt._replace(dropped_messages=len(messages) - len(kept))
 
-        for cut in ranges[:-1]:
-            with contextlib.suppress(PromptOverLimitError):
-                if len((prompt := within(budget, cut)).tokens) <= budget:
-                    return prompt
-        return within(limit, ranges[-1])
+        @functools.cache
+        def length(cut: tuple[int, int]) -> int:
+            return _count(lambda: within(budget, cut).tokens, budget)
+
+        def size(text: str) -> int:
+            tokenizer = BoundedTokenizer(self._weights.vocab, 2 * budget, stop)
+            return _count(lambda: tokenizer.tokenize(text, False), 2 * budget)
+
+        cut = truncation.choose(messages, budget, size, length)
+        return within(budget if length(cut) <= budget else limit, cut)
 
     def render(
         self, messages: list[Message], options: ChatSettings, stop: StopFlag, **overrides: Any
     ) -> tuple[list[Part], Format]:
-        chat, options, _ = self._fit(messages, options, stop)
+        chat, options = self._fit(messages, options, stop)
         return self._render(chat, options, stop, **overrides)
 
     def _render(
@@ -114,14 +102,6 @@ class Chat:
         }
         return template.render(chat, **settings | template_arguments(options, template) | overrides)
 
-    def _render_whole(
-        self, chat: list[Message], options: ChatSettings, stop: StopFlag
-    ) -> tuple[list[Part], Format]:
-        """With every argument of its past calls intact."""
-        has_calls = any("tool_calls" in message for message in chat)
-        garbled = self._probe.garbled(self._renderer(options, stop)) if has_calls else ()
-        return self._render(chat, options, stop, garbled=garbled)
-
     def _renderer(self, options: ChatSettings, stop: StopFlag) -> template_capabilities.Render:
         def render(chat: list[Message], tools: template_capabilities.Tools) -> tuple[str, Format]:
             parts, form = self._render(chat, options, stop, tools=tools)
@@ -131,150 +111,107 @@ class Chat:
 
     def _fit(
         self, messages: list[Message], options: ChatSettings, stop: StopFlag, plain: bool = False
-    ) -> tuple[list[Message], ChatSettings, bool]:
-        """The chat in a shape that the template takes, its options, and whether its tools became text."""
+    ) -> tuple[list[Message], ChatSettings]:
+        """The chat in a shape that the template takes, and its options, less tools that became text."""
         template = self.template(stop)
         chat = list(_with_placeholders(messages, template.escaper))
+        options = _with_languages(options, messages, template)
         variables, render = template_arguments(options, template), self._renderer(options, stop)
         way = self._probe.rewrite_for(chat, bool(options.tools), plain, variables, render)
         chat = way.apply(chat, options.tools, options.schema)
-        return chat, dataclasses.replace(options, tools=[]) if way.plain else options, way.plain
+        return chat, dataclasses.replace(options, tools=[]) if way.plain else options
 
-    def _size(self, text: str, budget: int, stop: StopFlag) -> int:
-        """A message's tokens, or too few if even those are twice the budget."""
-        try:
-            tokens = BoundedTokenizer(self._weights.vocab, 2 * budget, stop).tokenize(text, False)
-        except PromptOverLimitError:
-            return 2 * budget + 1
-        return len(tokens) + 3  # each turn costs a few tokens of markup too
-
-    def _prompt_within(
-        self, limit: int | None, messages: list[Message], options: ChatSettings, stop: StopFlag
-    ) -> Prompt:
-        if limit is not None:
-            self._refuse_by_turns(limit, messages, options, stop)
-            self._refuse_by_long_texts(limit, messages, options, stop)
-        return self._prompt(limit, messages, options, stop)
-
-    def _refuse_by_turns(
-        self, limit: int, messages: list[Message], options: ChatSettings, stop: StopFlag
+    def _refuse_by_excerpts(
+        self, limit: int, chat: list[Message], options: ChatSettings, stop: StopFlag
     ) -> None:
-        """Count, without rendering, what every template shows."""
-        texts = list(prompt_lower_bound.texts_of_tools(options.tools))
-        markup = 0
-        long = len(messages) >= _MANY_MESSAGES or sum(len(m["content"]) for m in messages) > QUICK
-        if long and self._markup_of(prompt_lower_bound.EXCHANGE, stop) is not None:
-            texts += prompt_lower_bound.texts_of_messages(messages)
-            for turn, count in prompt_lower_bound.count(messages).items():
-                markup += count * (self._markup_of(turn, stop) or 0)
-        if not long and len(texts) < _MANY_MESSAGES:
-            return
-        # Beside the markup, a text can split into a token less than it does alone.
-        room = limit - markup + len(texts)
-        if room < 0 or fewest_tokens(self._weights.vocab, texts, room, stop) > room:
-            raise PromptOverLimitError
-
-    def _markup_of(self, turn: prompt_lower_bound.Turn, stop: StopFlag) -> int | None:
-        """The tokens that the template adds to such a turn. None if it drops or refuses old ones."""
-        if turn not in self._markup:
+        """Rendering a huge request is slow, so try ever larger excerpts of it first."""
+        whole, size = (chat, options.tools, options.template_args), QUICK
+        while True:
+            tools, arguments = (excerpts.of_value(value, size) for value in whole[1:])
+            if (excerpt := excerpts.of_chat(chat, size), tools, arguments) == whole:
+                return
+            brief = dataclasses.replace(options, tools=tools, template_args=arguments)
             try:
-                short, long = (
-                    len(
-                        self._prompt(
-                            None, prompt_lower_bound.example(turn, n), ChatSettings(), stop
-                        ).tokens
-                    )
-                    for n in (8, 9)
-                )
-            except InvalidInputError:  # the request's own rendering will say why, if it fails too
-                short = long = 0
-            added = long - short - len(turn)  # each text of the example is one token
-            self._markup[turn] = added if added >= 0 else None
-        return self._markup[turn]
-
-    def _refuse_by_long_texts(
-        self, limit: int, messages: list[Message], options: ChatSettings, stop: StopFlag
-    ) -> None:
-        """Only the template knows whether it shows a very long text, so try it on the text's ends."""
-        given = [list(map(_without_media, messages)), options.template_args]
-        shortened = _shortened(given, max(QUICK, _KEPT_WIDTH * limit))
-        if shortened == given:
-            return
-        template = self.template(stop)
-        try:
-            brief = dataclasses.replace(options, template_args=shortened[1])
-            parts, _ = self.render(shortened[0], brief, stop)
+                parts, _ = self._render(excerpt, brief, stop)
+            except InvalidInputError:  # perhaps only because of what was left out
+                return
             tokenizer = BoundedTokenizer(self._weights.vocab, limit, stop)
-            tokens = template.escaper.tokenize(parts, [], tokenizer)
-        except InvalidInputError:  # perhaps because of the shortening
-            return
-        if len(tokens) > limit:
-            raise PromptOverLimitError
+            count = len(self.template(stop).escaper.tokenize(parts, [[]] * MAX_COUNT, tokenizer))
+            if count > limit:
+                raise PromptOverLimitError
+            size = int(size * max(2, 1.25 * limit / max(count, 1)))
 
     def _prompt(
         self, limit: int | None, messages: list[Message], options: ChatSettings, stop: StopFlag
     ) -> Prompt:
-        chat, fitted, is_plain = self._fit(messages, options, stop)
         try:
-            parts, form = self._render_whole(chat, fitted, stop)
+            parts, form, calls = self._text_and_formats(limit, messages, options, stop)
         except InvalidInputError:
-            if not fitted.tools:
+            if not options.tools:
                 raise
             # Some templates can describe only some schemas.
-            chat, fitted, is_plain = self._fit(messages, options, stop, plain=True)
-            parts, form = self._render_whole(chat, fitted, stop)
-        text = _text(parts)
-        escaper, blocks = self.template(stop).escaper, dict[int, Block]()
-        attachments = [
-            attachment for message in messages for attachment in message.get("media", ())
-        ]
-        attached = []
-        for attachment in attachments:
+            parts, form, calls = self._text_and_formats(limit, messages, options, stop, plain=True)
+        text, escaper, blocks = _text(parts), self.template(stop).escaper, dict[int, Block]()
+        attached: list[list[int]] = []
+        for attachment in (each for message in messages for each in message.get("media", ())):
             stop.check()
+            if escaper.placeholder(len(attached)) not in text:
+                raise InvalidInputError(
+                    "The chat template leaves out a message with an image or audio. "
+                    "Move it to a user's turn."
+                )
             encoder = self._open_encoder()
             attached.append(expand(encoder, prepared(attachment), attachment.audio, blocks))
             if limit is not None and sum(map(len, attached)) > limit:
                 raise PromptOverLimitError
-        if any(escaper.placeholder(i) not in text for i in range(len(attached))):
-            raise InvalidInputError(
-                "The chat template leaves out a message with an image or audio. Move it to a user's turn."
-            )
-        tokenizer = BoundedTokenizer(self._weights.vocab, limit, stop)
-        tokens = escaper.tokenize(parts, attached, tokenizer)
-        calls = None
-        if options.tools and is_plain:
-            calls = self._plain_calls(options, stop)
-        elif options.tools:
-            form = self._with_calls(form, chat, options, stop)
-        tokens = self._weights.vocab.begin(tokens)
-        return Prompt(tokens, form, media=tuple(blocks.items()), plain_calls=calls)
+        vocab = self._weights.vocab
+        tokens = escaper.tokenize(parts, attached, BoundedTokenizer(vocab, limit, stop))
+        return Prompt(vocab.begin(tokens), form, media=tuple(blocks.items()), plain_calls=calls)
 
-    def _with_calls(
-        self, form: Format, chat: list[Message], options: ChatSettings, stop: StopFlag
-    ) -> Format:
+    def _text_and_formats(
+        self,
+        limit: int | None,
+        messages: list[Message],
+        options: ChatSettings,
+        stop: StopFlag,
+        plain: bool = False,
+    ) -> tuple[list[Part], Format, Format | None]:
+        """The prompt's text, and the `format` and `plain_calls` of its `Prompt`."""
+        chat, fitted = self._fit(messages, options, stop, plain)
+        if limit is not None:
+            self._refuse_by_excerpts(limit, chat, fitted, stop)
+        probe, ask = self._probe, self._renderer(fitted, stop)
+        render = functools.partial(self._render, chat, fitted, stop)
+        garbled = probe.garbled(ask) if any("tool_calls" in message for message in chat) else ()
+        shown = probe.tools_to_show(fitted.tools, ask)
+        parts, form = render(tools=shown, garbled=garbled)
+        if not fitted.tools:
+            return parts, form, self._plain_calls(options, stop) if options.tools else None
         if not (form.calls_grammar or form.grammar):
             raise InvalidInputError(
                 "This model's chat template shows neither tools nor text. Give another as chat_template=."
             )
-        render = functools.partial(self._render, chat, options, stop)
-        nulls = self._probe.nulls(self._renderer(options, stop))
-        return dataclasses.replace(_format_of_calls(form, options, render), nulls=nulls)
+        form = _format_of_calls(form, shown, options, render)
+        return parts, dataclasses.replace(form, nulls=probe.nulls(ask)), None
 
     def _plain_calls(self, options: ChatSettings, stop: StopFlag) -> Format:
         if not self._plain:
             self._plain.append(Template(self._weights, plain_tools.TEMPLATE, stop))
         chat, parallel = [{"role": "user", "content": ""}], options.parallel_tool_calls
         render = functools.partial(self._plain[0].render, chat, parallel=parallel, stop=stop)
-        form = _format_of_calls(None, options, render)
+        form = _format_of_calls(None, [], options, render)
         # As text, even where the vocabulary has a token for the tag.
         triggers = [re.escape(plain_tools.CALL_TAG)]
         return dataclasses.replace(form, opening="", trigger_patterns=triggers, trigger_tokens=[])
 
 
 def _format_of_calls(
-    form: Format | None, options: ChatSettings, render: Callable[..., tuple[list[Part], Format]]
+    form: Format | None,
+    shown: template_capabilities.Tools,
+    options: ChatSettings,
+    render: Callable[..., tuple[list[Part], Format]],
 ) -> Format:
-    """The grammar and parser for the tools as they are. `form`, the prompt's, may already be that."""
+    """The grammar and parser for the tools as they are. `form`, made for `shown`, may already be that."""
     tools, forced = tool_parameters.with_open_objects(options.tools), options.forced_tools
     if forced:  # upstream cannot name a tool, so the others are left out
         tools = [tool for tool in tools if tool["function"]["name"] in forced]
@@ -282,7 +219,7 @@ def _format_of_calls(
     render = functools.partial(
         render, tools=call_grammars.all_optional(tools) if is_tagged else tools, for_prompt=False
     )
-    if form is None or form.has_escapes or is_tagged or tools != options.tools:
+    if form is None or form.has_escapes or is_tagged or tools != shown:
         form = render()[1]
     if forced and not form.calls_grammar:
         form = render(forced=True)[1]
@@ -299,15 +236,23 @@ def _format_of_calls(
     )
 
 
-def _shortened(value: Any, keep: int) -> Any:
-    """A copy in which a long text has only `keep` characters at each end."""
-    if isinstance(value, dict):
-        return {_shortened(key, keep): _shortened(item, keep) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_shortened(item, keep) for item in value]
-    if isinstance(value, str) and len(value) > 2 * keep:
-        return value[:keep] + value[-keep:]
-    return value
+def _count(tokenize: Callable[[], list[int]], limit: int) -> int:
+    try:
+        return len(tokenize())
+    except PromptOverLimitError:
+        return limit + 1
+
+
+def _with_languages(options: ChatSettings, chat: list[Message], template: Template) -> ChatSettings:
+    """Upstream takes the languages of TranslateGemma's parts from the template's arguments."""
+    pairs = {pair for message in chat for pair in message.get("languages", {}).items()}
+    if len(dict(pairs)) < len(pairs):
+        raise InvalidInputError("The parts name different languages. Send a request for each pair.")
+    if unread := [key for key, _ in pairs if not template.reads(key)]:
+        raise InvalidInputError(
+            f"The chat template does not read a part's {min(unread)}. Remove it."
+        )
+    return dataclasses.replace(options, template_args=options.template_args | dict(pairs))
 
 
 def _with_placeholders(messages: list[Message], escaper: Escaper) -> Iterator[Message]:
@@ -317,11 +262,8 @@ def _with_placeholders(messages: list[Message], escaper: Escaper) -> Iterator[Me
         for attachment in message.get("media", ()):
             pieces += [text[done : attachment.offset], escaper.placeholder(next(count))]
             done = attachment.offset
-        yield _without_media(message) | {"content": "".join(pieces) + text[done:]}
-
-
-def _without_media(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key != "media"}
+        rest = {key: value for key, value in message.items() if key not in ("media", "languages")}
+        yield rest | {"content": "".join(pieces) + text[done:]}
 
 
 def _text(parts: list[Part]) -> str:

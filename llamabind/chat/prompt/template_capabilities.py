@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llamabind.backend.template import Format
+from llamabind.chat.prompt import tool_rewrites
 from llamabind.chat.prompt.message_rewrites import AS_GIVEN, PLAIN_ID, RESHAPINGS, Messages, Rewrite
 from llamabind.chat.prompt.messages import Message
+from llamabind.chat.tools.tool_parameters import simplified
 from llamabind.errors import InvalidInputError
 
 Tools = list[dict[str, Any]]
@@ -67,6 +69,16 @@ def _tool(name: str, description: str = "") -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
+_GREETING = [{"role": "user", "content": "Hi"}]
+# A template shows this constant only if it prints a schema whole, as JSON.
+_ODD_TOOL = _tool("tool")
+_ODD_TOOL["function"]["parameters"]["$defs"] = {"other": {"const": "mark0x"}}
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(json.dumps(value).encode()).digest()
+
+
 def _call(call_id: str, value: object) -> dict[str, Any]:
     function = {"name": "tool", "arguments": {"value": value}}
     return {"id": call_id, "type": "function", "function": function}
@@ -103,6 +115,8 @@ class TemplateProbe:
 
     def __init__(self) -> None:
         self._reshapings: dict[object, Rewrite] = {}
+        self._shows_schemas: bool | None = None
+        self._hidden: dict[bytes, tool_rewrites.Hidden] = {}
         self._nulls: tuple[str, ...] | None = None
         self._garbled: tuple[type, ...] | None = None
 
@@ -114,7 +128,7 @@ class TemplateProbe:
         With `plain`, it is one that makes tools text.
         """
         shape, ids = _shape(messages), _ids(messages)
-        key = shape, ids, has_tools, plain, hashlib.sha256(json.dumps(settings).encode()).digest()
+        key = shape, ids, has_tools, plain, _digest(settings)
         if (known := self._reshapings.get(key)) is None:
             example = _example(shape, ids, has_tools)
             ways = [way for way in RESHAPINGS if way.tidies or ids != "broken"]
@@ -124,6 +138,24 @@ class TemplateProbe:
                 self._reshapings = {}
             self._reshapings[key] = known
         return known
+
+    def tools_to_show(self, tools: Tools, render: Render) -> Tools:
+        """The tools in a form of which the template shows every parameter, choice and description."""
+        if tools and self._shows_schemas is None:
+            try:
+                self._shows_schemas = "mark0x" in render(_GREETING, [_ODD_TOOL])[0]
+            except InvalidInputError:
+                render(_GREETING, [_tool("tool")])  # raises if the request's options are at fault
+                self._shows_schemas = False
+        if not tools or self._shows_schemas:
+            return tools
+        tools = simplified(tools)
+        if (hidden := self._hidden.get(key := _digest(tools))) is None:
+            hidden = tool_rewrites.hidden(tools, lambda marked: render(_GREETING, marked)[0])
+            if len(self._hidden) >= MAX_SHAPES:
+                self._hidden = {}
+            self._hidden[key] = hidden
+        return tool_rewrites.described(tools, hidden)
 
     def nulls(self, render: Render) -> tuple[str, ...]:
         """Where a format writes strings bare, the words that stand for null. Otherwise none."""
@@ -154,7 +186,7 @@ class TemplateProbe:
 def _with_argument(value: object, render: Render) -> str:
     """The prompt after a call with this one argument, or nothing if the template refuses that."""
     exchange: Messages = [
-        {"role": "user", "content": "Hi"},
+        *_GREETING,
         {"role": "assistant", "content": "", "tool_calls": [_call("call00000", value)]},
         {"role": "tool", "content": "Done", "tool_call_id": "call00000", "name": "tool"},
     ]
@@ -172,4 +204,15 @@ def _shows_all(
     except InvalidInputError:
         return False
     can_call = way.plain or not tools or bool(form.calls_grammar or form.grammar)
-    return can_call and len(set(_MARK.findall(text))) == n_marks
+    return can_call and len(set(_MARK.findall(text))) == n_marks and _in_place(messages, text)
+
+
+def _in_place(messages: Messages, text: str) -> bool:
+    """Whether late system messages stay late. At the top, each would make the cached prefix useless."""
+    reached = -1
+    for message in (message for message in messages if message["content"]):
+        if message["role"] not in ("system", "developer"):
+            reached = max(reached, text.find(message["content"]))
+        elif text.rfind(message["content"]) < reached:
+            return False
+    return True

@@ -1,11 +1,32 @@
 """Where to cut a conversation that has outgrown the context. Pure logic."""
 
+import bisect
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import accumulate
 
 from llamabind.chat.prompt.messages import Message
 
+Cut = tuple[int, int]  # a range of messages
+_MARKUP = 3  # the fewest tokens that a template adds to a turn
 _MIN_BLOCK = 1 << 18  # characters
+
+
+def choose(
+    messages: list[Message], budget: int, size: Callable[[str], int], length: Callable[[Cut], int]
+) -> Cut:
+    """What to leave out, given a text's `size` and the prompt's `length` after a cut, in tokens."""
+    roles, texts = [m["role"] for m in messages], list(map(_text_of, messages))
+    sizes = measure(roles, list(map(len, texts)), lambda i: size(texts[i]) + _MARKUP, budget)
+    if sum(sizes) <= 2 * budget and length((0, 0)) <= budget:
+        return 0, 0
+    # The sizes leave out tools, reasoning, images and most markup, so cuts can be too far apart.
+    for steps in (2, 8, 32, 128):
+        ranges = list(cuts(roles, sizes, budget, within_calls(messages), steps)) or [(0, 0)]
+        first = bisect.bisect(ranges, False, hi=len(ranges) - 1, key=lambda c: length(c) <= budget)
+        least = length(ranges[-1])
+        if 3 * (length(ranges[first]) - least) >= budget - least:
+            break
+    return ranges[first]
 
 
 def measure(
@@ -35,11 +56,11 @@ def _first_turn(roles: Sequence[str]) -> int:
     )
 
 
-def text_of(message: Message) -> str:
+def _text_of(message: Message) -> str:
     """What every template shows of a message."""
     calls = message.get("tool_calls", ())
     values = [value for call in calls for value in call["function"]["arguments"].values()]
-    return " ".join([message["content"], *(value for value in values if isinstance(value, str))])
+    return " ".join([message["content"], *map(str, values)])
 
 
 def within_calls(messages: Sequence[Message]) -> set[int]:
@@ -54,13 +75,17 @@ def within_calls(messages: Sequence[Message]) -> set[int]:
 
 
 def cuts(
-    roles: Sequence[str], sizes: Sequence[int], budget: int, barred: Collection[int] = ()
-) -> Iterator[tuple[int, int]]:
+    roles: Sequence[str],
+    sizes: Sequence[int],
+    budget: int,
+    barred: Collection[int] = (),
+    steps: int = 2,
+) -> Iterator[Cut]:
     """Ranges of messages to try with `without`, shortest first. `sizes` may be too low, never too high.
 
     Leading system messages stay. A range ends at a user's turn or, after the last of those, at a round
-    of calls. Cuts are half a budget apart and depend only on what precedes them, so a growing chat
-    keeps the same one, and with it its cached prefix, for many turns.
+    of calls. There are `steps` cuts to a budget, and each depends only on what precedes it, so a
+    growing chat keeps the same one, and with it its cached prefix, for many turns.
     """
     first = _first_turn(roles)
     totals = [0, *accumulate(sizes)]
@@ -75,7 +100,7 @@ def cuts(
         for end in candidates:
             if end == candidates[-1]:
                 yield first, end
-            elif totals[end] - totals[previous] >= room // 2:
+            elif totals[end] - totals[previous] >= room // steps:
                 previous = end
                 if totals[-1] - totals[end] <= room:
                     yield first, end

@@ -28,8 +28,6 @@ from llamabind.errors import Error, InvalidInputError, PromptTooLongError
 if TYPE_CHECKING:
     from llamabind.engine.prepare.constraints import Compiler
 
-# Text of more characters than this for each cell is refused without tokenizing it.
-_CHARACTERS_PER_CELL = 1000
 _LONGEST_CONTROL = 256  # characters in a control token
 
 
@@ -78,7 +76,7 @@ class Preparer:
             elif request.suffix is not None:
                 tokens = self._around_the_middle(request, tokens, stop)
         except PromptOverLimitError:
-            raise self._overflow(f"over {self._max_length} tokens", request) from None
+            raise self._overflow(request) from None
         reply.usage = Usage(len(tokens), dropped_messages=prompt.dropped_messages)
         if request.kind == "tokens" or (request.kind == "score" and len(tokens) <= first):
             reply.add(Chunk(tokens=tuple(tokens)))
@@ -89,7 +87,7 @@ class Preparer:
         # The last token of a text to score is not followed by another.
         needed = len(tokens) if request.kind == "score" else len(tokens) + 1
         if needed > self._max_length:
-            raise self._overflow(f"{len(tokens)} tokens", request, len(tokens))
+            raise self._overflow(request, len(tokens))
         if request.kind == "score":
             scope, n_top = self._scope(options), options.logprobs or 0
             return ScoreTask(tokens, first, scope, reply, self._vocab, n_top, self._known)
@@ -127,12 +125,14 @@ class Preparer:
         start, (prefix, suffix, middle) = self._vocab.start, self._vocab.infill
         return [*start, prefix, *before[len(start) :], suffix, *after[len(start) :], middle]
 
-    def _overflow(self, size: str, request: Request, tokens: int = 0) -> PromptTooLongError:
+    def _overflow(self, request: Request, tokens: int = 0) -> PromptTooLongError:
+        """`tokens` is 0 where counting stopped at the limit."""
+        size = f"has {tokens} tokens" if tokens else "is too long"
         fix = ""
         if request.kind == "chat" and request.options.overflow == "error":
             fix = ", or pass overflow='drop_oldest'"
         error = PromptTooLongError(
-            f"The prompt has {size}, and the context holds {self._max_length}, the answer included. "
+            f"The prompt {size}, and the context holds {self._max_length}, the answer included. "
             f"Shorten it or {self._length_fix}{fix}."
         )
         error.tokens, error.limit = tokens or self._max_length + 1, self._max_length
@@ -142,9 +142,6 @@ class Preparer:
         given: Any = request.prompt
         if isinstance(given, list) and not (given and isinstance(given[0], dict)):
             return Prompt(given)
-        size = len(given) if isinstance(given, str) else sum(len(m["content"]) for m in given)
-        if size > _CHARACTERS_PER_CELL * self._max_length and request.options.overflow == "error":
-            raise self._overflow(f"{size} characters", request)
         if isinstance(given, list):
             must_fit = request.kind != "tokens"
             return self._chat.prompt(

@@ -264,11 +264,30 @@ def test_many_messages_are_refused_unrendered_only_if_they_cannot_fit(quick, mon
     messages = message_checks.check([user("Hi"), *turn * 55, user("Hi")])
     tokens = chat.prompt(messages, ChatSettings(), 1, must_fit=False).tokens
     assert chat.prompt(messages, ChatSettings(), len(tokens)).tokens == tokens
-    render = chat.render
-    monkeypatch.setattr(chat, "render", lambda m, *rest: lengths.append(len(m)) or render(m, *rest))
+    template_ = chat.template(StopFlag())
+    render = template_.render
+    monkeypatch.setattr(
+        template_, "render", lambda m, **rest: lengths.append(len(m)) or render(m, **rest)
+    )
     with pytest.raises(PromptOverLimitError):
         chat.prompt(messages, ChatSettings(), len(tokens) // 2)
-    assert len(messages) not in lengths
+    assert 0 < max(lengths) < 0.7 * len(messages)
+    lengths.clear()
+    with pytest.raises(PromptOverLimitError):
+        chat.prompt(
+            message_checks.check([user("Hi"), *turn * 4000, user("Hi")]), ChatSettings(), 4096
+        )
+    assert 0 < sum(lengths) < 1000
+
+
+def test_a_prompt_that_fits_is_never_refused(make):
+    """Each has far more characters than its prompt has tokens."""
+    llm = make(chat_template=template(QWEN), n_ctx=256)
+    for old in (assistant(f"<think>{WORDS}</think>b"), assistant("b", reasoning_content=WORDS)):
+        assert llm.chat([user("a"), old, user("c")], max_tokens=1).result().tokens
+    llm = make(chat_template=template(GEMMA), n_ctx=256)
+    padded = assistant(f"<|channel>{WORDS}<channel|>b" + " " * 100_000)
+    assert llm.chat([user("a"), padded, user("c")], max_tokens=1).result().tokens
 
 
 def test_dropping_the_oldest_reads_only_the_end_of_a_long_history(llm, tokenized):
