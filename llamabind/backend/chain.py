@@ -103,6 +103,15 @@ class Chain:
         status = lib.lb_sampler_accept(self.raw, tokens, len(tokens), grammars, others)
         native.check(status, "accept the tokens")
 
+    def try_grammars(self, tokens: list[int]) -> bool:
+        """Whether its grammars take the tokens. If they do not, they start again."""
+        try:
+            self.accept(tokens, others=False)
+        except InvalidInputError:
+            self.reset()
+            return False
+        return True
+
     def accept_prompt(self, tokens: list[int]) -> None:
         """Show the prompt to a new chain's steps, except for grammars and `AnswerPenalties`."""
         self.accept(tokens, grammars=False)

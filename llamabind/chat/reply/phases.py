@@ -13,7 +13,7 @@ from llamabind.backend.chain import Chain
 from llamabind.backend.template import Format
 from llamabind.backend.vocab import Vocab
 from llamabind.chat.reply.answer_plan import AnswerPlan, GrammarScope
-from llamabind.errors import InvalidInputError
+from llamabind.chat.reply.call_watch import CallWatch, tags_of
 from llamabind.text import StopFilter, utf8_decoder
 
 _MAX_GAP = 2  # tokens of white space between the reasoning and a constrained answer
@@ -45,6 +45,7 @@ class Place(NamedTuple):
     reasoning: str = ""
     branch: Branch | None = None
     mentioned: tuple[str, ...] = ()  # tags of calls, one of which has just turned out to begin none
+    pending: tuple[str, ...] = ()  # tags of calls, one of which may yet begin one
 
 
 class Reasoning(enum.Enum):
@@ -110,6 +111,9 @@ class Phases:
         self._branch = Branch.EITHER if plan.may_call else None
         self._for_calls = self._for_schema = 0  # the tokens that each allowed last, as bits
         self._schema_has_begun = False
+        form = plan.plain_calls or plan.markup
+        tags = tags_of(form) if form and plan.grammars and not plan.constrained else ()
+        self._watch = CallWatch(tags, chain) if tags else None
 
         if reasoning := plan.reasoning:
             self.phase = Phase.REASONING if reasoning.is_open else Phase.OPENING
@@ -136,6 +140,8 @@ class Phases:
         """Whether the sampler's grammars apply to the next token."""
         if self._branch:
             return self._branch is Branch.CALLS
+        if self._watch and self._watch.is_free and self.phase is not Phase.REASONING:
+            return False
         if self._plan.grammar_scope is GrammarScope.WHOLE_REPLY or self.phase is Phase.ANSWER:
             return True
         # An answer that is not constrained may turn out to have begun already.
@@ -200,7 +206,12 @@ class Phases:
             self._follow_both(token)
         elif self._matcher:
             self._matcher.accept(token)
-        return Place(phase, branch=self._branch)
+        if not (watch := self._watch):
+            return Place(phase, branch=self._branch)
+        mentioned = watch.tags if watch.advance(token, self._vocab.piece(token, True)) else ()
+        if watch.has_call:
+            self._watch = None
+        return Place(phase, mentioned=mentioned, pending=watch.tags if watch.pending else ())
 
     def _follow_both(self, token: int) -> None:
         """The first token that only the calls' grammar or only the schema allows decides."""
@@ -242,14 +253,13 @@ class Phases:
         if self._budget is not None:
             self._budget -= 1
         if self._possible_call:
-            if not self._grammar_takes([token]):
+            if not self._chain.try_grammars([token]):
                 mention, self._possible_call = self._possible_call, ""
-                self._chain.reset()
             elif text.isspace():
                 self._possible_call += text
                 return Place(Phase.REASONING)
             else:
-                self._possible_call, self.phase = "", Phase.ANSWER
+                self._possible_call, self.phase, self._watch = "", Phase.ANSWER, None
                 self.forced.clear()
                 if self._branch:
                     self._branch, self._matcher = Branch.CALLS, None
@@ -258,7 +268,8 @@ class Phases:
         if (tag := self._ends.found) in self._call_tags:
             assert tag
             written = tag + self._ends.resume()
-            if self._plan.grammar_scope is GrammarScope.CALLS and self._enter_grammar(written):
+            is_watched = self._plan.grammar_scope is GrammarScope.CALLS
+            if is_watched and self._chain.try_grammars(self._tokens_of(written)):
                 self._possible_call = written
             else:
                 reasoning, mention = reasoning + written, written
@@ -273,18 +284,6 @@ class Phases:
             self._has_reasoned = bool(reasoning)
         return Place(Phase.REASONING, reasoning, mentioned=self._call_tags if mention else ())
 
-    def _grammar_takes(self, tokens: list[int]) -> bool:
-        try:
-            self._chain.accept(tokens, others=False)
-        except InvalidInputError:
-            return False
-        return True
-
-    def _enter_grammar(self, text: str) -> bool:
-        if not (is_taken := self._grammar_takes(self._tokens_of(text))):
-            self._chain.reset()
-        return is_taken
-
     def _enter_answer(self, before: str) -> None:
         """A grammar of calls starts with the longest end of `before` that it takes."""
         self.phase = Phase.ANSWER
@@ -292,9 +291,8 @@ class Phases:
             return
         tokens = self._tokens_of(before)[-_MAX_OVERLAP:]
         for start in range(len(tokens)):
-            if self._grammar_takes(tokens[start:]):
+            if self._chain.try_grammars(tokens[start:]):
                 return
-            self._chain.reset()
 
     def _text_of(self, token: int) -> str:
         return self._decoder.decode(self._vocab.piece(token, True))

@@ -94,11 +94,11 @@ class _CallsInText:
 
     def feed(self, token: int, place: Place, eager: bool) -> Delta:
         delta = self._outer.feed(token, place, True)
-        return self._calls.feed_text(delta.text, eager)._replace(reasoning=delta.reasoning)
+        return self._calls.feed_text(delta.text, place, eager)._replace(reasoning=delta.reasoning)
 
     def finish(self, whole: bool, held_reasoning: str = "") -> Delta:
         delta = self._outer.finish(whole, held_reasoning)
-        rest = _joined(self._calls.feed_text(delta.text, False), self._calls.finish(whole))
+        rest = _joined(self._calls.feed_text(delta.text, None, False), self._calls.finish(whole))
         return rest._replace(reasoning=delta.reasoning)
 
 
@@ -171,7 +171,8 @@ class MarkupParser:
         self._decoder, self._stops = utf8_decoder(), StopFilter(reply_format.stops)
         self._text, self._tokens = bytearray(), array("i")
         self._not_before = 0.0
-        self._mentioned: set[str] = set()  # tags that the reasoning has, hidden from the parser
+        self._mentioned: set[str] = set()  # tags that are only text, hidden from the parser
+        self._pending: tuple[str, ...] = ()  # the same, if the reply ends here
         self._may_reason = False  # whether the last token was reasoning
         self._one_call = one_call  # not every grammar stops at one call
         self._enough = False  # whether a second call has begun, and is not wanted
@@ -187,18 +188,26 @@ class MarkupParser:
             piece = self._vocab.piece(token, True)
         self._append(self._stops.feed(self._decoder.decode(piece)), piece, token)
         self._may_reason = place.phase is Phase.REASONING
-        self._hide(place.mentioned)
+        self._note(place)
         return self._news(eager)
 
+    def _note(self, place: Place) -> None:
+        self._pending = place.pending
+        if place.mentioned:
+            self._hide(place.mentioned)
+            self._not_before = 0.0  # a parser of our plain calls must get the tag now
+
     def _hide(self, tags: Sequence[str]) -> None:
-        """Upstream's parser would end the reasoning at these."""
+        """Upstream's parser would end the reasoning or the text at these."""
         for tag in tags:
-            if (at := self._text.find(tag.encode())) >= 0:
+            while (at := self._text.find(tag.encode())) >= 0:
                 self._mentioned.add(tag)
                 self._text[at], self._tokens[at] = ord(_HIDDEN), -1
 
-    def feed_text(self, text: str, eager: bool) -> Delta:
+    def feed_text(self, text: str, place: Place | None, eager: bool) -> Delta:
         self._append(self._stops.feed(text))
+        if place:
+            self._note(place)
         return self._news(eager) if text else Delta()
 
     def _is_in_a_call(self) -> bool:
@@ -228,6 +237,7 @@ class MarkupParser:
                 return self._delta(parsed, True)
             self._hide(self._format.think_ends[1:])
         if whole:
+            self._hide(self._pending)
             return self._delta(self._parse(False), True)
         parsed = self._parse(True)
         try:
@@ -277,7 +287,8 @@ class MarkupParser:
 
     def _revealed(self, parsed: Parsed) -> Parsed:
         for tag in self._mentioned:
-            parsed = parsed._replace(reasoning=parsed.reasoning.replace(_HIDDEN + tag[1:], tag))
+            content, reasoning = (text.replace(_HIDDEN + tag[1:], tag) for text in parsed[:2])
+            parsed = Parsed(content, reasoning, parsed.calls)
         return parsed
 
     def _delta(self, parsed: Parsed, final: bool) -> Delta:
