@@ -35,18 +35,26 @@ class Facts(NamedTuple):
     max_length: int  # the most tokens in one request, with its answer
 
 
+class Intake:
+    """The checked options that stay in the caller's process, whichever process has the model."""
+
+    def __init__(self, max_queue: object, defaults: object, tracer: Any) -> None:
+        self.max_queue = None if max_queue is None else checks.integer("max_queue", max_queue)
+        self.defaults, self.tracer = Defaults(defaults), tracer
+        if tracer is not None and not hasattr(tracer, "start_span"):
+            raise checks.wrong_type("tracer", tracer, "an OpenTelemetry Tracer")
+
+
 class Dispatcher(abc.ABC):
     """Checks requests and takes them in. Any thread may call it."""
 
     reply_class = Reply
 
-    def __init__(
-        self, life: Lifetime, facts: Facts, max_queue: int | None, defaults: Defaults
-    ) -> None:
-        self.life, self.facts, self.defaults = life, facts, defaults
-        self.tracer: Any = None  # OpenTelemetry's
-        self._check_keywords(defaults.keywords)
-        capacity = None if max_queue is None else facts.parallel + max_queue
+    def __init__(self, life: Lifetime, facts: Facts, intake: Intake) -> None:
+        self.life, self.facts = life, facts
+        self.defaults, self.tracer = intake.defaults, intake.tracer
+        self._check_keywords(self.defaults.keywords)
+        capacity = None if intake.max_queue is None else facts.parallel + intake.max_queue
         self._open = OpenReplies(life, capacity)
         self._pending = WeakValueDictionary[int, Request]()
 

@@ -18,19 +18,18 @@ from llamabind.backend.weights import Kind
 from llamabind.core.loading import Loaded, LoadOptions, load_for
 from llamabind.core.model import Model
 from llamabind.docstrings import also_takes
-from llamabind.engine import sizes, tracing
+from llamabind.engine import sizes
 from llamabind.engine.cache import persistence
 from llamabind.engine.cache.limits import TierLimits
 from llamabind.engine.cache.pool import Slot
 from llamabind.engine.cache.saved import MIN_TOKENS
-from llamabind.engine.dispatcher import Dispatcher, Facts, Method
+from llamabind.engine.dispatcher import Dispatcher, Facts, Intake, Method
 from llamabind.engine.frontend import Frontend
 from llamabind.engine.prepare.preparer import Preparer
 from llamabind.engine.prepare.threads import PreparingThreads
 from llamabind.engine.replies.generation import Generation
 from llamabind.engine.replies.reply import Reply, Status
 from llamabind.engine.replies.results import Stats, TemplateInfo
-from llamabind.engine.requests.defaults import Defaults
 from llamabind.engine.requests.keywords import ChatOptions
 from llamabind.engine.requests.request import Request
 from llamabind.engine.speculation import setup as speculation
@@ -58,12 +57,10 @@ class _Setup(NamedTuple):
 
     settings: Settings
     max_parallel: int | None
-    max_queue: int | None
     chat_template: str | None
     speculate: Source | None
     draft: list[Header]
     tiers: TierLimits
-    defaults: Defaults
     max_image_tokens: int | None
 
     def sequences(self, traits: Traits) -> sizes.Sequences:
@@ -79,7 +76,7 @@ class LocalDispatcher(Dispatcher):
     """Sends requests through the preparing threads to the worker. It does not refer to its `Engine`,
     so those threads do not keep that alive."""
 
-    def __init__(self, loaded: Loaded, setup: _Setup) -> None:
+    def __init__(self, loaded: Loaded, setup: _Setup, intake: Intake) -> None:
         life, weights = loaded.life, loaded.weights
         weights.require(Kind.GENERATOR)
         sequences, settings = setup.sequences(weights.traits), setup.settings_for(weights.traits)
@@ -89,20 +86,14 @@ class LocalDispatcher(Dispatcher):
         drafter = None
         if setup.speculate is not None:
             drafter = speculation.drafter(setup.speculate, setup.draft, life, runner, settings)
-        name, adapters = weights.headers[0].path.name, list(weights.adapters.ids)
-        max_length = sizes.request_length(runner, settings)
+        name, vocab = weights.headers[0].path.name, weights.vocab
+        adapters, max_length = list(weights.adapters.ids), sizes.request_length(runner, settings)
         facts = Facts(
-            name,
-            weights.vocab.size,
-            runner.n_ctx,
-            adapters,
-            sequences.parallel,
-            weights.vocab.infill,
-            max_length,
+            name, vocab.size, runner.n_ctx, adapters, sequences.parallel, vocab.infill, max_length
         )
-        super().__init__(life, facts, setup.max_queue, setup.defaults)
+        super().__init__(life, facts, intake)
 
-        self._settings, self._vocab = settings, weights.vocab
+        self._settings, self._vocab = settings, vocab
         self.preparer = Preparer(runner, max_length, setup.chat_template, setup.max_image_tokens)
         steps = sizes.step_sizes(runner, settings)
         ram, self._disk = setup.tiers.open(weights, settings)
@@ -135,7 +126,6 @@ class LocalDispatcher(Dispatcher):
             reply.fail(error)
 
     def call(self, method: Method, *arguments: Any) -> Any:
-        self.life.check()
         return getattr(self, method)(*arguments)
 
     def tokenize(self, text: str, add_special: bool, parse_special: bool) -> list[int]:
@@ -251,8 +241,6 @@ class Engine(Frontend):
         if max_parallel is not None:
             max_parallel = checks.integer("max_parallel", max_parallel, 1, MAX_SEQUENCES)
         _check_batch(settings, max_parallel)
-        if max_queue is not None:
-            max_queue = checks.integer("max_queue", max_queue)
         if max_image_tokens is not None:
             max_image_tokens = checks.integer(
                 "max_image_tokens", max_image_tokens, 1, MAX_IMAGE_TOKENS
@@ -262,27 +250,18 @@ class Engine(Frontend):
         if chat_template is not None:
             _check_template(chat_template)
         tiers = TierLimits.checked(cache_ram, cache_dir, cache_disk)
-        shared, tracer = Defaults(defaults), tracing.check(tracer)
+        intake = Intake(max_queue, defaults, tracer)
         if speculate == "mtp" and not isinstance(model_or_source, Model):
             load.setdefault("mtp", True)
         draft = speculation.find_draft(speculate, check_progress(load.get("progress")))
         setup = _Setup(
-            settings,
-            max_parallel,
-            max_queue,
-            chat_template,
-            speculate,
-            draft,
-            tiers,
-            shared,
-            max_image_tokens,
+            settings, max_parallel, chat_template, speculate, draft, tiers, max_image_tokens
         )
 
         demand = Demand(setup.settings_for, draft, heads=speculate == "mtp")
         loaded = load_for("Engine", model_or_source, load, demand)
         self._model, self._life = loaded.model, loaded.life
-        self._dispatcher = self._life.build(lambda: self._dispatcher_class(loaded, setup))
-        self._dispatcher.tracer = tracer
+        self._dispatcher = self._life.build(lambda: self._dispatcher_class(loaded, setup, intake))
 
     @property
     def model(self) -> Model:

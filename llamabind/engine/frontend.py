@@ -13,7 +13,7 @@ from llamabind import checks
 from llamabind.backend.adapters import AdapterChoice
 from llamabind.docstrings import also_takes
 from llamabind.engine import tracing
-from llamabind.engine.dispatcher import Dispatcher, Facts
+from llamabind.engine.dispatcher import Dispatcher
 from llamabind.engine.mapping import Results, Window
 from llamabind.engine.replies.answer_check import checked_result
 from llamabind.engine.replies.generation import Generation
@@ -52,37 +52,37 @@ class Frontend(Handle):
         return f"{facts.name}, n_ctx={facts.n_ctx}, max_parallel={facts.parallel}"
 
     @property
-    def _facts(self) -> Facts:
+    def _open(self) -> Dispatcher:
+        """The dispatcher, unless the engine is closed."""
         self._life.check()
-        return self._dispatcher.facts
+        return self._dispatcher
 
     @property
     def n_ctx(self) -> int:
         """How many tokens all requests together can hold. Each is also limited to the trained length."""
-        return self._facts.n_ctx
+        return self._open.facts.n_ctx
 
     @property
     def max_length(self) -> int:
         """The most tokens in one request, its answer included."""
-        return self._facts.max_length
+        return self._open.facts.max_length
 
     @property
     def max_parallel(self) -> int:
         """How many requests run at once."""
-        return self._facts.parallel
+        return self._open.facts.parallel
 
     @property
     def defaults(self) -> Mapping[str, Any]:
         """The keywords that apply to every request that does not set or contradict them."""
-        self._life.check()
-        return MappingProxyType(snapshot(self._dispatcher.defaults.keywords))
+        return MappingProxyType(snapshot(self._open.defaults.keywords))
 
     @property
     def template(self) -> TemplateInfo:
         """The chat template, and whether it can reason. The first use compiles it."""
         arguments = checks.plain("template_args", self.defaults.get("template_args", {}))
         if self._template is None:
-            self._template = TemplateInfo(*self._dispatcher.call("describe_template", arguments))
+            self._template = TemplateInfo(*self._open.call("describe_template", arguments))
         return self._template
 
     def tokenize(
@@ -94,15 +94,15 @@ class Frontend(Handle):
             add_special: Add BOS or EOS, as the model wants.
             parse_special: Whether the text of a control token becomes that token.
         """
-        text = checks.utf8("text", text).decode()
+        dispatcher, text = self._open, checks.utf8("text", text).decode()
         checks.flag("add_special", add_special)
         checks.flag("parse_special", parse_special)
-        return list(self._dispatcher.call("tokenize", text, add_special, parse_special))
+        return list(dispatcher.call("tokenize", text, add_special, parse_special))
 
     def detokenize(self, tokens: Iterable[int]) -> str:
         """The text of `tokens`, with control tokens written out."""
-        tokens = checks.tokens(tokens, self._facts.n_vocab)
-        return str(self._dispatcher.call("detokenize", tokens))
+        tokens = checks.tokens(tokens, self._open.facts.n_vocab)
+        return str(self._open.call("detokenize", tokens))
 
     @also_takes(GenerateOptions)
     @explained(GenerateOptions)
@@ -294,16 +294,16 @@ class Frontend(Handle):
 
     def stats(self) -> Stats:
         """The load now, and the totals so far. An `IsolatedEngine`'s are those of its present child."""
-        stats: Stats = self._dispatcher.call("stats")
+        stats: Stats = self._open.call("stats")
         return stats
 
     def save_cache(self, path: str | os.PathLike[str]) -> None:
         """Write the prefix cache to the file `path`, atomically. Requests pause meanwhile."""
-        self._dispatcher.call("save_cache", checks.path("path", path))
+        self._open.call("save_cache", checks.path("path", path))
 
     def load_cache(self, path: str | os.PathLike[str]) -> None:
         """Add the cache saved at `path`. If it does not all fit, the most recently used part stays."""
-        self._dispatcher.call("load_cache", checks.path("path", path))
+        self._open.call("load_cache", checks.path("path", path))
 
     def _start(self, request: Request, *sources: object) -> Generation:
         """Requests with the very same `sources`, such as a server's `n` answers, share an origin."""

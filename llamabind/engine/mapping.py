@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-from llamabind.engine.replies.generation import Generation
+from llamabind.engine.replies.generation import Alarm, Generation
 from llamabind.engine.replies.results import Result
 from llamabind.errors import CancelledError, ClosedError, Error, OverloadedError
 
@@ -41,23 +41,13 @@ class Window(Generic[T]):
                     woken.get()
 
     async def __aiter__(self) -> AsyncIterator[tuple[T, Result | Error | None]]:
-        import asyncio
-
-        loop, woken = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(woken.set)
-
+        alarm = Alarm()
         with contextlib.closing(self):
-            while self._fill(wake):
+            while self._fill(alarm.ring):
                 if self._is_first_done():
                     yield self._pop()
                 else:
-                    timer = loop.call_later(_POLL, woken.set)
-                    await woken.wait()
-                    woken.clear()
-                    timer.cancel()
+                    await alarm.wait(_POLL)
 
     def close(self) -> None:
         for generation in self._running:

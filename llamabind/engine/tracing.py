@@ -3,17 +3,10 @@
 import logging
 from typing import Any
 
-from llamabind import checks
 from llamabind.engine.replies.reply import Reply
 from llamabind.engine.requests.request import Request
 
 _OPERATIONS = {"chat": "chat", "generate": "text_completion", "score": "score"}
-
-
-def check(tracer: object) -> Any:
-    if tracer is not None and not hasattr(tracer, "start_span"):
-        raise checks.wrong_type("tracer", tracer, "an OpenTelemetry Tracer")
-    return tracer
 
 
 def follow(tracer: Any, model: str, request: Request, reply: Reply) -> None:

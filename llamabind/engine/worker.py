@@ -16,11 +16,7 @@ from llamabind.engine.cache.pool import Cache
 from llamabind.engine.cache.ram import Ram
 from llamabind.engine.cache.tier_manager import TierManager
 from llamabind.engine.replies.reply import Reply, Status
-from llamabind.engine.scheduler import (
-    Scheduler,
-    Slice,
-    StepSizes,
-)
+from llamabind.engine.scheduler import Scheduler, Slice, StepSizes
 from llamabind.engine.speculation.drafters import Drafter
 from llamabind.engine.speculation.speculator import Draft, Speculator
 from llamabind.engine.tasks.task import Outcome, Task

@@ -97,8 +97,8 @@ def test_an_iterator_is_not_used_up_by_a_check():
             [s.Dry(9, 3, breakers=["!"]), s.Greedy()],
         ),
         (
-            {"top_k": 1, "repeat_penalty": 9, "repeat_last_n": 2},
-            [s.Penalties(9, last_n=2), s.Greedy()],
+            {"top_k": 1, "repeat_penalty": 9, "repeat_last_n": 4},
+            [s.Penalties(9, last_n=4), s.Greedy()],
         ),
     ],
 )

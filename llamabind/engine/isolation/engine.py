@@ -14,14 +14,12 @@ from llamabind import checks
 from llamabind.backend.settings import KVType, RopeScaling
 from llamabind.core.loading import LoadOptions
 from llamabind.docstrings import also_takes
-from llamabind.engine import tracing
-from llamabind.engine.dispatcher import Dispatcher, Facts, Method
+from llamabind.engine.dispatcher import Dispatcher, Facts, Intake, Method
 from llamabind.engine.engine import Engine
 from llamabind.engine.frontend import Frontend
 from llamabind.engine.isolation import wire
 from llamabind.engine.isolation.supervisor import Supervisor
 from llamabind.engine.replies.reply import Reply
-from llamabind.engine.requests.defaults import Defaults
 from llamabind.engine.requests.keywords import ChatOptions
 from llamabind.engine.requests.request import Request
 from llamabind.errors import BackendError, CancelledError, DeadlineError, WorkerCrashedError
@@ -71,26 +69,22 @@ class IsolatedEngine(Frontend):
         checks.path("source", source)
         if getattr(sys, "frozen", False):
             raise BackendError("A frozen program has no Python to start. Use an Engine.")
-        max_queue = options.pop("max_queue", None)
-        max_queue = None if max_queue is None else checks.integer("max_queue", max_queue)
-        defaults = Defaults(options.pop("defaults", None))  # they stay here, with their types
-        tracer = tracing.check(options.pop("tracer", None))
+        intake = Intake(
+            options.pop("max_queue", None),
+            options.pop("defaults", None),
+            options.pop("tracer", None),
+        )
         if options.get("progress") is None:
             options["progress"] = bool(sys.stderr and sys.stderr.isatty())
         level = logging.getLogger("llamabind.native").getEffectiveLevel()
-        setup, progress = (
-            wire.frame(os.getpid(), level, source, options),
-            options["progress"] is True,
-        )
+        setup = wire.frame(os.getpid(), level, source, options)
+        progress = options["progress"] is True
 
         self._life = life = Lifetime("IsolatedEngine")
         patience = 0 if options.get("cache_dir") is None else _SECONDS_TO_WRITE
         self._dispatcher = life.build(
-            lambda: ChildDispatcher(
-                life, Supervisor(life, setup, progress, patience), max_queue, defaults
-            )
+            lambda: ChildDispatcher(life, Supervisor(life, setup, progress, patience), intake)
         )
-        self._dispatcher.tracer = tracer
 
     @property
     def pid(self) -> int:
@@ -102,12 +96,10 @@ class IsolatedEngine(Frontend):
 class ChildDispatcher(Dispatcher):
     """Passes requests and calls to the dispatcher in the child."""
 
-    def __init__(
-        self, life: Lifetime, supervisor: Supervisor, max_queue: int | None, defaults: Defaults
-    ) -> None:
+    def __init__(self, life: Lifetime, supervisor: Supervisor, intake: Intake) -> None:
         self.supervisor = supervisor
         facts = Facts(*self.supervisor.child.ready.result(life.check))
-        super().__init__(life, facts, max_queue, defaults)
+        super().__init__(life, facts, intake)
 
     def _dispatch(self, request: Request, reply: Reply) -> None:
         number = self.supervisor.start(reply, dataclasses.replace(request, parse=None))
@@ -122,7 +114,6 @@ class ChildDispatcher(Dispatcher):
         return False
 
     def call(self, method: Method, *arguments: Any) -> Any:
-        self.life.check()
         try:
             return self.supervisor.call(method, *arguments).result(self.life.check)
         except WorkerCrashedError:

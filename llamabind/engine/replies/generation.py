@@ -198,25 +198,31 @@ class Generation(Generic[T]):
     async def _wait_async(self, seen: int | None) -> None:
         try:
             while not self._ready(seen):
-                await self._sleep_async(seen)
+                alarm = Alarm()
+                self._watch(alarm.ring, seen)
+                await alarm.wait(self._reply.deadline - time.monotonic())
         except BaseException:
             self.cancel()
             raise
 
-    async def _sleep_async(self, seen: int | None) -> None:
+
+class Alarm:
+    """Lets any thread wake a task of the running event loop."""
+
+    def __init__(self) -> None:
         import asyncio
 
-        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+        self._loop, self._rung = asyncio.get_running_loop(), asyncio.Event()
 
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(woken.set)
+    def ring(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._rung.set)
 
-        self._watch(wake, seen)
-        left = self._reply.deadline - time.monotonic()
-        timer = loop.call_later(left, woken.set) if left < math.inf else None
+    async def wait(self, seconds: float) -> None:
+        timer = self._loop.call_later(seconds, self._rung.set) if seconds < math.inf else None
         try:
-            await woken.wait()
+            await self._rung.wait()
+            self._rung.clear()
         finally:
             if timer:
                 timer.cancel()

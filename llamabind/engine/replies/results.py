@@ -174,9 +174,13 @@ class Stats:
 
 
 class TemplateInfo(NamedTuple):
-    """An engine's chat template. All is empty or false if it has none that compiles."""
+    """An engine's chat template: its `source`, and the names in it as `variables`.
+
+    `can_think` says whether a chat can have `thinking=True`, and `takes_budget` whether that can
+    be a number of tokens. All are empty or false if the engine has no template that compiles.
+    """
 
     source: str = ""
-    variables: frozenset[str] = frozenset()  # the names that it reads
-    can_think: bool = False  # whether a chat can have `thinking=True`
-    takes_budget: bool = False  # whether `thinking` can be a number of tokens
+    variables: frozenset[str] = frozenset()
+    can_think: bool = False
+    takes_budget: bool = False
