@@ -61,9 +61,7 @@ class Adapters:
             self.ids[name] = f"{sampled}/{Identity([header]).digest}"
             raw = self.raw[self.ids[name]] = lib.lb_adapter_load(model, os.fsencode(header.path))
             if not raw:
-                doing, reason = f"load the adapter {header.path}", native.reason()
-                native.refuse_machine_fault(doing, reason)
-                raise ModelLoadError(f"Could not {doing}: {reason}")
+                raise native.load_error(f"the adapter {header.path}")
 
     def resolve(self, saved: Blend) -> Blend:
         """A saved blend under today's ids. Earlier releases' ids lack the digest at the end."""

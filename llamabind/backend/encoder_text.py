@@ -33,7 +33,11 @@ class EncoderText:
         self._normalize_rest: Callable[[str], str] = str
         added = _listed_tokens(metadata)
         if split_rest is None:
-            words = _word_pieces(metadata, pieces, attributes)
+            whole = _CONTROL | lib.LLAMA_TOKEN_ATTR_USER_DEFINED
+            ids = {piece: i for i, piece in enumerate(pieces)}
+            marked = (i for i, kind in enumerate(attributes) if kind & lib.LLAMA_TOKEN_ATTR_UNKNOWN)
+            parts = {piece: i for piece, i in ids.items() if not attributes[i] & whole}
+            words = WordPieces(metadata, parts, ids.get("[UNK]", next(marked, 0)))
             split_rest, self._normalize_rest = words.tokenize, words.normalize
             # Other converters mark an added token as they do a word, and keep none of its options.
             added = added or [
@@ -53,7 +57,7 @@ class EncoderText:
     def _normalize(self, text: str) -> str:
         return self._normalize_rest(lowercased(text) if self._lowercase else text)
 
-    def tokenize(self, text: str, parse_special: bool) -> list[int]:
+    def tokenize(self, text: str, parse_special: bool, continues: bool) -> list[int]:
         tokens: list[int] = []
         for part in self._added[parse_special].split(text):
             if isinstance(part, int):
@@ -74,17 +78,3 @@ def _listed_tokens(metadata: Mapping[str, Any]) -> list[AddedToken]:
     except (TypeError, ValueError):
         pass
     raise ModelLoadError("The model's llamabind.added_tokens is damaged. Convert it again.")
-
-
-def _word_pieces(
-    metadata: Mapping[str, Any], pieces: list[str], attributes: list[int]
-) -> WordPieces:
-    lowercase = metadata.get("tokenizer.ggml.normalizer.lowercase", True)
-    strips = metadata.get("tokenizer.ggml.normalizer.strip_accents", lowercase)
-    ids = {piece: i for i, piece in enumerate(pieces)}
-    marked = (i for i, kind in enumerate(attributes) if kind & lib.LLAMA_TOKEN_ATTR_UNKNOWN)
-    unknown = metadata.get("tokenizer.ggml.unknown_token_id", ids.get("[UNK]", next(marked, 0)))
-    whole = _CONTROL | lib.LLAMA_TOKEN_ATTR_USER_DEFINED
-    parts = {piece: i for piece, i in ids.items() if not attributes[i] & whole}
-    splits_chinese = not metadata.get("llamabind.joins_chinese_chars")
-    return WordPieces(parts, unknown, lowercase, strips, splits_chinese)

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 
 from llamabind.backend.placement import Placement
 from llamabind.capi._library import ffi, lib
-from llamabind.errors import InvalidInputError, ModelLoadError
+from llamabind.errors import InvalidInputError
 from llamabind.files.header import Header, fingerprint, read_header
 from llamabind.files.identity import Identity
 from llamabind.files.incomplete_download import refuse_unfinished
 from llamabind.runtime import native
 from llamabind.runtime.lifetime import Lifetime
-from llamabind.runtime.upstream_text import too_new
 
 
 class Encoder(NamedTuple):
@@ -96,8 +95,6 @@ class Projector:
                 name += f", at least {params.image_min_tokens}"
         raw = lib.lb_projector_new(os.fsencode(header.path), self._model, params)
         if not raw:
-            doing, reason = f"load the projector {header.path}", native.reason()
-            native.refuse_machine_fault(doing, reason)
-            raise ModelLoadError(f"Could not {doing}: {too_new(reason) or reason}")
+            raise native.load_error(f"the projector {header.path}")
         self._life.on_free.append(lambda: lib.mtmd_free(raw))
         return Encoder(raw, name)

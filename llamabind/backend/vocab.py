@@ -2,8 +2,8 @@
 
 import functools
 import unicodedata
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +13,6 @@ from llamabind.backend.metaspace import Metaspace
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError
 from llamabind.runtime import native
-
-if TYPE_CHECKING:
-    from llamabind.backend.encoder_text import EncoderText
 
 MAX_SPECIAL_TOKENS = 40_000  # in one text; llama.cpp takes quadratic time over them
 # Our converter's keys for the steps that EncoderText takes.
@@ -32,9 +29,9 @@ class Vocab:
         self._model, self._metadata = model, metadata
         self.raw = lib.llama_model_get_vocab(model)
         self.size: int = lib.llama_vocab_n_tokens(self.raw)
-        self.has_text: bool = lib.llama_vocab_type(self.raw) != lib.LLAMA_VOCAB_TYPE_NONE
-        self._has_word_pieces = lib.llama_vocab_type(self.raw) == lib.LLAMA_VOCAB_TYPE_WPM
-        self._is_encoder_text = self._has_word_pieces or any(k in metadata for k in _ENCODER_KEYS)
+        self._type: int = lib.llama_vocab_type(self.raw)
+        self.has_text: bool = self._type != lib.LLAMA_VOCAB_TYPE_NONE
+        self._has_word_pieces = self._type == lib.LLAMA_VOCAB_TYPE_WPM
         self._pieces: dict[tuple[int, bool], bytes] = {}
         self._endings: dict[int, bool] = {}
 
@@ -45,30 +42,25 @@ class Vocab:
         data = checks.utf8("The text", text)
         if len(data) > MAX_SPECIAL_TOKENS:
             self._check_specials(data, parse_special)
-        if text and self._metaspace:
-            tokens = self._metaspace.tokenize(text, parse_special, continues)
-            return self.start + tokens + self.closing if add_special else tokens
-        if not self._is_encoder_text or not text:
+        if not text or not self._own_steps:
             return self._tokenize(text, add_special, parse_special)
-        tokens = self._encoder_text.tokenize(text, parse_special)
+        tokens = self._own_steps(text, parse_special, continues)
         return self.start + tokens + self.closing if add_special else tokens
 
     @functools.cached_property
-    def _encoder_text(self) -> "EncoderText":
+    def _own_steps(self) -> Callable[[str, bool, bool], list[int]] | None:
+        """The tokenizer to use where llama.cpp's alone would differ from the checkpoint's."""
+        plain = functools.partial(self._tokenize, add_special=False, parse_special=False)
+        scheme = self._metadata.get("tokenizer.ggml.metaspace.prepend_scheme")
+        if self._type == lib.LLAMA_VOCAB_TYPE_SPM and scheme in ("first", "always"):
+            return Metaspace(scheme, self._specials, plain).tokenize
+        if not self._has_word_pieces and _ENCODER_KEYS.isdisjoint(self._metadata):
+            return None
         from llamabind.backend.encoder_text import EncoderText
 
         pieces = [piece.decode(errors="replace") for piece in self.pieces()]
-        native_split = functools.partial(self._tokenize, add_special=False, parse_special=False)
-        split_rest = None if self._has_word_pieces else native_split
-        return EncoderText(self._metadata, pieces, self.attributes.tolist(), split_rest)
-
-    @functools.cached_property
-    def _metaspace(self) -> Metaspace | None:
-        scheme = self._metadata.get("tokenizer.ggml.metaspace.prepend_scheme")
-        is_sentencepiece = lib.llama_vocab_type(self.raw) == lib.LLAMA_VOCAB_TYPE_SPM
-        if not is_sentencepiece or scheme not in ("first", "always"):
-            return None
-        return Metaspace(scheme, self._specials, lambda text: self._tokenize(text, False, False))
+        rest = None if self._has_word_pieces else plain
+        return EncoderText(self._metadata, pieces, self.attributes.tolist(), rest).tokenize
 
     @functools.cached_property
     def _specials(self) -> dict[bool, dict[str, int]]:

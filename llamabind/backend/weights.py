@@ -17,14 +17,13 @@ from llamabind.backend.stopping import StopFlag
 from llamabind.backend.vocab import Vocab
 from llamabind.capi import _loader
 from llamabind.capi._library import lib
-from llamabind.errors import BackendError, Error, InvalidInputError, ModelLoadError
+from llamabind.errors import BackendError, Error, InvalidInputError
 from llamabind.files.header import Header, fingerprint
 from llamabind.files.identity import Identity
 from llamabind.files.incomplete_download import refuse_unfinished
 from llamabind.files.zero_sizes import refuse_zero_sizes
 from llamabind.runtime import devices, host, native
 from llamabind.runtime.lifetime import Lifetime
-from llamabind.runtime.upstream_text import too_new
 
 _RANKING_HEAD = {"cls.weight", "cls.output.weight"}
 
@@ -100,17 +99,11 @@ class Weights:
 
         def load() -> Any:
             raw = lib.lb_model_load(paths, len(paths), self.placement.params[0], stop.raw)
-            if raw:
-                life.on_free.append(lambda: lib.llama_model_free(raw))
-                native.sync_logs()
-                return raw
-            reason = native.reason()
-            native.refuse_machine_fault(f"load {self.headers[0].path}", reason)
-            if advice := too_new(reason):
-                reason = advice
-            elif "cannot use these values" in reason:
-                reason += ". The file may be damaged: download or convert it again."
-            raise ModelLoadError(f"Could not load {self.headers[0].path}: {reason}")
+            if not raw:
+                raise native.load_error(self.headers[0].path)
+            life.on_free.append(lambda: lib.llama_model_free(raw))
+            native.sync_logs()
+            return raw
 
         return native.interruptible(load, stop.set)
 

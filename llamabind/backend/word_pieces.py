@@ -6,6 +6,7 @@ spacing marks as well as accents, so Indic scripts lose theirs. It also has no l
 
 import unicodedata
 from collections.abc import Mapping
+from typing import Any
 
 import regex
 
@@ -27,19 +28,14 @@ def lowercased(text: str) -> str:
 
 
 class WordPieces:
-    """`pieces` start with a space where they start a word."""
+    """`pieces` start with a space where they start a word. `unknown` is for a file that names none."""
 
-    def __init__(
-        self,
-        pieces: Mapping[str, int],
-        unknown: int,
-        lowercase: bool,
-        strip_accents: bool,
-        split_chinese: bool,
-    ) -> None:
-        self._pieces, self._unknown = pieces, unknown
-        self._lowercase, self._strip_accents = lowercase, strip_accents
-        self._split_chinese = split_chinese
+    def __init__(self, metadata: Mapping[str, Any], pieces: dict[str, int], unknown: int) -> None:
+        self._pieces = pieces
+        self._unknown: int = metadata.get("tokenizer.ggml.unknown_token_id", unknown)
+        self._lowercase = lowercase = metadata.get("tokenizer.ggml.normalizer.lowercase", True)
+        self._strip_accents = metadata.get("tokenizer.ggml.normalizer.strip_accents", lowercase)
+        self._split_chinese = not metadata.get("llamabind.joins_chinese_chars")
 
     def normalize(self, text: str) -> str:
         # Without concurrent=False, `regex` gives up the GIL at each match and waits to get it back.

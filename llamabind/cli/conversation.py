@@ -1,7 +1,6 @@
 """The messages of `llamabind chat`, and showing its answers."""
 
 import base64
-import binascii
 import json
 import sys
 from pathlib import Path
@@ -104,7 +103,7 @@ class Conversation:
             saved = json.loads(text, object_hook=_with_bytes)
             saved = {"messages": saved} if isinstance(saved, list) else saved
             is_newer, messages = saved.get("version", VERSION) > VERSION, list(saved["messages"])
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, binascii.Error):
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise lb.InvalidInputError(f"{path} is not a saved conversation.") from None
         if is_newer:
             raise lb.InvalidInputError(f"{path} is from a later llamabind. Upgrade to read it.")

@@ -142,25 +142,17 @@ def until_stopped(work: Callable[[], T]) -> T:
     It gets a thread of its own, since a signal's handler cannot run during a native call.
     """
     from llamabind.files import storage
-    from llamabind.runtime.threads import Future, start_thread
+    from llamabind.runtime import native
 
     def stop(number: int, frame: object) -> None:
         storage.abandon()
         os._exit(128 + number)
 
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.fail(error)
-
     if threading.current_thread() is not threading.main_thread():
         return work()
-    future: Future[T] = Future()
     before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        start_thread("command", run)
-        return future.result(lambda: None)
+        return native.interruptible(work, lambda: None)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -6,7 +6,6 @@ from llamabind.backend import memory_estimate, offload
 from llamabind.backend.placement import Placement
 from llamabind.backend.settings import KVType, Settings
 from llamabind.files.header import read_model
-from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Source, locate
 from llamabind.files.zero_sizes import refuse_zero_sizes
 
@@ -45,7 +44,7 @@ def estimate(
     """
     settings = Settings(n_ctx, n_seq, kv_type=kv_type, flash_attention=flash_attention)
     placement = Placement(device, gpu_layers)
-    headers = read_model(locate(source, revision, check_progress(progress)).path(progress))
+    headers = read_model(locate(source, revision, progress).path(progress))
     refuse_zero_sizes(headers)
     offload.fit(headers, placement, offload.Demand(lambda traits: settings), lambda: None)
     params = settings.params(settings.n_ctx or memory_estimate.default_n_ctx(headers[0]))

@@ -19,7 +19,6 @@ from llamabind.core.sampler import Sampler
 from llamabind.errors import InvalidInputError
 from llamabind.files.header import read_header, read_model
 from llamabind.files.incomplete_download import refuse_unfinished
-from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Located, Source, check_digests, locate, verify
 from llamabind.keyword_hints import explained
 from llamabind.runtime.lifetime import Handle, Lifetime, keeps_open
@@ -85,7 +84,7 @@ class Model(Handle):
         if projector is not None:
             checks.path("projector", projector)
         digests = None if sha256 is None else check_digests(sha256)
-        found = locate(source, revision, check_progress(progress))
+        found = locate(source, revision, progress)
         if digests is not None:
             verify(found.weights(), digests)
         headers = read_model(found.path(progress))

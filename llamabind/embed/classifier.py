@@ -3,16 +3,12 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from typing_extensions import Unpack
 
 from llamabind import checks
-from llamabind.core.loading import LoadOptions
 from llamabind.core.model import Model
 from llamabind.docstrings import also_takes
 from llamabind.embed.cross_encoder import CrossEncoder
 from llamabind.errors import ModelLoadError
-from llamabind.files.source import Source
-from llamabind.keyword_hints import explained
 from llamabind.runtime.lifetime import keeps_open
 
 
@@ -27,19 +23,8 @@ class Classifier(CrossEncoder):
         max_tokens: Cut every input to this many tokens, in place of the checkpoint's own limit.
     """
 
-    @explained(LoadOptions)
-    def __init__(
-        self,
-        model_or_source: Model | Source,
-        *,
-        threads: int | None = None,
-        max_tokens: int | None = None,
-        **load: Unpack[LoadOptions],
-    ) -> None:
-        self._open(model_or_source, threads, max_tokens, load).build(self._read_labels)
-
-    def _read_labels(self) -> None:
-        self._read_head()
+    def _read_head(self) -> None:
+        super()._read_head()
         weights, name = self._weights, self._model.path.name
         problem = self._setting("problem_type")
         if weights.key("attention.causal") is not False or problem == "regression":

@@ -4,15 +4,31 @@ import math
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Unpack
 
 from llamabind.backend.pooling import Pooling, width_of
 from llamabind.backend.weights import Kind
+from llamabind.core.loading import LoadOptions
+from llamabind.core.model import Model
 from llamabind.embed.encoder import Encoder
 from llamabind.errors import ModelLoadError
+from llamabind.files.source import Source
+from llamabind.keyword_hints import explained
 
 
 class CrossEncoder(Encoder):
     """An encoder with a classification head."""
+
+    @explained(LoadOptions)
+    def __init__(
+        self,
+        model_or_source: Model | Source,
+        *,
+        threads: int | None = None,
+        max_tokens: int | None = None,
+        **load: Unpack[LoadOptions],
+    ) -> None:
+        self._open(model_or_source, threads, max_tokens, load).build(self._read_head)
 
     def _read_head(self) -> None:
         weights = self._weights
@@ -52,17 +68,10 @@ class CrossEncoder(Encoder):
 
     def _second_segment(self) -> NDArray[np.float32] | None:
         """llama.cpp gives every token the first segment's type, so the second text gets the difference."""
-        header, tensor = self._weights.tensors.get("token_types.weight", (None, None))
-        if not header or not tensor or len(tensor.shape) < 2:
+        if "token_types.weight" not in self._weights.tensors:
             return None
-        if tensor.type != "F32":
-            raise ModelLoadError(
-                f"{header.path.name} has token types in {tensor.type}. Convert it again."
-            )
-        first, second = np.fromfile(
-            header.path, np.float32, 2 * tensor.shape[0], offset=tensor.offset
-        ).reshape(2, -1)
-        return np.asarray(second - first)
+        types = self._tensor("token_types.weight")
+        return types[1] - types[0] if len(types) > 1 else None
 
     def _logits(
         self, sequences: list[list[int]], second_starts: list[int], progress: bool | None

@@ -5,16 +5,13 @@ from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
-from typing_extensions import Unpack
 
 from llamabind import checks
 from llamabind.backend.escaping import Escaper
-from llamabind.core.loading import LoadOptions
 from llamabind.core.model import Model
 from llamabind.docstrings import also_takes
 from llamabind.embed.cross_encoder import CrossEncoder
 from llamabind.errors import ModelLoadError
-from llamabind.files.source import Source
 from llamabind.runtime.lifetime import keeps_open
 
 
@@ -28,16 +25,6 @@ class Reranker(CrossEncoder):
         threads: CPU threads. The default is the physical cores that the process may use.
         max_tokens: Cut every input to this many tokens, in place of the checkpoint's own limit.
     """
-
-    def __init__(
-        self,
-        model_or_source: Model | Source,
-        *,
-        threads: int | None = None,
-        max_tokens: int | None = None,
-        **load: Unpack[LoadOptions],
-    ) -> None:
-        self._open(model_or_source, threads, max_tokens, load).build(self._read_head)
 
     def _read_head(self) -> None:
         super()._read_head()

@@ -178,8 +178,10 @@ def _changed_since(repository: Folder, version: int) -> bool:
         checkpoint = Checkpoint(repository, [])
         parts = sentence_config, generation_config
         return any(part.changed_since(checkpoint, version) for part in parts)
-    except (LookupError, TypeError, ValueError, AttributeError):
-        return True  # converting says what is malformed
+    except UnavailableError:
+        raise
+    except (ModelLoadError, LookupError, TypeError, ValueError, AttributeError):
+        return True  # converting says what is refused or malformed
 
 
 def _convert_once(

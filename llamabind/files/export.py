@@ -8,7 +8,6 @@ from llamabind.errors import InvalidInputError, ModelLoadError
 from llamabind.files import conversion
 from llamabind.files.header import read_header, read_model, shard_names
 from llamabind.files.incomplete_download import refuse_unfinished
-from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Located, Source, locate, projector_beside
 
 
@@ -29,25 +28,20 @@ def convert(
     """
     target = checks.path("path", path)
     kind = None if quantize is None else conversion.check_type(quantize)
-    found = locate(source, revision, check_progress(progress))
+    found = locate(source, revision, progress)
     if found.repository and not found.gguf:
         if kind and found.quantization not in (None, kind):
             raise InvalidInputError(
                 f"The source asks for {found.quantization} and quantize for {kind}. Give one."
             )
         kind = kind or found.quantization or "F16"
-        _check_target(target, found)
-        if sees_images := conversion.sees_images(found.repository):
-            _check_target(projector_beside(target), found, is_projector=True)
-        conversion.from_safetensors(found.repository, target, kind, progress)
-        if sees_images:
-            conversion.from_safetensors(
-                found.repository,
-                projector_beside(target),
-                conversion.projector_type(kind),
-                progress,
-                True,
-            )
+        outputs = [(target, kind, False)]
+        if conversion.sees_images(found.repository):
+            outputs.append((projector_beside(target), conversion.projector_type(kind), True))
+        for output, _, is_projector in outputs:
+            _check_target(output, found, is_projector)
+        for output, its_kind, is_projector in outputs:
+            conversion.from_safetensors(found.repository, output, its_kind, progress, is_projector)
     elif kind:
         headers = read_model(found.path(progress))
         _check_target(target, found)

@@ -7,7 +7,6 @@ from typing import Any
 
 from llamabind.capi._library import ffi
 from llamabind.files.header import Tensor, read_model
-from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Source, locate
 
 
@@ -33,7 +32,7 @@ def inspect(
 
     `source`, `revision` and `progress` are as for `Model`.
     """
-    headers = read_model(locate(source, revision, check_progress(progress)).path(progress))
+    headers = read_model(locate(source, revision, progress).path(progress))
     metadata, tensors = headers[0].metadata, tuple(t for header in headers for t in header.tensors)
     largest = max(tensors, key=lambda tensor: tensor.size).type if tensors else "none"
     declared = ffi.typeof("enum llama_ftype").elements.get(metadata.get("general.file_type"), "")

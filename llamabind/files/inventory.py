@@ -39,6 +39,7 @@ def _repository(snapshot: Path) -> str:
 
 
 def everything() -> list[Kept]:
+    # Not with the hub's scan_cache_dir, which leaves out a repository that has one broken link.
     snapshots = sorted(_hub_cache().glob("models--*/snapshots/*"))
     found: dict[tuple[str, bool], list[Path]] = {}
     for snapshot in snapshots:

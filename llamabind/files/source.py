@@ -15,6 +15,7 @@ from llamabind import checks
 from llamabind.errors import InvalidInputError, ModelLoadError
 from llamabind.files import conversion, file_selection, names
 from llamabind.files.header import read_header, shard_names
+from llamabind.files.progress import check as check_progress
 from llamabind.files.repository import Folder, HubRepository, UnavailableError
 from llamabind.files.storage import stamp
 
@@ -139,6 +140,7 @@ def locate(
     source: Source, revision: str | None = None, progress: bool | None = None, latest: bool = False
 ) -> Located:
     """With `latest`, a hub name means the hub's latest commit, and not the cache's."""
+    check_progress(progress)
     if revision is not None:
         checks.c_string("revision", revision)
     if name := hub_name(source):

@@ -57,8 +57,6 @@ def convert_model(
     settings = sentence_config.settings(checkpoint)
     if not projector:
         settings |= generation_config.settings(checkpoint)
-    if (pooling := sentence_config.pooling(checkpoint)) is not None:
-        settings["{arch}.pooling_type"] = int(pooling)
     if "Dense" in (checkpoint.text("modules.json") or ""):
         options.append("--sentence-transformers-dense-modules")
         weights = weights + [f for f in repository.files if f.endswith("Dense/model.safetensors")]

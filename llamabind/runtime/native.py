@@ -11,15 +11,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from llamabind.capi._library import ffi, lib
-from llamabind.errors import BackendError, InvalidInputError, NativeError
-from llamabind.runtime.upstream_text import LOG_LEVELS, NO_BACKEND, OUT_OF_MEMORY
+from llamabind.errors import BackendError, InvalidInputError, ModelLoadError, NativeError
+from llamabind.runtime.upstream_text import LOG_LEVELS, NO_BACKEND, OUT_OF_MEMORY, too_new
 
 T = TypeVar("T")
 
 # Where a program sets up no logging, Python prints our own warnings, and llama.cpp's stay quiet.
 _logger = logging.getLogger("llamabind.native")
 _logger.addHandler(logging.NullHandler())
-# llama.cpp tells these two apart from bad input only in its log.
 
 
 @functools.cache
@@ -79,6 +78,15 @@ def refuse_machine_fault(doing: str, why: str) -> None:
         raise BackendError(
             f"Could not {doing}: out of memory: {why}. Free some, or lower n_ctx or gpu_layers."
         )
+
+
+def load_error(what: object) -> ModelLoadError:
+    """Why this thread could not load a file. A fault of the machine is raised instead."""
+    why = reason()
+    refuse_machine_fault(f"load {what}", why)
+    if "cannot use these values" in why:
+        why += ". The file may be damaged: download or convert it again."
+    return ModelLoadError(f"Could not load {what}: {too_new(why) or why}")
 
 
 def check(status: int, doing: str) -> None:

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import llamabind as lb
-from llamabind.files.converter import sentence_config
-from llamabind.files.converter.checkpoint import Checkpoint
+from llamabind.files import conversion
 from llamabind.files.repository import Folder
 from tests import checkpoints
 from tests.embed import variants
@@ -84,7 +83,7 @@ REFUSED = {
 
 
 def changed_since(folder, version):
-    return sentence_config.changed_since(Checkpoint(Folder(folder), []), version)
+    return conversion._changed_since(Folder(folder), version)
 
 
 @pytest.mark.parametrize("named", REFUSED)

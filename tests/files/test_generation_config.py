@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import llamabind as lb
-from llamabind.files.converter import generation_config
-from llamabind.files.converter.checkpoint import Checkpoint
+from llamabind.files import conversion
 from llamabind.files.repository import Folder
 from tests import checkpoints
 from tests.support import fresh_logprobs
@@ -42,7 +41,7 @@ def generated(folder, config=None, **options):
 
 
 def changed(folder, version=3):
-    return generation_config.changed_since(Checkpoint(Folder(folder), []), version)
+    return conversion._changed_since(Folder(folder), version)
 
 
 @pytest.mark.parametrize("file", ["generation_config", "config"])

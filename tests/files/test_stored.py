@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from huggingface_hub import scan_cache_dir
 
 from llamabind.files import file_selection, names
 from tests.files.test_hub import open_models, server  # noqa: F401
@@ -144,3 +145,13 @@ def test_rm_frees_a_file_in_the_hub_s_shared_store(hub):
     shared = blob.resolve()
     command(hub, "rm", "acme/tiny", answer="y\n")
     assert not shared.exists()
+
+
+@pytest.mark.posix
+def test_a_download_is_listed_though_its_repository_is_damaged(hub):
+    """The hub's `scan_cache_dir` would leave the whole repository out."""
+    command(hub, "pull", "acme/tiny:Q8_0")
+    [snapshot] = hub.root.glob("home/hub/models--*/snapshots/*")
+    (snapshot / "README.md").symlink_to("gone")
+    assert not scan_cache_dir(hub.root / "home/hub").repos
+    assert "acme/tiny:tiny-Q8_0.gguf" in command(hub, "list")

@@ -7,7 +7,7 @@ import gguf
 from llamabind.files.converter.checkpoint import Checkpoint
 from llamabind.files.converter.encoder_tokenizer import add_encoder_vocabulary
 from llamabind.files.converter.output import Output
-from llamabind.files.converter.sentence_config import add_pooling, labels, tokenizer_of
+from llamabind.files.converter.sentence_config import labels, tokenizer_of
 from llamabind.files.converter.tokenizer_settings import EncoderTokenizer
 
 _ROBERTAS = ("Roberta", "XLMRoberta", "Camembert")
@@ -36,10 +36,8 @@ _DISTILBERT_KEYS = {
 
 def describe(checkpoint: Checkpoint) -> Output:
     config, is_roberta = checkpoint.config, checkpoint.architecture.startswith(_ROBERTAS)
-    tokenizer, is_distilbert = (
-        tokenizer_of(checkpoint),
-        checkpoint.architecture.startswith("Distil"),
-    )
+    tokenizer = tokenizer_of(checkpoint)
+    is_distilbert = checkpoint.architecture.startswith("Distil")
     if is_distilbert:
         config = {_DISTILBERT_KEYS.get(key, key): value for key, value in config.items()}
     # RoBERTa counts positions from just past its padding token's id.
@@ -92,6 +90,4 @@ def _start(
     if names := labels(checkpoint):
         writer.add_pooling_type(gguf.PoolingType.RANK)
         writer.add_classifier_output_labels(names)
-    else:
-        add_pooling(writer, checkpoint)
     return output

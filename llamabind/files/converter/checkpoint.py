@@ -117,24 +117,25 @@ class Checkpoint:
         return {name: tensor for path in files for name, tensor in self._index(path).items()}
 
     def _index(self, path: Path) -> dict[str, StoredTensor]:
+        from huggingface_hub import errors, parse_local_safetensors_file_metadata
+
         damaged = ModelLoadError(f"{path} is truncated or damaged. Download it again.")
-        size = path.stat().st_size
         with path.open("rb") as file:
             refuse_placeholder(path, file.peek(32))
-            length = int.from_bytes(file.read(8), "little")
-            if length > min(MAX_JSON_BYTES, size - 8):
-                raise damaged
-            entries = json.loads(file.read(length))
-        entries.pop("__metadata__", None)
-        tensors = {}
+            data = 8 + int.from_bytes(file.read(8), "little")  # where the header ends
+        try:
+            entries = parse_local_safetensors_file_metadata(path).tensors
+        except errors.SafetensorsParsingError as error:
+            raise damaged from error
+        tensors, size = {}, path.stat().st_size
         for name, entry in entries.items():
-            dtype, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+            dtype, shape, (start, end) = entry.dtype, entry.shape, entry.data_offsets
             if name.endswith(("position_ids", "inv_freq")):  # buffers, not weights
                 continue
             if dtype not in _STORED_AS:
                 raise self.unsupported(f"{name} has type {dtype}")
             expected = math.prod(shape) * np.dtype(_STORED_AS[dtype]).itemsize
-            if min(shape) < 1 or start < 0 or end - start != expected or 8 + length + end > size:
+            if min(shape) < 1 or start < 0 or end - start != expected or data + end > size:
                 raise damaged
-            tensors[name] = StoredTensor(path, 8 + length + start, dtype, tuple(shape))
+            tensors[name] = StoredTensor(path, data + start, dtype, tuple(shape))
         return tensors

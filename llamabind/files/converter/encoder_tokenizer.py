@@ -6,7 +6,7 @@ import gguf
 from gguf import TokenType
 
 from llamabind.files.converter.checkpoint import Checkpoint
-from llamabind.files.converter.tokenizer import listed_tokens, rules_of, splitter
+from llamabind.files.converter.tokenizer import listed_tokens, merges_of, rules_of, splitter
 from llamabind.files.converter.tokenizer_settings import EncoderTokenizer
 
 _ROBERTA_ROLES = {"bos": "<s>", "eos": "</s>", "sep": "</s>", "unk": "<unk>", "pad": "<pad>"}
@@ -65,8 +65,7 @@ def _add_byte_pairs(
     without_space = spec | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(splitter(checkpoint, without_space))
-    merges = spec["model"]["merges"]
-    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
+    writer.add_token_merges([" ".join(pair) for pair in merges_of(spec)])
 
 
 def _add_unigrams(writer: gguf.GGUFWriter, tokenizer: EncoderTokenizer, size: int) -> None:

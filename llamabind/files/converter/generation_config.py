@@ -2,10 +2,7 @@
 
 from typing import Any
 
-import gguf
-
 from llamabind import checks
-from llamabind.errors import ModelLoadError
 from llamabind.files.converter import tokenizer
 from llamabind.files.converter.checkpoint import Checkpoint
 
@@ -115,13 +112,8 @@ def _checked(name: str, value: Any, kind: type) -> Any:
     return checks.number(name, value)
 
 
-def add_settings(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
-    for key, value in settings(checkpoint).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-
-
 def changed_since(checkpoint: Checkpoint, version: int) -> bool:
-    """Whether that version of the converter left out something of this language model."""
+    """Whether that version of the converter left out a generation setting. Raises for a refused one."""
     from llamabind.files.converter import llama, smolvlm
 
     if version < 2 and (
@@ -134,13 +126,10 @@ def changed_since(checkpoint: Checkpoint, version: int) -> bool:
     generation = checkpoint.json("generation_config.json")
     written = {key: generation.get(name) for name, (key, _) in _FROM_THE_START.items()}
     is_ours = checkpoint.architecture in (*llama.ARCHITECTURES, *smolvlm.ARCHITECTURES)
-    try:
-        keys = settings(checkpoint)
-        further = keys.pop(_END_TOKENS, [])
-        return (
-            any(value != written.get(key) for key, value in keys.items())
-            or len(further) > (2 if is_ours else 0)
-            or (is_ours and tokenizer.changed_in_version_4(checkpoint))
-        )
-    except (ModelLoadError, ValueError, TypeError, LookupError, AttributeError):
-        return True  # converting again reports what is wrong
+    keys = settings(checkpoint)
+    further = keys.pop(_END_TOKENS, [])
+    return (
+        any(value != written.get(key) for key, value in keys.items())
+        or len(further) > (2 if is_ours else 0)
+        or (is_ours and tokenizer.changed_in_version_4(checkpoint))
+    )

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from llamabind.files.converter import generation_config
 from llamabind.files.converter.checkpoint import Checkpoint, StoredTensor
 from llamabind.files.converter.output import Output
-from llamabind.files.converter.sentence_config import add_pooling
+from llamabind.files.converter.sentence_config import add_settings
 from llamabind.files.converter.tokenizer import add_vocabulary
 
 _FAMILIES = {"Llama": "LLAMA", "Mistral": "LLAMA", "Qwen2": "QWEN2", "Qwen3": "QWEN3"}
@@ -24,7 +24,6 @@ ARCHITECTURES = {
 def describe(checkpoint: Checkpoint) -> Output:
     config, architecture = checkpoint.config, ARCHITECTURES[checkpoint.architecture]
     output = start(checkpoint, config, architecture)
-    add_pooling(output.writer, checkpoint)
     # A model that was saved without its head has no "model." in its names.
     tensors = {
         re.sub(r"^(?!model\.|lm_head\.)", "model.", n): t for n, t in checkpoint.tensors().items()
@@ -55,7 +54,7 @@ def start(checkpoint: Checkpoint, config: dict[str, Any], architecture: gguf.MOD
     writer.add_layer_norm_rms_eps(config.get("rms_norm_eps", 1e-6))
     writer.add_vocab_size(config["vocab_size"])
     _add_rope(output, checkpoint, config, head_size)
-    generation_config.add_settings(writer, checkpoint)
+    add_settings(writer, generation_config.settings(checkpoint))
     add_vocabulary(writer, checkpoint, config["vocab_size"])
     return output
 

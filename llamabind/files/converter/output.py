@@ -1,5 +1,6 @@
 """A GGUF file in the making. Tensors are only read while they are written, a block at a time."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -96,22 +97,15 @@ class Output:
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for tensor in tensors:
-            raw = gguf.GGMLQuantizationType[
-                tensor.kind
-            ]  # with it, the dtype only tells elements from bytes
-            writer.add_tensor_info(
-                tensor.name, tensor.shape, np.dtype(np.float32), tensor.nbytes, raw
-            )
+            # With the raw type, the dtype only tells elements from bytes.
+            raw, dtype = gguf.GGMLQuantizationType[tensor.kind], np.dtype(np.float32)
+            writer.add_tensor_info(tensor.name, tensor.shape, dtype, tensor.nbytes, raw)
         total = sum(tensor.nbytes for tensor in tensors)
-        try:
+        bar = bar_class(progress)(total=total, desc="Converting", unit="B", unit_scale=True)
+        with contextlib.closing(writer), bar:
             writer.write_header_to_file(path)
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
-            with bar_class(progress)(
-                total=total, desc="Converting", unit="B", unit_scale=True
-            ) as bar:
-                for tensor in tensors:
-                    writer.write_tensor_data(tensor)
-                    bar.update(tensor.nbytes)
-        finally:
-            writer.close()
+            for tensor in tensors:
+                writer.write_tensor_data(tensor)
+                bar.update(tensor.nbytes)

@@ -82,11 +82,6 @@ def pooling(checkpoint: Checkpoint) -> gguf.PoolingType | None:
     return gguf.PoolingType[_MODES[modes[0]]]
 
 
-def add_pooling(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
-    if (kind := pooling(checkpoint)) is not None:
-        writer.add_pooling_type(kind)
-
-
 def labels(checkpoint: Checkpoint) -> list[str]:
     """A classifier's labels, in the order of its outputs."""
     if not checkpoint.architecture.endswith("ForSequenceClassification"):
@@ -193,6 +188,8 @@ def settings(checkpoint: Checkpoint) -> dict[str, Any]:
         return {}
     tokenizer = tokenizer_of(checkpoint)
     own = {f"llamabind.{key}": value for key, value in _own_settings(checkpoint, tokenizer).items()}
+    if (kind := pooling(checkpoint)) is not None and not labels(checkpoint):
+        own["{arch}.pooling_type"] = int(kind)
     return _standard_keys(checkpoint, tokenizer) | own
 
 
@@ -206,19 +203,13 @@ def add_settings(writer: gguf.GGUFWriter, keys: dict[str, Any]) -> None:
 
 
 def changed_since(checkpoint: Checkpoint, version: int) -> bool:
-    """Whether this version of the converter, from 1 to 3, left out a setting of an encoder.
-
-    That includes a setting which is now refused, so that converting again names it.
-    """
-    try:
-        if not _is_encoder(checkpoint):
-            return False
-        tokenizer = tokenizer_of(checkpoint)
-        own, standard = _own_settings(checkpoint, tokenizer), _standard_keys(checkpoint, tokenizer)
-        pooling(checkpoint)
-        pooling_keys = _modules(checkpoint).get("Pooling", {})
-    except (ModelLoadError, AttributeError, LookupError, TypeError, ValueError):
-        return True
+    """Whether that version of the converter left out an encoder's setting. Raises for a refused one."""
+    if not _is_encoder(checkpoint):
+        return False
+    pooling(checkpoint)
+    tokenizer = tokenizer_of(checkpoint)
+    own, standard = _own_settings(checkpoint, tokenizer), _standard_keys(checkpoint, tokenizer)
+    pooling_keys = _modules(checkpoint).get("Pooling", {})
     is_bert_pair_model = checkpoint.architecture == "BertForSequenceClassification"
     return bool(
         own.keys() - (_SINCE_VERSION_3 if version >= 3 else ())

@@ -33,7 +33,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) -
     if model.get("type", "BPE") != "BPE":
         raise checkpoint.foreign(f"its tokenizer is of type {model['type']}")
     _refuse_unapplied(checkpoint, spec)
-    merges = _merges(spec)
+    merges = merges_of(spec)
     _add_special_tokens(writer, checkpoint, spec, {token: i for i, token in enumerate(tokens)})
     if composes(spec):
         writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
@@ -67,7 +67,7 @@ def changed_in_version_4(checkpoint: Checkpoint) -> bool:
     if any(named.get(role) != token for role, token in _around(checkpoint, spec, ids).items()):
         return True
     if spec["model"].get("byte_fallback"):
-        rules = _text_rules(spec)
+        rules = text_rules(spec)
         said = (
             r["type"] == "Prepend" or r.get("prepend_scheme", "never") != "never" for r in rules
         )
@@ -93,7 +93,7 @@ def _refuse_unapplied(checkpoint: Checkpoint, spec: Any) -> None:
         return
     if model.get("ignore_merges"):
         raise checkpoint.unsupported("its tokenizer sets ignore_merges")
-    for rule in _text_rules(spec):
+    for rule in text_rules(spec):
         known = {
             "NFC": True,
             "Prepend": rule.get("prepend") == "▁",
@@ -104,7 +104,7 @@ def _refuse_unapplied(checkpoint: Checkpoint, spec: Any) -> None:
             raise checkpoint.unsupported(f"its tokenizer has the step {rule}")
 
 
-def _text_rules(spec: Any) -> list[Any]:
+def text_rules(spec: Any) -> list[Any]:
     return rules_of(spec["normalizer"]) + rules_of(spec["pre_tokenizer"])
 
 
@@ -120,12 +120,10 @@ def _prepend_scheme(checkpoint: Checkpoint, spec: Any) -> str | None:
         return None
     if _overrides(checkpoint).get("legacy") is False:
         return "first"
-    steps = [rule for rule in _text_rules(spec) if rule["type"] == "Metaspace"]
-    return (
-        ("always" if steps[0].get("prepend_scheme", "always") == "always" else "first")
-        if steps
-        else None
-    )
+    for rule in text_rules(spec):
+        if rule["type"] == "Metaspace":
+            return "always" if rule.get("prepend_scheme", "always") == "always" else "first"
+    return None
 
 
 def _adds_space(checkpoint: Checkpoint, spec: Any) -> bool:
@@ -139,11 +137,11 @@ def _adds_space(checkpoint: Checkpoint, spec: Any) -> bool:
             and rule.get("add_prefix_space", True)
             and rule.get("prepend_scheme") != "never"
         )
-        for rule in _text_rules(spec)
+        for rule in text_rules(spec)
     )
 
 
-def _merges(spec: Any) -> list[list[str]]:
+def merges_of(spec: Any) -> list[list[str]]:
     return [m.split(" ") if isinstance(m, str) else m for m in spec["model"]["merges"]]
 
 
@@ -160,7 +158,7 @@ def _merging_splitter(checkpoint: Checkpoint, spec: Any) -> str:
 
 def _merges_reach_every_token(spec: Any) -> bool:
     """If they do, `ignore_merges` makes no difference."""
-    ranks = {tuple(pair): rank for rank, pair in enumerate(_merges(spec))}
+    ranks = {tuple(pair): rank for rank, pair in enumerate(merges_of(spec))}
     for token in spec["model"]["vocab"].keys() - {t["content"] for t in spec["added_tokens"]}:
         parts = list(token)
         while len(parts) > 1:

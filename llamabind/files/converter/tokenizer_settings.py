@@ -8,7 +8,7 @@ import json
 from typing import Any
 
 from llamabind.files.converter.checkpoint import Checkpoint
-from llamabind.files.converter.tokenizer import composes, rules_of
+from llamabind.files.converter.tokenizer import composes, rules_of, text_rules
 
 _BERT_CLASSES = ("Bert", "DistilBert", "Electra", "MobileBert", "SqueezeBert", "ConvBert", "MPNet")
 _BERT_ROLES = {role: f"[{role.upper()}]" for role in ("cls", "sep", "unk", "pad", "mask")}
@@ -181,7 +181,7 @@ class EncoderTokenizer:
 
     def _unigram_spaces(self) -> dict[str, bool]:
         """llama.cpp drops a text's last space, and knows other white space only from Precompiled."""
-        rules = rules_of(self.spec["normalizer"]) + rules_of(self.spec["pre_tokenizer"])
+        rules = text_rules(self.spec)
         kinds = {rule["type"] for rule in rules}
         splits = "WhitespaceSplit" in kinds
         return {
@@ -222,7 +222,7 @@ class EncoderTokenizer:
 
     def _check_unigrams(self) -> None:
         spec = self.spec
-        rules = rules_of(spec["normalizer"]) + rules_of(spec["pre_tokenizer"])
+        rules = text_rules(spec)
         kinds = {rule["type"] for rule in rules}
         for rule in rules:
             if rule["type"] == "Replace":
