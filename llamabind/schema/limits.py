@@ -5,7 +5,6 @@ The compilers recurse through references, and cannot be interrupted. So these ar
 
 import json
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from llamabind.errors import InvalidInputError
 from llamabind.schema import pattern_size
@@ -22,19 +21,11 @@ MAX_BRANCHES = 100_000  # ways through anyOf, oneOf, allOf and $ref, for one val
 _DEFINITIONS = ("/$defs/", "/definitions/")  # these count only where they are referred to
 
 
-class _Extent(NamedTuple):
-    """How far a schema reaches once its references are followed."""
-
-    depth: int
-    demanded: int  # bytes that any value of the subschema has
-
-
-_UNKNOWN = _Extent(0, 0)  # of a subschema that is still being measured, in a recursive schema
-
-
 def check(name: str, schema: Schema) -> None:
+    # Both count through references. In a recursive schema, a part that is being measured counts as 0.
+    depths: dict[int, int] = {}
+    sizes: dict[int, int] = {}  # bytes that any value of a subschema has
     references = References(schema)
-    extents: dict[int, _Extent] = {}
     for node, parts in _innermost_first(schema, references):
         if references.is_broken(node):
             path = next((path for path, other in walk(schema) if other is node), "#")
@@ -42,9 +33,9 @@ def check(name: str, schema: Schema) -> None:
                 f"{name} has a '$ref' at {path} that points to nothing within it: "
                 f"{node['$ref']!r:.200}. Put the definition in $defs."
             )
-        depth = 1 + max((extents.get(id(part), _UNKNOWN).depth for part in parts), default=0)
-        extents[id(node)] = _Extent(depth, _demanded(node, references, extents))
-        _check_node(name, node, extents[id(node)])
+        depths[id(node)] = 1 + max((depths.get(id(part), 0) for part in parts), default=0)
+        sizes[id(node)] = _demanded(node, references, sizes)
+        _check_node(name, node, depths[id(node)], sizes[id(node)])
 
 
 def check_tool(name: str, schema: Schema) -> None:
@@ -111,8 +102,8 @@ def allow(schema: Schema) -> bool:
     return True
 
 
-def _check_node(name: str, node: Schema, extent: _Extent) -> None:
-    if extent.depth > MAX_DEPTH:
+def _check_node(name: str, node: Schema, depth: int, demanded: int) -> None:
+    if depth > MAX_DEPTH:
         raise InvalidInputError(
             f"{name} is nested over {MAX_DEPTH} deep, counting through each $ref. Flatten it."
         )
@@ -123,16 +114,16 @@ def _check_node(name: str, node: Schema, extent: _Extent) -> None:
             "Split it, or use additionalProperties."
         )
     check_pattern("a pattern of the schema", typed(node, "pattern", str))
-    if extent.demanded > MAX_DEMANDED:
+    if demanded > MAX_DEMANDED:
         raise InvalidInputError(
             f"{name} has a part whose shortest value is over the limit of {MAX_DEMANDED:,} bytes. "
             "Shorten its constants, lower minItems or require less."
         )
 
 
-def _demanded(node: Schema, references: References, extents: dict[int, _Extent]) -> int:
+def _demanded(node: Schema, references: References, sizes: dict[int, int]) -> int:
     def size(part: object) -> int:
-        return extents.get(id(part), _UNKNOWN).demanded
+        return sizes.get(id(part), 0)
 
     properties = typed(node, "properties", dict)
     required = {name for name in typed(node, "required", list) if isinstance(name, str)}

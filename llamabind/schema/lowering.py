@@ -14,7 +14,7 @@ import regex
 
 from llamabind.schema import limits
 from llamabind.schema.references import References, require_tags
-from llamabind.schema.traversal import Schema, children, typed, walk
+from llamabind.schema.traversal import Schema, branches, typed, walk
 
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _FOURS = "(0[48]|[2468][048]|[13579][26])"
@@ -27,7 +27,7 @@ _UNENFORCED = (
 )
 # llguidance takes these in some arrangements only. They go if the schema fails with them.
 _SOMETIMES = ("minProperties", "maxProperties", "multipleOf", "patternProperties")
-# llguidance refuses a recursive $ref that has one of these beside it.
+# These say nothing about a value. llguidance would obey or refuse them.
 _ANNOTATIONS = (
     "x-guidance",
     "contentEncoding",
@@ -169,9 +169,8 @@ class _Closer:
         """The whole, and every subschema that describes the same value."""
         parts, seen = [whole], {id(whole)}
         for node in parts:
-            inner = [part for path, part in children(node) if path.startswith(("/allOf", "/anyOf"))]
-            for part in inner + self._references.targets(node):
-                if id(part) not in seen:
+            for part in branches(node) + self._references.targets(node):
+                if isinstance(part, dict) and id(part) not in seen:
                     seen.add(id(part))
                     parts.append(part)
         return parts

@@ -36,7 +36,7 @@ class References:
         latest = referencing.jsonschema.DRAFT202012
         draft = referencing.jsonschema.specification_with(schema.get("$schema", ""), latest)
         # Schemas often mix the keywords of several drafts, so we find the subschemas ourselves.
-        resource = referencing.Specification[Any](
+        resource = referencing.Specification[Any](  # type: ignore[call-arg]
             name=draft.name,
             id_of=draft.id_of,
             subresources_of=lambda node: (child for _, child in children(node)),

@@ -74,9 +74,13 @@ def test_a_mention_is_text_in_every_format(make, shallow, path):
     _, form = Template(shallow._weights, source).render(
         [{"role": "user", "content": "Hi"}], tools=tools
     )
-    if "gpt-oss" in path.stem or not tags_of(form):
-        pytest.skip("the format has no tag of its own")
-    text = f"Use {tags_of(form)[0].strip()} for it."
+    if not tags_of(form) or any(name in path.stem for name in ("gpt-oss", "Inkling", "GigaChat3-")):
+        pytest.skip("the format has no calls, or begins a new message for one")
+    if "command-r-plus" in path.stem:
+        pytest.skip("with tools, upstream's parser takes no plain text at all")
+    text = f"Use {tags_of(form)[0]} for it."
     llm = make(shallow, chat_template=source)
-    options = {"sampler": script(shallow, text), "thinking": False}
+    around = "<|START_RESPONSE|>{}<|END_RESPONSE|>" if "<|START_RESPONSE|>" in source else "{}"
+    around = "<|START_TEXT|>{}<|END_TEXT|>" if "<|START_TEXT|>" in source else around
+    options = {"sampler": script(shallow, around.format(text)), "thinking": False}
     assert llm.chat("Hi", tools=tools, **options).result().text.strip() == text

@@ -14,7 +14,7 @@ from llamabind.chat.tools.results import Parts
 from llamabind.errors import InvalidInputError
 
 # Any other format would fail every later turn, once it is in the history.
-_IMAGES = {f"image/{x}" for x in ("png", "jpeg", "jpg", "gif", "webp", "bmp")}
+_IMAGES = {f"image/{x}" for x in ("png", "jpeg", "jpg", "gif", "webp", "bmp", "tiff")}
 _AUDIO = {f"audio/{x}" for x in ("wav", "x-wav", "wave", "mpeg", "mp3", "flac", "x-flac")}
 
 

@@ -35,7 +35,7 @@ def _data(value: Any) -> Any:
         names = list(value.keys())
         is_unique = len(set(names)) == len(names)  # a join's columns may share a name
         return dict(value) if is_unique else list(zip(names, value, strict=True))
-    has_text = kind.__str__ is not object.__str__
+    has_text = any("__str__" in vars(base) for base in kind.__mro__[:-1])
     if isinstance(value, Collection) or (isinstance(value, Iterable) and not has_text):
         return list(value)
     # The repr of these has every field that is meant to be shown.
