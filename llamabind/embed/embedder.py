@@ -94,7 +94,7 @@ class Embedder(Encoder):
     def count_tokens(
         self, text: str, *, prompt: str | None = None, prompt_name: str | None = None
     ) -> int:
-        """The length of `text` behind its prompt, as `max_tokens` counts it."""
+        """The length of `text` behind its `prompt` or `prompt_name`, as `max_tokens` counts it."""
         checks.utf8("The text", text)
         return len(self._prompted(self._prompt(prompt, prompt_name), text))
 
@@ -151,7 +151,7 @@ class Embedder(Encoder):
     ) -> list[NDArray[np.float32]]:
         """For each of `texts`, the last layer's state of each token, special ones included.
 
-        The rows are not normalized. The keywords are as for `embed`.
+        The rows are not normalized. `truncate`, `progress`, `prompt` and `prompt_name` are as for `embed`.
         """
         prompt = self._prompt(prompt, prompt_name)
         return self._states(self._sequences(texts, prompt, truncate), progress)
