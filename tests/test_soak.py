@@ -1,10 +1,12 @@
 """Many mixed requests at once: `make soak`."""
 
+import ctypes
 import gc
 import json
 import os
 import random
 import signal
+import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +22,7 @@ from tests.support import fresh_logprobs, serving, until, worker_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 TEMPLATE = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
+WARM_UP, MEASURED = 2000, 8000  # requests; the first fill every bounded cache
 ENDLESS = {"ignore_eos": True}
 
 
@@ -62,14 +65,32 @@ def through_http(http, n, rng):
         assert http.post("/v1/chat/completions", content=json.dumps(body)[:-1]).status_code == 400
 
 
+class MallocInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in names.split()]
+
+
 def usage():
+    """Free memory that the allocators keep is resident too, so what is in use shows smaller leaks."""
+    sys._clear_type_cache()  # it keeps up to 4,096 names of attributes
     gc.collect()
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * 4096
-    return resident, threading.active_count(), len(os.listdir("/proc/self/fd"))
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = MallocInfo
+    heap = mallinfo2()
+    return {
+        "resident bytes": int(Path("/proc/self/statm").read_text().split()[1]) * 4096,
+        "malloc bytes": heap.uordblks + heap.hblkhd,
+        "Python objects": sys.getallocatedblocks(),
+        "threads": threading.active_count(),
+        "open files": len(os.listdir("/proc/self/fd")),
+    }
 
 
 def test_soak(tmp_path, caplog):
-    caplog.set_level("CRITICAL", "llamabind")  # pytest would keep every record
+    for logger in ("llamabind", "asyncio"):  # pytest would keep every record
+        caplog.set_level("CRITICAL", logger)
     checkpoints.make(tmp_path)
     path, outcomes = lb.convert(tmp_path, tmp_path / "m.gguf"), Counter()
     options = {"n_ctx": 512, "max_parallel": 6, "threads": 1, "chat_template": TEMPLATE}
@@ -100,13 +121,16 @@ def test_soak(tmp_path, caplog):
             until(lambda: not any(slot.busy for slot in worker_of(here).cache.slots))
             return usage()
 
-        warm, end = run(range(2000)), run(range(2000, 10_000))
-    print(outcomes, warm, end)
-    assert outcomes["answered"] > 8000
+        warm, end = run(range(WARM_UP)), run(range(WARM_UP, WARM_UP + MEASURED))
+    growth = {name: end[name] - warm[name] for name in warm}
+    print(outcomes, warm, growth)
+    assert outcomes["answered"] > 0.8 * (WARM_UP + MEASURED)
     assert outcomes["WorkerCrashedError"]
-    assert end[0] - warm[0] < 32 << 20
-    assert end[1] <= warm[1]
-    assert end[2] <= warm[2] + 2  # sockets that the server has yet to close
+    assert growth["Python objects"] < MEASURED / 2
+    assert growth["malloc bytes"] < 128 * MEASURED
+    assert growth["resident bytes"] < 32 << 20
+    assert growth["threads"] <= 0
+    assert growth["open files"] <= 2  # sockets that the server has yet to close
 
 
 def test_a_mixed_load_on_a_real_model(smol):
