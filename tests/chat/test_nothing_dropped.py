@@ -15,7 +15,7 @@ from llamabind.chat.prompt import messages as message_checks
 from llamabind.chat.prompt.rendering import Chat
 from llamabind.chat.settings import ChatSettings
 from llamabind.chat.tools import definitions
-from tests.chat.test_message_rewrites import TEMPLATES
+from tests.chat.test_message_rewrites import TEMPLATES, irregular_history
 from tests.support import template
 
 GEMMA = "google-gemma-4-31B-it"
@@ -183,3 +183,14 @@ def test_a_part_s_languages_reach_the_template(shallow):
         prompt_of(shallow, chat, [ask, {"role": "assistant", "content": "Yo"}, other])
     with pytest.raises(lb.InvalidInputError, match="source_lang_code"):
         prompt_of(shallow, Chat(shallow._weights, template(GEMMA), None), [ask])
+
+
+@pytest.mark.parametrize("path", CASES)
+def test_a_long_chat_that_just_fits_is_not_refused(shallow, path):
+    chat, rng = Chat(shallow._weights, path.read_text("utf-8"), None), random.Random(path.stem)
+    messages = []
+    while len(messages) < 70:  # so that an excerpt is tried first
+        messages += irregular_history(rng)[0]
+    messages, options = message_checks.check(messages), ChatSettings()
+    tokens = chat.prompt(messages, options, 1, must_fit=False).tokens
+    assert len(chat.prompt(messages, options, len(tokens)).tokens) == len(tokens)

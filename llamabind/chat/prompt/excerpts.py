@@ -7,27 +7,22 @@ import itertools
 from typing import Any
 
 from llamabind.chat.prompt.messages import Message
+from llamabind.chat.prompt.truncation import without
 
 _PER_ITEM = 512  # the characters that a message or an item counts as, since some templates are slow
 
 
 def of_chat(messages: list[Message], size: int) -> list[Message]:
-    """The first two messages and the last ones, of about `size` characters.
-
-    The part that is left out starts and ends at the same role, so the turns still alternate.
-    """
-    total = 0
-    for start in reversed(range(3, len(messages))):
+    """About `size` characters from the chat's end, behind its system message and the user's request."""
+    total, first = 0, int(messages[0]["role"] == "system")
+    for start in reversed(range(first + 1, len(messages))):
         total += _PER_ITEM + len(messages[start]["content"])
-        if total > size and messages[start]["role"] != "tool":
-            twin = next(i for i in range(2, start + 1) if _alike(messages[i], messages[start]))
-            messages = messages[:twin] + messages[start:]
+        # Some templates refuse a result without its call, so only a long run of results is cut.
+        in_run = total > 2 * size and messages[start - 1]["role"] == "tool"
+        if total > size and (in_run or messages[start]["role"] != "tool"):
+            messages = without(messages, first, start)
             break
     return [_of_message(message, size) for message in messages]
-
-
-def _alike(first: Message, second: Message) -> bool:
-    return first["role"] == second["role"] and ("tool_calls" in first) == ("tool_calls" in second)
 
 
 def _of_message(message: Message, size: int) -> Message:

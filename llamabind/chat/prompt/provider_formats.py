@@ -14,12 +14,13 @@ _ROLES = {"function": "tool", "ipython": "tool", "model": "assistant", "ai": "as
 _ROLES["human"] = "user"
 _REASONING = ["reasoning_content", "reasoning", "thinking", "reasoning_text"]
 _REASONING += ["reasoning_details", "thinking_blocks", "tool_plan"]
-_READ = {"role", "content", "parts", "refusal", "name", "tool_call_id", "is_error", *_REASONING}
+_TEXTS = ("content", "parts", "refusal")
+_READ = {"role", *_TEXTS, "name", "tool_call_id", "is_error", *_REASONING}
 _READ |= {"tool_calls", "invalid_tool_calls", "function_call", "parsed", "type", "id", "status"}
 # Keys under which other programs put something that the model is meant to see.
 _UNSEEN = re.compile(
     "(experimental_)?(audio|image|video|file|document|attachment|text|tool)s?(_urls?)?"
-    "|tool_?(results|responses|[iI]nvocations)|content_blocks|context"
+    "|tool_?(results|responses|[iI]nvocations)|content_blocks"
 )
 _MAX_LOGGED = 100
 _logged: set[str] = set()
@@ -36,7 +37,7 @@ def plain(where: str, given: Any) -> Message:
     """Values are not checked here, and the blocks of its content stay as they are."""
     if (keys := as_dict(given)) is None:
         raise checks.wrong_type(where, given, "a dict with a role and content")
-    has_content = not isinstance(given, Mapping) or "content" in given or "parts" in given
+    has_content = not isinstance(given, Mapping) or not given.keys().isdisjoint(_TEXTS)
     # Clients fill the keys that they do not use with None or [].
     given = {k: v for k, v in keys.items() if not (isinstance(v, list) and not v)}
     message = {key: given[key] for key in ("content", "name", "tool_call_id") if key in given}

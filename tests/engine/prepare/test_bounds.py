@@ -280,11 +280,17 @@ def test_many_messages_are_refused_unrendered_only_if_they_cannot_fit(quick, mon
     assert 0 < sum(lengths) < 1000
 
 
-def test_a_prompt_that_fits_is_never_refused(make):
+def test_a_prompt_that_fits_is_never_refused(make, quick):
     """Each has far more characters than its prompt has tokens."""
     llm = make(chat_template=template(QWEN), n_ctx=256)
     for old in (assistant(f"<think>{WORDS}</think>b"), assistant("b", reasoning_content=WORDS)):
         assert llm.chat([user("a"), old, user("c")], max_tokens=1).result().tokens
+    # Without the second question, the template would show the reasoning before it.
+    result = {"role": "tool", "content": "a"}
+    old = [user("a"), calling({}) | {"reasoning_content": WORDS}, result, calling({}), result]
+    rounds = [*old, user("c"), *[calling({}), result] * 40]
+    chat = Chat(quick._weights, template(QWEN), None)
+    assert len(chat.prompt(message_checks.check(rounds), ChatSettings(), 4096).tokens) < 4096
     llm = make(chat_template=template(GEMMA), n_ctx=256)
     padded = assistant(f"<|channel>{WORDS}<channel|>b" + " " * 100_000)
     assert llm.chat([user("a"), padded, user("c")], max_tokens=1).result().tokens
@@ -379,7 +385,14 @@ def test_validation_that_would_not_end_is_refused():
             holding(a={"$schema": "http://json-schema.org/draft-07/schema#", "pattern": slow}),
         ),
         ({text: 1}, {"unevaluatedProperties": False, "allOf": [{"patternProperties": {slow: {}}}]}),
-        ({"a": 1}, chain(40, lambda next: {"allOf": [next, next]})),
+        (
+            {"a": {}},
+            chain(
+                40,
+                lambda next: {"allOf": [next, next], "unevaluatedProperties": False},
+                last={"type": "object"},
+            ),
+        ),
     ]
     code = """
         import json
