@@ -400,7 +400,7 @@ def test_validation_that_would_not_end_is_refused():
         for value, schema in json.loads(sys.argv[1]):
             try:
                 _validate(value, schema, "It", "")
-            except lb.InvalidInputError as error:
+            except lb.AnswerError as error:
                 print("takes over the limit" in str(error))
     """
     assert run_python(code, json.dumps(cases)).split() == ["True"] * 3
