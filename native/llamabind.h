@@ -132,6 +132,7 @@ LB_API int32_t lb_sampler_allowed(lb_sampler * sampler, uint8_t * mask);
 // Gives a new sampler the state of one with the same steps.
 LB_API int32_t lb_sampler_copy(lb_sampler * to, const lb_sampler * from);
 LB_API int32_t lb_sampler_reset(lb_sampler * sampler);
+LB_API int32_t lb_sampler_reset_grammars(lb_sampler * sampler);
 LB_API const char * lb_sampler_error(const lb_sampler * sampler);
 
 typedef struct lb_logprob {

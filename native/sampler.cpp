@@ -290,6 +290,16 @@ int32_t lb_sampler_reset(lb_sampler * sampler) {
     });
 }
 
+int32_t lb_sampler_reset_grammars(lb_sampler * sampler) {
+    return lb::guard([&] {
+        for (step & step : sampler->steps) {
+            if (step.kind == LB_STEP_GRAMMAR) {
+                step.reset();
+            }
+        }
+    });
+}
+
 const char * lb_sampler_error(const lb_sampler * sampler) { return sampler->error.c_str(); }
 
 void lb_draw_from(lb_draw * draw, const float * logits, int32_t n) {

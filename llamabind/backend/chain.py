@@ -108,7 +108,7 @@ class Chain:
         try:
             self.accept(tokens, others=False)
         except InvalidInputError:
-            self.reset()
+            native.check(lib.lb_sampler_reset_grammars(self.raw), "reset the grammar")
             return False
         return True
 

@@ -59,7 +59,6 @@ def test_a_call_that_has_begun_keeps_to_its_grammar(make, shallow, begun):
     assert (allowed[0], allowed[-1]) == (True, False)
 
 
-@pytest.mark.xfail(strict=True, reason="the shim can only reset a whole sampler")
 def test_a_mention_leaves_the_sampler_its_history(make, shallow):
     lengths, llm = [], make(shallow, chat_template=template(CODER))
     steps = [lambda tokens, _: lengths.append(len(tokens)), *script(shallow, "A <tool_call> b c")]
