@@ -32,6 +32,7 @@ nav:
   - Guide:
       - docs/install.md
       - docs/engine.md
+      - docs/messages.md
       - docs/structured.md
       - docs/tools.md
       - docs/cache.md

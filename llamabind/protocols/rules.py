@@ -85,7 +85,7 @@ def with_foreign_fields_refused(tables: Mapping[str, Table]) -> dict[str, Table]
                 foreign.setdefault(name, Refused(reason, ()))
     off = "logprobs top_logprobs echo ignore_eos min_tokens frequency_penalty presence_penalty"
     foreign |= each(Refused(reason), off) | {"n": Refused(reason, (1,))}
-    foreign |= each(NOT_APPLIED, "metadata stream_options parallel_tool_calls cache_prompt")
+    foreign |= each(NOT_APPLIED, "metadata stream_options parallel_tool_calls")
     return {route: foreign | table for route, table in tables.items()}
 
 

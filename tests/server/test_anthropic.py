@@ -73,7 +73,7 @@ def test_errors_have_this_protocol_s_shape(client):
         "not_found_error",
     )
     image = {"type": "image", "source": {"type": "url", "url": "http://127.0.0.1/a.png"}}
-    with pytest.raises(anthropic.BadRequestError, match="(?i)url"):
+    with pytest.raises(anthropic.BadRequestError, match=r"(?i)url"):
         client.messages.create(
             model="chat", messages=[{"role": "user", "content": [image]}], max_tokens=1
         )

@@ -124,7 +124,7 @@ def test_a_disconnect_withdraws_a_waiter_and_ends_the_draining(server, loads):
     with server() as s:
         with s.busy("a"):
             with socket.create_connection(("127.0.0.1", httpx.URL(s.url).port)) as client:
-                head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}"
+                head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
                 client.sendall(f"{head}\r\n\r\n{body}".encode())
                 until(lambda: s.registry.entries["a"].draining, 10)
                 behind = s.queue("a")

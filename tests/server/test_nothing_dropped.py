@@ -33,7 +33,9 @@ VLLM = """
 HINTS = """
     include_reasoning length_penalty priority request_id session_id return_prompt_text kv_transfer_params
     adaptive_decay backend_sampling n_cache_reuse n_discard n_keep reasoning_control response_fields
-    return_progress sse_ping_interval timings_per_token verbose t_max_prompt_ms include_usage"""
+    return_progress sse_ping_interval timings_per_token verbose t_max_prompt_ms include_usage
+    stream_options"""
+OF_SPEECH = {"cfg_scale", "flow_steps", "loudness", "speed"}  # a route that we do not have
 
 
 def fields_of_llama_server():
@@ -51,7 +53,7 @@ def test_every_field_of_vllm_and_llama_server_is_applied_or_refused(route):
             return "refused"
         return call.options, call.prompts, call.n, call.echo
 
-    names = {*VLLM.split(), *fields_of_llama_server()} - set(HINTS.split())
+    names = {*VLLM.split(), *fields_of_llama_server()} - {*HINTS.split(), *OF_SPEECH}
     assert len(names) > 80
     assert {name for name in names if outcome({name: 7}) == outcome({})} == set()
 

@@ -187,7 +187,10 @@ def test_refusals(client, service):
         "temperature": {"temperature": -1},
         "cannot be enforced": {"extra_body": {"regex": "(a"}, "stream": True},
         "no projector": {"messages": [{"role": "user", "content": [image]}]},
-        "context holds": {"messages": [{"role": "user", "content": " a" * 5000}], "stream": True},
+        "maximum context length": {
+            "messages": [{"role": "user", "content": " a" * 5000}],
+            "stream": True,
+        },
         "Embedder": {"model": "embed"},
     }.items():
         with pytest.raises(openai.BadRequestError, match=problem):

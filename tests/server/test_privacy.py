@@ -118,7 +118,7 @@ def test_a_saved_cache_cannot_confirm_a_guess_at_the_key(tiny, llm, tmp_path, mo
 def test_a_salt_separates_users_behind_one_key(route):
     text = "A secret that is long enough to be cached. " * 3
     field = {"completions": "prompt", "responses": "input"}.get(route, "messages")
-    body = {"model": "m", "max_tokens": 1}
+    body = {"model": "m", "max_output_tokens" if route == "responses" else "max_tokens": 1}
     body[field] = [{"role": "user", "content": text}] if field == "messages" else text
     callers = [("ann", "1"), ("ann", "2"), ("ann", None), ("bob", "1"), ("ann", "1")]
     hits = []

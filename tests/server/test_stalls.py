@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 import llamabind as lb
+from llamabind.engine.requests import keywords
 from llamabind.protocols.anthropic import messages_input
 from llamabind.protocols.openai import choices_input, choices_output, responses_input
 from llamabind.protocols.problems import Problem
-from llamabind.schema import python_types
+from llamabind.schema import limits, python_types
 from llamabind.server import create_app
 from llamabind.server.routes import bodies, generating
 from tests.embed.test_embedder import MINILM
@@ -88,11 +89,10 @@ def test_many_slow_requests_hold_up_no_plain_one(http, owner, name, route, body)
         assert {response.result().status_code for response in slow} <= {200, 400}
 
 
-def test_options_are_checked_once_and_too_many_prompts_never(http, monkeypatch):
-    checked, check = [], python_types.json_schema
-    monkeypatch.setattr(
-        python_types, "json_schema", lambda value: checked.append(1) or check(value)
-    )
+def test_a_schema_is_checked_once_and_too_many_prompts_never(http, monkeypatch):
+    checked, check = [], limits.check
+    keywords._check_limits.cache_clear()
+    monkeypatch.setattr(limits, "check", lambda *args: checked.append(1) or check(*args))
     response = http.post("/v1/completions", json=PLAIN | SCHEMA | {"prompt": [[1]] * 65})
     assert (response.status_code, "64 answers" in response.text, checked) == (400, True, [])
     http.post("/v1/completions", json=PLAIN | SCHEMA | {"prompt": [[1], [2]], "n": 32})

@@ -180,7 +180,7 @@ def _answerer(
 def _check_flags(job: _Job) -> None:
     from llamabind.engine.requests import options
 
-    options.check(job.defaults, 1)
+    options.check(given(job.defaults), 1)
     if job.template is not None and not columns_of(job.template):
         raise click.UsageError(
             "--template names no column, so no line would reach the model. Write one as {body}."

@@ -25,6 +25,8 @@ def read_for_counting(fields: Fields) -> EngineCall:
 
 def _read(fields: Fields, limit: int) -> EngineCall:
     options = fields.same("temperature", "top_p", "top_k", "cache_salt") | {"max_tokens": limit}
+    if not fields.take("cache_prompt", bool, True):
+        options["cache"] = False
     options["stop"] = fields.take("stop_sequences", list)
     tools = list(map(_tool, fields.each("tools", fields.take("tools", list, []))))
     choice, thinking, output = map(fields.inner, ("tool_choice", "thinking", "output_config"))
