@@ -62,7 +62,8 @@ def without_overridden(defaults: dict[str, Any], own: dict[str, Any]) -> dict[st
     if not said & {"thinking", "reasoning_effort"}:
         return defaults
     # A request that only turns reasoning on leaves the effort open.
-    keeps_effort = bool(own.get("thinking")) and "reasoning_effort" not in said
+    is_on = isinstance(wish := own.get("thinking"), int) and wish > 0  # it has yet to be checked
+    keeps_effort = is_on and "reasoning_effort" not in said
 
     def kept(values: Mapping[str, Any]) -> dict[str, Any]:
         has_effort = keeps_effort and values.get("reasoning_effort") != "none"
