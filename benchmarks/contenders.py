@@ -87,6 +87,10 @@ class Server(Contender):
             time.sleep(0.01)
         raise RuntimeError(f"{arguments} did not start")
 
+    def get(self, route: str) -> Any:
+        with urllib.request.urlopen(self.url + route) as response:
+            return json.load(response)
+
     def post(self, route: str, body: dict[str, Any]) -> bytes:
         request = urllib.request.Request(
             self.url + route, json.dumps(body).encode(), {"Content-Type": "application/json"}
