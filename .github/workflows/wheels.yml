@@ -12,10 +12,19 @@ defaults:
   run:
     shell: bash
 
-# No job checks out the submodule: the build fetches the pinned commit itself.
+# `!cancelled()` lets a job run after an earlier one has failed or timed out.
 jobs:
-  tiny-models:
+  version:
     runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v6
+      - if: github.ref_type == 'tag'
+        run: release/check_tag.sh "$GITHUB_REF_NAME"
+
+  tiny-models:
+    needs: version
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v6
       - run: make build/tiny/done
@@ -23,62 +32,54 @@ jobs:
         with:
           name: tiny-models
           path: build/tiny
+          overwrite: true
 
-  wheel:
+  base:
     needs: tiny-models
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - {os: ubuntu-24.04, backend: cpu}
+          - {os: ubuntu-24.04-arm, backend: cpu}
+          - {os: windows-2022, backend: cpu}
+          - {os: macos-15, backend: metal}
+    uses: ./.github/workflows/wheel.yml
+    with:
+      os: ${{ matrix.os }}
+      backend: ${{ matrix.backend }}
+
+  # Seven architectures would take one runner 3 to 5 hours, so several share the files.
+  cuda-parts:
+    needs: version
     strategy:
       fail-fast: false
       matrix:
         # Later Windows images have Visual Studio 2026, which CUDA 13.0 refuses.
         os: [ubuntu-24.04, windows-2022]
-        backend: [cpu, vulkan, cuda]
-        include:
-          - {os: ubuntu-24.04-arm, backend: cpu}
-          - {os: macos-15, backend: metal}
-    runs-on: ${{ matrix.os }}
-    timeout-minutes: 360  # CUDA for seven architectures takes hours on four cores
-    env:
-      LLAMABIND_BACKEND: ${{ matrix.backend }}
-      PYTHON: python
-    steps:
-      - run: git config --global core.longpaths true && git config --global core.autocrlf false
-      - uses: actions/checkout@v6
-      - uses: actions/setup-python@v6
-        with:
-          python-version: "3.12"
-      - if: runner.os == 'Windows'
-        uses: ilammy/msvc-dev-cmd@v1
-      - if: matrix.backend == 'cuda' || matrix.backend == 'vulkan'
-        uses: mamba-org/setup-micromamba@v2
-        with:
-          init-shell: none
-      - if: matrix.backend == 'cuda' || matrix.backend == 'vulkan'
-        name: Install the SDK
-        run: release/sdk.sh "$LLAMABIND_BACKEND" "$RUNNER_TEMP/sdk" >>"$GITHUB_ENV"
-      - if: runner.os == 'Linux'
-        name: Build on an old glibc
-        run: >-
-          docker run --rm --user "$(id -u):$(id -g)" --workdir "$PWD"
-          --volume "$PWD:$PWD" --volume "$RUNNER_TEMP:$RUNNER_TEMP"
-          --env HOME="$RUNNER_TEMP" --env PYTHON=python3.12
-          --env LLAMABIND_BACKEND --env CMAKE_PREFIX_PATH --env CUDAToolkit_ROOT --env CUDACXX
-          "quay.io/pypa/manylinux_2_28_$(uname -m)" release/build_wheel.sh
-      - if: runner.os != 'Linux'
-        name: Build
-        run: release/build_wheel.sh
-      - uses: actions/download-artifact@v8
-        with:
-          name: tiny-models
-          path: build/tiny
-      - run: release/test_wheel.sh wheelhouse/*.whl
-      - uses: actions/upload-artifact@v7
-        with:
-          name: wheel-${{ matrix.os }}-${{ matrix.backend }}
-          path: wheelhouse/*.whl
+        part: [1-of-5, 2-of-5, 3-of-5, 4-of-5, 5-of-5]
+    uses: ./.github/workflows/wheel.yml
+    with:
+      os: ${{ matrix.os }}
+      backend: cuda
+      part: ${{ matrix.part }}
+
+  plugins:
+    needs: [tiny-models, base, cuda-parts]
+    if: ${{ !cancelled() && needs.tiny-models.result == 'success' }}
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, windows-2022]
+        backend: [cuda, vulkan]
+    uses: ./.github/workflows/wheel.yml
+    with:
+      os: ${{ matrix.os }}
+      backend: ${{ matrix.backend }}
 
   release:
-    if: github.ref_type == 'tag'
-    needs: wheel
+    needs: [version, base, plugins]
+    if: ${{ !cancelled() && github.ref_type == 'tag' && needs.version.result == 'success' }}
     runs-on: ubuntu-24.04
     concurrency: release
     permissions:
@@ -94,13 +95,16 @@ jobs:
       - uses: actions/checkout@v6
       - uses: actions/download-artifact@v8
         with:
-          pattern: wheel-*
+          pattern: "{passed,objects}-*"
           merge-multiple: true
           path: wheelhouse
       - run: release/publish.sh "$GITHUB_REF_NAME" "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
       - run: make docs && mv dist/manual dist/index/manual
       - uses: actions/upload-pages-artifact@v4
         with:
+          name: pages-${{ github.run_attempt }}  # deploying refuses two artifacts of one name
           path: dist/index
       - id: pages
         uses: actions/deploy-pages@v4
+        with:
+          artifact_name: pages-${{ github.run_attempt }}
