@@ -1,4 +1,4 @@
-# Off the pin, find the optional parts that no longer compile, and the guards that no longer take hold.
+# Off the pin, find our files that no longer compile, and the guards that no longer take hold.
 #
 # On the pin nothing is tried here, so that any such failure stops the build.
 
@@ -9,16 +9,21 @@ if(NOT LLAMA_SOURCE)
 endif()
 message(WARNING "This llama.cpp (${LLAMA_SOURCE}) is not the pin, so llamabind has not been tested with it.")
 
-function(try_part part)
+# Sets `compiles`, and writes the compiler's messages to parts/NAME.log.
+function(try_sources name)
   cmake_parse_arguments(arg "" "" "SOURCES;FLAGS" ${ARGN})
   set(includes include src common vendor tools/mtmd ggml/include ggml/src ggml/src/ggml-cpu)
   list(TRANSFORM includes PREPEND "${LLAMA_DIR}/")
   list(TRANSFORM arg_SOURCES PREPEND "${PROJECT_SOURCE_DIR}/native/")
   set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
-  try_compile(compiles "${PROJECT_BINARY_DIR}/parts/${part}" SOURCES ${arg_SOURCES} CXX_STANDARD 17
+  try_compile(compiles "${PROJECT_BINARY_DIR}/parts/${name}" SOURCES ${arg_SOURCES} CXX_STANDARD 17
     CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${includes}" COMPILE_DEFINITIONS -DLLAMABIND_BUILD ${arg_FLAGS} OUTPUT_VARIABLE output)
+  file(WRITE "${PROJECT_BINARY_DIR}/parts/${name}.log" "${output}")
+endfunction()
+
+function(try_part part)
+  try_sources(${part} ${ARGN})
   if(NOT compiles)
-    file(WRITE "${PROJECT_BINARY_DIR}/parts/${part}.log" "${output}")
     message(WARNING "The part '${part}' is left out, since it does not compile with this llama.cpp. "
       "The compiler's messages are in ${PROJECT_BINARY_DIR}/parts/${part}.log")
     set(LLAMABIND_LEFT_OUT ${LLAMABIND_LEFT_OUT} ${part} PARENT_SCOPE)
@@ -26,7 +31,26 @@ function(try_part part)
 endfunction()
 
 # No other native file calls these. llamabind/capi/_parts.py says what each is for.
-foreach(part fit heads layers media)
+set(optional fit heads layers media)
+
+# Any other file would stop the build, but only after minutes of compiling llama.cpp.
+file(GLOB sources RELATIVE "${PROJECT_SOURCE_DIR}/native" "${PROJECT_SOURCE_DIR}/native/*.cpp")
+foreach(source ${sources})
+  get_filename_component(name ${source} NAME_WE)
+  if(name IN_LIST optional)
+    continue()
+  endif()
+  try_sources(${name} SOURCES ${source})
+  if(NOT compiles)
+    # pip deletes the build folder, and the log with it.
+    file(STRINGS "${PROJECT_BINARY_DIR}/parts/${name}.log" error REGEX "error[: ]" LIMIT_COUNT 1 ENCODING UTF-8)
+    message(FATAL_ERROR "native/${source} does not compile with the llama.cpp in ${LLAMA_DIR}. llamabind uses "
+      "private headers of llama.cpp, so LLAMABIND_LLAMA_CPP works only close to the pin, ${LLAMA_PIN}. "
+      "Choose a commit nearer to it, or unset the variable. The first error was:\n ${error}")
+  endif()
+endforeach()
+
+foreach(part ${optional})
   try_part(${part} SOURCES ${part}.cpp)
 endforeach()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$" AND CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")

@@ -97,6 +97,18 @@ def test_the_report_names_each_change(edited):
     assert "native/kernels" not in sources
 
 
+def test_a_file_that_cannot_be_left_out_stops_the_build_while_it_configures(tmp_path):
+    copy = tmp_path / "llama.cpp"
+    shutil.copytree(UPSTREAM, copy, ignore=shutil.ignore_patterns(".git", "*.gguf", "docs"))
+    header = copy / "common/chat.h"
+    header.write_text(header.read_text().replace("common_chat_templates_init", "renamed"))
+    command = ["cmake", "-S", ROOT, "-B", tmp_path / "build", f"-DLLAMABIND_LLAMA_CPP={copy}"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    said = " ".join(done.stderr.split())
+    assert done.returncode
+    assert re.search("native/chat.cpp does not compile.*close to the pin.*templates_init", said)
+
+
 def test_capi_has_the_new_function(python):
     assert python("print(lb.capi.lib.llama_sampler_init_luck())").startswith("7\n")
 
