@@ -6,6 +6,7 @@ set(LLAMABIND_LIB_DIR "" CACHE PATH "A folder from build_lib.sh, to package inst
 set(LLAMABIND_LLAMA_CPP "" CACHE STRING "In place of the pin: a checkout of llama.cpp, or a tag or commit of upstream")
 option(LLAMABIND_PORTABLE "Build every CPU variant and choose one at run time" OFF)
 set(LLAMABIND_CPU_VARIANTS ".*" CACHE STRING "A regular expression for the variants that a portable build holds")
+option(LLAMABIND_PLUGIN "Package only the GPU backend, for a project in plugins/" OFF)
 option(LLAMABIND_PEERS "Offer llama-bench and llama-server as targets, on these libraries" OFF)
 
 file(READ cmake/pin.json pin)
@@ -26,6 +27,8 @@ else()
   include(cmake/folder.cmake)
 endif()
 
-if(SKBUILD)
+if(LLAMABIND_PLUGIN)
+  include(cmake/plugin.cmake)
+elseif(SKBUILD)
   include(cmake/package.cmake)
 endif()

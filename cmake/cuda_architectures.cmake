@@ -24,8 +24,10 @@ function(choose_cuda_architectures nvcc result)
 
   set(chosen "")
   foreach(card ${cards})
-    if(card IN_LIST known)
+    if(card IN_LIST known AND card MATCHES "^12.$")  # upstream ties this PTX to its own card
       list(APPEND chosen ${card}-real)
+    elseif(card IN_LIST known)  # machine code, and PTX so that the build also runs on later cards
+      list(APPEND chosen ${card})
     elseif(card GREATER oldest)  # the driver compiles the PTX of an earlier architecture
       foreach(architecture ${known})
         if(architecture LESS card AND architecture LESS 100)  # later PTX may be tied to its own cards

@@ -54,13 +54,15 @@ foreach(header
 endforeach()
 string(SHA256 headers ${digests})
 set(cuda "")
+set(architectures "")
 if(LLAMABIND_BACKEND STREQUAL "cuda")
   set(cuda "${CUDAToolkit_VERSION_MAJOR}.${CUDAToolkit_VERSION_MINOR}")
+  get_target_property(architectures ggml-cuda CUDA_ARCHITECTURES)  # upstream rewrites "native" and 12X
 endif()
 file(CONFIGURE OUTPUT "${LLAMABIND_LIB_DIR}/build.json" @ONLY CONTENT
   [[{"pin": "@LLAMA_PIN@", "backend": "@LLAMABIND_BACKEND@", "headers": "@headers@",
  "source": "@LLAMA_SOURCE@", "left_out": "@LLAMABIND_LEFT_OUT@", "unguarded": "@LLAMABIND_UNGUARDED@",
- "cuda": "@cuda@", "cuda_architectures": "@CMAKE_CUDA_ARCHITECTURES@", "toolkit": "@LLAMABIND_TOOLKIT_DIRS@"}
+ "cuda": "@cuda@", "cuda_architectures": "@architectures@", "toolkit": "@LLAMABIND_TOOLKIT_DIRS@"}
 ]])
 
 set(notices "${LLAMABIND_LIB_DIR}/licenses")

@@ -1,9 +1,15 @@
 #!/bin/bash
-# Build the portable wheel of LLAMABIND_BACKEND, repair it and label it, into wheelhouse/.
+# Build the portable wheel of LLAMABIND_BACKEND into wheelhouse/: a plug-in for cuda or vulkan, and otherwise
+# the base wheel. With LLAMABIND_LIB_DIR, it packs the lib folder of an earlier run and compiles nothing.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source release/environment.sh
 folder=build/release-${LLAMABIND_BACKEND:-default}
+project=. theirs=()
+if [[ ${LLAMABIND_BACKEND:-} =~ ^(cuda|vulkan)$ ]]; then
+    project=./plugins/$LLAMABIND_BACKEND
+    theirs=(--exclude libllamabind-ggml-base.so --exclude llamabind-ggml-base.dll)  # the base wheel has it
+fi
 
 # MSVC cannot compile our CPU kernels. Visual Studio's Clang makes code that links with its own.
 if [ "${OS:-}" = Windows_NT ]; then
@@ -15,12 +21,13 @@ new_environment "$folder/env"
 "$bin/python" -m pip install --quiet wheel "auditwheel; sys_platform == 'linux'" \
     "patchelf; sys_platform == 'linux'" "delvewheel; sys_platform == 'win32'"
 LLAMABIND_PORTABLE=ON MACOSX_DEPLOYMENT_TARGET=13.3 \
-    "$bin/python" -m pip wheel --verbose --no-deps --wheel-dir "$folder/plain" -Cbuild-dir="$folder" .
+    "$bin/python" -m pip wheel --verbose --no-deps --wheel-dir "$folder/plain" \
+    -Cbuild-dir="$("$bin/python" -c 'import os, sys; print(os.path.abspath(sys.argv[1]))' "$folder")" "$project"
 
-# The drivers' libraries are the machine's, and NVIDIA's others become dependencies.
+# The drivers' libraries are the machine's, and NVIDIA's others are dependencies.
 case $(uname -s) in
 Linux)
-    PATH=$bin:$PATH auditwheel repair --exclude 'libcu*' --exclude 'libvulkan*' \
+    PATH=$bin:$PATH auditwheel repair --exclude 'libcu*' --exclude 'libvulkan*' "${theirs[@]}" \
         --wheel-dir "$folder/repaired" "$folder"/plain/*.whl
     ;;
 Darwin) # it needs only the system's libraries
@@ -28,7 +35,7 @@ Darwin) # it needs only the system's libraries
     ;;
 *) # this adds msvcp140.dll, which Python does not bring
     "$bin/delvewheel" repair --analyze-existing --ignore-existing --no-mangle-all \
-        --exclude 'nvcuda.dll;cudart64_13.dll;cublas64_13.dll;cublasLt64_13.dll;vulkan-1.dll' \
+        --exclude 'nvcuda.dll;cudart64_13.dll;cublas64_13.dll;cublasLt64_13.dll;vulkan-1.dll' "${theirs[@]}" \
         --wheel-dir "$folder/repaired" "$folder"/plain/*.whl
     ;;
 esac

@@ -1,6 +1,7 @@
-"""Name a wheel's backend in its version, as in 0.1.0+cu130: `python label_wheel.py WHEEL...`.
+"""Label the base wheel's version, as in 0.1.0+base: `python label_wheel.py WHEEL...`.
 
-A CUDA wheel also gets NVIDIA's libraries as dependencies. Each wheel is replaced. Needs `wheel`.
+No public index can hold such a version. The label is the same on every platform, so that one lock
+file serves them all. A plug-in has its label already. Each wheel is replaced. Needs `wheel`.
 """
 
 import json
@@ -10,18 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-
-def label_of(build: dict[str, str]) -> str:
-    return "cu" + build["cuda"].replace(".", "") if build["backend"] == "cuda" else build["backend"]
-
-
-def requirements_of(build: dict[str, str]) -> list[str]:
-    if build["backend"] != "cuda":
-        return []
-    major = int(build["cuda"].partition(".")[0])
-    suffix = f"-cu{major}" if major < 13 else ""  # NVIDIA dropped it with version 13
-    versions = f">={build['cuda']},<{major + 1}"
-    return [f"nvidia-{name}{suffix}{versions}" for name in ("cuda-runtime", "cublas")]
+LABEL = "base"
 
 
 def label(wheel: Path) -> Path:
@@ -32,14 +22,16 @@ def label(wheel: Path) -> Path:
         subprocess.run([*tool, "unpack", "--dest", scratch, str(wheel)], check=True)
         [root] = Path(scratch).iterdir()
         build = json.loads((root / "llamabind/capi/native/build.json").read_bytes())
+        if (backend := build["backend"]) not in ("cpu", "metal"):
+            sys.exit(
+                f"{wheel} has {backend} built in, so it is not a base wheel. For an index, build "
+                f"llamabind without it, and the plug-in with `pip wheel ./plugins/{backend}`."
+            )
         [info] = root.glob("*.dist-info")
-        info = info.rename(root / f"{info.stem}+{label_of(build)}.dist-info")
+        info = info.rename(root / f"{info.stem}+{LABEL}.dist-info")
 
-        added = "".join(f"\nRequires-Dist: {name}" for name in requirements_of(build))
         metadata = (info / "METADATA").read_text("utf-8")
-        metadata = re.sub(
-            r"(?m)^Version: .*", rf"\g<0>+{label_of(build)}{added}", metadata, count=1
-        )
+        metadata = re.sub(r"(?m)^Version: .*", rf"\g<0>+{LABEL}", metadata, count=1)
         (info / "METADATA").write_bytes(metadata.encode())
 
         subprocess.run([*tool, "pack", "--dest-dir", scratch, str(root)], check=True)

@@ -1,4 +1,4 @@
-"""Turn a folder of labelled wheels into a static pip index for each backend."""
+"""Turn a folder of labelled wheels into one static index, for pip and uv."""
 
 import argparse
 import hashlib
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-BACKENDS = ("cpu", "cuda", "vulkan", "metal")
+PROJECTS = ("llamabind", "llamabind-cuda", "llamabind-vulkan")
 MARK = ".llamabind-index"  # in a folder that this script made, and so may replace
 
 
@@ -21,7 +21,7 @@ class Wheel(NamedTuple):
     """What an index says of a file."""
 
     path: Path
-    backend: str
+    project: str
     requires_python: str
     sha256: str
 
@@ -33,14 +33,13 @@ def read(path: Path) -> Wheel:
             metadata = message_from_bytes(archive.read(name))
     except (zipfile.BadZipFile, ValueError):
         sys.exit(f"{path} is not a whole wheel. Build or download it again.")
-    label = str(metadata["Version"]).partition("+")[2]
-    backend = "cuda" if label.startswith("cu") and label[2:].isdigit() else label
-    if metadata["Name"] != "llamabind":
+    project = str(metadata["Name"]).replace("_", "-")
+    if project not in PROJECTS:
         sys.exit(f"{path} is not a wheel of llamabind. Take it out of the folder.")
-    if backend not in BACKENDS:
-        sys.exit(f"{path} has no backend in its version. Run release/label_wheel.py on it.")
+    if "+" not in str(metadata["Version"]):
+        sys.exit(f"{path} has no label in its version. Run release/label_wheel.py on it.")
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
-    return Wheel(path, backend, metadata.get("Requires-Python", ""), digest)
+    return Wheel(path, project, metadata.get("Requires-Python", ""), digest)
 
 
 def link(href: str, text: str, requires_python: str = "") -> str:
@@ -58,16 +57,15 @@ def write_site(site: Path, source: Path, wheels: list[Wheel], url: str | None) -
     links: dict[str, list[str]] = defaultdict(list)
     for wheel in wheels:
         place = quote(wheel.path.relative_to(source).as_posix())
-        href = f"{url.rstrip('/') if url else '../../wheels'}/{place}#sha256={wheel.sha256}"
-        links[wheel.backend].append(link(href, wheel.path.name, wheel.requires_python))
+        href = f"{url.rstrip('/') if url else '../wheels'}/{place}#sha256={wheel.sha256}"
+        links[wheel.project].append(link(href, wheel.path.name, wheel.requires_python))
         if not url:
             copy = site / "wheels" / wheel.path.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(wheel.path, copy)
-    write_page(site, [link(f"{backend}/", backend) for backend in links])
-    for backend, its_links in links.items():
-        write_page(site / backend, [link("llamabind/", "llamabind")])
-        write_page(site / backend / "llamabind", its_links)
+    write_page(site, [link(f"{project}/", project) for project in links])
+    for project, its_links in links.items():
+        write_page(site / project, its_links)
     (site / MARK).touch()
 
 
@@ -93,7 +91,7 @@ def main() -> None:
         if site.exists():
             site.rename(Path(scratch, "old"))
         Path(scratch, "new").rename(site)
-    print(f"{site}: {', '.join(sorted({wheel.backend for wheel in wheels}))}")
+    print(f"{site}: {', '.join(sorted({wheel.project for wheel in wheels}))}")
 
 
 if __name__ == "__main__":

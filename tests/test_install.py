@@ -99,6 +99,28 @@ def test_a_wheel_from_a_prebuilt_folder_needs_no_compiler(tmp_path):
     install_and_run(tmp_path, wheel)
 
 
+@pytest.mark.slow
+def test_uv_builds_again_when_the_backend_changes(tmp_path):
+    uv = [sys.executable, "-m", "uv"]
+    env = {"LLAMABIND_LIB_DIR": str(_loader.folder()), "UV_CACHE_DIR": str(tmp_path / "cache")}
+    run(*uv, "venv", "--python", sys.executable, tmp_path / "env", cwd=tmp_path)
+    install = [*uv, "pip", "install", "--no-deps", "--python", tmp_path / "env", "-r", "needs.txt"]
+    (tmp_path / "needs.txt").write_text(f"llamabind @ {ROOT.as_uri()}")
+    run(*install, cwd=tmp_path, **env)
+    # Only a second build can notice that the folder is another backend's.
+    other = "vulkan" if _loader.build_info()["backend"] == "cuda" else "cuda"
+    said = run(*install, cwd=tmp_path, check=False, LLAMABIND_BACKEND=other, **env)
+    assert f"LLAMABIND_BACKEND is {other}" in said
+
+
+@pytest.mark.slow
+def test_uv_locks_a_checkout_without_our_index(tmp_path):
+    shutil.copytree(ROOT / "plugins", tmp_path / "plugins")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    run(sys.executable, "-m", "uv", "lock", "--python", sys.executable, cwd=tmp_path)
+    assert 'directory = "plugins/cuda"' in (tmp_path / "uv.lock").read_text()
+
+
 @pytest.fixture
 def clone(tmp_path):
     run("git", "clone", ROOT, tmp_path / "clone")

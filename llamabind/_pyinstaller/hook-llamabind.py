@@ -1,12 +1,21 @@
-"""What PyInstaller's analysis cannot see: our lazy imports, and the library folder."""
+"""What PyInstaller's analysis cannot see: our lazy imports, the library folder and the plug-ins."""
 
-from PyInstaller.utils.hooks import collect_data_files, collect_dynamic_libs, collect_submodules
+from PyInstaller.utils.hooks import (
+    collect_data_files,
+    collect_dynamic_libs,
+    collect_entry_point,
+    collect_submodules,
+)
 
+datas, plugins = collect_entry_point("llamabind.backends")
 hiddenimports = [
     "_cffi_backend",
+    *plugins,
     *collect_submodules(
         "llamabind", lambda name: "._pyinstaller" not in name and ".server" not in name
     ),
 ]
-binaries = collect_dynamic_libs("llamabind", search_patterns=["*.so", "*.dylib", "*.dll"])
-datas = collect_data_files("llamabind", includes=["**/build.json", "**/licenses/*"])
+binaries = []
+for package in ("llamabind", *plugins):
+    binaries += collect_dynamic_libs(package, search_patterns=["*.so", "*.dylib", "*.dll"])
+    datas += collect_data_files(package, includes=["**/build.json", "**/licenses/*"])

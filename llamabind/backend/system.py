@@ -5,7 +5,7 @@ import itertools
 from pathlib import Path
 from typing import NamedTuple
 
-from llamabind.capi import _loader, _parts
+from llamabind.capi import _advice, _loader, _parts, _plugins
 from llamabind.capi._library import ffi, lib
 from llamabind.runtime import devices, native, upstream_text
 
@@ -15,7 +15,7 @@ class Build(NamedTuple):
 
     pin: str
     folder: Path
-    has_gpu: bool  # whether a GPU backend is among them
+    has_gpu: bool  # whether a GPU backend is among them, or in a plug-in
     source: str  # what it is instead, if it is not the pin
     left_out: list[str]  # what the missing parts are for
     unguarded: list[str]
@@ -26,11 +26,26 @@ def build() -> Build:
     return Build(
         str(info.get("pin")),
         _loader.folder(),
-        info.get("backend") != "cpu",
+        info.get("backend") != "cpu" or bool(plugins()),
         info.get("source", ""),
         [_parts.PARTS[part][0] for part in _parts.listed(info, "left_out")],
         _parts.listed(info, "unguarded"),
     )
+
+
+def plugins() -> dict[str, Path]:
+    """The folder of each backend whose plug-in suits these libraries. It starts no driver."""
+    found = {name: _plugins.find(name, _loader.build_info()) for name in _plugins.BACKENDS}
+    return {name: each.folder for name, each in found.items() if each and not each.refusal}
+
+
+def unsupported_cards(backend: str) -> list[str]:
+    return list(_loader.unsupported_cards(backend).values())
+
+
+def unused_gpus() -> dict[str, str]:
+    """The command that installs a backend for each GPU that has none."""
+    return _advice.unused_gpus([name for name in devices.GPU_BACKENDS if devices.handles(name)])
 
 
 def describe_cpu() -> str:

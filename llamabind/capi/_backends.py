@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,9 @@ class Attempt(NamedTuple):
     path: Path
     problem: str | None
     registry: Any = None
+    is_refused: bool = False  # we did not open it, and `problem` says what to do
+    build: Mapping[str, str] = {}  # the build.json beside a GPU's module
+    unsupported: Mapping[int, str] = {}  # why it has no code for a device, by the device's index
 
 
 def find_modules(folder: Path) -> dict[str, list[Path]]:

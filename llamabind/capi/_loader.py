@@ -7,10 +7,11 @@ import logging
 import os
 import sys
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from llamabind.capi import _declarations, _parts
+from llamabind.capi import _declarations, _nvidia, _parts, _plugins
 from llamabind.capi._backends import Attempt, find_modules, start_best
 from llamabind.errors import BackendError, ForkError
 
@@ -78,9 +79,7 @@ def start_gpu(backend: str) -> Any:
     load()
     with _lock:
         if backend not in _gpu_starters:
-            paths = find_modules(folder()).get(backend, [])
-            toolkit = [Path(entry) for entry in build_info().get("toolkit", "").split(";") if entry]
-            attempts.extend(start_best(backend, paths, _mode, ffi, _libraries[_SHIM], toolkit))
+            attempts.extend(_try_gpu(backend))
             _gpu_starters[backend] = os.getpid()
         registry = next((a.registry for a in attempts if a.backend == backend and a.registry), None)
     forked = _gpu_starters[backend] != os.getpid()
@@ -90,6 +89,29 @@ def start_gpu(backend: str) -> Any:
             "the child. Fork first, use the 'spawn' start method, or pass device='cpu'."
         )
     return registry
+
+
+def _try_gpu(backend: str) -> list[Attempt]:
+    """A module in our own folder comes before a plug-in's."""
+    build, paths = build_info(), find_modules(folder()).get(backend, [])
+    if not paths and (plugin := _plugins.find(backend, build)):
+        if plugin.refusal:
+            return [Attempt(backend, plugin.folder, plugin.refusal, is_refused=True)]
+        build, paths = plugin.build, find_modules(plugin.folder).get(backend, [])
+    cards = _nvidia.cards() if paths and backend == "cuda" else []
+    reasons = [_nvidia.why_unsupported(card, build) for card in cards]
+    unsupported = {index: reason for index, reason in enumerate(reasons) if reason}
+    if cards and all(reasons):
+        tried = [Attempt(backend, paths[0], reasons[0], is_refused=True)]
+    else:
+        toolkit = [Path(entry) for entry in _parts.listed(build, "toolkit")]
+        tried = start_best(backend, paths, _mode, ffi, _libraries[_SHIM], toolkit)
+    return [attempt._replace(build=build, unsupported=unsupported) for attempt in tried]
+
+
+def unsupported_cards(backend: str) -> Mapping[int, str]:
+    """The devices that a started backend has no code for, by index, each with the reason."""
+    return next((a.unsupported for a in attempts if a.backend == backend), {})
 
 
 def load_with_gpus() -> list[Any]:

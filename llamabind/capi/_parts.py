@@ -21,7 +21,7 @@ PARTS = {
 
 
 def listed(build: Mapping[str, str], key: str) -> list[str]:
-    """The parts that are "left_out", or the guards' files that are "unguarded"."""
+    """One of build.json's lists, such as the parts that are "left_out"."""
     return [name for name in build.get(key, "").split(";") if name]
 
 

@@ -1,10 +1,12 @@
 #!/bin/bash
-# Build one preset's wheel into build/PRESET/wheel, fetching the toolchain that the machine lacks.
+# Build a GPU preset's plug-in, and a base wheel for this machine, into build/PRESET/wheel.
+# It fetches the toolchain that the machine lacks.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 source tests/platforms/tools.sh
 preset=$1
 options=()
+./build_lib.sh cpu  # before the SDK is in the environment
 
 use_release_sdk() {
     local sdk=$PWD/build/$preset-sdk
@@ -27,5 +29,7 @@ fi
 
 ./build_lib.sh "$preset" "${options[@]}"
 rm -rf "build/$preset/wheel"
-LLAMABIND_LIB_DIR=$PWD/build/$preset/lib .venv/bin/pip wheel --quiet --no-deps --wheel-dir "build/$preset/wheel" .
+pack=(.venv/bin/pip wheel --quiet --no-deps --wheel-dir "build/$preset/wheel")
+LLAMABIND_LIB_DIR=$PWD/build/$preset/lib "${pack[@]}" "./plugins/$preset"
+LLAMABIND_LIB_DIR=$PWD/build/cpu/lib "${pack[@]}" .
 .venv/bin/python release/label_wheel.py "build/$preset/wheel"/*.whl

@@ -1,8 +1,12 @@
 """Running code against a preset's wheel, in an environment of its own."""
 
+import functools
+import http.server
 import os
 import subprocess
 import sys
+import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.support import ROOT, python_command
@@ -17,8 +21,33 @@ GREEDY = """
 
 def wheel_of(preset):
     folder = "release-cpu/repaired" if preset == "portable" else f"{preset}/wheel"
-    [wheel] = (ROOT / "build" / folder).glob("*.whl")
+    [wheel] = (ROOT / "build" / folder).glob("llamabind-*.whl")
     return wheel
+
+
+@contextmanager
+def served(folder):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def make_index(*arguments):
+    command = [sys.executable, ROOT / "release/make_index.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@contextmanager
+def index_of(preset, folder):
+    """The URL of an index on loopback, with a GPU preset's plug-in and the base wheel."""
+    done = make_index(ROOT / "build" / preset / "wheel", folder)
+    assert done.returncode == 0, done.stderr
+    with served(folder) as url:
+        yield url
 
 
 class Installed:

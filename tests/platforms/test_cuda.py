@@ -3,7 +3,8 @@ import subprocess
 
 import pytest
 
-from tests.platforms.installed import GREEDY, SMOKE, Installed, wheel_of
+import llamabind as lb
+from tests.platforms.installed import GREEDY, SMOKE, Installed, index_of
 from tests.support import tiny_path
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -15,8 +16,12 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    """With NVIDIA's libraries, which the wheel depends on."""
-    return Installed(tmp_path_factory.mktemp("cuda"), wheel_of("cuda"))
+    """With NVIDIA's libraries, which the plug-in depends on."""
+    with index_of("cuda", tmp_path_factory.mktemp("site")) as url:
+        folder = tmp_path_factory.mktemp("cuda")
+        return Installed(
+            folder, f"llamabind[cuda]=={lb.__version__}+base", f"--extra-index-url={url}"
+        )
 
 
 @pytest.mark.skipif(bool(HAS_GPU), reason="needs a machine with no driver")

@@ -40,9 +40,9 @@ def choose(folder, known, cards, portable=False):
 @pytest.mark.parametrize(
     ("known", "cards", "chosen"),
     [
-        (CUDA_13, ["9.0"], "90-real"),
-        (CUDA_13, ["8.9", "12.0", "8.9"], "89-real;120-real"),
-        (CUDA_13, ["6.1", "8.6"], "86-real"),
+        (CUDA_13, ["9.0"], "90"),
+        (CUDA_13, ["8.9", "12.0", "8.9"], "89;120-real"),
+        (CUDA_13, ["6.1", "8.6"], "86"),
         (CUDA_12_4, ["12.0"], "90-virtual"),
     ],
 )
