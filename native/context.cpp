@@ -46,6 +46,18 @@ bool copies_keys_to_cpu(ggml_cgraph * graph) {
     });
 }
 
+// Only flash attention can be given a list of each sequence's cells. Even then, CUDA and Metal first
+// convert all of a cache that is not F16.
+bool reads_whole_cache(ggml_cgraph * graph) {
+    ggml_tensor ** nodes = ggml_graph_nodes(graph);
+    return std::any_of(nodes, nodes + ggml_graph_n_nodes(graph), [](const ggml_tensor * node) {
+        if (node->op == GGML_OP_FLASH_ATTN_EXT) {
+            return !node->src[5] || node->src[1]->type != GGML_TYPE_F16;
+        }
+        return node->op == GGML_OP_SOFT_MAX && node->src[1];
+    });
+}
+
 bool stop_requested(void * stop) { return *static_cast<volatile int32_t *>(stop) != 0; }
 
 // Returns the batch index of the span's last token.
@@ -100,21 +112,21 @@ void lb_context::attach() {
     }
 }
 
-void lb_context::process() {
+void lb_context::process(bool wait) {
     const lb::cpu_gate gate(threadpool->size(), cpus, stop);
     if (cpus) { // otherwise a GPU does the work
         threadpool->begin();
     }
     attach();
     // Only the CPU backend stops within a graph.
-    compute([&] { return stop_requested(stop) ? 2 : llama_process(raw.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()); });
+    compute([&] { return stop_requested(stop) ? 2 : llama_process(raw.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()); }, wait);
     pools.erase(pools.begin(), pools.end() - 1);
     if (cpus) {
         threadpool->end();
     }
 }
 
-void lb_context::compute(const std::function<int32_t()> & work) {
+void lb_context::compute(const std::function<int32_t()> & work, bool wait) {
     if (!device_error.empty()) {
         throw lb::failure(LB_DEVICE, device_error);
     } else if (llama_model_n_devices(llama_get_model(raw.get())) == 0) {
@@ -123,13 +135,16 @@ void lb_context::compute(const std::function<int32_t()> & work) {
     int32_t code = compute_failed;
     try {
         const int32_t returned = work();
-        llama_synchronize(raw.get());
+        if (wait) {
+            llama_synchronize(raw.get());
+        }
         code = returned;
     } catch (const std::system_error & error) { // Vulkan's way
         lb::logged_errors() += error.what();
     }
     // Metal's way is to log the failure when it is waited for, and to leave the last step's outputs in place.
-    if (code == compute_failed || (code == 0 && !lb::logged_errors().empty())) {
+    // Other errors in the log of a step that returned 0 are ones that llama.cpp has recovered from.
+    if (code == compute_failed || lb::logged_errors().find("error: command buffer") != std::string::npos) {
         device_error = "\n" + lb::logged_errors();
         throw lb::failure(LB_DEVICE, "");
     }
@@ -159,7 +174,9 @@ lb_context * lb_context_new(llama_model * model, llama_context_params params, in
         if (!context->raw) {
             return nullptr;
         }
-        context->attends_on_cpu = copies_keys_to_cpu(lb::check_graph(context->raw.get(), params));
+        ggml_cgraph * graph        = lb::check_graph(context->raw.get(), params);
+        context->attends_on_cpu    = copies_keys_to_cpu(graph);
+        context->reads_whole_cache = reads_whole_cache(graph);
         context->threadpool = partner ? partner->threadpool : std::make_shared<lb::adaptive_threadpool>(params.n_threads, cpus != 0);
         context->attach();
         context->batch.reset(llama_batch_ext_init(context->raw.get()), llama_batch_ext_free);
@@ -179,6 +196,17 @@ void lb_context_free(lb_context * context) { delete context; }
 llama_context * lb_context_raw(lb_context * context) { return context->raw.get(); }
 
 bool lb_attends_on_cpu(const lb_context * context) { return context->attends_on_cpu; }
+
+bool lb_reads_whole_cache(const lb_context * context) { return context->reads_whole_cache; }
+
+int32_t lb_queue(lb_context * context, lb_span span, const llama_token * tokens) {
+    return lb::guard([&] {
+        context->outputs.clear();
+        llama_batch_ext_clear(context->batch.get());
+        fill(*context, span, tokens);
+        context->process(/* wait */ false);
+    });
+}
 
 int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_spans, const llama_token * tokens,
                 lb_draw * draws, int32_t n_draws, float * logits) {

@@ -22,14 +22,15 @@ struct lb_context {
     std::vector<int32_t>             outputs; // the batch index of each output of the last step
     bool                             strong_adapters = false;
     bool                             attends_on_cpu  = false;
+    bool                             reads_whole_cache = false;
     std::string                      device_error; // why its GPU failed, after which nothing runs
 
     // Has llama.cpp use the threads that the pool has now.
     void attach();
     // Runs the filled batch, or throws lb::failure.
-    void process();
-    // Runs `work`, which gives a code of llama_process, and waits for the GPUs. Throws lb::failure.
-    void compute(const std::function<int32_t()> & work);
+    void process(bool wait = true);
+    // Runs `work`, which gives a code of llama_process, and may wait for the GPUs. Throws lb::failure.
+    void compute(const std::function<int32_t()> & work, bool wait = true);
     // Clears what a step left in the cache that is not finite, and throws the lb::failure for it.
     [[noreturn]] void fail_not_finite();
     // Throws the lb::failure for a code of llama_process.

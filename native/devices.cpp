@@ -5,7 +5,12 @@
 
 int32_t lb_device_memory(ggml_backend_dev_t device, size_t * free, size_t * total) {
     const lb::assertions_throw scope;
-    return lb::guard([&] { ggml_backend_dev_memory(device, free, total); });
+    return lb::guard([&] {
+        ggml_backend_dev_memory(device, free, total);
+        if (*total == 0 && !lb::logged_errors().empty()) {
+            throw lb::failure(LB_DEVICE, "");
+        }
+    });
 }
 
 bool lb_device_can_cache(ggml_backend_dev_t device, ggml_type type) {

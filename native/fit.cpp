@@ -8,6 +8,7 @@ int32_t lb_measure(const char ** paths, size_t n_paths, const llama_model_params
                    const llama_context_params * context, lb_fields * places) {
     const lb::assertions_throw scope;
     return lb::guard([&] {
+        lb::note_loading(*model);
         const auto rows = common_fit_measure({paths, paths + n_paths}, model, context, nullptr, nullptr, GGML_LOG_LEVEL_ERROR);
         lb::fields out;
         for (const auto & row : rows) {

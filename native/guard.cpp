@@ -14,6 +14,7 @@ namespace {
 thread_local std::string last_reason;
 thread_local lb_status   last_status = LB_OK;
 thread_local bool        device_failed;
+thread_local bool        without_gpus;
 
 struct stack_job {
     const std::function<void()> & body;
@@ -57,11 +58,16 @@ std::string & logged_errors() {
     return errors;
 }
 
+void note_loading(const llama_model_params & params) { without_gpus = params.devices && !params.devices[0]; }
+
+bool loads_without_gpus() { return without_gpus; }
+
 void blame_device() { device_failed = true; }
 
 void begin_call() {
     last_status   = LB_OK;
     device_failed = false;
+    without_gpus  = false;
     logged_errors().clear();
 }
 

@@ -18,6 +18,10 @@ struct failure : std::runtime_error {
 // The errors logged on this thread during the current call. Often the only reason there is.
 std::string & logged_errors();
 
+// Says that the current call loads a model with these parameters, for `loads_without_gpus`.
+void note_loading(const llama_model_params & params);
+bool loads_without_gpus();
+
 // Gives the current call LB_DEVICE if it fails, since llama.cpp catches what we throw, and returns NULL.
 void blame_device();
 

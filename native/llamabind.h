@@ -176,11 +176,16 @@ LB_API void                   lb_context_free(lb_context * context);
 LB_API struct llama_context * lb_context_raw(lb_context * context);
 // Whether attention to a cache on a GPU is left to the CPU, which copies that cache in every step.
 LB_API bool lb_attends_on_cpu(const lb_context * context);
+// Whether a GPU's attention reads or converts the cells of idle sequences too.
+LB_API bool lb_reads_whole_cache(const lb_context * context);
 // Fills a batch with the spans, whose tokens lie end to end, runs it and makes the draws.
 // Unless `logits` is NULL, every output is copied there. It checks a row of logits for each span,
 // so callers leave room for one even where they want none.
 LB_API int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_spans,
                        const llama_token * tokens, lb_draw * draws, int32_t n_draws, float * logits);
+// Starts a span that has no outputs, and does not wait for the GPUs. Nothing has checked it until an
+// lb_step of the same sequence has followed.
+LB_API int32_t lb_queue(lb_context * context, lb_span span, const llama_token * tokens);
 // A row from the last step, or NULL.
 LB_API const float * lb_logits(lb_context * context, int32_t output);
 
@@ -229,9 +234,13 @@ LB_API mtmd_context * lb_projector_new(const char * path, const struct llama_mod
 // Decodes an image or a sound, and lays it out as chunks of tokens and of embeddings to be.
 LB_API mtmd_input_chunks * lb_media_chunks(mtmd_context * projector, const unsigned char * data, size_t size,
                                            bool audio, uint64_t max_pixels, float max_seconds);
-// Encodes one chunk of embeddings and appends it to a sequence.
-LB_API int32_t lb_media_step(lb_context * context, mtmd_context * projector, const mtmd_input_chunk * chunk,
-                             llama_seq_id seq, llama_pos pos);
+// Encodes the first chunk, with as many of the next as the projector takes at once, and lowers `*n`
+// to their number. The chunks must outlive the batch's use.
+LB_API mtmd_batch * lb_media_encode(lb_context * context, mtmd_context * projector,
+                                    const mtmd_input_chunk ** chunks, size_t * n);
+// Appends a chunk of that batch to a sequence.
+LB_API int32_t lb_media_step(lb_context * context, mtmd_context * projector, mtmd_batch * batch,
+                             const mtmd_input_chunk * chunk, llama_seq_id seq, llama_pos pos);
 
 // chat.cpp
 

@@ -36,7 +36,13 @@ void sink(ggml_log_level level, const char * text, void *) try {
         line_level = level == GGML_LOG_LEVEL_NONE ? GGML_LOG_LEVEL_INFO : level;
     }
     const std::string_view fragment(text);
-    if (line_level == GGML_LOG_LEVEL_ERROR && lb::logged_errors().size() < max_bytes) {
+    const auto             says = [&](const char * words) { return fragment.find(words) != fragment.npos; };
+    // llama.cpp counts "offloaded" layers whenever the RPC backend is loaded, even with no device.
+    if (line_level == GGML_LOG_LEVEL_INFO && lb::loads_without_gpus() && says(": offload") && says(" to GPU")) {
+        return;
+    }
+    // CUDA only warns that a card is busy or full.
+    if ((line_level == GGML_LOG_LEVEL_ERROR || says("cudaMemGetInfo failed")) && lb::logged_errors().size() < max_bytes) {
         lb::logged_errors() += fragment.substr(0, max_bytes);
     }
     if (line_level < queue.lowest || fragment.empty()) {

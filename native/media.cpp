@@ -67,28 +67,41 @@ mtmd_input_chunks * lb_media_chunks(mtmd_context * projector, const unsigned cha
     }, LB_INVALID);
 }
 
-int32_t lb_media_step(lb_context * context, mtmd_context * projector, const mtmd_input_chunk * chunk, llama_seq_id seq,
-                      llama_pos pos) {
-    return lb::guard([&] {
+mtmd_batch * lb_media_encode(lb_context * context, mtmd_context * projector, const mtmd_input_chunk ** chunks, size_t * n) {
+    return lb::guard_new([&] {
         llama_context * raw = context->raw.get();
-        if (mtmd_decode_use_non_causal(projector, chunk) && mtmd_input_chunk_get_n_tokens(chunk) > llama_n_ubatch(raw)) {
+        if (mtmd_decode_use_non_causal(projector, chunks[0]) && mtmd_input_chunk_get_n_tokens(chunks[0]) > llama_n_ubatch(raw)) {
             throw lb::failure(LB_FAILED, "this model reads an image in one pass, and this one is over " +
                                              std::to_string(llama_n_ubatch(raw)) + " tokens. Raise n_ubatch");
         }
         const lb::cpu_gate gate(llama_n_threads(raw), context->cpus, context->stop);
         // A batch has its own output, so engines can share the projector.
-        const std::unique_ptr<mtmd_batch, decltype(&mtmd_batch_free)> batch(mtmd_batch_init(projector), mtmd_batch_free);
+        mtmd::batch_ptr batch(mtmd_batch_init(projector));
         lb_context::check(*context->stop ? 2 : 0);
+        size_t added = 0;
+        while (added < *n && mtmd_batch_add_chunk(batch.get(), chunks[added]) == 0) {
+            added++; // the chunks of a batch have one size
+        }
+        *n = added;
         context->compute([&] {
-            if (mtmd_batch_add_chunk(batch.get(), chunk) != 0 || mtmd_batch_encode(batch.get()) != 0) {
+            if (mtmd_batch_encode(batch.get()) != 0) {
                 throw lb::failure(LB_FAILED, "the projector failed");
             }
             return 0;
         });
+        return batch.release();
+    });
+}
+
+int32_t lb_media_step(lb_context * context, mtmd_context * projector, mtmd_batch * batch, const mtmd_input_chunk * chunk,
+                      llama_seq_id seq, llama_pos pos) {
+    return lb::guard([&] {
+        llama_context *    raw = context->raw.get();
+        const lb::cpu_gate gate(llama_n_threads(raw), context->cpus, context->stop);
         context->outputs.clear();
         const lb::new_cells written(raw, seq);
         context->compute([&] {
-            return mtmd_helper_decode_image_chunk(projector, raw, chunk, mtmd_batch_get_output_embd(batch.get(), chunk),
+            return mtmd_helper_decode_image_chunk(projector, raw, chunk, mtmd_batch_get_output_embd(batch, chunk),
                                                   pos, seq, int32_t(llama_n_batch(raw)), &pos, nullptr, nullptr);
         });
         if (!written.are_finite()) { // a chunk has no logits that would show it

@@ -68,7 +68,10 @@ llama_model * lb_model_load(const char ** paths, size_t n_paths, llama_model_par
     params.progress_callback           = [](float, void * stop) { return !*static_cast<volatile int32_t *>(stop); };
     params.progress_callback_user_data = stop;
     const lb::assertions_throw scope;
-    return lb::guard_new([&] { return llama_model_load_from_splits(paths, n_paths, params); });
+    return lb::guard_new([&] {
+        lb::note_loading(params);
+        return llama_model_load_from_splits(paths, n_paths, params);
+    });
 }
 
 llama_adapter_lora * lb_adapter_load(llama_model * model, const char * path) {

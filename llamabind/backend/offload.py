@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llamabind.backend import projector
-from llamabind.backend.memory_estimate import c_paths, default_n_ctx, measure
+from llamabind.backend.memory_estimate import MemoryUse, c_paths, default_n_ctx, measure
 from llamabind.backend.placement import Placement
 from llamabind.backend.settings import Settings
 from llamabind.backend.stopping import StopFlag
 from llamabind.capi._library import ffi, lib
-from llamabind.errors import Error
+from llamabind.errors import BackendError, Error
 from llamabind.files.header import Header
 from llamabind.runtime import native
 
 # Bytes to leave free on each GPU, as llama-server does: CUDA aborts if it runs out while computing.
 MARGIN = 1 << 30
+FULL = MARGIN // 2  # with less free, CUDA may abort even on what a model in RAM sends to it
 
 _logger = logging.getLogger("llamabind")
 
@@ -36,50 +37,97 @@ class Traits(NamedTuple):
         return cls(recurrent, lib.llama_model_n_swa(raw))
 
 
-class Demand(NamedTuple):
-    """What a model is loaded for: one context, and perhaps a second that drafts for it."""
+class Planner:
+    """Measures contexts against the GPUs' free memory, and places the layers beside one."""
 
-    settings: Callable[[Traits], Settings] = lambda traits: Settings()
-    draft: Sequence[Header] = ()
-    heads: bool = False
+    def __init__(
+        self,
+        headers: Sequence[Header],
+        placement: Placement,
+        draft: Sequence[Header],
+        heads: bool,
+        find_projector: Callable[[], Path | None] | None = None,
+    ) -> None:
+        """Without `find_projector` the model is loaded already, so its layers stay where they are."""
+        self.headers, self.placement = headers, placement
+        self._draft, self._heads, self._is_loaded = draft, heads, find_projector is None
+        self.free = placement.free_memory()
+        self.room = {name: free - MARGIN for name, free in self.free.items()}
+        with contextlib.suppress(Error):  # one that cannot be had fails at the first image
+            if find_projector and (path := find_projector()):
+                self.room[next(iter(self.room))] -= projector.needs(path, placement).gpu_bytes
+
+    def _params(self, settings: Settings) -> Any:
+        return settings.params(settings.n_ctx or default_n_ctx(self.headers[0]))
+
+    def use(self, settings: Settings) -> dict[str, MemoryUse]:
+        """What is still to be allocated on each device. All of a drafter counts as compute."""
+        drafter = self._drafter_bytes(settings)
+        return {
+            name: MemoryUse(
+                0 if self._is_loaded else use.weights, use.kv_cache, use.compute + drafter[name]
+            )
+            for name, use in measure(self.headers, self.placement, self._params(settings)).items()
+        }
+
+    def spare(self, settings: Settings) -> dict[str, int]:
+        """The bytes that such a context would leave on each GPU, beyond the margin."""
+        use = self.use(settings)
+        return {name: room - sum(use.get(name, ())) for name, room in self.room.items()}
+
+    def fit(self, settings: Settings) -> None:
+        """Lower what goes to the GPUs until such a context fits too."""
+        if self._is_loaded:
+            return
+        if not self._try_to_fit(settings):
+            # Loading is tried anyway, and gives the better error if the options are at fault.
+            _logger.warning("Could not fit the model to the GPUs: %s", native.reason())
+        full = [n for n, free in self.free.items() if n.startswith("cuda") and free < FULL]
+        if len(full) == len(self.free):
+            raise BackendError(
+                f"Could not use {full[0]}: it is full, with {self.free[full[0]] >> 20} MiB free. "
+                "Close what else uses it, or pass device='cpu'."
+            )
+
+    def fits_same_layers(self, settings: Settings) -> bool:
+        """Make room for a larger context, unless that takes a layer from the GPUs. Experts may move."""
+        if self._is_loaded:
+            return min(self.spare(settings).values()) >= 0
+        model = self.placement.params
+        before = ffi.new("struct llama_model_params *", model[0])
+        model.n_gpu_layers, model.tensor_split, model.tensor_buft_overrides = -1, ffi.NULL, ffi.NULL
+        if self._try_to_fit(settings) and model.n_gpu_layers >= before.n_gpu_layers:
+            return True
+        model[0] = before[0]
+        return False
+
+    def _try_to_fit(self, settings: Settings) -> bool:
+        placement, drafter = self.placement, self._drafter_bytes(settings)
+        margins = [free - self.room[name] + drafter[name] for name, free in self.free.items()]
+        margins += [0] * (lib.llama_max_devices() - len(margins))
+        split = placement.keep("float[]", lib.llama_max_devices())
+        overrides = placement.keep(
+            "struct llama_model_tensor_buft_override[]", lib.llama_max_tensor_buft_overrides()
+        )
+        paths, context, model = c_paths(self.headers), self._params(settings), placement.params
+        status = lib.lb_fit(paths, len(paths), model, context[0], margins, split, overrides)
+        return bool(status == lib.LB_OK)
+
+    def _drafter_bytes(self, settings: Settings) -> Counter[str]:
+        """What a draft model or the prediction heads will take on each device."""
+        needed: Counter[str] = Counter()
+        params = self._params(dataclasses.replace(settings, earlier_states=0, heads=self._heads))
+        with contextlib.suppress(Error):  # making the drafter will say what is wrong
+            if self._heads:
+                for name, use in measure(self.headers, self.placement, params).items():
+                    needed[name] += use.kv_cache + use.compute  # the weights are the model's own
+            elif self._draft:
+                for name, use in measure(self._draft, self.placement.for_draft(), params).items():
+                    needed[name] += sum(use)
+        return needed
 
 
-def fit(
-    headers: Sequence[Header],
-    placement: Placement,
-    demand: Demand,
-    find_projector: Callable[[], Path | None],
-) -> int | None:
-    """Lower what `placement` puts on the GPUs until the demand fits too.
-
-    If anything had to move to RAM, it returns the size of the context that it planned for.
-    """
-    if not (placement.gpus and placement.flexible) or placement.params.vocab_only:
-        return None
-    if (traits := _read_traits(headers, placement)) is None:
-        return None  # loading will say what is wrong with the file
-    settings = demand.settings(traits)
-    placement.check_cache(settings.kv_type)
-    n_ctx = settings.n_ctx or default_n_ctx(headers[0])
-    reserved = _reserve_for_drafts(headers, placement, demand, settings, n_ctx)
-    with contextlib.suppress(Error):  # one that cannot be had fails at the first image
-        if path := find_projector():
-            reserved[next(iter(placement.gpus))] += projector.needs(path, placement).gpu_bytes
-
-    margins = [MARGIN + reserved[name] for name in placement.gpus]
-    margins += [0] * (lib.llama_max_devices() - len(margins))
-    split = placement.keep("float[]", lib.llama_max_devices())
-    overrides = placement.keep(
-        "struct llama_model_tensor_buft_override[]", lib.llama_max_tensor_buft_overrides()
-    )
-    paths, context, model = c_paths(headers), settings.params(n_ctx), placement.params
-    if lib.lb_fit(paths, len(paths), model, context[0], margins, split, overrides) != lib.LB_OK:
-        # Loading is tried anyway, and gives the better error if the options are at fault.
-        _logger.warning("Could not fit the model to the GPUs: %s", native.reason())
-    return n_ctx if model.n_gpu_layers >= 0 else None
-
-
-def _read_traits(headers: Sequence[Header], placement: Placement) -> Traits | None:
+def read_traits(headers: Sequence[Header], placement: Placement) -> Traits | None:
     """Some families have a window that no header mentions, so llama.cpp is asked."""
     params = ffi.new("struct llama_model_params *", placement.params[0])
     params.no_alloc, params.load_mode = True, lib.LLAMA_LOAD_MODE_NONE
@@ -90,23 +138,6 @@ def _read_traits(headers: Sequence[Header], placement: Placement) -> Traits | No
         return Traits.of(raw)
     finally:
         lib.llama_model_free(raw)
-
-
-def _reserve_for_drafts(
-    headers: Sequence[Header], placement: Placement, demand: Demand, settings: Settings, n_ctx: int
-) -> Counter[str]:
-    """The bytes that a draft model or the prediction heads will take on each device."""
-    reserved: Counter[str] = Counter()
-    settings = dataclasses.replace(settings, earlier_states=0, heads=demand.heads)
-    with contextlib.suppress(Error):  # making the drafter will say what is wrong
-        if demand.heads:
-            for name, use in measure(headers, placement, settings.params(n_ctx)).items():
-                reserved[name] += use.kv_cache + use.compute  # the weights are the model's own
-        elif demand.draft:
-            beside = placement.for_draft()
-            for name, use in measure(demand.draft, beside, settings.params(n_ctx)).items():
-                reserved[name] += sum(use)
-    return reserved
 
 
 def report(name: str, placement: Placement, layers: Sequence[str], n_ctx: int) -> None:

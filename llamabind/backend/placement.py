@@ -95,6 +95,22 @@ class Placement:
         draft.params.devices = draft.keep("ggml_backend_dev_t[]", [*draft.gpus.values(), ffi.NULL])
         return draft
 
+    def free_memory(self) -> dict[str, int]:
+        """The bytes that each GPU has free. One that is busy raises `BackendError`."""
+        return {name: devices.describe(name, gpu).memory_free for name, gpu in self.gpus.items()}
+
+    @property
+    def is_metal(self) -> bool:
+        return any(name.startswith("metal") for name in self.gpus)
+
+    @property
+    def is_remote(self) -> bool:
+        return any(name.startswith("rpc") for name in self.gpus)
+
+    @property
+    def splits_tensors(self) -> bool:
+        return bool(self.params.split_mode == lib.LLAMA_SPLIT_MODE_TENSOR)
+
     @property
     def has_experts_in_ram(self) -> bool:
         rules, index = self.params.tensor_buft_overrides, 0

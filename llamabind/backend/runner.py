@@ -1,6 +1,7 @@
 """One native context, with no lock and no record of its tokens. Its owner provides both."""
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -126,6 +127,8 @@ class Runner:
         """Partners take turns on one thread pool, since an idle pool spins for a while."""
         self.weights = weights
         self._blend: Blend = ()
+        self._embeddings: Any = None  # the projector's output for the blocks in `_encoded`
+        self._encoded: list[Block] = []
         self.stop = stop = StopFlag()  # breaks off the present step
         life.on_close.append(stop.set)
         cpus = host.usable_cpus() if weights.computes_on_cpu else 0
@@ -144,6 +147,7 @@ class Runner:
                 weights.headers[0].path.name,
             )
 
+        self.reads_whole_cache: bool = lib.lb_reads_whole_cache(context)
         self.raw = lib.lb_context_raw(context)
         self._memory = lib.llama_get_memory(self.raw)
         if not params.embeddings and not (self._memory and lib.llama_get_causal_attn(self.raw)):
@@ -209,9 +213,30 @@ class Runner:
             raise drawn.error
         return drawn
 
+    def queue(self, span: Span) -> None:
+        """Start a span with no outputs, without waiting for the GPU. A `step` of its sequence must follow."""
+        self.check(
+            lib.lb_queue(self.context, (span.seq, span.pos, len(span.tokens), 0), span.tokens)
+        )
+
+    def encode(self, blocks: Sequence[Block]) -> None:
+        """Encode the first block for `step_block`, with as many of the next as the projector takes at once."""
+        first = blocks[0]
+        if any(first is block for block in self._encoded):
+            return
+        blocks = list(itertools.takewhile(lambda block: block.projector == first.projector, blocks))
+        chunks, n = [block.raw for block in blocks], ffi.new("size_t *", len(blocks))
+        if not (batch := lib.lb_media_encode(self.context, first.projector, chunks, n)):
+            self.check(lib.lb_error_status())
+        self._embeddings, self._encoded = ffi.gc(batch, lib.mtmd_batch_free), blocks[: n[0]]
+
     def step_block(self, seq: int, pos: int, block: Block) -> None:
-        """Encode part of an image or a sound, and append it to a sequence."""
-        self.check(lib.lb_media_step(self.context, block.projector, block.raw, seq, pos))
+        """Append part of an image or of audio to a sequence."""
+        self.encode([block])
+        batch = self._embeddings
+        if block is self._encoded[-1]:
+            self._embeddings, self._encoded = None, []
+        self.check(lib.lb_media_step(self.context, block.projector, batch, block.raw, seq, pos))
 
     def adapt(self, blend: Blend) -> None:
         if blend != self._blend:

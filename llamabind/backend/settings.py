@@ -51,6 +51,7 @@ class Settings:
     blend: Blend = ()
     heads: bool = False  # a context for the prediction heads alone
     earlier_states: int = 0  # for each sequence of a recurrent model to keep
+    n_outputs: int | None = None  # rows of logits in one step
 
     def __post_init__(self) -> None:
         limits = {"n_ctx": MAX_N_CTX, "threads": 512, "n_batch": 1 << 16, "n_ubatch": 1 << 16}
@@ -77,7 +78,7 @@ class Settings:
         params.n_ubatch = min(self.n_ubatch or 512, params.n_batch)
         params.n_seq_max = self.n_seq
         # Each possible output reserves a row of logits, in the compute buffer too.
-        params.n_outputs_max = min(max(self.n_seq, 64), params.n_batch)
+        params.n_outputs_max = min(self.n_outputs or max(self.n_seq, 64), params.n_batch)
         params.n_threads = params.n_threads_batch = self.threads or host.default_threads()
         params.type_k = params.type_v = getattr(lib, f"GGML_TYPE_{self.kv_type.upper()}")
         if self.heads:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from llamabind.backend import offload
+from llamabind.backend import defaults, offload
 from llamabind.backend.adapters import Adapters
 from llamabind.backend.memory_estimate import c_paths, default_n_ctx, fault_of_file, measure
 from llamabind.backend.placement import Placement
@@ -22,7 +22,7 @@ from llamabind.files.header import Header, fingerprint
 from llamabind.files.identity import Identity
 from llamabind.files.incomplete_download import refuse_unfinished
 from llamabind.files.zero_sizes import refuse_zero_sizes
-from llamabind.runtime import devices, host, native
+from llamabind.runtime import host, native
 from llamabind.runtime.lifetime import Lifetime
 
 _RANKING_HEAD = {"cls.weight", "cls.output.weight"}
@@ -59,7 +59,7 @@ class Weights:
         placement: Placement,
         adapters: dict[str, Header],
         find_projector: Callable[[], Path | None],
-        demand: offload.Demand,
+        demand: defaults.Demand,
     ) -> None:
         self.headers, self.placement = headers, placement
         self.metadata, self.key = headers[0].metadata, headers[0].key
@@ -70,10 +70,14 @@ class Weights:
             for header in headers:
                 refuse_unfinished(header)
         self.fingerprint, self.identity = fingerprint(headers), Identity(headers)
-        planned_n_ctx = offload.fit(headers, placement, demand, find_projector)
+        if not self.vocab_only:
+            placement.free_memory()  # llama.cpp would take a busy GPU for one with no memory
+        self._demand = demand
+        self._sizes = defaults.place(headers, placement, demand, find_projector)
         self.raw = self._load(life)
-        if planned_n_ctx:
-            offload.report(headers[0].path.name, placement, self.layer_devices(), planned_n_ctx)
+        if self._sizes and placement.params.n_gpu_layers >= 0:
+            n_ctx = self._sizes.settings.n_ctx or default_n_ctx(headers[0])
+            offload.report(headers[0].path.name, placement, self.layer_devices(), n_ctx)
         self.has_heads: bool = placement.params.load_mtp
         if self.has_heads and not lib.lb_has_heads(self.raw):
             raise InvalidInputError(
@@ -133,6 +137,12 @@ class Weights:
         if self.kind is not kind:
             raise InvalidInputError(f"{name} is {self.kind.value}, and this needs {kind.value}.")
 
+    def sizes_for(self, demand: defaults.Demand) -> defaults.Sizes:
+        """The sizes that the layers were placed for, or else those that fit beside them."""
+        if self._sizes and demand is self._demand:
+            return self._sizes
+        return defaults.size(self.headers, self.placement, demand, self.traits)
+
     def plan(self, settings: Settings) -> Any:
         """Context parameters that fit in memory. Only a default `n_ctx` is lowered to fit."""
         self.placement.check_cache(settings.kv_type)
@@ -145,15 +155,14 @@ class Weights:
 
     def shortfall(self, params: Any) -> str | None:
         """Why a context does not fit. llama.cpp fills its cache at once, and would be killed."""
-        free = {
-            name: devices.describe(name, gpu).memory_free
-            for name, gpu in self.placement.gpus.items()
-        }
+        free = self.placement.free_memory()
         if (ram := host.available_memory()) is not None:
             free["cpu"] = ram
         # Measuring reads the vocabulary again, so it is skipped where a generous bound fits.
         width = max(lib.llama_model_n_embd(self.raw), 1)
         per_cell = 16 * width * lib.llama_model_n_layer(self.raw) + 512 * params.n_ubatch
+        if self.placement.is_metal:
+            per_cell += 8 * width * params.n_seq_max
         cells = params.n_ctx
         if self.recurrent:
             cells += 256 * params.n_seq_max * (1 + params.n_rs_seq)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from llamabind.backend import memory_estimate, offload
+from llamabind.backend import defaults, memory_estimate
 from llamabind.backend.placement import Placement
 from llamabind.backend.settings import KVType, Settings
 from llamabind.files.header import read_model
@@ -46,7 +46,8 @@ def estimate(
     placement = Placement(device, gpu_layers)
     headers = read_model(locate(source, revision, progress).path(progress))
     refuse_zero_sizes(headers)
-    offload.fit(headers, placement, offload.Demand(lambda traits: settings), lambda: None)
+    placement.free_memory()  # a busy GPU is an error here too
+    defaults.place(headers, placement, defaults.Demand(settings), lambda: None)
     params = settings.params(settings.n_ctx or memory_estimate.default_n_ctx(headers[0]))
     places = memory_estimate.measure(headers, placement, params)
     devices = {

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypedDict
 
-from llamabind.backend.offload import Demand
+from llamabind.backend.defaults import Demand
 from llamabind.backend.placement import SplitMode
 from llamabind.backend.weights import Weights
 from llamabind.core.model import Model

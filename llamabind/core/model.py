@@ -9,8 +9,8 @@ from llamabind import checks
 from llamabind.backend.adapters import AdapterChoice
 from llamabind.backend.adapters import find as find_adapters
 from llamabind.backend.chain import StepLike
+from llamabind.backend.defaults import Demand
 from llamabind.backend.detokenizer import Detokenizer
-from llamabind.backend.offload import Demand
 from llamabind.backend.placement import Placement, SplitMode
 from llamabind.backend.settings import KVType, RopeScaling, Settings
 from llamabind.backend.weights import Weights
@@ -147,7 +147,9 @@ class Model(Handle):
     @property
     def device(self) -> str:
         """Where the model runs: "cpu", a GPU such as "cuda:0", or "cuda" for several."""
-        names = list(self._open.placement.gpus) or ["cpu"]
+        placement = self._open.placement
+        nothing_fitted = placement.flexible and placement.params.n_gpu_layers == 0
+        names = ["cpu"] if nothing_fitted else list(placement.gpus) or ["cpu"]
         return names[0] if len(names) == 1 else names[0].partition(":")[0]
 
     @property

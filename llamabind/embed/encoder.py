@@ -1,5 +1,6 @@
 """What `Embedder`, `Reranker` and `Classifier` share: running many short sequences in packs."""
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamabind import checks
+from llamabind.backend import defaults
 from llamabind.backend.pooling import Pooler, Pooling, width_of
 from llamabind.backend.runner import Stopped
 from llamabind.backend.settings import Settings
@@ -21,11 +23,7 @@ from llamabind.files.source import Source
 from llamabind.runtime import native
 from llamabind.runtime.lifetime import Handle, Lifetime
 
-# An encoder's attention spans its whole pack, so on a CPU small packs are the fast ones.
-CPU_PACK = 256
-GPU_PACK = 2048
 MAX_TOKENS = 1 << 16
-_SEQUENCES = 128  # in a pack
 _QUICK = 512  # tokens that are not worth a thread to keep Ctrl-C prompt
 _Job = Callable[[Pooler, list[int]], None]  # runs the sequences with these indexes
 
@@ -41,9 +39,10 @@ class Encoder(Handle):
     ) -> Lifetime:
         if max_tokens is not None:
             checks.integer("max_tokens", max_tokens, 1)
-        self._settings = Settings(n_seq=_SEQUENCES, threads=threads)
+        settings = Settings(threads=threads)
         self._model, self._weights, _, self._life = load_for(type(self).__name__, given, load)
-        self._pack = GPU_PACK if self._weights.placement.gpus else CPU_PACK
+        self._pack, texts = defaults.packing(self._weights.headers[0], self._weights.placement)
+        self._settings = dataclasses.replace(settings, n_seq=texts)
         self._lock = threading.Lock()
         self._poolers: dict[Pooling, Pooler] = {}
         self._life.build(lambda: self._limit(max_tokens))
@@ -169,7 +168,9 @@ class Encoder(Handle):
         pack: list[int] = []
         size = 0
         for index in sorted(range(len(sequences)), key=lambda i: -len(sequences[i])):
-            if pack and (size + len(sequences[index]) > self._pack or len(pack) == _SEQUENCES):
+            if pack and (
+                size + len(sequences[index]) > self._pack or len(pack) == self._settings.n_seq
+            ):
                 yield pack
                 pack, size = [], 0
             pack.append(index)

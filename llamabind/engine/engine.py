@@ -1,6 +1,5 @@
 """`Engine`: it puts a model, the preparing threads and the worker together."""
 
-import dataclasses
 import functools
 import os
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from typing_extensions import Unpack
 
 from llamabind import checks
-from llamabind.backend.offload import Demand, Traits
+from llamabind.backend.defaults import Demand, Serving
 from llamabind.backend.runner import Runner
 from llamabind.backend.settings import MAX_SEQUENCES, KVType, RopeScaling, Settings
 from llamabind.backend.stopping import StopFlag
@@ -36,7 +35,6 @@ from llamabind.engine.speculation import setup as speculation
 from llamabind.engine.tasks.score import ScoreTask
 from llamabind.engine.worker import Worker
 from llamabind.errors import InvalidInputError
-from llamabind.files.header import Header
 from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Source
 from llamabind.keyword_hints import explained
@@ -55,21 +53,11 @@ _HITS = ("pool_hits", "ram_hits", "disk_hits")
 class _Setup(NamedTuple):
     """An engine's checked options."""
 
-    settings: Settings
-    max_parallel: int | None
+    demand: Demand
     chat_template: str | None
     speculate: Source | None
-    draft: list[Header]
     tiers: TierLimits
     max_image_tokens: int | None
-
-    def sequences(self, traits: Traits) -> sizes.Sequences:
-        return sizes.divide_sequences(traits, self.max_parallel, self.settings.n_batch)
-
-    def settings_for(self, traits: Traits) -> Settings:
-        earlier = speculation.earlier_states(self.speculate, traits)
-        n_seq = self.sequences(traits).total
-        return dataclasses.replace(self.settings, n_seq=n_seq, earlier_states=earlier)
 
 
 class LocalDispatcher(Dispatcher):
@@ -79,27 +67,25 @@ class LocalDispatcher(Dispatcher):
     def __init__(self, loaded: Loaded, setup: _Setup, intake: Intake) -> None:
         life, weights = loaded.life, loaded.weights
         weights.require(Kind.GENERATOR)
-        sequences, settings = setup.sequences(weights.traits), setup.settings_for(weights.traits)
+        settings, parallel, scratch = weights.sizes_for(setup.demand)
         runner = Runner.for_text(life, weights, settings)
         if weights.placement.gpus:
             native.interruptible(runner.warm_up, runner.stop.set)
         drafter = None
         if setup.speculate is not None:
-            drafter = speculation.drafter(setup.speculate, setup.draft, life, runner, settings)
+            drafter = speculation.drafter(
+                setup.speculate, list(setup.demand.draft), life, runner, settings
+            )
         name, vocab = weights.headers[0].path.name, weights.vocab
         adapters, max_length = list(weights.adapters.ids), sizes.request_length(runner, settings)
-        facts = Facts(
-            name, vocab.size, runner.n_ctx, adapters, sequences.parallel, vocab.infill, max_length
-        )
+        facts = Facts(name, vocab.size, runner.n_ctx, adapters, parallel, vocab.infill, max_length)
         super().__init__(life, facts, intake)
 
         self._settings, self._vocab = settings, vocab
         self.preparer = Preparer(runner, max_length, setup.chat_template, setup.max_image_tokens)
         steps = sizes.step_sizes(runner, settings)
         ram, self._disk = setup.tiers.open(weights, settings)
-        self.worker = Worker(
-            life, runner, sequences.parallel, sequences.scratch, drafter, steps, ram, self._disk
-        )
+        self.worker = Worker(life, runner, parallel, scratch, drafter, steps, ram, self._disk)
         self.worker.start()
         # A preparation needs only the model, and `close` does not wait for a slow one.
         preparing = Lifetime("Engine", loaded.model_life)
@@ -188,9 +174,10 @@ class Engine(Frontend):
         model_or_source: A `Model`, or the source of one, which the engine then loads and closes.
             With a source it takes `Model`'s keywords too.
         n_ctx: The pool of tokens that all requests and the prefix cache share. The default is the
-            trained length up to 8,192, less if memory requires. One request is also limited to
-            the trained length, unless `rope_scaling` extends it.
+            trained length up to 8,192, less if memory requires, and more on a GPU with room. One
+            request is also limited to the trained length, unless `rope_scaling` extends it.
         max_parallel: Requests that run at once: 32, or 4 on sliding-window and recurrent models.
+            The default is 12 on Metal, and lower on a GPU where more would cost a layer.
         max_queue: Requests that may wait beyond those; past it, `OverloadedError`. No limit by default.
         threads: CPU threads. The default is the physical cores that the process may use.
         kv_type: The cache's type: "f16", or a smaller one such as "q8_0".
@@ -199,7 +186,8 @@ class Engine(Frontend):
         flash_attention: True, False, or None for llama.cpp's choice.
         rope_scaling: A `RopeScaling`, to run past the trained length.
         n_batch: The most tokens in one step, from 32. Prompts get 2,048 on a GPU and 512 on the CPU.
-        n_ubatch: Tokens in one pass over the weights, from 32. The default is 512.
+        n_ubatch: Tokens in one pass over the weights, from 32. The default is 512, and up to
+            2,048 on a GPU when experts are in RAM.
         cache_ram: Bytes of RAM for prefixes that leave the pool; 0 keeps none. The default is a
             quarter of what is free, up to 8 GiB. It is taken only as it fills.
         cache_dir: A folder in which prefixes outlast the process. Processes may share it.
@@ -254,11 +242,12 @@ class Engine(Frontend):
         if speculate == "mtp" and not isinstance(model_or_source, Model):
             load.setdefault("mtp", True)
         draft = speculation.find_draft(speculate, check_progress(load.get("progress")))
-        setup = _Setup(
-            settings, max_parallel, chat_template, speculate, draft, tiers, max_image_tokens
+        serving = Serving(
+            max_parallel, speculate is not None, speculation.earlier_states(speculate)
         )
+        demand = Demand(settings, serving, draft, heads=speculate == "mtp")
+        setup = _Setup(demand, chat_template, speculate, tiers, max_image_tokens)
 
-        demand = Demand(setup.settings_for, draft, heads=speculate == "mtp")
         loaded = load_for("Engine", model_or_source, load, demand)
         self._model, self._life = loaded.model, loaded.life
         self._dispatcher = self._life.build(lambda: self._dispatcher_class(loaded, setup, intake))

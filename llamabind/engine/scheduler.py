@@ -25,6 +25,8 @@ class StepSizes(NamedTuple):
     # Don't batch a prefill with decodes that hold more KV cells than this.
     max_mixed_cells: int | None = None
     parallel_masks: bool = False  # on the CPU, they would compete with ggml's spinning threads
+    on_gpu: bool = False  # then work is queued ahead, and images are encoded in batches
+    evicts_idle: bool = False  # whether idle prefixes in the KV cache would slow every step
 
 
 CPU_STEPS = StepSizes(512, 128)

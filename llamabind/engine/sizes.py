@@ -1,36 +1,13 @@
-"""How many sequences an engine has, and how many tokens go into a request and into a step."""
-
-from typing import NamedTuple
+"""How many tokens go into a request and into a step."""
 
 from llamabind.backend import system
-from llamabind.backend.offload import Traits
 from llamabind.backend.runner import Runner
-from llamabind.backend.settings import MAX_SEQUENCES, Settings
+from llamabind.backend.settings import Settings
 from llamabind.engine.scheduler import CPU_STEPS, StepSizes
 
 MIN_BATCH = 32  # a pass must hold a token with its longest draft
 MIXED_CELLS = 1024  # beyond this, attending to them costs a prefill more than a separate step
 _OUR_CACHES = ("f16", "q8_0", "q4_0")  # those that native/kernels reads
-
-
-class Sequences(NamedTuple):
-    """How an engine divides the pool's sequences. Those in neither group hold the prefix cache."""
-
-    total: int
-    parallel: int
-    scratch: int  # for scoring the labels of `choices`
-
-
-def divide_sequences(traits: Traits, max_parallel: int | None, n_batch: int | None) -> Sequences:
-    most = min(MAX_SEQUENCES, n_batch or MAX_SEQUENCES)  # llama.cpp wants a token for each
-    if traits.recurrent or traits.window > 0:  # each sequence has a state or a window of its own
-        parallel = max_parallel or 4
-        cached, scratch = 4, 1
-    else:  # each costs only a row of logits
-        parallel = max_parallel or min(32, most // 2)
-        cached = max(8, 32 - parallel)
-        scratch = max(1, min(8, most - parallel - cached))
-    return Sequences(min(most, parallel + cached + scratch), parallel, scratch)
 
 
 def request_length(runner: Runner, settings: Settings) -> int:
@@ -52,7 +29,14 @@ def step_sizes(runner: Runner, settings: Settings) -> StepSizes:
     """A GPU reads prompts as llama-server does. A CPU gains nothing past a pass, and streams would wait."""
     if runner.weights.placement.gpus:
         cores_are_free = runner.threads > 1 and not runner.weights.computes_on_cpu
-        return StepSizes(runner.n_batch, runner.n_ubatch, parallel_masks=cores_are_free)
+        return StepSizes(
+            runner.n_batch,
+            runner.n_ubatch,
+            None,
+            cores_are_free,
+            on_gpu=True,
+            evicts_idle=runner.reads_whole_cache,
+        )
     alone = settings.n_batch or max(CPU_STEPS.alone, runner.n_ubatch)
     has_kernel = system.kernels() != "upstream" and settings.kv_type in _OUR_CACHES
     apart = has_kernel and settings.flash_attention is not False  # each token reads its own cells

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from llamabind.backend.runner import Draw, Drawn, PoolFull, Runner, Span, Stopped
+from llamabind.backend.settings import CELL_BLOCK
 from llamabind.engine.cache.disk import Disk
 from llamabind.engine.cache.pool import Cache
 from llamabind.engine.cache.ram import Ram
@@ -168,6 +169,8 @@ class Worker:
         streams = any(task.decoding and task.reply.streaming for task in self.scheduler.active)
         size = self._steps.beside_streams if streams else self._steps.alone
         plan = self.scheduler.plan(size, self._steps.max_mixed_cells)
+        if self._steps.evicts_idle and self._evict_idle():
+            return {}, {}  # the next step plans again, from what the slots now hold
         if self._steps.parallel_masks:
             matchers = [t.masking for t, part in plan.items() if part.n_outputs and t.masking]
             if len(matchers) > 1:
@@ -181,6 +184,22 @@ class Worker:
                 task.reply.fail(error)
                 del plan[task]
         return plan, draws
+
+    def _evict_idle(self) -> bool:
+        """Move idle prefixes to RAM once every task has taken its own. Returns whether a task's moved too."""
+        active, waiting = self.scheduler.active, self.scheduler.waiting
+        if not (self.tiers.ram.limit and active) or any(t.scratch or not t.slot for t in active):
+            return False
+        if waiting and waiting[0].scratch:  # the labels of `choices` read only from the KV cache
+            return False
+        freed = self.cache.evict_idle()
+        held = [slot for slot in self.cache.slots if slot.tokens]
+        # Attention reads up to the last cell in use, so the freed cells before it still cost.
+        if self.speculator or len(held) != 1 or freed < max(CELL_BLOCK, len(held[0].tokens) // 4):
+            return False
+        with contextlib.suppress(MemoryError, NativeError):
+            self.cache.compact(held[0])
+        return True
 
     def _admit(self, now: float) -> None:
         for active in self.scheduler.active:
@@ -240,6 +259,9 @@ class Worker:
                 if part.start in first.blocks:
                     self._run_block(first, part)
                     return [[]]
+                if self._steps.on_gpu and self._can_queue(first, part.end):
+                    plan[first] = self._run_queued(first, part)
+                    return [[]]
                 return self._run_tokens(plan, draws, drafts)
             except PoolFull:
                 if not self.cache.evict():
@@ -261,9 +283,43 @@ class Worker:
             self.speculator.follow(spans, seconds, all(task.decoding for task in plan))
         return drawn
 
+    def _can_queue(self, task: Task, end: int) -> bool:
+        """Whether more of a prompt can follow its first `end` tokens before anything reads the result."""
+        alone = len(self.scheduler.active) == 1 and self._inbox.empty() and not self.speculator
+        task.reply.expire(time.monotonic())
+        plain = not (
+            task.scope.blend or task.over or end in task.blocks or end in task.checkpoints_due
+        )
+        return alone and plain and end < task.first_logit
+
+    def _run_queued(self, task: Task, part: Slice) -> Slice:
+        """Run batches of a prompt as one step. The GPU computes each while the next is prepared."""
+        assert task.slot
+        start, end, began = part.start, part.end, time.perf_counter()
+        stops = [task.first_logit, *task.blocks, *task.checkpoints_due]
+        while True:
+            span = Span(task.seq, task.position(start), task.tokens[start:end], 0)
+            is_last = not self._can_queue(task, end)
+            try:
+                if is_last:
+                    self.runner.step([span])
+                    break
+                self.runner.queue(span)
+            except PoolFull:
+                if not self.cache.evict():
+                    self.cache.repair(task.slot)
+                    raise
+                continue
+            start, end = end, min(end + self._steps.alone, *(at for at in stops if at > end))
+        self.tiers.note_step(end - part.start, time.perf_counter() - began)
+        return Slice(part.start, end, 0)
+
     def _run_block(self, task: Task, part: Slice) -> None:
         assert task.slot
         block = task.media[task.tokens[part.start]]
+        if self._steps.on_gpu:
+            starts = sorted(start for start in task.blocks if start >= part.start)
+            self.runner.encode([task.media[task.tokens[start]] for start in starts])
         try:
             self.runner.step_block(task.seq, task.position(part.start), block)
         except PoolFull:

@@ -1,22 +1,20 @@
 """The devices that the loaded backends offer, and choosing among them."""
 
-import ctypes
 import functools
 import re
-import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from llamabind import checks
-from llamabind.capi import _loader
-from llamabind.capi._backends import missing_library
+from llamabind.capi import _advice, _loader
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import BackendError, InvalidInputError
 from llamabind.runtime import native
 
 GPU_BACKENDS = _loader.GPU_BACKENDS
+why_missing = _advice.why_missing
 
 
 @dataclass(frozen=True)
@@ -41,9 +39,32 @@ def _gpus(backends: Sequence[str]) -> dict[str, Any]:
     for backend in backends:
         registry = _loader.start_gpu(backend)
         for index in range(lib.ggml_backend_reg_dev_count(registry) if registry else 0):
-            found[f"{backend}:{index}"] = lib.ggml_backend_reg_dev_get(registry, index)
+            if index not in _loader.unsupported_cards(backend):
+                found[f"{backend}:{index}"] = lib.ggml_backend_reg_dev_get(registry, index)
     native.sync_logs()
     return found
+
+
+def all_gpus() -> dict[str, Any]:
+    """Every backend's GPUs. A card that CUDA and Vulkan both offer is listed once, as CUDA's."""
+    gpus = _gpus(GPU_BACKENDS)
+    cuda = [handle for name, handle in gpus.items() if name.startswith("cuda")]
+    vulkan = [name for name in gpus if name.startswith("vulkan")]
+    if not (cuda and vulkan):  # asking CUDA for an address takes some of the card's memory
+        return gpus
+    taken = set(map(_pci_address, cuda)) - {""}
+    repeated = {name for name in vulkan if _pci_address(gpus[name]) in taken}
+    return {name: handle for name, handle in gpus.items() if name not in repeated}
+
+
+def _pci_address(handle: Any) -> str:
+    props = ffi.new("struct ggml_backend_dev_props *")
+    # That call has no guard, and CUDA aborts in it on a card that it cannot select.
+    lib.lb_device_memory(handle, ffi.new("size_t *"), ffi.new("size_t *"))
+    if lib.lb_error_status() != lib.LB_OK:
+        return ""
+    lib.ggml_backend_dev_get_props(handle, props)
+    return native.text(props.device_id).lower()
 
 
 def handles(backend: str) -> dict[str, Any]:
@@ -63,49 +84,7 @@ def describe(name: str, handle: Any) -> Device:
 
 def devices() -> list[Device]:
     """Every device that this installation can use on this machine. It starts the GPUs' drivers."""
-    backends = ("cpu", *GPU_BACKENDS)
-    return [describe(*device) for backend in backends for device in handles(backend).items()]
-
-
-def why_missing(backend: str) -> str:
-    """Why a GPU backend offers no device, and what to do about it."""
-    _loader.start_gpu(backend)
-    attempt = next((a for a in _loader.attempts if a.backend == backend), None)
-    if attempt is None:
-        return (
-            f"it is not built in. Install llamabind's {backend} wheel, or in its source folder run "
-            f"`LLAMABIND_BACKEND={backend} pip install --force-reinstall --no-cache-dir .`"
-        )
-    missing = missing_library(attempt.problem or "")
-    if backend == "cuda" and not _has_nvidia_driver():
-        return (
-            "there is no NVIDIA driver. Install it; in a container, pass the GPU in (--gpus all)."
-        )
-    if missing:
-        fix = _cuda_libraries() if backend == "cuda" else "the Vulkan loader (libvulkan1)"
-        return f"the library {missing} is missing. Install {fix}."
-    hider = {"cuda": "CUDA_VISIBLE_DEVICES", "vulkan": "GGML_VK_VISIBLE_DEVICES"}.get(backend)
-    advice = (
-        f" Check that the GPU's driver is installed and recent, and check {hider}." if hider else ""
-    )
-    return f"{attempt.problem or 'it found no device'}.{advice}"
-
-
-def _cuda_libraries() -> str:
-    """Those of the major version that built the backend, since no other will load."""
-    major = _loader.build_info().get("cuda", "").partition(".")[0]
-    names = [f"nvidia-{name}" for name in ("cuda-runtime", "cublas")]
-    # NVIDIA dropped the suffix with version 13.
-    packages = [f"{name}-cu12" if major == "12" else f'"{name}=={major}.*"' for name in names]
-    return f"the CUDA {major} Toolkit, or run `pip install {' '.join(packages)}`"
-
-
-def _has_nvidia_driver() -> bool:
-    try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return False
-    return True
+    return [describe(*device) for device in ({"cpu": cpu()} | all_gpus()).items()]
 
 
 @functools.cache
@@ -173,7 +152,7 @@ def select(device: str) -> dict[str, Any]:
     if backend == "cpu":
         raise BackendError(f"There is no device {device}. The CPU is device='cpu'.")
     if backend == "auto":
-        if not (gpus := _gpus(GPU_BACKENDS)):
+        if not (gpus := all_gpus()):
             _warn_of_unused_backends()
         # An integrated GPU would only slow a discrete one down.
         discrete = lib.GGML_BACKEND_DEVICE_TYPE_GPU
@@ -182,4 +161,6 @@ def select(device: str) -> dict[str, Any]:
         raise BackendError(f"The {backend} backend cannot be used: {why_missing(backend)}")
     if chosen := {name: handle for name, handle in gpus.items() if device in (name, backend)}:
         return chosen
+    if reason := _loader.unsupported_cards(backend).get(int(device.partition(":")[2])):
+        raise BackendError(f"{device} cannot be used: {reason}")
     raise BackendError(f"There is no device {device}. This machine has: cpu, {', '.join(gpus)}.")

@@ -37,7 +37,7 @@ def layers(path, **options):
 
 
 def test_layers_move_to_ram_for_a_long_context_and_one_line_says_so(gpu, caplog, tiny):
-    gpu.leave(need(LLAMA, n_ctx=65536) * 0.9)
+    gpu.leave(need(LLAMA, n_ctx=65536) * 0.99)
     assert layers(LLAMA, n_ctx=8192) == (GPU, GPU)
     assert layers(LLAMA, n_ctx=65536, kv_type="q4_0") == (GPU, GPU)
     assert not [record for record in caplog.records if record.name == "llamabind"]
@@ -53,7 +53,7 @@ def test_layers_move_to_ram_for_a_long_context_and_one_line_says_so(gpu, caplog,
 
 
 def test_a_script_that_sets_up_no_logging_is_told_too(gpu):
-    gpu.leave(need(LLAMA, n_ctx=65536) * 0.9)
+    gpu.leave(need(LLAMA, n_ctx=65536) * 0.99)
     command = python_command("lb.Engine(sys.argv[1], n_ctx=65536, threads=1)", LLAMA)
     [line] = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     assert "1 of its 2 layers are in RAM" in line
@@ -83,7 +83,7 @@ def test_a_recurrent_model_is_planned_with_its_sequences(gpu):
 
 
 def test_room_is_left_for_a_draft_model(gpu):
-    gpu.leave(need(LLAMA, n_ctx=65536) * 1.7)
+    gpu.leave(need(LLAMA, n_ctx=65536) * 1.995)
     assert layers(LLAMA, n_ctx=65536) == (GPU, GPU)
     with lb.Engine(LLAMA, n_ctx=65536, threads=1, speculate=LLAMA) as llm:
         assert "cpu" in llm.model.layer_devices
@@ -117,11 +117,15 @@ def test_only_a_model_that_computes_on_the_cpu_takes_turns(gpu):
 
 
 def test_steps_follow_the_device_and_a_gpu_is_warmed_up(gpu, tmp_path, monkeypatch):
-    sizes, step = [], Runner.step
+    sizes, step, queue = [], Runner.step, Runner.queue
 
     def record(self, spans):
         sizes.append(sum(len(span.tokens) for span in spans))
         return step(self, spans)
+
+    def record_queued(self, span):
+        sizes.append(len(span.tokens))
+        return queue(self, span)
 
     def steps(**options):
         sizes.clear()
@@ -132,6 +136,7 @@ def test_steps_follow_the_device_and_a_gpu_is_warmed_up(gpu, tmp_path, monkeypat
         return warm_up, max(sizes)
 
     monkeypatch.setattr(Runner, "step", record)
+    monkeypatch.setattr(Runner, "queue", record_queued)
     assert steps() == ([64, 1], 2048)
     assert steps(n_batch=1024, n_ubatch=256) == ([64, 1], 1024)
     assert steps(device="cpu") == ([], CPU_STEPS.alone)

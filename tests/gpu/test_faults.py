@@ -9,7 +9,7 @@ import pytest
 import llamabind as lb
 from llamabind.server import create_app
 from tests.engine.cache.test_pool import error_of
-from tests.gpu.stand_in import GPU, Fault
+from tests.gpu.stand_in import Fault
 from tests.support import (
     PLAIN_TEMPLATE,
     TOLERANCE,
@@ -27,7 +27,7 @@ from tests.support import (
 
 LLAMA = tiny_path("llama")
 PROMPT = list(range(5, 45))
-LOST = "Insufficient Memory"  # the stand-in's cause of a failure at synchronization
+LOST = "Insufficient Memory"  # Metal's cause of a failure at synchronization
 
 
 def ask(llm, prompt=PROMPT, **options):
@@ -77,6 +77,32 @@ def test_a_busy_gpu_is_an_error_wherever_it_is_met(gpu):
         assert "damaged" not in line
 
 
+def test_a_full_card_is_an_error_and_a_model_in_ram_says_where_it_is(gpu):
+    gpu.memory = 100 << 20
+    with pytest.raises(lb.BackendError, match="cuda:0: it is full, with 100 MiB free"):
+        lb.Engine(LLAMA)
+    gpu.memory = 900 << 20
+    with lb.Model(LLAMA) as model:
+        assert (model.device, model.layer_devices) == ("cpu", ("cpu", "cpu"))
+
+
+def test_an_error_that_llama_cpp_recovers_from_loses_no_device(gpu, tiny):
+    with lb.Engine(LLAMA, n_ctx=512, threads=1) as llm:
+        gpu.fail(Fault.RECOVERED)
+        assert error_of(tiny, PROMPT, ask(llm).result()) < TOLERANCE
+        assert not gpu.fault
+
+
+@pytest.mark.parametrize(("mode", "cause"), [("metal", LOST), ("vulkan", "ErrorDeviceLost")])
+def test_a_failure_early_in_a_queued_prompt_gives_no_token(gpu, tmp_path, mode, cause):
+    gpu.use(mode)
+    with lb.Engine(trained_longer("llama", tmp_path), n_ctx=1024, n_batch=64, threads=1) as llm:
+        gpu.fail(Fault.AT_SYNCHRONIZATION, after=1)
+        with pytest.raises(lb.BackendError, match=cause) as failure:
+            ask(llm, PROMPT * 20).result()
+        assert not failure.value.partial.tokens
+
+
 def test_doctor_reports_a_busy_gpu(gpu):
     gpu.fail(Fault.BUSY)
     printed = run_python("from llamabind.cli import main; main(['doctor'])")
@@ -102,7 +128,15 @@ def test_each_allocation_that_fails_is_a_backend_error(gpu, tiny, tmp_path):
             failures.append(str(error))
         if gpu.fault:
             break
-    assert gpu.fault and len(failures) >= 6
+    assert gpu.fault
+    for what in (
+        "error loading model",
+        "the adapter",
+        "kv cache",
+        "compute buffers",
+        "the projector",
+    ):
+        assert any(what in failure for failure in failures), what
     assert all("cudaMalloc failed: out of memory" in failure for failure in failures), failures
     assert lb.devices()[1].memory_free == gpu.memory
 
@@ -145,9 +179,11 @@ def test_a_model_stays_usable_after_its_cache_did_not_fit(gpu, tiny):
 @pytest.mark.parametrize("options", [{}, {"gpu_layers": 2}, {"speculate": "ngram"}], ids=str)
 @pytest.mark.parametrize("good_steps", [0, 2])
 def test_a_failure_at_synchronization_closes_the_engine(gpu, tiny, options, good_steps):
+    gpu.use("metal")
     with lb.Engine(LLAMA, n_ctx=512, **options) as llm:
+        gpu.graphs = 0
         ask(llm, PROMPT[::-1]).result()  # whose logits would be taken for the next request's
-        gpu.fail(Fault.AT_SYNCHRONIZATION, after=good_steps)
+        gpu.fail(Fault.AT_SYNCHRONIZATION, after=good_steps and gpu.graphs)
         with pytest.raises(lb.BackendError, match=LOST) as failure:
             ask(llm, max_tokens=50).result()
         partial = failure.value.partial
@@ -160,6 +196,7 @@ def test_a_failure_at_synchronization_closes_the_engine(gpu, tiny, options, good
 
 
 def test_a_broken_context_stays_broken_and_a_new_one_works(gpu):
+    gpu.use("metal")
     with lb.Model(LLAMA) as model, model.context(n_ctx=256) as ctx:
         ctx.decode([1, 2])
         gpu.fail(Fault.AT_SYNCHRONIZATION)
@@ -171,6 +208,7 @@ def test_a_broken_context_stays_broken_and_a_new_one_works(gpu):
 
 
 def test_an_embedder_gives_no_stale_vector_and_recovers(gpu):
+    gpu.use("metal")
     with lb.Embedder(LLAMA, pooling="mean") as embedder:
         first, _ = embedder.embed(["a cat"]), embedder.embed(["a dog"])
         gpu.fail(Fault.AT_SYNCHRONIZATION)
@@ -181,6 +219,7 @@ def test_an_embedder_gives_no_stale_vector_and_recovers(gpu):
 
 @pytest.mark.parametrize("good_graphs", [1, 2], ids=["the encoder", "the model"])
 def test_a_failure_in_an_image_gives_no_token(gpu, tiny, tmp_path, good_graphs):
+    gpu.use("metal")
     projector = random_projector(tmp_path / "p", tiny.metadata["llama.embedding_length"])
     with lb.Engine(LLAMA, n_ctx=512, projector=projector, chat_template=PLAIN_TEMPLATE) as llm:
 
@@ -196,6 +235,7 @@ def test_a_failure_in_an_image_gives_no_token(gpu, tiny, tmp_path, good_graphs):
 
 
 def test_nothing_from_a_broken_gpu_is_kept_on_disk(gpu, tmp_path):
+    gpu.use("metal")
     with lb.Engine(trained_longer("llama", tmp_path), n_ctx=1024, cache_dir=tmp_path) as llm:
         gpu.fail(Fault.AT_SYNCHRONIZATION)
         with pytest.raises(lb.BackendError):
@@ -218,7 +258,8 @@ def test_an_abort_prints_its_cause(gpu):
     ],
 )
 def test_an_isolated_engine_names_the_cause_and_starts_again(gpu, tiny, fault, error, cause):
-    with lb.IsolatedEngine(LLAMA, n_ctx=512, device=GPU) as llm:
+    gpu.use("cuda" if fault is Fault.ABORT else "metal")
+    with lb.IsolatedEngine(LLAMA, n_ctx=512) as llm:
         ask(llm, PROMPT[::-1]).result()
         pid = llm.pid
         gpu.fail(fault)
@@ -234,6 +275,7 @@ def test_an_isolated_engine_names_the_cause_and_starts_again(gpu, tiny, fault, e
     [(Fault.AT_SYNCHRONIZATION, False), (Fault.AT_SYNCHRONIZATION, True), (Fault.ABORT, True)],
 )
 def test_the_server_answers_503_and_loads_the_model_again(gpu, fault, isolated):
+    gpu.use("cuda" if fault is Fault.ABORT else "metal")
     spec = {"source": LLAMA, "n_ctx": 512, "isolated": isolated}
     with serving(create_app({"a": spec})) as url:
 

@@ -1,14 +1,18 @@
 """What crosses from the GPU to the host must not grow with the context."""
 
 import gguf
+import numpy as np
 import pytest
 
 import llamabind as lb
+from llamabind.backend.runner import Runner
 from tests.support import (
     PLAIN_TEMPLATE,
+    TOLERANCE,
     picture,
     random_adapter,
     random_projector,
+    rewrite_gguf,
     tiny_path,
     trained_longer,
 )
@@ -85,3 +89,32 @@ def test_an_image_that_overflows_the_cache_is_still_found(gpu, tmp_path, kind):
         assert (
             llm.generate([5, 6, 7], max_tokens=4, temperature=0).result().tokens == expected.tokens
         )
+
+
+def test_images_of_one_size_are_encoded_together(gpu, tmp_path, monkeypatch):
+    def with_batches(projector):
+        """Gemma 4's other encoder, which takes several images at once."""
+        patches = np.random.default_rng(0).normal(0, 0.1, (32, 3, 16, 16)).astype(np.float32)
+        unused = ["v.patch_embd.bias"]
+        unused += [f"v.patch_norm.{i}.{part}" for i in (1, 2, 3) for part in ("weight", "bias")]
+        tensors = {"v.patch_embd.weight": patches} | dict.fromkeys(unused)
+        keys = {"clip.vision.projector_type": "gemma4v"}
+        return rewrite_gguf(projector, tmp_path / "batches.gguf", keys, tensors)
+
+    batches, step_block = {}, Runner.step_block
+
+    def record(self, seq, pos, block):
+        self.encode([block])
+        batches[self._embeddings] = len(self._encoded)
+        step_block(self, seq, pos, block)
+
+    monkeypatch.setattr(Runner, "step_block", record)
+    path, logprobs = trained_longer("llama", tmp_path), []
+    messages = [{"role": "user", "content": [picture(0), picture(120), picture(250)]}]
+    for device, expected in [("cuda", [3]), ("cpu", [1, 1, 1])]:
+        batches.clear()
+        with seeing(path, tmp_path, with_batches, device=device, threads=1) as llm:
+            result = llm.chat(messages, max_tokens=3, temperature=0, logprobs=1).result()
+        assert list(batches.values()) == expected
+        logprobs.append([token.logprob for token in result.logprobs])
+    assert logprobs[0] == pytest.approx(logprobs[1], abs=TOLERANCE)

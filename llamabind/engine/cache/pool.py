@@ -203,6 +203,30 @@ class Cache:
             self.evict_slot(min(idle, key=lambda slot: slot.used))
         return bool(idle)
 
+    def evict_idle(self) -> int:
+        """Evict every idle prefix that no open request owns, and return how many cells that freed."""
+        idle = [s for s in self.slots if s.tokens and not (s.busy or s.scope.private)]
+        if not idle:
+            return 0
+        before = self._cells()
+        for slot in sorted(idle, key=lambda slot: slot.used):
+            self.evict_slot(slot)
+        return before - self._cells()
+
+    def _cells(self) -> int:
+        scopes = {slot.scope for slot in self.slots}
+        return sum(
+            distinct_cells(slot.tokens for slot in self.slots if slot.scope == scope)
+            for scope in scopes
+        )
+
+    def compact(self, slot: Slot) -> None:
+        """Move the only sequence with tokens to the first cells. If that fails, it is left empty."""
+        state = self.pool.snapshot(slot.seq)
+        self.pool.truncate(slot.seq, 0)
+        if not self.pool.restore(slot.seq, state):
+            self.clear(slot)
+
     def forget(self, scope: Scope) -> None:
         for slot in self.slots:
             if slot.scope == scope and not slot.busy:

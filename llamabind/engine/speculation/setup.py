@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from llamabind.backend.offload import Demand, Traits
+from llamabind.backend.defaults import Demand
 from llamabind.backend.runner import Runner
 from llamabind.backend.settings import Settings
 from llamabind.backend.weights import Kind, Weights
@@ -21,9 +21,9 @@ def find_draft(speculate: Source | None, progress: bool | None) -> list[Header]:
     return read_model(locate(speculate, None, progress).path(progress))
 
 
-def earlier_states(speculate: Source | None, traits: Traits) -> int:
+def earlier_states(speculate: Source | None) -> int:
     """Heads draft at every step, where a checkpoint of a recurrent state each time would cost too much."""
-    return LONGEST if speculate == "mtp" and traits.recurrent else 0
+    return LONGEST if speculate == "mtp" else 0
 
 
 def drafter(
@@ -40,7 +40,7 @@ def drafter(
         settings = dataclasses.replace(settings, n_ctx=runner.n_ctx, heads=True)
         return HeadsDrafter(life, runner, Runner.for_text(life, target, settings, runner))
     settings = dataclasses.replace(settings, rope_scaling=None)
-    demand = Demand(lambda traits: settings)
+    demand = Demand(settings)
     weights = Weights(life, draft, target.placement.for_draft(), {}, lambda: None, demand)
     weights.require(Kind.GENERATOR)
     if _pieces(weights) != _pieces(target):

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 import llamabind as lb
-from llamabind.backend import system
+from llamabind.backend import defaults, system
 from llamabind.backend.settings import DEFAULT_N_CTX
 from llamabind.backend.weights import Kind, kind_of
 from llamabind.core.loading import LoadOptions
@@ -14,7 +14,6 @@ from llamabind.files.header import read_model
 from llamabind.runtime import devices, host
 
 Spec = dict[str, Any]
-ROOMY_N_CTX = 32768  # an agent's first message can take 12,000 tokens
 _WARM_UP = "a few words to run the kernels on"
 
 
@@ -33,33 +32,35 @@ def _kind(spec: Spec) -> Kind:
     return kind_of(read_model(source.locate(spec["source"], spec.get("revision")).path(None)))
 
 
-def _roomy_n_ctx(spec: Spec, budget: int | None) -> int | None:
-    """The longest context, up to `ROOMY_N_CTX`, that leaves memory to spare. None: the engine's own."""
-    info = lb.inspect(spec["source"], **_only(spec, "revision"))
-    device = spec.get("device", "auto")
-    if spec.get("rpc") or (spec.get("isolated") and device != "cpu" and system.build().has_gpu):
-        return None  # its memory cannot be asked for from here
-    gpus = [devices.describe(*pair) for pair in devices.select(device).items()]
-    free = sum(gpu.memory_free for gpu in gpus) if gpus else host.available_memory() or 0
-    options = _only(spec, "kv_type", "flash_attention", "revision")
-    n_ctx = min(ROOMY_N_CTX, info.n_ctx_train or 0)
-    while n_ctx > DEFAULT_N_CTX:
-        try:
-            needs = lb.estimate(spec["source"], n_ctx=n_ctx, device="cpu", **options)
-        except lb.BackendError:  # this build has no estimates
-            return None
-        leaves_half = 2 * (needs.kv_cache + needs.compute) <= free - needs.weights
-        if leaves_half and (budget is None or needs.total <= budget):
-            return n_ctx
-        n_ctx //= 2
-    return None
-
-
 def chosen(spec: Spec, budget: int | None) -> Spec:
-    """The context's length, where the spec leaves that to us."""
-    if spec.get("n_ctx") is not None or _kind(spec) is not Kind.GENERATOR:
+    """The context's length, where the spec leaves that to us. With a budget of 0, it is the shortest."""
+    if spec.get("n_ctx") is not None:
         return {}
-    return {"n_ctx": _roomy_n_ctx(spec, budget)}
+    device = spec.get("device", "auto")
+    # An isolated model's parent should start no driver.
+    is_elsewhere = spec.get("rpc") or (
+        spec.get("isolated") and device != "cpu" and system.build().has_gpu
+    )
+    on_cpu = spec.get("gpu_layers") == 0 and device == "auto"
+    gpus = {} if is_elsewhere or on_cpu else devices.select(device)
+    if ((gpus or is_elsewhere) and budget is None) or _kind(spec) is not Kind.GENERATOR:
+        return {}  # on a GPU, the engine sizes its context from the free memory
+
+    def needs(n_ctx: int) -> tuple[int, int]:
+        options = _only(spec, "kv_type", "flash_attention", "revision")
+        estimate = lb.estimate(spec["source"], n_ctx=n_ctx, device="cpu", **options)
+        return estimate.weights, estimate.kv_cache + estimate.compute
+
+    trained = lb.inspect(spec["source"], **_only(spec, "revision")).n_ctx_train or DEFAULT_N_CTX
+    n_ctx = None
+    if budget != 0 and not is_elsewhere:
+        free = [devices.describe(*pair).memory_free for pair in gpus.items()]
+        total = sum(free) if gpus else host.available_memory() or 0
+        with contextlib.suppress(lb.BackendError):  # this build has no estimates
+            n_ctx = defaults.served_n_ctx(trained, total, budget, needs)
+    if n_ctx is None and (gpus or is_elsewhere):
+        n_ctx = min(trained, DEFAULT_N_CTX)  # or the engine would outgrow the budget
+    return {"n_ctx": n_ctx}
 
 
 def size(spec: Spec) -> int:

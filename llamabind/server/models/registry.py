@@ -221,7 +221,7 @@ class Registry:
         assert self._budget is not None
         # What one model leaves of a shared budget is for the others, not for its context or cache.
         is_shared = sum(other.spec is not None for other in self.entries.values()) > 1
-        granted = {} if is_shared else loading.chosen(entry.spec, self._budget)
+        granted = loading.chosen(entry.spec, 0 if is_shared else self._budget)
         size = loading.size(entry.spec | granted)
         cache_ram = loading.cache_ram(entry.spec, 0 if is_shared else self._budget - size)
         size += cache_ram
