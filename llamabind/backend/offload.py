@@ -85,7 +85,7 @@ class Planner:
         full = [n for n, free in self.free.items() if n.startswith("cuda") and free < FULL]
         if len(full) == len(self.free):
             raise BackendError(
-                f"Could not use {full[0]}: it is full, with {self.free[full[0]] >> 20} MiB free. "
+                f"Could not use {full[0]}: out of memory: {self.free[full[0]] >> 20} MiB is free. "
                 "Close what else uses it, or pass device='cpu'."
             )
 

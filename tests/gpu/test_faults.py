@@ -79,7 +79,7 @@ def test_a_busy_gpu_is_an_error_wherever_it_is_met(gpu):
 
 def test_a_full_card_is_an_error_and_a_model_in_ram_says_where_it_is(gpu):
     gpu.memory = 100 << 20
-    with pytest.raises(lb.BackendError, match="cuda:0: it is full, with 100 MiB free"):
+    with pytest.raises(lb.BackendError, match="cuda:0: out of memory: 100 MiB is free"):
         lb.Engine(LLAMA)
     gpu.memory = 900 << 20
     with lb.Model(LLAMA) as model:

@@ -201,7 +201,7 @@ def test_a_build_without_estimates_serves_the_default_context(monkeypatch, budge
         raise lb.BackendError("This build lacks the part for estimates.")
 
     monkeypatch.setattr(lb, "estimate", lacking)
-    monkeypatch.setattr("llamabind.server.models.loading.DEFAULT_N_CTX", 64)
+    monkeypatch.setattr("llamabind.backend.defaults.DEFAULT_N_CTX", 64)
     with http_client(create_app({"m": tiny_path("llama")}, memory_budget=budget)) as http:
         body = {"model": "m", "prompt": [5], "max_tokens": 1}
         assert http.post("/v1/completions", json=body).status_code == 200

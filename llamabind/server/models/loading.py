@@ -43,8 +43,10 @@ def chosen(spec: Spec, budget: int | None) -> Spec:
     )
     on_cpu = spec.get("gpu_layers") == 0 and device == "auto"
     gpus = {} if is_elsewhere or on_cpu else devices.select(device)
-    if ((gpus or is_elsewhere) and budget is None) or _kind(spec) is not Kind.GENERATOR:
-        return {}  # on a GPU, the engine sizes its context from the free memory
+    on_gpu = bool(gpus or is_elsewhere)
+    # The engine's own default suits a GPU with no budget, and a CPU whose budget is shared.
+    if budget == (None if on_gpu else 0) or _kind(spec) is not Kind.GENERATOR:
+        return {}
 
     def needs(n_ctx: int) -> tuple[int, int]:
         options = _only(spec, "kv_type", "flash_attention", "revision")
@@ -58,7 +60,7 @@ def chosen(spec: Spec, budget: int | None) -> Spec:
         total = sum(free) if gpus else host.available_memory() or 0
         with contextlib.suppress(lb.BackendError):  # this build has no estimates
             n_ctx = defaults.served_n_ctx(trained, total, budget, needs)
-    if n_ctx is None and (gpus or is_elsewhere):
+    if n_ctx is None and on_gpu:
         n_ctx = min(trained, DEFAULT_N_CTX)  # or the engine would outgrow the budget
     return {"n_ctx": n_ctx}
 
