@@ -1,6 +1,7 @@
 from click.testing import CliRunner
 
 import llamabind as lb
+from llamabind.backend import system
 from llamabind.capi import _loader
 from llamabind.cli import main
 from tests import checkpoints
@@ -45,5 +46,5 @@ def test_doctor():
     assert lines["llama.cpp"] == _loader.build_info()["pin"]
     assert lines["CPU"].startswith("variant ")
     assert lines["cpu"] == "loaded"
-    for backend in set(_loader.GPU_BACKENDS) - {_loader.build_info()["backend"]}:
+    for backend in set(_loader.GPU_BACKENDS) - {_loader.build_info()["backend"], *system.plugins()}:
         assert "not built in" in lines[backend]
