@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "guard.h"
+#include "kernels/annotations.h"
 #include "llama-model.h"
 
 bool lb_has_heads(const llama_model * model) {
@@ -11,6 +12,12 @@ bool lb_has_heads(const llama_model * model) {
     return std::any_of(tensors.begin(), tensors.end(), [](const auto & entry) {
         return entry.first.find(".nextn.eh_proj") != std::string::npos;
     });
+}
+
+void lb_mark_encoder(llama_model * model) {
+    for (const auto & [name, tensor] : model->tensors_by_name) {
+        lb::kernels::mark_as_of_encoder(tensor);
+    }
 }
 
 lb_fields lb_layer_devices(const llama_model * model) {

@@ -199,6 +199,8 @@ LB_API int32_t lb_set_adapters(lb_context * context, struct llama_adapter_lora *
 
 typedef struct lb_heads lb_heads;
 
+// Tells our CPU kernels that the model never generates, so that they may multiply it in their quickest way.
+LB_API void       lb_mark_encoder(struct llama_model * model);
 LB_API bool       lb_has_heads(const struct llama_model * model);
 // `own` is a context of type MTP. Each draft computes `length` tokens.
 LB_API lb_heads * lb_heads_new(lb_context * target, lb_context * own, int32_t length);

@@ -1,5 +1,6 @@
 """A loaded llama_model, and what contexts need to know about it."""
 
+import contextlib
 import enum
 import logging
 import threading
@@ -84,6 +85,9 @@ class Weights:
                 f"{headers[0].path.name} has no prediction heads that llama.cpp can run. Use a GGUF "
                 "that was converted with them, or speculate='ngram' in place of 'mtp'."
             )
+        if self.key("attention.causal") is False:
+            with contextlib.suppress(BackendError):  # a build without that part is only slower
+                lib.lb_mark_encoder(self.raw)
         self.vocab = Vocab(self.raw, self.metadata)
         self._warn_of_missing_pre_tokenizer()
         self.adapters = Adapters(self.raw, adapters)

@@ -14,7 +14,7 @@ PARTS = {
     "kernels": ("llamabind's CPU kernels", ()),
     "layers": (
         "finding a model's layers and prediction heads",
-        ("lb_layer_devices", "lb_has_heads"),
+        ("lb_layer_devices", "lb_has_heads", "lb_mark_encoder"),
     ),
     "media": ("images and audio", ("lb_projector_", "lb_media_")),
 }

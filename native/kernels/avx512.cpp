@@ -5,9 +5,9 @@
 namespace lb::kernels {
 namespace {
 
-template <class Format> struct avx512_dot : vnni<8> {};
+template <class Format> struct avx512_dot : vnni<Format, 8> {};
 
-template <class Format> struct avx512_band : vnni<16> {};
+template <class Format> struct avx512_band : vnni<Format, 16> {};
 
 } // namespace
 

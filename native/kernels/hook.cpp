@@ -3,6 +3,8 @@
 // ggml asks each extra buffer type whether it wants an op. cmake/kernels.cmake has it fetch the repacking
 // type from here, where that is wrapped: we answer first, and keep the weights that we multiply from being copied.
 // AMX's buffer type comes before that one, and keeps the weights that it wants unless the choice leaves it out.
+#include <cpuid.h>
+
 #include <cstdlib>
 #include <cstring>
 #include <iterator>
@@ -28,11 +30,8 @@ struct choice {
     bool            has_amx = false;
 };
 
-// What this backend's instructions allow. The first is the default.
+// What this backend's instructions allow. The first is the default. AMX's matmuls are slower than ours, and copy the weights.
 constexpr choice choices[] = {
-#ifdef LB_AMX
-    {"amx", avx512_matmul, avx512_float_product, true},
-#endif
 #ifdef LB_AVX512_VNNI
     {"avx512", avx512_matmul, avx512_float_product},
 #endif
@@ -41,23 +40,26 @@ constexpr choice choices[] = {
 #endif
     {"avx2", avx2_matmul, avx2_float_product},
     {"upstream", nullptr, nullptr, true},
+#ifdef LB_AMX
+    {"amx", avx512_matmul, avx512_float_product, true},
+#endif
 };
 
 // A system may forbid AMX, as some sandboxes do.
-const choice * first_choice() {
+const choice * end_of_choices() {
 #ifdef LB_AMX
     static const bool is_allowed = ggml_backend_amx_buffer_type();
-    return is_allowed ? choices : choices + 1;
+    return std::end(choices) - (is_allowed ? 0 : 1);
 #else
-    return choices;
+    return std::end(choices);
 #endif
 }
 
 const choice & chosen() {
     static const choice * const found = [] {
         const char * name  = std::getenv("LLAMABIND_KERNELS");
-        const auto   match = std::find_if(first_choice(), std::end(choices), [&](const choice & one) { return name && std::strcmp(name, one.name) == 0; });
-        return match == std::end(choices) ? first_choice() : match;
+        const auto   match = std::find_if(choices, end_of_choices(), [&](const choice & one) { return name && std::strcmp(name, one.name) == 0; });
+        return match == end_of_choices() ? choices : match;
     }();
     return *found;
 }
@@ -86,6 +88,16 @@ class before_repacking : public ggml::cpu::extra_buffer_type {
 
 } // namespace
 
+bool reads_best_in_order() {
+    static const bool is_zen5_or_later = [] {
+        unsigned highest, vendor, signature, unused[2];
+        __cpuid(0, highest, vendor, unused[0], unused[1]);
+        __cpuid(1, signature, highest, unused[0], unused[1]);
+        return vendor == signature_AMD_ebx && (signature >> 8 & 0xf) + (signature >> 20 & 0xff) >= 0x1a; // the family
+    }();
+    return is_zen5_or_later;
+}
+
 void chosen_float_product(matrix a, matrix b, int n_rows, int depth, int width, matrix c) { chosen().for_attention(a, b, n_rows, depth, width, c); }
 
 } // namespace lb::kernels
@@ -112,7 +124,6 @@ GGML_BACKEND_API const char * lb_kernels_in_use() { return lb::kernels::chosen()
 
 // Null past the last.
 GGML_BACKEND_API const char * lb_kernels_available(int index) {
-    const auto * first = lb::kernels::first_choice();
-    return index < std::end(lb::kernels::choices) - first ? first[index].name : nullptr;
+    return index < lb::kernels::end_of_choices() - lb::kernels::choices ? lb::kernels::choices[index].name : nullptr;
 }
 }

@@ -37,6 +37,9 @@ template <class Kernel> kernel & only() {
 // Whether our products read these weights, as they lie in the file.
 bool multiplies(const ggml_tensor * weights);
 
+// Most cores read memory fastest from several places that lie far apart. AMD's Zen 5 is faster reading in order.
+bool reads_best_in_order();
+
 // An operand or a parameter that upstream adds later must make a kernel decline.
 inline bool has_only(const ggml_tensor * op, int n_operands, std::initializer_list<int> parameters) {
     for (int i = 0; i < int(GGML_MAX_OP_PARAMS / sizeof(int32_t)); i++) {

@@ -1,4 +1,4 @@
-// MUL_MAT and MUL_MAT_ID, on quantized weights as they lie in the file, for any format and instruction set.
+// MUL_MAT and MUL_MAT_ID, on weights as they lie in the file, for any format and instruction set.
 //
 // A column is one token's input to one matrix. A plain product is treated as one with a single expert.
 #pragma once
@@ -6,6 +6,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "annotations.h"
 #include "kernels.h"
 #include "panel.h"
 
@@ -28,6 +29,7 @@ template <class Format, class Dot, class Band> class product {
         n_inputs(ggml_nrows(inputs)),
         n_groups(divide_up(matrices->ne[0], Format::width)),
         overlap(n_groups * Format::width - matrices->ne[0]),
+        is_narrow(matrices->ne[0] < Format::width),
         starts(memory.take<int64_t>(n_experts + 2)),
         sources(memory.take<int32_t>(ggml_nrows(op))),
         outputs(memory.take<float *>(ggml_nrows(op))),
@@ -65,6 +67,7 @@ template <class Format, class Dot, class Band> class product {
     const int64_t      n_experts, n_inputs, n_groups;
     // A row's last group ends with the row, so it may begin with weights of the one before. Their activations are 0.
     const int64_t   overlap;
+    const bool      is_narrow;
     int64_t * const starts;  // each expert's first column
     int32_t * const sources; // each column's input, which several experts may share
     float ** const  outputs;
@@ -72,7 +75,24 @@ template <class Format, class Dot, class Band> class product {
 
     int64_t overlap_of(int64_t group) const { return Format::blocks > 1 && group == n_groups - 1 ? overlap : 0; }
 
-    size_t offset_of(int64_t group) const { return group * group_bytes - overlap_of(group) * group_bytes / Format::width; }
+    size_t offset_of(int64_t group) const { return group == 0 ? 0 : group * group_bytes - overlap_of(group) * group_bytes / Format::width; }
+
+    // A row that is shorter than a group is copied to the end of one.
+    struct alignas(4) padding {
+        char bytes[group_bytes];
+    };
+
+    LB_INLINE const char * whole_group(const char * data, padding & spare) const {
+        if (Format::blocks > 1 && __builtin_expect(is_narrow, false)) {
+            copy_narrow(data, spare);
+            return spare.bytes;
+        }
+        return data;
+    }
+
+    __attribute__((noinline, cold)) void copy_narrow(const char * data, padding & to) const {
+        std::memcpy(to.bytes + group_bytes - matrices->nb[1], data, matrices->nb[1]);
+    }
 
     void list_columns() const {
         starts[0] = 0;
@@ -128,62 +148,126 @@ template <class Format, class Dot, class Band> class product {
 
     void multiply(int64_t expert, int64_t first_row, int64_t end_row, int64_t first_column, int n_columns) const {
         if (n_columns <= split::few_columns) {
-            return with_constant<split::few_columns>(n_columns, [&](auto n) { multiply_few<n>(expert, first_row, end_row, first_column); });
+            const auto few = n_columns == 1 ? &product::multiply_few<true> : &product::multiply_few<false>;
+            return (this->*few)(expert, first_row, end_row, first_column, n_columns);
         }
         for (int64_t row = first_row; row < end_row; row += panel::rows) {
             multiply_many(expert, row, int(std::min<int64_t>(panel::rows, end_row - row)), first_column, n_columns);
         }
     }
 
-    // Memory sets the pace here, and a core reads fastest from several places that lie far apart.
-    // So the rows are divided into streams, which advance together.
-    template <int n> __attribute__((noinline)) void multiply_few(int64_t expert, int64_t first_row, int64_t end_row, int64_t first_column) const {
-        // An odd length keeps the streams out of each other's sets in the CPU's cache.
-        const int64_t length = divide_up(end_row - first_row, lanes) | 1;
-        const size_t  apart  = length * matrices->nb[1];
-        for (int64_t row = first_row; row < first_row + length; row++) {
-            const int     streams = int(divide_up(end_row - row, length));
-            const token * tokens[n];
-            __m256        sums[n][lanes];
-            LB_UNROLL
-            for (int i = 0; i < n * lanes; i++) {
-                sums[i / lanes][i % lanes] = _mm256_setzero_ps();
-            }
+    // Memory sets the pace here. Eight rows are multiplied at a time, and each is a stream of weights.
+    template <bool is_one> __attribute__((noinline)) void multiply_few(int64_t expert, int64_t first_row, int64_t end_row, int64_t first_column, int n_columns) const {
+        const int    n = is_one ? 1 : n_columns;
+        const size_t stride = matrices->nb[1];
+        // Streams that lie far apart get an odd length, which keeps them out of each other's sets in the CPU's cache.
+        const bool    is_in_order = reads_best_in_order();
+        const int64_t apart = is_in_order ? 1 : divide_up(end_row - first_row, lanes) | 1;
+        const int64_t step = is_in_order ? lanes : 1, end = is_in_order ? end_row : first_row + apart;
+        const size_t  fetches_apart = is_in_order ? group_bytes : apart * stride;
+        __m256        terms[split::few_columns][lanes] = {}; // by stream, and then by run
+        padding       spare[lanes] = {};
+        for (int64_t row = first_row; row < end; row += step) {
+            const int    streams = int(std::min<int64_t>(lanes, divide_up(end_row - row, apart)));
+            const char * first   = row_of<char>(matrices, row, expert);
+            __m256       sums[is_one ? 1 : split::few_columns] = {};
             for (int64_t group = 0; group < n_groups; group++) {
-                const char * data = row_of<char>(matrices, row, expert) + offset_of(group);
+                const char *    data  = first + offset_of(group);
+                const uintptr_t ahead = is_in_order ? uintptr_t(first) + lanes * (stride + offset_of(group)) : uintptr_t(data) + look_ahead;
+                const auto      fetch = [&](int stream) __attribute__((always_inline)) { prefetch(ahead + stream * fetches_apart, group_bytes); };
+                const auto      of    = [&](int stream) __attribute__((always_inline)) { return whole_group(data + stream * apart * stride, spare[stream]); };
+                const token *   tokens[is_one ? 1 : split::few_columns];
                 for (int i = 0; i < n; i++) {
                     tokens[i] = rounded + group * n_inputs + sources[first_column + i];
                 }
-                for (int stream = 0; stream < streams; stream++) {
-                    prefetch(reinterpret_cast<uintptr_t>(data) + stream * apart + look_ahead, group_bytes);
-                    const weights<Format, Dot> decoded(data + stream * apart);
-                    LB_UNROLL
-                    for (int i = 0; i < n; i++) {
-                        sums[i][stream] = decoded.add_product(*tokens[i], sums[i][stream]);
+                if constexpr (token::is_scaled) {
+                    for (int stream = 0; stream < streams; stream++) {
+                        fetch(stream);
+                        const weights<Format, Dot> decoded(of(stream));
+#pragma GCC unroll 1
+                        for (int i = 0; i < n; i++) {
+                            terms[i][stream] = decoded.terms(*tokens[i]);
+                        }
                     }
+                } else {
+                    const char * rows[lanes];
+                    for (int stream = 0; stream < lanes; stream++) {
+                        rows[stream] = of(std::min(stream, streams - 1));
+                    }
+                    for (int i = 0; i + 1 < n; i += 2) {
+                        for (int half = 0; half < lanes; half += lanes / 2) {
+                            float_terms<lanes / 2, 2>(rows + half, tokens + i, terms + i, half, i == 0, fetch);
+                        }
+                    }
+                    if (n % 2) {
+                        float_terms<lanes, 1>(rows, tokens + n - 1, terms + n - 1, 0, n == 1, fetch);
+                    }
+                }
+                for (int i = 0; i < n; i++) {
+                    sums[i] = add_runs(sums[i], terms[i], *tokens[i]);
                 }
             }
             for (int i = 0; i < n; i++) {
-                const __m256 results = sum_each(sums[i]);
-                float *      output  = outputs[first_column + i] + row;
+                float * output = outputs[first_column + i] + row;
                 for (int stream = 0; stream < streams; stream++) {
-                    output[stream * length] = results[stream];
+                    output[stream * apart] = sums[i][stream];
                 }
             }
         }
     }
 
+    // A run of floats is one long chain of dependent instructions, so eight chains take turns.
+    template <int streams, int n, class Fetch>
+    static LB_INLINE void float_terms(const char * const * rows, const token * const * tokens, __m256 (*terms)[lanes], int first, bool fetches, Fetch fetch) {
+        __m256 sums[n][streams] = {};
+        LB_UNROLL
+        for (int i = 0; i < Format::vectors; i++) {
+            if (constexpr int every = Format::vectors / streams; i % every == 0 && fetches) {
+                fetch(first + i / every); // all at once, they would fill the CPU's queue of requests
+            }
+            const __m256 from_tokens[] = {pinned(__m256(tokens[0]->values[i])), n > 1 ? pinned(__m256(tokens[n - 1]->values[i])) : __m256{}};
+            LB_UNROLL
+            for (int stream = 0; stream < streams; stream++) {
+                const __m256 from_row = pinned(Format::vector(rows[stream], i));
+                LB_UNROLL
+                for (int t = 0; t < n; t++) {
+                    sums[t][stream] = pinned(fused(from_row, from_tokens[t], sums[t][stream]));
+                }
+            }
+        }
+        LB_UNROLL
+        for (int i = 0; i < n * streams; i++) {
+            terms[i / streams][first + i % streams] = sums[i / streams][i % streams];
+        }
+    }
+
+    // Transposed, the streams' terms add up in the same order as a panel's.
+    static LB_INLINE __m256 add_runs(__m256 sums, const __m256 (&by_stream)[lanes], const token & from) {
+        __m256 by_run[lanes];
+        LB_UNROLL
+        for (int i = 0; i < lanes; i++) {
+            by_run[i] = by_stream[i];
+        }
+        transpose(by_run);
+        LB_UNROLL
+        for (int run = 0; run < lanes; run++) {
+            sums = token::add_term(sums, by_run[run], _mm256_broadcast_ss(reinterpret_cast<const float *>(&from.scale) + run));
+        }
+        return sums;
+    }
+
     __attribute__((noinline)) void multiply_many(int64_t expert, int64_t first_row, int n_rows, int64_t first_column, int n_columns) const {
         typename panel::row_sums sums[split::max_columns];
         const size_t stride = matrices->nb[1];
+        padding      spare  = {};
         for (int64_t group = 0; group < n_groups; group++) {
             const char * data = row_of<char>(matrices, first_row, expert) + offset_of(group);
             const panel  transposed([&](int row) __attribute__((always_inline)) {
                 // The same place in the next panel, since the CPU cannot follow so many rows at once.
                 prefetch<_MM_HINT_T1>(reinterpret_cast<uintptr_t>(data) + (row + panel::rows) * stride, group_bytes);
-                return data + std::min(row, n_rows - 1) * stride;
+                return whole_group(data + std::min(row, n_rows - 1) * stride, spare);
             });
-            const size_t first_lane = overlap_of(group) * lanes / Format::width;
+            const size_t first_run = token::has_bytes ? overlap_of(group) / 32 : 0; // those before it add nothing
             for (int i = 0; i < n_columns; i += Band::tile) {
                 with_constant<Band::tile>(n_columns - i, [&](auto n) {
                     // The outputs lie far apart. Written between the products, their cache misses cost little.
@@ -197,7 +281,7 @@ template <class Format, class Dot, class Band> class product {
                             prefetch(reinterpret_cast<uintptr_t>(to[t] + first_row), sizeof(sums[0]));
                         }
                     }
-                    transposed.template add_products<n>(rounded + group * n_inputs, sources + first_column + i, first_lane, sums + i);
+                    transposed.template add_products<n>(rounded + group * n_inputs, sources + first_column + i, first_run, sums + i);
                     for (int t = 0; is_last && t < n; t++) {
                         if (n_rows == panel::rows) {
                             std::memcpy(to[t] + first_row, sums[i + t], sizeof(sums[0]));
@@ -245,10 +329,14 @@ template <template <class> class Dot, template <class> class Band = Dot> class m
 
   private:
     template <class Use> static void with_product(const ggml_tensor * op, arena & memory, Use use) {
-        formats::find(op->src[0]->type, [&](auto * format) {
+        const auto with_format = [&](auto * format) {
             using Format = std::remove_pointer_t<decltype(format)>;
             use(product<Format, Dot<Format>, Band<Format>>(op, memory));
-        });
+        };
+        const ggml_tensor * matrices = op->src[0];
+        if (!is_of_encoder(matrices) || !encoder_formats::find(matrices->type, with_format)) {
+            formats::find(matrices->type, with_format);
+        }
     }
 };
 

@@ -13,13 +13,9 @@ template <class Format, class Dot, class Band> class panel {
     using row   = weights<Format, Dot>;
     using token = activations<Format, Dot>;
     using sum   = typename Band::sum;
-    // A run's lanes are added together too, if the sum has room.
-    static constexpr int summed_lanes = plan::chain * Format::run_lanes <= Dot::capacity ? Format::run_lanes : 1;
-    static constexpr int band_rows    = sizeof(sum) / sizeof(float);
+    static constexpr int band_rows = sizeof(sum) / sizeof(float);
 
     using bytes = vector_of<long long, band_rows / 2>;
-    // With 16 registers, volatile leaves them to the inner loop.
-    using total = std::conditional_t<band_rows == lanes, volatile typename Band::total, typename Band::total>;
 
   public:
     static constexpr int bands = 2, rows = bands * band_rows;
@@ -51,68 +47,54 @@ template <class Format, class Dot, class Band> class panel {
             for (int i = 0; i < plan::vectors; i++) {
                 take(values[i], [i](const row & one) { return one.values[i]; });
             }
-            if constexpr (Format::has_run_scales) {
-                store(scale[0], diagonal([&](int i) { return __m256i(from[i].scale); }));
-                for (int set = 0; set < Format::sets; set++) {
-                    take(run_scales[set], [set](const row & one) { return one.run_scales[set]; });
+            for (int set = 0; plan::is_scaled && set < Format::sets; set++) {
+                take(scales[set], [set](const row & one) { return one.scales[set]; });
+                if constexpr (Format::has_minimums) {
+                    take(minimums[set], [set](const row & one) { return one.minimums[set]; });
                 }
-            } else {
-                take(scale, [](const row & one) { return one.scale; });
-            }
-            if constexpr (Format::has_minimums) {
-                take(minimums, [](const row & one) { return one.minimums; });
             }
         }
     }
 
-    // The same sums as a row's `add_product`, a lane at a time. The lanes before `first_lane` must add nothing.
-    template <int n> __attribute__((noinline, flatten)) void add_products(const token * all, const int32_t * chosen, size_t first_lane, row_sums * sums) const {
-        first_lane = Format::blocks > 1 ? first_lane : 0;
+    // Adds the terms of the runs from `first_run` on to the sums of n tokens.
+    template <int n> __attribute__((noinline, flatten)) void add_products(const token * all, const int32_t * chosen, size_t first_run, row_sums * __restrict sums) const {
         const token * tokens[n];
         LB_UNROLL
         for (int t = 0; t < n; t++) {
             tokens[t] = all + chosen[t];
         }
-        total totals[n][bands];
-        if constexpr (Format::has_run_scales) {
-            for_each<n>([&](int t, int band) { totals[t][band] = typename Band::total{}; });
-        }
 #pragma GCC unroll 1
-        for (size_t c = 0; c < plan::chains; c++) {
-#pragma GCC unroll 1
-            for (size_t lane = first_lane; lane < lanes; lane += summed_lanes) {
-                sum products[n][bands];
-                multiply_chain(c, lane, tokens, products);
-                const transposed & scales     = Format::has_run_scales ? run_scales[plan::set_of(c)] : scale;
-                const bytes        own[bands] = {pinned(scales[lane][0]), pinned(scales[lane][1])};
+        for (size_t run = first_run; run < lanes; run++) {
+            if constexpr (!plan::has_bytes) { // these activations are too large to stay in the second cache
+                prefetch(reinterpret_cast<uintptr_t>(tokens[n - 1] + 1) + run * (n * sizeof(token) / lanes), n * sizeof(token) / lanes);
+            }
+            floats terms[n][bands] = {};
+            LB_UNROLL
+            for (int set = 0; set < Format::sets; set++) {
+                decltype(Band::total(sum())) totals[n][bands] = {};
+                LB_UNROLL
+                for (int c = 0; c < plan::chains_in_set; c++) {
+                    sum products[n][bands];
+                    multiply_chain(set * plan::chains_in_set + c, run, tokens, products);
+                    for_each<n>([&](int t, int band) {
+                        totals[t][band] = c == 0 ? Band::total(products[t][band]) : totals[t][band] + Band::total(products[t][band]);
+                    });
+                }
                 for_each<n>([&](int t, int band) {
-                    if constexpr (Format::has_run_scales) {
-                        totals[t][band] = totals[t][band] + Band::scaled(products[t][band], own[band]);
-                    } else {
-                        add_scaled(Band::unscaled(products[t][band]), own[band], *tokens[t], lane, sums[t][band]);
+                    const floats activations = Format::has_minimums ? broadcast_lane<floats>(tokens[t]->sums + set, run) : floats{};
+                    terms[t][band] = plan::add_set(set, terms[t][band], totals[t][band], floats(scales[set][run][band]), floats(minimums[set][run][band]), activations);
+                    if (set == Format::sets - 1) {
+                        sums[t][band] = plan::add_term(sums[t][band], terms[t][band], broadcast_lane<floats>(&tokens[t]->scale, run));
                     }
                 });
             }
-        }
-        if constexpr (Format::has_run_scales || Format::has_minimums) {
-            floats held[n][bands];
-            for_each<n>([&](int t, int band) {
-                held[t][band] = sums[t][band];
-                if constexpr (Format::has_run_scales) {
-                    add_scaled(totals[t][band], scale[0][band], *tokens[t], 0, held[t][band]);
-                }
-            });
-            if constexpr (Format::has_minimums) {
-                add_minimums(tokens, held);
-            }
-            for_each<n>([&](int t, int band) { sums[t][band] = held[t][band]; });
         }
     }
 
   private:
     using transposed = bytes[lanes][bands]; // one of a row's vectors, by its lane
 
-    alignas(sizeof(bytes)) transposed values[plan::vectors], run_scales[Format::sets], minimums, scale;
+    alignas(sizeof(bytes)) transposed values[plan::vectors], scales[Format::sets], minimums[Format::sets];
 
     template <class To> static LB_INLINE To broadcast_lane(const void * vectors, size_t lane) {
         return To(vector_of<int32_t, band_rows>{} + load_value<int32_t>(static_cast<const int32_t *>(vectors) + lane));
@@ -125,29 +107,19 @@ template <class Format, class Dot, class Band> class panel {
         }
     }
 
-    template <int n> LB_INLINE void add_minimums(const token * (&tokens)[n], floats (&sums)[n][bands]) const {
-        LB_UNROLL
-        for (size_t lane = 0; lane < lanes; lane++) {
-            const floats from_rows[bands] = {pinned(floats(minimums[lane][0])), pinned(floats(minimums[lane][1]))};
-            for_each<n>([&](int t, int band) {
-                sums[t][band] = pinned(from_rows[band] * broadcast_lane<floats>(tokens[t]->sums, lane) + sums[t][band]);
-            });
-        }
-    }
-
     template <int n> LB_INLINE void multiply_chain(size_t c, size_t lane, const token * (&tokens)[n], sum (&sums)[n][bands]) const {
         const size_t  first = c * plan::chain * lanes + lane; // in 32-bit words
         const bytes * ours  = &values[0][0][0] + first * bands;
         LB_UNROLL
-        for (int step = 0; step < plan::chain * summed_lanes; step++) {
-            const int   word             = step / summed_lanes * lanes + step % summed_lanes;
+        for (int step = 0; step < plan::chain; step++) {
+            const int   word             = step * lanes;
             const bytes from_rows[bands] = {pinned(ours[word * bands]), pinned(ours[word * bands + 1])};
             LB_UNROLL
             for (int t = 0; t < n; t++) {
                 const bytes from_token = broadcast_lane<bytes>(tokens[t]->values, first + word);
                 sum         start      = {};
                 if (plan::has_starts && step == 0) {
-                    start = broadcast_lane<sum>(Format::run_lanes == 2 ? +tokens[t]->run_starts : +tokens[t]->starts, c * lanes + lane);
+                    start = broadcast_lane<sum>(tokens[t]->starts, c * lanes + lane);
                 }
                 LB_UNROLL
                 for (int band = 0; band < bands; band++) {
@@ -155,10 +127,6 @@ template <class Format, class Dot, class Band> class panel {
                 }
             }
         }
-    }
-
-    static LB_INLINE void add_scaled(typename Band::total products, bytes rows_scales, const token & from, size_t lane, floats & to) {
-        to += __builtin_convertvector(products, floats) * (floats(rows_scales) * broadcast_lane<floats>(&from.scale, lane));
     }
 };
 

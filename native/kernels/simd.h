@@ -71,14 +71,26 @@ template <class Combine> LB_INLINE __m256 across(__m256 v, Combine combine) {
     return combine(v, _mm256_shuffle_ps(v, v, _MM_SHUFFLE(2, 3, 0, 1)));
 }
 
-// Lane i of the result is the sum of the lanes of v[i].
-LB_INLINE __m256 sum_each(const __m256 (&v)[lanes]) {
-    const auto pairs = [](__m256 a, __m256 b) { return _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b); };
-    const auto fours = [](__m256 a, __m256 b) { return _mm256_shuffle_ps(a, b, 0x44) + _mm256_shuffle_ps(a, b, 0xee); };
+// Lane i of the result combines the lanes of v[i].
+template <class Combine> LB_INLINE __m256 combine_each(const __m256 (&v)[lanes], Combine combine) {
+    const auto pairs = [=](__m256 a, __m256 b) { return combine(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b)); };
+    const auto fours = [=](__m256 a, __m256 b) { return combine(_mm256_shuffle_ps(a, b, 0x44), _mm256_shuffle_ps(a, b, 0xee)); };
     const __m256 first  = fours(pairs(v[0], v[1]), pairs(v[2], v[3]));
     const __m256 second = fours(pairs(v[4], v[5]), pairs(v[6], v[7]));
-    return _mm256_blend_ps(first, second, 0xf0) + _mm256_permute2f128_ps(first, second, 0x21);
+    return combine(_mm256_blend_ps(first, second, 0xf0), _mm256_permute2f128_ps(first, second, 0x21));
 }
+
+LB_INLINE __m256 sum_each(const __m256 (&v)[lanes]) { return combine_each(v, [](__m256 a, __m256 b) { return a + b; }); }
+
+// a × b + c, with one rounding. Left to itself, a compiler might fuse these in one loop and not in another.
+LB_INLINE __m256 fused(__m256 a, __m256 b, __m256 c) { return _mm256_fmadd_ps(a, b, c); }
+
+#ifdef __AVX512F__
+LB_INLINE __m512 fused(__m512 a, __m512 b, __m512 c) { return _mm512_fmadd_ps(a, b, c); }
+#endif
+
+// What scales each range to `largest`. A range that is nearly 0 or NaN gets 0.
+LB_INLINE __m256 factor_for(__m256 ranges, float largest) { return _mm256_and_ps(largest / ranges, _mm256_cmp_ps(ranges, _mm256_set1_ps(1e-33f), _CMP_GT_OQ)); }
 
 // Transposes the four words of each half of four vectors.
 LB_INLINE void transpose_halves(__m256i * v) {

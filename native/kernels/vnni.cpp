@@ -4,7 +4,7 @@
 namespace lb::kernels {
 namespace {
 
-template <class Format> struct vnni_dot : vnni<8> {};
+template <class Format> struct vnni_dot : vnni<Format, 8> {};
 
 } // namespace
 

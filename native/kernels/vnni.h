@@ -1,4 +1,4 @@
-// The arithmetic of VNNI, on vectors of any width. avx2.cpp explains the members.
+// The arithmetic of VNNI, on vectors of any width.
 #pragma once
 
 #include "matmul.h"
@@ -6,38 +6,29 @@
 namespace lb::kernels {
 namespace {
 
-// A lane holds one sum of 32 bits, so every format is multiplied as it is.
-template <int width> struct vnni {
-    using bytes = vector_of<long long, width / 2>;
-    using sum   = vector_of<uint32_t, width>;
-    using total = vector_of<float, width>; // scaling a float takes one instruction less than scaling an integer
-
-    static constexpr int  parts = 1, capacity = 1 << 14;
-    static constexpr int  tile        = 6; // a product takes 5 cycles, and two can start in each
-    static constexpr bool is_unsigned = true, limits_sums = false;
-
-    static LB_INLINE __m256i weights(__m256i bytes, int /* part */) { return bytes; }
-
-    static LB_INLINE __m256i activations(__m256i bytes, int /* part */) { return bytes; }
-
-    static LB_INLINE __m256i run_scales(__m256i pairs) { return __m256i(_mm256_cvtepi32_ps(_mm256_srai_epi32(pairs, 16))); }
-
-    static LB_INLINE sum add_product(sum to, bytes weights, bytes activations) {
-        if constexpr (width == 16) {
-            return sum(_mm512_dpbusd_epi32(bytes(to), weights, activations));
-        } else {
 #ifdef __AVXVNNI__
-            return sum(_mm256_dpbusd_avx_epi32(bytes(to), weights, activations));
+#define LB_VNNI_256(name) _mm256_##name##_avx_epi32
 #else
-            return sum(_mm256_dpbusd_epi32(bytes(to), weights, activations));
+#define LB_VNNI_256(name) _mm256_##name##_epi32
 #endif
+
+// A lane holds one sum of 32 bits, so bytes and words are multiplied as they are.
+template <class Format, int width> struct integer_vnni : plain_dot {
+    using bits = vector_of<long long, width / 2>;
+    using sum  = vector_of<uint32_t, width>;
+    static constexpr int tile = Format::sets == 2 ? 5 : 6; // an instruction takes 5 cycles, and two can start in each
+
+    static LB_INLINE sum add_product(sum to, bits weights, bits activations) {
+        constexpr bool has_bytes = sizeof(typename Format::value) == 1;
+        if constexpr (width == 16) {
+            return sum(has_bytes ? _mm512_dpbusd_epi32(bits(to), weights, activations) : _mm512_dpwssd_epi32(bits(to), weights, activations));
+        } else {
+            return sum(has_bytes ? LB_VNNI_256(dpbusd)(bits(to), weights, activations) : LB_VNNI_256(dpwssd)(bits(to), weights, activations));
         }
     }
-
-    static LB_INLINE total scaled(sum products, bytes run_scales) { return unscaled(products) * total(run_scales); }
-
-    static LB_INLINE total unscaled(sum products) { return __builtin_convertvector(vector_of<int32_t, width>(products), total); }
 };
+
+template <class Format, int width> using vnni = std::conditional_t<sizeof(typename Format::value) == 4, float_dot<width>, integer_vnni<Format, width>>;
 
 } // namespace
 } // namespace lb::kernels

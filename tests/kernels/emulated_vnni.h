@@ -1,11 +1,14 @@
 // Lets vnni.cpp and avx512.cpp run on a CPU with only AVX2. `make test-vnni` puts this in front of them.
 #include <immintrin.h>
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/dpwssd.h>
 
 #include "../../native/kernels/simd.h"
 
 #define _mm256_dpbusd_epi32 simde_mm256_dpbusd_epi32
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
+#define _mm256_dpwssd_epi32 simde_mm256_dpwssd_epi32
+#define _mm512_dpwssd_epi32 simde_mm512_dpwssd_epi32
 
 namespace lb::kernels {
 
@@ -13,5 +16,12 @@ namespace lb::kernels {
 inline vector_of<long long, 8> pinned(vector_of<long long, 8> value) { return value; }
 inline vector_of<uint32_t, 16> pinned(vector_of<uint32_t, 16> value) { return value; }
 inline vector_of<float, 16>    pinned(vector_of<float, 16> value) { return value; }
+
+inline vector_of<float, 16> fused(vector_of<float, 16> a, vector_of<float, 16> b, vector_of<float, 16> c) {
+    for (int i = 0; i < 16; i++) {
+        c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+    }
+    return c;
+}
 
 } // namespace lb::kernels

@@ -18,7 +18,10 @@ Type = gguf.GGMLQuantizationType
 # Where a block keeps its 16-bit scales. Any other bytes are valid, but for MXFP4's exponent.
 HALVES = {Type.Q4_K: [0, 2], Type.Q5_K: [0, 2], Type.Q6_K: [208], Type.IQ4_XS: [0], Type.MXFP4: []}
 HALVES |= {Type.Q4_0: [0], Type.Q5_0: [0], Type.Q5_1: [0, 2], Type.Q8_0: [0], Type.IQ4_NL: [0]}
-OURS = list(HALVES)
+HALVES |= {Type.Q2_K: [80, 82], Type.Q3_K: [108], Type.IQ3_XXS: [0], Type.IQ3_S: [0]}
+HALVES |= {Type.IQ2_XXS: [0], Type.IQ2_XS: [0], Type.IQ2_S: [0]}
+FLOATS = [Type.F32, Type.F16, Type.BF16]
+OURS = [*HALVES, *FLOATS]
 HALVES[Type.Q4_1] = [0, 2]
 
 
@@ -28,6 +31,7 @@ class Graph:
     def __init__(self):
         self.ctx = lib.ggml_init({"mem_size": 1 << 20, "mem_buffer": ffi.NULL, "no_alloc": True})
         self.buffers = []
+        self.expected = None  # where an op must equal other ops: their result, and no error
 
     def tensor(self, kind, shape, data=None):
         """`shape` is NumPy's, in elements."""
@@ -75,11 +79,15 @@ def pick(random, *choices):
     return choices[random.integers(len(choices))]
 
 
-def weights(graph, random, kind, shape):
+def weights(graph, random, kind, shape, has_extremes=True):
+    if kind in FLOATS:  # the spreads reach both ends of the halves
+        values = random.standard_t(3, shape).clip(-60, 60) * pick(random, 0.02, 0.02, 1e-6, 1e3)
+        values[random.random(shape[:-1]) < 0.2] = pick(random, 0, 65504, -1)  # the largest sums
+        return maybe_of_encoder(random, graph.array(values, kind))
     size, n_bytes = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(0, 256, (np.prod(shape) // size, n_bytes), np.uint8)
     extreme = pick(random, 0, 127, 128, 0x77, 255)  # these give each type's largest sums
-    blocks[random.random(len(blocks)) < pick(random, 0.1, 0.1, 0.9)] = extreme
+    blocks[random.random(len(blocks)) < pick(random, 0.1, 0.1, 0.9) * has_extremes] = extreme
     spread = pick(random, 0.01, 0.01, 1e-6, 1e4)  # the last two reach both ends of the halves
     for at in HALVES[kind]:
         scales = random.normal(0, spread, (len(blocks), 1)).astype(np.float16)
@@ -87,7 +95,12 @@ def weights(graph, random, kind, shape):
     if kind is Type.MXFP4:
         blocks[:, 0] = random.integers(0, 6, len(blocks)) + pick(random, 120, 120, 60, 200)
         blocks[random.random(len(blocks)) < 0.05, 0] = pick(random, 0, 1, 2)
-    return graph.tensor(kind, shape, blocks)
+    return maybe_of_encoder(random, graph.tensor(kind, shape, blocks))
+
+
+def maybe_of_encoder(random, tensor):
+    tensor.op_params[0] = pick(random, 0, reference.ENCODER_MARK)
+    return tensor
 
 
 def activations(random, shape):
@@ -103,8 +116,7 @@ def activations(random, shape):
 def matrix_shape(random):
     kind = pick(random, *OURS)
     size = gguf.GGML_QUANT_SIZES[kind][0]
-    narrowest = 128 if kind is Type.Q8_0 else 256
-    width = random.integers(narrowest // size, 1280 // size + 1) * size
+    width = random.integers(1, pick(random, 256, 1280, 1280) // size + 1) * size
     return kind, pick(random, 1, 7, 8, 16, 33, 100, 264), width
 
 
@@ -120,9 +132,26 @@ def product(graph, random):
 
 def ordinary_product(graph, random):
     """Its activations must be rounded."""
-    kind, _, width = matrix_shape(random)
-    inputs = graph.array(random.standard_t(5, (pick(random, 4, 20), width)))
-    return lib.ggml_mul_mat(graph.ctx, weights(graph, random, kind, (100, width)), inputs)
+    kind, width = (
+        pick(random, *(kind for kind in OURS if kind not in FLOATS)),
+        pick(random, 1024, 2048),
+    )
+    inputs = graph.array(random.standard_t(5, (pick(random, 7, 20), width)))
+    matrix = weights(graph, random, kind, (100, width), has_extremes=False)
+    return lib.ggml_mul_mat(graph.ctx, matrix, inputs)
+
+
+def lone_tokens(graph, random):
+    """A matmul of many tokens. Each token's result must be what it gives alone, or among a few."""
+    kind, rows, width = matrix_shape(random)
+    matrix, values = weights(graph, random, kind, (rows, width)), random.standard_t(3, (40, width))
+    parts = [
+        lib.ggml_mul_mat(graph.ctx, matrix, graph.array(p))
+        for p in np.split(values, [1, 5, 12, 25])
+    ]
+    apart = np.concatenate([graph.compute(op, pick(random, 1, 2, 3)) for op in parts])
+    graph.expected = apart, np.array(0)
+    return lib.ggml_mul_mat(graph.ctx, matrix, graph.array(values))
 
 
 def experts(graph, random):
@@ -240,9 +269,7 @@ def unknown(graph, random):
     if choice == 1:
         return attention(graph, random, kinds=(Type.BF16, Type.Q5_0))
     if choice in (2, 3):
-        kind, shape = pick(
-            random, (Type.Q4_1, (16, 256)), (Type.Q4_K, (2, 16, 256)), (Type.Q5_0, (16, 224))
-        )
+        kind, shape = pick(random, (Type.Q4_1, (16, 256)), (Type.Q4_K, (2, 16, 256)))
         inputs = graph.array(activations(random, (2, 5, shape[-1])))
         return lib.ggml_mul_mat(graph.ctx, weights(graph, random, kind, shape), inputs)
     op = pick(random, product, experts, attention, delta_net, convolution)(graph, random)
@@ -262,6 +289,8 @@ if __name__ == "__main__":
         threads = pick(random, 12, 32) if seed % 10 == 0 else pick(random, 1, 1, 2, 2, 3, 5)
         arrays[f"result {seed}"] = graph.compute(op, threads)
         if kind != "unknown" and system.kernels() != "upstream":
-            arrays[f"expected {seed}"], arrays[f"allowed {seed}"] = getattr(reference, kind)(op)
+            arrays[f"expected {seed}"], arrays[f"allowed {seed}"] = graph.expected or getattr(
+                reference, kind
+            )(op)
         graph.close()
     np.savez(sys.argv[3], **arrays)

@@ -7,6 +7,8 @@ from llamabind.backend import system
 from llamabind.capi import ffi, lib
 
 Type = gguf.GGMLQuantizationType
+ENCODER_MARK = 0x6C62656E  # from native/kernels/annotations.h
+LIMITED = (Type.IQ4_NL, Type.IQ4_XS, Type.IQ3_XXS, Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S)
 UNWRITTEN = 12345  # what a result holds before its op runs
 
 
@@ -19,25 +21,42 @@ def read(tensor):
     return rows.view(np.int32) if kind is Type.I32 else gguf.dequantize(rows, kind).astype(float)
 
 
-def multiply(kind, matrix, inputs):
+def is_limited(weights):
+    """Whether AVX2 scales the activations down where a sum could overflow."""
+    kinds = (*LIMITED, Type.Q8_0) if weights.op_params[0] == ENCODER_MARK else LIMITED
+    return weights.type in kinds and system.kernels() == "avx2"
+
+
+def multiply(weights, matrix, inputs):
     allowed = 1e-5 * np.abs(inputs) @ np.abs(matrix).T + 1e-25
-    if kind in (Type.IQ4_NL, Type.IQ4_XS) and system.kernels() == "avx2":
+    if weights.type in (Type.F16, Type.BF16) and weights.op_params[0] == ENCODER_MARK:
+        # Both sides are rounded to 11,585 steps: allow six deviations of that.
+        largest = [np.abs(side).max(axis=1) for side in (inputs, matrix)]
+        norms = [np.linalg.norm(side, axis=1) for side in (inputs, matrix)]
+        allowed += (
+            6 / 11585 / 12**0.5 * (np.outer(largest[0], norms[1]) + np.outer(norms[0], largest[1]))
+        )
+    if is_limited(weights):
         # Large activations are rounded to as few as 31 steps: allow six deviations of that.
         largest = np.abs(inputs).max(axis=1, keepdims=True)
         is_large = (np.abs(inputs) > 0.2 * largest).mean(axis=1, keepdims=True) > 0.1
+        is_large |= weights.type == Type.Q8_0  # a single one is too large for these weights
         allowed += is_large * 6 * largest / 31 / 12**0.5 * np.linalg.norm(matrix, axis=1)
     return inputs @ matrix.T, allowed
 
 
 def product(op):
     inputs = read(op.src[1])
-    return multiply(op.src[0].type, read(op.src[0])[0, 0], inputs.reshape(-1, inputs.shape[-1]))
+    return multiply(op.src[0], read(op.src[0])[0, 0], inputs.reshape(-1, inputs.shape[-1]))
 
 
 def ordinary_product(op):
     """In place of an error: the multiple of upstream's that is allowed."""
-    is_limited = op.src[0].type in (Type.IQ4_NL, Type.IQ4_XS) and system.kernels() == "avx2"
-    return product(op)[0], np.array(3 if is_limited else 1.02)
+    kind = Type(op.src[0].type)
+    if kind in (Type.IQ4_NL, Type.IQ4_XS, Type.Q8_0) and is_limited(op.src[0]):
+        return product(op)[0], np.array(3)
+    # Upstream rounds the activations for a block of 256 weights with one scale, and we with eight.
+    return product(op)[0], np.array(0.8 if gguf.GGML_QUANT_SIZES[kind][0] == 256 else 1.02)
 
 
 def experts(op):
@@ -45,7 +64,7 @@ def experts(op):
     inputs = np.broadcast_to(read(op.src[1])[0], (*ids.shape, matrices.shape[-1]))
     both = np.zeros((2, *ids.shape, op.ne[0]))
     for expert, matrix in enumerate(matrices):
-        both[:, ids == expert] = multiply(op.src[0].type, matrix, inputs[ids == expert])
+        both[:, ids == expert] = multiply(op.src[0], matrix, inputs[ids == expert])
     return both.reshape(2, -1, op.ne[0])
 
 

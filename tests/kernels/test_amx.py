@@ -1,4 +1,4 @@
-"""llama.cpp's AMX products, which a CPU that has AMX uses by default."""
+"""llama.cpp's AMX matmuls, which a CPU that has AMX uses on request."""
 
 import pytest
 
@@ -11,7 +11,7 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("kernels", ["", "upstream"])
+@pytest.mark.parametrize("kernels", ["amx", "upstream"])
 def test_a_prompt_runs_before_and_after_another_library_has_used_the_tiles(kernels):
     code = """
     import ctypes, mmap

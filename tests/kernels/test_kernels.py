@@ -12,7 +12,16 @@ from tests.support import ROOT, SMOL, run_python
 
 CHOICES = system.available_kernels()
 OURS = [name for name in CHOICES if name not in ("amx", "upstream")]
-KINDS = ["product", "experts", "attention", "delta_net", "convolution", "tanh", "gelu"]
+KINDS = [
+    "product",
+    "lone_tokens",
+    "experts",
+    "attention",
+    "delta_net",
+    "convolution",
+    "tanh",
+    "gelu",
+]
 needs_ours = pytest.mark.skipif(not OURS, reason="this build has no kernels of ours")
 
 

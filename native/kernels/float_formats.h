@@ -1,0 +1,58 @@
+// F32, F16 and BF16. Here a run is every eighth weight of a group, so decoding moves nothing between lanes.
+#pragma once
+
+#include "format.h"
+
+namespace lb::kernels {
+
+// Rounds 128 floats to 16-bit words, and returns each lane's scale. `load(i)` gives the floats from 8 × i on.
+// Multiplying words is about twice as fast as multiplying floats, and they keep more bits than a half does.
+template <class Load> LB_INLINE __m256 round_to_words(Load load, __m256 ranges, __m256i * words) {
+    constexpr float largest = 11585; // the 16 products of a lane then fit 31 bits
+    const __m256    factor  = factor_for(ranges, largest);
+    // Adding this leaves the rounded number in the low bits.
+    const auto rounded = [&](int i) __attribute__((always_inline)) { return __m256i(_mm256_fmadd_ps(load(i), factor, _mm256_set1_ps(0x1.8p23f))); };
+    LB_UNROLL
+    for (int i = 0; i < 8; i++) {
+        words[i] = _mm256_blend_epi16(rounded(2 * i), _mm256_slli_epi32(rounded(2 * i + 1), 16), 0xaa);
+    }
+    return ranges * (1 / largest);
+}
+
+template <ggml_type type> LB_INLINE __m256 widened(__m128i eight) {
+    return type == GGML_TYPE_F16 ? _mm256_cvtph_ps(eight) : __m256(_mm256_slli_epi32(_mm256_cvtepu16_epi32(eight), 16));
+}
+
+// Rounding the weights costs more than one token's multiplications, so this is only for encoders.
+template <ggml_type type_> struct as_words : format<type_, uint16_t, 1, int16_t> {
+    LB_INLINE explicit as_words(const uint16_t * from) {
+        __m256i most = _mm256_setzero_si256(); // as integers, magnitudes keep their order and NaN is the largest
+        LB_UNROLL
+        for (int i = 0; i < 8; i++) {
+            most = _mm256_max_epu16(most, bits_of(load32(from + 16 * i), 0x7fff7fff));
+        }
+        const __m256 ranges = widened<type_>(_mm_max_epu16(_mm256_castsi256_si128(most), _mm256_extracti128_si256(most, 1)));
+        this->scales[0]     = round_to_words([=](int i) __attribute__((always_inline)) { return widened<type_>(load16(from + lanes * i)); }, ranges, this->values);
+    }
+};
+
+// These are multiplied as floats, with no scales.
+template <ggml_type type_, class Stored> struct unrounded : format<type_, Stored, 1, float> {
+    static LB_INLINE __m256 vector(const char * group, int i) {
+        const Stored * from = reinterpret_cast<const Stored *>(group) + lanes * i;
+        return type_ == GGML_TYPE_F32 ? __m256(load32(from)) : widened<type_>(load16(from));
+    }
+
+    LB_INLINE explicit unrounded(const Stored * from) {
+        LB_UNROLL
+        for (int i = 0; i < this->vectors; i++) {
+            this->values[i] = __m256i(vector(reinterpret_cast<const char *>(from), i));
+        }
+    }
+};
+
+using f32  = unrounded<GGML_TYPE_F32, float>;
+using f16  = unrounded<GGML_TYPE_F16, uint16_t>;
+using bf16 = unrounded<GGML_TYPE_BF16, uint16_t>;
+
+} // namespace lb::kernels
