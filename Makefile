@@ -189,7 +189,7 @@ reference: install build/reference/bin/python
 
 peers: install
 	cmake -S vendor/llama.cpp -B build/peers -G Ninja -DCMAKE_BUILD_TYPE=Release --log-level=WARNING \
-		-DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF \
+		-DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF $(PEER_OPTIONS) \
 		-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/benchmarks/peers.cmake -DGGML_CUDA=$(if $(filter cuda,$(PRESET)),ON,OFF)
 	cmake --build build/peers --target llama-bench llama-server
 
@@ -200,7 +200,7 @@ build/bench-env/bin/python:
 
 bench: peers build/bench-env/bin/python
 	./build_lib.sh portable
-	for module in cpu kernels photo mapping embed service portable engine core overheads sharing boundaries; do $(BIN)/python -m benchmarks.$$module || exit; done
+	for module in cpu kernels accuracy photo mapping embed service portable engine core overheads sharing boundaries; do $(BIN)/python -m benchmarks.$$module || exit; done
 
 bench-quick: peers build/bench-env/bin/python
 	QUICK=1 ROUNDS=2 $(BIN)/python -m benchmarks.cpu

@@ -5,7 +5,6 @@ and TYPES lists the quantizations whose perplexity is compared.
 """
 
 import itertools
-import math
 import os
 import statistics
 import subprocess
@@ -17,13 +16,10 @@ from difflib import SequenceMatcher
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks import texts
 from benchmarks.contenders import Answers, Contender, Library, llama_server
 from benchmarks.engine import Field, Requests, entered, exactly, race, request, write
 from benchmarks.harness import BUILD, MAIN, THREADS, compare, dasllama, gguf, llama_bench
-from llamabind.backend import system
 
 QUICK = bool(os.environ.get("QUICK"))
 UPSTREAM = "upstream's kernels"
@@ -163,33 +159,8 @@ def footprint() -> None:
     compare("Peak memory beyond the KV cache", peaks, "files", once=True)
 
 
-def perplexity() -> None:
-    """Any change in the order of sums moves each token's score a little, so the text must be long."""
-    for kind in os.environ.get("TYPES", "Q4_K_M").split():
-        perplexity_of(gguf(MAIN.replace("Q4_K_M", kind)))
-
-
-def perplexity_of(model: Path) -> None:
-    code = (
-        "import sys, llamabind as lb; llm = lb.Engine(sys.argv[1], n_ctx=1024)\n"
-        "print(*(score for text in sys.argv[2:] for score in llm.score(text)))"
-    )
-    manual = (BUILD.parent / "vendor" / "llama.cpp" / "docs" / "build.md").read_text("utf-8")
-    parts, scores = [manual[at : at + 1500] for at in range(0, 4500 if QUICK else 15000, 1500)], {}
-    for kernels in (system.kernels(), "upstream"):
-        command = [sys.executable, "-c", code, model, *parts]
-        output = subprocess.check_output(command, env=os.environ | {"LLAMABIND_KERNELS": kernels})
-        scores[kernels] = np.array(output.split(), float)
-    changes = scores["upstream"] - scores[system.kernels()]
-    print(f"\nPerplexity on {len(changes)} tokens, {model.stem}")
-    for kernels, values in scores.items():
-        print(f"  {kernels:<10} {math.exp(-values.mean()):.4f}")
-    error = changes.std() / math.sqrt(len(changes))
-    print(f"  a change of {changes.mean():+.2%}, with a standard error of {error:.2%}")
-
-
 WORKLOADS = [limits, one, steps, prompt, experts, deep, streams, footprint]
-LONG = [many, edit, perplexity]
+LONG = [many, edit]
 
 if __name__ == "__main__":
     for workload in itertools.chain(WORKLOADS, [] if QUICK and not sys.argv[1:] else LONG):

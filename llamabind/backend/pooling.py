@@ -42,10 +42,6 @@ def width_of(weights: Weights, pooling: Pooling) -> int:
     return int(lib.llama_model_n_embd_out(weights.raw))
 
 
-def cpu_multiplies_bf16() -> bool:
-    return bool(lib.ggml_cpu_has_avx512_bf16())
-
-
 class Pooler:
     """A context that takes whole sequences, of up to `capacity` tokens together."""
 

@@ -1,7 +1,6 @@
 """`Embedder`."""
 
 import json
-import os
 from collections.abc import Iterable
 from typing import Literal
 
@@ -11,7 +10,7 @@ from typing_extensions import Unpack
 
 from llamabind import checks
 from llamabind.backend.escaping import Escaper
-from llamabind.backend.pooling import Pooling, cpu_multiplies_bf16, own_pooling
+from llamabind.backend.pooling import Pooling, own_pooling
 from llamabind.backend.weights import Kind
 from llamabind.core.loading import LoadOptions
 from llamabind.core.model import Model
@@ -19,9 +18,8 @@ from llamabind.docstrings import also_takes
 from llamabind.embed import splitting
 from llamabind.embed.encoder import Encoder
 from llamabind.errors import InvalidInputError, ModelLoadError
-from llamabind.files.source import Source, locate
+from llamabind.files.source import Source
 from llamabind.keyword_hints import explained
-from llamabind.runtime import devices
 from llamabind.runtime.lifetime import keeps_open
 
 
@@ -49,7 +47,7 @@ class Embedder(Encoder):
     ) -> None:
         if pooling is not None:
             checks.choice("pooling", pooling, ("mean", "cls", "last"))
-        life = self._open(_fastest(model_or_source, load), threads, max_tokens, load)
+        life = self._open(model_or_source, threads, max_tokens, load)
         life.build(lambda: self._choose_pooling(pooling))
         life.build(self._read_prompts)
 
@@ -233,15 +231,3 @@ class Embedder(Encoder):
         if not truncate:
             raise self._too_long(f"The text at index {index}", len(tokens))
         return self._cut_between(tokens, len(vocab.start), len(vocab.closing))
-
-
-def _fastest(model: Model | Source, load: LoadOptions) -> Model | Source:
-    """Safetensors convert to BF16 on a CPU that multiplies it natively, which is much faster."""
-    if (
-        isinstance(model, Model)
-        or devices.select(load.get("device", "auto"))
-        or not cpu_multiplies_bf16()
-    ):
-        return model
-    found = locate(model, load.get("revision"), load.get("progress"))
-    return model if found.gguf or found.quantization else f"{os.fspath(model)}:BF16"
