@@ -1,14 +1,27 @@
-// What the shim knows and a graph does not say. It is kept in parameters of tensors that are no ops, which ggml leaves unused.
+// What the shim knows and a graph does not say. It is kept in fields that ggml leaves unused in a tensor that is no op.
 #pragma once
 
 #include "ggml.h"
 
 namespace lb::kernels {
 
-constexpr int32_t encoder_mark = 0x6c62656e;
+constexpr int32_t encoder_mark = 0x6c62656e, cache_mark = 0x6c626b76;
 
 inline void mark_as_of_encoder(ggml_tensor * weights) { weights->op_params[0] = encoder_mark; }
 
 inline bool is_of_encoder(const ggml_tensor * weights) { return weights->op == GGML_OP_NONE && weights->op_params[0] == encoder_mark; }
+
+// `positions` has the position of each cell's token. It goes into `extra`, which is never sent to an RPC worker.
+inline void set_positions(ggml_tensor * keys, const int32_t * positions) {
+    keys->op_params[0] = cache_mark;
+    keys->extra        = const_cast<int32_t *>(positions);
+}
+
+// Null for keys that are no view of a KV cache.
+inline const int32_t * positions_of(const ggml_tensor * keys) {
+    const ggml_tensor * cache = keys->view_src;
+    const bool is_known = cache && cache->op == GGML_OP_NONE && cache->op_params[0] == cache_mark && keys->view_offs == 0 && keys->nb[1] == cache->nb[1];
+    return is_known ? static_cast<const int32_t *>(cache->extra) : nullptr;
+}
 
 } // namespace lb::kernels

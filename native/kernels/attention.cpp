@@ -1,7 +1,9 @@
 // FLASH_ATTN_EXT, reading each key and value once for all the queries that share it.
 //
-// A run is neighbouring tokens that see mostly the same cells. Its queries for one KV head are the rows of
-// one product, over those cells alone. So the sequences of a mixed step do not pay for each other's cells.
+// A run is neighbouring tokens of one sequence. Its queries for one KV head are the rows of one matmul, over
+// the cells that they see. So the sequences of a mixed step do not pay for each other's cells.
+#include <tuple>
+
 #include "attention_item.h"
 
 namespace lb::kernels {
@@ -9,123 +11,179 @@ namespace {
 
 constexpr int max_bytes = 2048; // of a cell's keys in one item, for two windows to fit the second cache
 
+constexpr size_t max_kept = 8 << 20; // bytes of the sums of parts, which wait to be merged where threads share a query
+constexpr int    continues = -2;     // in place of a prefix, for a token that belongs to the run before it
+
 class schedule {
   public:
     schedule(const ggml_tensor * op, int threads, arena & memory) :
         in(op),
         n_tokens(int(in.q->ne[1] * in.q->ne[3])),
-        follows(memory.take<bool>(n_tokens)),
+        max_parts(int(in.n_columns / (part_windows * window)) + 2),
+        n_kept(size_t(n_tokens) * in.q->ne[2] * max_parts),
+        can_share(threads > 1 && n_kept * in.value_size * sizeof(float) <= max_kept),
+        prefixes(memory.take<int>(n_tokens)),
         runs(memory.take<run_of_tokens>(size_t(threads) * n_tokens)),
-        scratch_bytes(size_of<attender>()),
-        results_bytes(size_of<results>()),
-        scratch(memory.take<char>(threads * scratch_bytes)),
-        slots(memory.take<char>(attention_split::parts_for_thread * threads * results_bytes)) {}
+        teams(memory.take<team>(size_t(threads) * n_tokens)),
+        kept_softmaxes(memory.take<softmax>(can_share ? n_kept : 0)),
+        kept_values{memory.take<float>(can_share ? n_kept * in.value_size : 0), size_t(in.value_size)},
+        scratch_bytes(scratch_size()),
+        scratch(memory.take<char>(threads * scratch_bytes)) {}
 
     void run(const ggml_compute_params & thread) const {
         for (int i = thread.ith; i < n_tokens; i += thread.nth) {
-            follows[i] = is_like_the_last(int(i % in.q->ne[1]), int(i / in.q->ne[1]));
+            const int token = int(i % in.q->ne[1]), slice = int(i / in.q->ne[1]);
+            prefixes[i] = continues_the_last(token, slice) ? continues : prefix_of(token, slice);
+        }
+        if (can_share) {
+            std::fill(kept_softmaxes + n_kept * thread.ith / thread.nth, kept_softmaxes + n_kept * (thread.ith + 1) / thread.nth, softmax());
         }
         start_items(thread);
-        run_of_tokens * my_runs = runs + size_t(thread.ith) * n_tokens;
-        const int       n_runs  = find_runs(my_runs);
-        const int       longest = std::max_element(my_runs, my_runs + n_runs, [](auto a, auto b) { return a.count < b.count; })->count;
-        const int       fitting = std::clamp(max_bytes / int(ggml_row_size(in.k->type, in.key_size)), 1, in.max_rows / (longest * in.group));
-        const attention_split split(n_runs, in.kv_heads, fitting, in.n_columns, thread.nth);
-        const int  blocks = split.blocks, parts = split.parts, n_items = n_runs * blocks;
-        const auto item_at = [&](int64_t i, int part) {
-            const int block = int(i % blocks), first = in.kv_heads * block / blocks;
-            // The last tokens of a prompt see the most cells, so they go first.
-            return item{my_runs[n_runs - 1 - i / blocks], first, in.kv_heads * (block + 1) / blocks - first, part, parts};
-        };
+        // Each thread finds the teams for itself, which saves a barrier.
+        team * const my_teams = teams + size_t(thread.ith) * n_tokens;
+        const int    n_teams  = find_teams(runs + size_t(thread.ith) * n_tokens, my_teams);
+        const int    largest  = std::max_element(my_teams, my_teams + n_teams, [](auto a, auto b) { return a.n_tokens < b.n_tokens; })->n_tokens;
+        const int    fitting  = std::clamp(max_bytes / int(ggml_row_size(in.k->type, in.key_size)), 1, in.max_rows / (largest * in.group));
+        const attention_split split(n_teams, in.kv_heads, fitting, can_share ? divide_up(in.n_columns, part_windows * window) : 1, thread.nth);
 
-        arena          memory(scratch + thread.ith * scratch_bytes);
-        const attender worker(in, memory);
-        if (parts == 1) {
-            for (int64_t i = thread.ith; i < n_items; i = next_item(thread)) {
-                worker.attend(item_at(i, 0), slot(thread.ith));
-                finish(item_at(i, 0), thread.ith);
-            }
-            return;
+        arena         memory(scratch + thread.ith * scratch_bytes);
+        attender      worker(in, memory);
+        const results merged(in, memory);
+        for (int64_t i = thread.ith; i < int64_t(n_teams) * split.blocks * split.shares; i = next_item(thread)) {
+            const int block = int(i / split.shares % split.blocks), first = in.kv_heads * block / split.blocks;
+            // The last tokens of a prompt see the most cells, so they go first.
+            const team & members = my_teams[n_teams - 1 - i / split.shares / split.blocks];
+            const item   work{members, first, in.kv_heads * (block + 1) / split.blocks - first, int(i % split.shares), split.shares};
+            split.shares == 1 ? attend_whole(worker, work, merged) : attend_share(worker, work);
         }
-        for (int64_t i = thread.ith; i < n_items * parts; i = next_item(thread)) {
-            worker.attend(item_at(i / parts, int(i % parts)), slot(int(i)));
-        }
-        ggml_barrier(thread.threadpool);
-        for (int i = thread.ith; i < n_items; i += thread.nth) {
-            finish(item_at(i, 0), i * parts);
+        if (split.shares > 1) {
+            ggml_barrier(thread.threadpool);
+            merge_shares(thread, merged.values[0]);
         }
     }
 
   private:
     const operands        in;
     const int             n_tokens; // of all slices
-    bool * const          follows;
-    run_of_tokens * const runs; // a copy for each thread, which saves a barrier
-    const size_t          scratch_bytes, results_bytes;
+    const int             max_parts;
+    const size_t          n_kept;
+    const bool            can_share;
+    int * const           prefixes;
+    run_of_tokens * const runs;
+    team * const          teams;
+    softmax * const       kept_softmaxes; // by query, and then by part
+    const matrix          kept_values;
+    const size_t          scratch_bytes;
     char * const          scratch;
-    char * const          slots;
 
-    template <class T> size_t size_of() const {
+    size_t scratch_size() const {
         arena memory;
-        T(in, memory);
+        attender{in, memory};
+        results{in, memory};
         return memory.size();
     }
 
-    results slot(int index) const {
-        arena memory(slots + index * results_bytes);
-        return results(in, memory);
-    }
-
-    // Whether the token and the one before it share at least half of the cells that either sees.
-    bool is_like_the_last(int token, int slice) const {
+    // The next token of a sequence sees one more cell, and under a sliding window one less, at another position.
+    bool continues_the_last(int token, int slice) const {
         if (token == 0 || !in.mask) {
             return token > 0;
         }
         const uint16_t *last = in.mask_row(token - 1, slice), *own = in.mask_row(token, slice);
-        int32_t         either = 0, both = 0;
-        for (int64_t i = 0; i < in.n_columns; i++) {
-            either += (last[i] != masked) | (own[i] != masked);
-            both += (last[i] != masked) & (own[i] != masked);
+        uint32_t        gained = 0, lost = 0, gained_at = 0, lost_at = 0;
+        for (uint32_t i = 0; i < uint32_t(in.n_columns); i++) {
+            const uint32_t is_gained = (last[i] == masked) & (own[i] != masked), is_lost = (last[i] != masked) & (own[i] == masked);
+            gained += is_gained, gained_at += -is_gained & i;
+            lost += is_lost, lost_at += -is_lost & i;
         }
-        return 2 * both >= either;
+        if (gained == 1 && lost == 1 && in.positions) {
+            return position_at(gained_at, slice) > position_at(lost_at, slice);
+        }
+        return gained <= 1 && lost <= 1;
     }
 
-    int find_runs(run_of_tokens * found) const {
-        int count = 0;
-        for (int i = 0; i < n_tokens; i++) {
-            if (follows[i] && (found[count - 1].count + 1) * in.group <= in.max_rows) {
-                found[count - 1].count++;
-            } else {
-                found[count++] = {int(i / in.q->ne[1]), int(i % in.q->ne[1]), 1};
-            }
-        }
-        return count;
+    int32_t position_at(int64_t column, int slice) const {
+        const int32_t cell = in.cell_of(column, slice);
+        return cell < 0 ? -1 : in.positions[cell];
     }
 
-    // Merges an item's parts, which lie in the slots from `first_slot` on, and writes its output.
-    void finish(const item & work, int first_slot) const {
-        const results all = slot(first_slot);
-        attender::for_each_query(in, work, [&](int row, int token, int head) {
-            softmax & merged = all.softmaxes[row];
-            float *   values = all.values[row];
-            for (int part = 1; part < work.parts; part++) {
-                const results   other = slot(first_slot + part);
-                const softmax & its   = other.softmaxes[row];
-                if (its.total != 0) {
-                    merged.raise(its.highest, values, in.value_size);
-                    const float factor = expf(its.highest - merged.highest);
-                    ggml_vec_mad_f32(in.value_size, values, other.values[row], factor);
-                    merged.total += its.total * factor;
+    // Sequences that share the last cell of their first window share all those before it.
+    int prefix_of(int token, int slice) const {
+        if (in.positions && in.mask && in.k->ne[3] == 1 && n_tokens > 1) {
+            const uint16_t * row = in.mask_row(token, slice);
+            for (int64_t column = 0; column < in.n_columns; column++) {
+                if (row[column] != masked && position_at(column, slice) == window - 1) {
+                    return in.cell_of(column, slice);
                 }
             }
-            if (in.sinks) { // a score that takes weight and has no value
-                const float sink = row_of<float>(in.sinks, 0)[head];
-                merged.raise(sink, values, in.value_size);
-                merged.total += expf(sink - merged.highest);
+        }
+        return -1;
+    }
+
+    int find_teams(run_of_tokens * found, team * formed) const {
+        const int max_tokens = in.max_rows / in.group;
+        int       n_runs = 0, n_teams = 0;
+        for (int i = 0; i < n_tokens; i++) {
+            if (prefixes[i] == continues && found[n_runs - 1].count < max_tokens) {
+                found[n_runs - 1].count++;
+            } else {
+                found[n_runs++] = {int(i / in.q->ne[1]), int(i % in.q->ne[1]), 1, std::max(prefixes[i], -1)};
             }
-            const float share = merged.total == 0 ? 0 : 1 / merged.total;
-            std::transform(values, values + in.value_size, row_of<float>(in.op, head, token, work.tokens.slice), [share](float x) { return x * share; });
+        }
+        std::sort(found, found + n_runs, [](auto a, auto b) { return std::tie(a.prefix, a.slice, a.first) < std::tie(b.prefix, b.slice, b.first); });
+        for (const run_of_tokens * run = found; run != found + n_runs; run++) {
+            team * const last = formed + std::max(n_teams - 1, 0);
+            if (n_teams > 0 && run->prefix >= 0 && run->prefix == last->runs->prefix && last->n_tokens + run->count <= max_tokens &&
+                last->n_runs < attender::largest_team(in)) {
+                last->n_runs++, last->n_tokens += run->count;
+            } else {
+                formed[n_teams++] = {run, 1, run->count};
+            }
+        }
+        return n_teams;
+    }
+
+    void attend_whole(attender & worker, const item & work, const results & merged) const {
+        const int n_rows = work.n_heads * work.members.n_tokens * in.group;
+        std::fill_n(merged.values[0], n_rows * in.value_size, 0.0f);
+        std::fill_n(merged.softmaxes, n_rows, softmax());
+        worker.attend(work, [&](int, const results & part) {
+            for (int row = 0; row < n_rows; row++) {
+                merged.softmaxes[row].merge(merged.values[row], part.softmaxes[row], part.values[row], in.value_size);
+            }
         });
+        attender::for_each_query(in, work, [&](int row, int slice, int token, int head) { finish(merged.softmaxes[row], merged.values[row], slice, token, head); });
+    }
+
+    void attend_share(attender & worker, const item & work) const {
+        worker.attend(work, [&](int index, const results & part) {
+            attender::for_each_query(in, work, [&](int row, int slice, int token, int head) {
+                const size_t at    = ((slice * in.q->ne[1] + token) * in.q->ne[2] + head) * max_parts + index;
+                kept_softmaxes[at] = part.softmaxes[row];
+                std::copy_n(part.values[row], in.value_size, kept_values[at]);
+            });
+        });
+    }
+
+    void merge_shares(const ggml_compute_params & thread, float * values) const {
+        const int64_t heads = in.q->ne[2], queries = n_tokens * heads;
+        for (int64_t query = queries * thread.ith / thread.nth; query < queries * (thread.ith + 1) / thread.nth; query++) {
+            softmax merged;
+            std::fill_n(values, in.value_size, 0.0f);
+            for (int64_t at = query * max_parts; at < (query + 1) * max_parts; at++) {
+                merged.merge(values, kept_softmaxes[at], kept_values[at], in.value_size);
+            }
+            finish(merged, values, int(query / heads / in.q->ne[1]), int(query / heads % in.q->ne[1]), int(query % heads));
+        }
+    }
+
+    __attribute__((noinline)) void finish(softmax merged, float * values, int slice, int token, int head) const {
+        if (in.sinks) { // a score that takes weight and has no value
+            const float sink = row_of<float>(in.sinks, 0)[head];
+            merged.raise(sink, values, in.value_size);
+            merged.total += expf(sink - merged.highest);
+        }
+        const float share = merged.total == 0 ? 0 : 1 / merged.total;
+        std::transform(values, values + in.value_size, row_of<float>(in.op, head, token, slice), [share](float x) { return x * share; });
     }
 };
 

@@ -1,42 +1,24 @@
 // One thread's share of attention: some queries, against the cells that they see, a window at a time.
 #pragma once
 
-#include "attention_math.h"
-#include "ggml-impl.h"
-#include "kernels.h"
+#include "attention_cells.h"
 
 namespace lb::kernels {
 
-constexpr uint16_t masked   = 0xfc00; // minus infinity, as a half
-constexpr int      few_rows = 4;      // up to here, keys and values are multiplied as they are read
+constexpr int few_rows     = 6; // up to here, keys and values stay halves until they are multiplied
+constexpr int part_windows = 8; // a part's softmax starts afresh, so that threads can share one query's cells
+constexpr int max_team     = 32;
 
-struct operands {
-    const ggml_tensor *op, *q, *k, *v, *mask, *sinks, *cell_lists;
-    const int          key_size, value_size, kv_heads, group; // `group` query heads share a KV head
-    const int          max_rows;                              // queries that a thread holds at once
-    const int64_t      n_columns;                             // of the mask
-
-    explicit operands(const ggml_tensor * op) :
-        op(op), q(op->src[0]), k(op->src[1]), v(op->src[2]), mask(op->src[3]), sinks(op->src[4]), cell_lists(op->src[5]),
-        key_size(int(k->ne[0])), value_size(int(v->ne[0])), kv_heads(int(k->ne[2])), group(int(q->ne[2] / kv_heads)),
-        max_rows(std::max(96, group)), n_columns(cell_lists ? cell_lists->ne[0] : k->ne[1]) {}
-
-    const uint16_t * mask_row(int64_t token, int64_t slice) const { return row_of<uint16_t>(mask, token, 0, slice % mask->ne[3]); }
-
-    // A cell of K or V. Several slices may share one cache.
-    const char * cell(const ggml_tensor * cache, int64_t index, int head, int64_t slice) const {
-        return row_of<char>(cache, index, head, slice / (q->ne[3] / cache->ne[3]));
-    }
+// Runs that begin with the same prefix. Where they all see the same cells, those are read once.
+struct team {
+    const run_of_tokens * runs;
+    int                   n_runs, n_tokens;
 };
 
-struct run_of_tokens {
-    int slice, first, count;
-};
-
-// What a thread takes at a time. Of the windows of the mask's columns, it has every `parts`th, from `part` on.
+// What a thread takes at a time. Of the parts of the team's cells, it has every `shares`th, from `share` on.
 struct item {
-    run_of_tokens tokens;
-    int           first_head, n_heads, part, parts;
+    team members;
+    int  first_head, n_heads, share, shares;
 };
 
 // The sums of an item's queries, by KV head, token and head of the group.
@@ -48,12 +30,11 @@ struct results {
         softmaxes(memory.take<softmax>(in.max_rows)), values{memory.take<float>(in.max_rows * in.value_size), size_t(in.value_size)} {}
 };
 
-// Up to a window of cells that some token of a run sees. The last is repeated to fill a vector.
+// A window of cells, and the runs of a team that see just those. A place with no cell repeats another's.
 struct visible_cells {
-    int     count = 0;
-    int32_t columns[window], indices[window];
-
-    int padded() const { return GGML_PAD(count, lanes); }
+    int     index = 0, count = 0; // of the window; and its places up to the last cell, in sixteens
+    int     first_run = 0, end_run = 0, first_token = 0, end_token = 0;
+    int32_t indices[window];
 };
 
 // Rows of a cache, by their place in a list of cells.
@@ -90,144 +71,182 @@ class fetcher {
 // One thread's scratch memory, and its work on an item.
 class attender {
   public:
+    // Each run of a team has a table, so long sequences have smaller teams.
+    static int largest_team(const operands & in) {
+        return int(std::clamp<int64_t>((1 << 19) / cell_table::capacity(in), 1, std::min<int64_t>(max_team, in.q->ne[1] * in.q->ne[3])));
+    }
+
     attender(const operands & in, arena & memory) :
         in(in),
         queries{memory.take<float>(in.max_rows * in.key_size), size_t(in.key_size)},
         scores{memory.take<float>(in.max_rows * window), window},
         masks{memory.take<float>(in.max_rows * window), window},
         turned{memory.take<float>(in.key_size * window), window},
-        converted{memory.take<float>(window * converted_stride(in)), converted_stride(in)} {}
+        converted{memory.take<float>(window * converted_stride(in)), converted_stride(in)},
+        sums(in, memory),
+        table_memory(memory.take<int32_t>((largest_team(in) + 1) * 2 * cell_table::capacity(in))) {}
 
-    void attend(const item & work, const results & out) const {
-        const int n_rows = work.tokens.count * in.group;
-        for_each_query(in, work, [&](int row, int token, int head) {
-            const float * query = row_of<float>(in.q, token, head, work.tokens.slice);
+    // Calls `take(part, sums)` for each of the item's parts in turn, counted from the team's first.
+    template <class Take> void attend(const item & work, Take take) {
+        fill_tables(work.members);
+        const int n_rows = for_each_query(in, work, [&](int row, int slice, int token, int head) {
+            const float * query = row_of<float>(in.q, token, head, slice);
             std::transform(query, query + in.key_size, queries[row], [scale = ggml_get_op_params_f32(in.op, 0)](float x) { return x * scale; });
-            std::fill_n(out.values[row], in.value_size, 0.0f);
-            out.softmaxes[row] = softmax();
         });
-        int64_t       column = work.part * window;
-        visible_cells cells  = gather(work, column);
+        visible_cells cells = after(work, {first_window - 1, 0, 0, work.members.n_runs, 0, 0, {}});
         while (cells.count > 0) {
-            const visible_cells next = gather(work, column);
-            read_masks(work.tokens, cells);
-            fetcher next_keys(rows(in.k, work, work.first_head, next), next.count, work.n_heads, in.k);
-            fetcher next_values(rows(in.v, work, work.first_head, next), next.count, work.n_heads, in.v);
-            for (int i = 0; i < work.n_heads; i++) {
-                const int head = work.first_head + i;
-                score(queries.from(i * n_rows), n_rows, rows(in.k, work, head, cells), cells.padded(), next_keys);
-                for (int row = 0; row < n_rows; row++) {
-                    out.softmaxes[i * n_rows + row].weigh(scores[row], masks[row / in.group], cells.padded(), ggml_get_op_params_f32(in.op, 2),
-                                                          out.values[i * n_rows + row], in.value_size);
-                }
-                add_values(n_rows, rows(in.v, work, head, cells), cells.count, out.values.from(i * n_rows), next_values);
+            const int part = cells.index / part_windows;
+            std::fill_n(sums.values[0], n_rows * in.value_size, 0.0f);
+            std::fill_n(sums.softmaxes, n_rows, softmax());
+            while (cells.count > 0 && cells.index / part_windows == part) {
+                const visible_cells next = after(work, cells);
+                add_window(work, cells, next);
+                cells = next;
             }
-            cells = next;
+            take(part - first_window / part_windows, sums);
         }
     }
 
-    template <class Visit> static void for_each_query(const operands & in, const item & work, Visit visit) {
+    // Returns their number.
+    template <class Visit> static int for_each_query(const operands & in, const item & work, Visit visit) {
         int row = 0;
         for (int kv_head = work.first_head; kv_head < work.first_head + work.n_heads; kv_head++) {
-            for (int token = work.tokens.first; token < work.tokens.first + work.tokens.count; token++) {
-                for (int i = 0; i < in.group; i++) {
-                    visit(row++, token, kv_head * in.group + i);
+            for (const run_of_tokens * run = work.members.runs; run != work.members.runs + work.members.n_runs; run++) {
+                for (int token = run->first; token < run->first + run->count; token++) {
+                    for (int i = 0; i < in.group; i++) {
+                        visit(row++, run->slice, token, kv_head * in.group + i);
+                    }
                 }
             }
         }
+        return row;
     }
 
   private:
-    const operands & in;
-    const matrix     queries, scores, masks, turned, converted;
+    const operands &      in;
+    const matrix          queries, scores, masks, turned, converted;
+    const results         sums;
+    int32_t * const       table_memory;
+    const run_of_tokens * tabled = nullptr; // the team that the tables are for
+    cell_table            tables[max_team];
+    int                   first_window = 0, end_window = 0;
 
     // Not a power of two, or a column would fall into a few sets of the CPU's cache.
     static size_t converted_stride(const operands & in) { return std::max(in.key_size, in.value_size) + 16; }
 
-    cache_rows rows(const ggml_tensor * cache, const item & work, int head, const visible_cells & cells) const {
-        return {in.cell(cache, 0, head, work.tokens.slice), cache->nb[1], cells.indices};
+    void fill_tables(const team & members) {
+        if (tabled == members.runs) {
+            return;
+        }
+        tabled = members.runs, first_window = INT32_MAX, end_window = 0;
+        for (int i = 0; i < members.n_runs; i++) {
+            tables[i].fill(in, members.runs[i], table_memory + (i + 1) * 2 * cell_table::capacity(in), table_memory);
+            first_window = std::min(first_window, tables[i].first_window);
+            end_window   = std::max(end_window, tables[i].end_window);
+        }
     }
 
-    // Which of up to 16 columns some token sees, a bit for each.
-    uint32_t seen(const run_of_tokens & tokens, int64_t column, int count) const {
-        if (!in.mask) {
-            return (1u << count) - 1;
-        }
-        uint32_t bits = 0;
-        for (int token = tokens.first + tokens.count - 1; token >= tokens.first && bits != 0xffff; token--) {
-            const uint16_t * row = in.mask_row(token, tokens.slice) + column;
-            if (count == 16) {
-                const __m256i hidden = _mm256_cmpeq_epi16(load32(row), _mm256_set1_epi16(int16_t(masked)));
-                bits |= 0xffff ^ _mm_movemask_epi8(_mm_packs_epi16(_mm256_castsi256_si128(hidden), _mm256_extracti128_si256(hidden, 1)));
-            }
-            for (int i = 0; count < 16 && i < count; i++) {
-                bits |= row[i] == masked ? 0 : 1u << i;
-            }
-        }
-        return bits;
-    }
-
-    // Collects the next cells from `column` on, and moves it past them.
-    visible_cells gather(const item & work, int64_t & column) const {
-        const int32_t * list = in.cell_lists ? row_of<int32_t>(in.cell_lists, work.tokens.slice) : nullptr;
-        visible_cells   cells;
-        while (column < in.n_columns && cells.count <= window - 16) {
-            for (uint32_t bits = seen(work.tokens, column, int(std::min<int64_t>(16, in.n_columns - column))); bits; bits &= bits - 1) {
-                const int32_t at = int32_t(column) + __builtin_ctz(bits), index = list ? list[at] : at;
-                if (index >= 0) {
-                    cells.columns[cells.count]   = at;
-                    cells.indices[cells.count++] = index;
+    // The next runs' cells in the same window, or else the first runs' in the item's next window. None at the end.
+    visible_cells after(const item & work, visible_cells at) const {
+        const team & members = work.members;
+        for (at.count = 0; at.count == 0;) {
+            if (at.end_run == members.n_runs) {
+                at.index++, at.end_run = at.end_token = 0;
+                while (at.index / part_windows % work.shares != work.share) {
+                    at.index = (at.index / part_windows + 1) * part_windows;
+                }
+                if (at.index >= end_window) {
+                    break;
                 }
             }
-            column += 16;
-            if (column % window == 0) {
-                column += (work.parts - 1) * window;
-            }
-        }
-        std::fill(cells.indices + cells.count, cells.indices + window, cells.count ? cells.indices[cells.count - 1] : 0);
-        return cells;
-    }
-
-    void read_masks(const run_of_tokens & tokens, const visible_cells & cells) const {
-        const bool is_dense = cells.columns[cells.count - 1] - cells.columns[0] + 1 == cells.padded() && cells.count == cells.padded();
-        for (int token = 0; token < tokens.count; token++) {
-            const uint16_t * row = in.mask ? in.mask_row(tokens.first + token, tokens.slice) : nullptr;
-            if (row && is_dense) {
-                to_floats(GGML_TYPE_F16, row + cells.columns[0], masks[token], cells.count);
+            at.first_run = at.end_run++, at.first_token = at.end_token;
+            at.end_token += members.runs[at.first_run].count;
+            if (!tables[at.first_run].has(at.index)) {
                 continue;
             }
-            for (int i = 0; i < cells.padded(); i++) {
-                masks[token][i] = i >= cells.count ? -INFINITY : row ? _cvtsh_ss(row[cells.columns[i]]) : 0;
+            const int32_t * own = tables[at.first_run].cells_in(at.index);
+            for (; at.end_run < members.n_runs && tables[at.end_run].has(at.index); at.end_run++) {
+                if (!std::equal(own, own + window, tables[at.end_run].cells_in(at.index))) {
+                    break;
+                }
+                at.end_token += members.runs[at.end_run].count;
+            }
+            int end = window;
+            while (end > 0 && own[end - 1] < 0) {
+                end--;
+            }
+            std::replace_copy(own, own + window, at.indices, -1, int32_t(own[std::max(end, 1) - 1]));
+            at.count = GGML_PAD(end, 16);
+        }
+        return at;
+    }
+
+    cache_rows rows(const ggml_tensor * cache, const item & work, int head, const visible_cells & cells) const {
+        return {in.cell(cache, 0, head, work.members.runs->slice), cache->nb[1], cells.indices};
+    }
+
+    void add_window(const item & work, const visible_cells & cells, const visible_cells & next) const {
+        read_masks(work.members, cells);
+        fetcher   next_keys(rows(in.k, work, work.first_head, next), next.count, work.n_heads, in.k);
+        fetcher   next_values(rows(in.v, work, work.first_head, next), next.count, work.n_heads, in.v);
+        const int n_rows = (cells.end_token - cells.first_token) * in.group;
+        for (int i = 0; i < work.n_heads; i++) {
+            const int head = work.first_head + i, first = (i * work.members.n_tokens + cells.first_token) * in.group;
+            score(queries.from(first), n_rows, rows(in.k, work, head, cells), cells.count, next_keys);
+            for (int row = 0; row < n_rows; row++) {
+                sums.softmaxes[first + row].weigh(scores[row], masks[row / in.group], cells.count, ggml_get_op_params_f32(in.op, 2), sums.values[first + row], in.value_size);
+            }
+            add_values(n_rows, rows(in.v, work, head, cells), cells.count, sums.values.from(first), next_values);
+        }
+    }
+
+    void read_masks(const team & members, const visible_cells & cells) const {
+        float * to = masks[0];
+        for (int r = cells.first_run; r < cells.end_run; r++) {
+            const run_of_tokens & run     = members.runs[r];
+            const int32_t *       columns = tables[r].columns_in(cells.index);
+            int32_t               differs = columns[0] < 0;
+            for (int i = 0; i < window; i++) {
+                differs |= columns[i] - columns[0] - i;
+            }
+            for (int token = run.first; token < run.first + run.count; token++, to += window) {
+                const uint16_t * row = in.mask ? in.mask_row(token, run.slice) : nullptr;
+                uint16_t         halves[window];
+                for (int i = 0; (differs || !row) && i < cells.count; i++) {
+                    halves[i] = columns[i] < 0 ? masked : row ? row[columns[i]] : 0;
+                }
+                to_floats(GGML_TYPE_F16, differs || !row ? halves : row + columns[0], to, cells.count);
             }
         }
     }
 
     __attribute__((noinline)) void score(matrix from, int n_rows, cache_rows keys, int count, fetcher & next) const {
+        const half_matrix halves{reinterpret_cast<uint16_t *>(turned.data), window};
+        const bool        stays_half = n_rows <= few_rows && in.k->type == GGML_TYPE_F16;
         for (int first = 0; first < count; first += lanes) {
             next.advance();
-            const auto use = [&](auto source) {
-                if (n_rows <= few_rows) {
-                    score_eight(from, n_rows, source, first, in.key_size, scores);
-                } else {
-                    turn_eight(source, first, in.key_size, turned);
+            if (stays_half) {
+                if (first % 16 == 0) {
+                    turn_sixteen(keys, first, in.key_size, halves);
                 }
-            };
-            if (in.k->type == GGML_TYPE_F16) {
-                use(keys);
+            } else if (in.k->type == GGML_TYPE_F16) {
+                turn_eight(keys, first, in.key_size, turned);
             } else {
                 for (int i = first; i < first + lanes; i++) {
                     to_floats(in.k->type, keys[i], converted[i], in.key_size);
                 }
-                use(converted);
+                turn_eight(converted, first, in.key_size, turned);
             }
         }
-        if (n_rows > few_rows) {
-            std::fill_n(scores[0], n_rows * window, 0.0f);
-            chosen_float_product(from, turned, n_rows, in.key_size, count, scores);
+        std::fill_n(scores[0], n_rows * window, 0.0f);
+        if (stays_half) {
+            chosen_products().with_halves(from, halves, n_rows, in.key_size, count, scores);
+        } else {
+            chosen_products().with_floats(from, turned, n_rows, in.key_size, count, scores);
         }
     }
 
-    __attribute__((noinline)) void add_values(int n_rows, cache_rows values, int count, matrix sums, fetcher & next) const {
+    __attribute__((noinline)) void add_values(int n_rows, cache_rows values, int count, matrix to, fetcher & next) const {
         // Eight cells at a time, since they fall into the same sets of the CPU's cache.
         for (int first = 0; first < count; first += lanes) {
             next.advance();
@@ -236,7 +255,7 @@ class attender {
                 for (int i = 0; i < lanes; i++) {
                     eight[i] = values[first + i];
                 }
-                add_product(scores.from(0, first), eight, n_rows, lanes, in.value_size, sums);
+                add_product(scores.from(0, first), eight, n_rows, lanes, in.value_size, to);
                 continue;
             }
             for (int i = first; i < first + lanes; i++) {
@@ -244,7 +263,7 @@ class attender {
             }
         }
         if (n_rows > few_rows || in.v->type != GGML_TYPE_F16) {
-            chosen_float_product(scores, converted, n_rows, count, in.value_size, sums);
+            chosen_products().with_floats(scores, converted, n_rows, count, in.value_size, to);
         }
     }
 };

@@ -41,36 +41,24 @@ inline void to_floats(ggml_type type, const void * from, float * to, int size) {
     }
 }
 
-// The scores of up to 4 queries for 8 keys, as dot products. That spares turning the keys.
-template <class Keys> LB_INLINE void score_eight(matrix queries, int n_rows, const Keys keys, int first, int size, matrix scores) {
-    with_constant<4>(n_rows, [&](auto rows) {
-        constexpr int together = rows == 1 ? 8 : rows == 2 ? 4 : 2; // keys
-        constexpr int n_sums   = rows * together;
-        __m256        all[rows][lanes];
-        for (int key = 0; key < lanes; key += together) {
-            __m256 sums[rows][together];
-            decltype(keys[0]) from[together];
-            LB_UNROLL
-            for (int i = 0; i < n_sums; i++) {
-                sums[i / together][i % together] = _mm256_setzero_ps();
-                from[i % together]               = keys[first + key + i % together];
-            }
-            for (size_t k = 0; k < size_t(size); k += lanes) {
-                LB_UNROLL
-                for (int i = 0; i < n_sums; i++) {
-                    __m256 & sum = sums[i / together][i % together];
-                    sum = _mm256_fmadd_ps(load_floats(queries[i / together] + k), load_floats(from[i % together] + k), sum);
-                }
-            }
-            LB_UNROLL
-            for (int i = 0; i < n_sums; i++) {
-                all[i / together][key + i % together] = sums[i / together][i % together];
-            }
+// Writes 16 keys as columns of `turned`. Moving them as halves takes half the shuffles.
+template <class Keys> LB_INLINE void turn_sixteen(const Keys keys, int first, int size, half_matrix turned) {
+    for (int k = 0; k < size; k += lanes) {
+        __m256i pairs[lanes]; // of neighbouring keys' halves: of the first four of these eight dimensions, then of the others
+        LB_UNROLL
+        for (int i = 0; i < 4; i++) {
+            const auto    both = [&](int key) { return _mm256_set_m128i(load16(keys[first + key + 8] + k), load16(keys[first + key] + k)); };
+            const __m256i even = both(2 * i), odd = both(2 * i + 1);
+            pairs[i]     = _mm256_unpacklo_epi16(even, odd);
+            pairs[i + 4] = _mm256_unpackhi_epi16(even, odd);
         }
-        for (int row = 0; row < rows; row++) {
-            _mm256_storeu_ps(scores[row] + first, sum_each(all[row]));
+        transpose_halves(pairs);
+        transpose_halves(pairs + 4);
+        LB_UNROLL
+        for (int i = 0; i < lanes; i++) {
+            _mm256_storeu_si256(reinterpret_cast<__m256i *>(turned[k + i] + first), pairs[i]);
         }
-    });
+    }
 }
 
 // Writes 8 keys as columns of `turned`.
@@ -109,10 +97,20 @@ struct softmax {
     // Makes room for a score, by scaling down what has been summed.
     void raise(float score, float * values, int size) {
         if (score > highest) {
-            const float factor = expf(highest - score);
+            const float factor = total == 0 ? 0 : expf(highest - score);
             ggml_vec_scale_f32(size, values, factor);
             total *= factor;
             highest = score;
+        }
+    }
+
+    // Adds a later part's sums.
+    __attribute__((noinline)) void merge(float * values, const softmax & other, const float * its_values, int size) {
+        if (other.total != 0) {
+            raise(other.highest, values, size);
+            const float factor = other.highest == highest ? 1 : expf(other.highest - highest);
+            ggml_vec_mad_f32(size, values, its_values, factor);
+            total += other.total * factor;
         }
     }
 

@@ -72,7 +72,7 @@ template <class Format> struct avx2_dot : decltype(dot_for<Format>()) {};
 
 kernel & avx2_matmul() { return only<matmul<avx2_dot>>(); }
 
-void avx2_float_product(matrix a, matrix b, int n_rows, int depth, int width, matrix c) { add_product(a, b, n_rows, depth, width, c); }
+const float_products avx2_float_products = products_of_size<8>;
 
 bool multiplies(const ggml_tensor * weights) { return formats::find(weights->type, [](auto *) {}); }
 

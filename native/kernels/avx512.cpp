@@ -13,6 +13,6 @@ template <class Format> struct avx512_band : vnni<Format, 16> {};
 
 kernel & avx512_matmul() { return only<matmul<avx512_dot, avx512_band>>(); }
 
-void avx512_float_product(matrix a, matrix b, int n_rows, int depth, int width, matrix c) { add_product<16>(a, b, n_rows, depth, width, c); }
+const float_products avx512_float_products = products_of_size<16>;
 
 } // namespace lb::kernels

@@ -5,17 +5,31 @@
 
 namespace lb::kernels {
 
-// A matrix of floats, by its first element and the distance between its rows.
-struct matrix {
-    float * data;
-    size_t  stride;
+// A matrix, by its first element and the distance between its rows.
+template <class T> struct matrix_of {
+    T *    data;
+    size_t stride;
 
-    float * operator[](size_t row) const { return data + row * stride; }
+    T * operator[](size_t row) const { return data + row * stride; }
 
-    matrix from(size_t row, size_t column = 0) const { return {data + row * stride + column, stride}; }
+    matrix_of from(size_t row, size_t column = 0) const { return {data + row * stride + column, stride}; }
 };
 
+using matrix      = matrix_of<float>;
+using half_matrix = matrix_of<uint16_t>;
+
+template <int size, class T> LB_INLINE vector_of<float, size> load_as_floats(const T * from) {
+    if constexpr (sizeof(T) == sizeof(float)) {
+        return load_value<vector_of<float, size>>(from);
+    } else if constexpr (size == lanes) {
+        return load_floats(from);
+    } else {
+        return _mm512_cvtph_ps(load32(from));
+    }
+}
+
 // c += a × b for a few rows and vectors of c, which stay in registers. b[k] points to row k of b.
+// Each element is summed in the order of k, whatever the shape of its tile.
 template <int rows, int vectors, int size, class B> LB_INLINE void add_tile(matrix a, const B & b, size_t column, size_t depth, matrix c) {
     using floats = vector_of<float, size>;
     floats sums[rows][vectors];
@@ -27,15 +41,12 @@ template <int rows, int vectors, int size, class B> LB_INLINE void add_tile(matr
         floats from_b[vectors];
         LB_UNROLL
         for (int v = 0; v < vectors; v++) {
-            if constexpr (size == lanes) { // b may hold halves
-                from_b[v] = load_floats(b[k] + column + v * size);
-            } else {
-                from_b[v] = load_value<floats>(b[k] + column + v * size);
-            }
+            from_b[v] = load_as_floats<size>(b[k] + column + v * size);
         }
         LB_UNROLL
         for (int i = 0; i < rows * vectors; i++) {
-            sums[i / vectors][i % vectors] += a[i / vectors][k] * from_b[i % vectors];
+            floats & sum = sums[i / vectors][i % vectors];
+            sum          = fused(a[i / vectors][k] - floats{}, from_b[i % vectors], sum);
         }
     }
     LB_UNROLL
@@ -65,7 +76,17 @@ template <int size = lanes, class B> LB_INLINE void add_product(matrix a, const 
 }
 
 // The same in each instruction set, and in the one that hook.cpp has chosen.
-using float_product = void(matrix a, matrix b, int n_rows, int depth, int width, matrix c);
-float_product avx2_float_product, avx512_float_product, chosen_float_product;
+struct float_products {
+    void (*with_floats)(matrix a, matrix b, int n_rows, int depth, int width, matrix c);
+    void (*with_halves)(matrix a, half_matrix b, int n_rows, int depth, int width, matrix c);
+};
+
+template <int size> constexpr float_products products_of_size = {
+    [](auto... arguments) { add_product<size>(arguments...); },
+    [](auto... arguments) { add_product<size>(arguments...); },
+};
+
+extern const float_products avx2_float_products, avx512_float_products;
+const float_products &      chosen_products();
 
 } // namespace lb::kernels

@@ -26,22 +26,22 @@ namespace {
 struct choice {
     const char * name;
     kernel & (*matmul)();
-    float_product * for_attention;
-    bool            has_amx = false;
+    const float_products * for_attention;
+    bool                   has_amx = false;
 };
 
 // What this backend's instructions allow. The first is the default. AMX's matmuls are slower than ours, and copy the weights.
 constexpr choice choices[] = {
 #ifdef LB_AVX512_VNNI
-    {"avx512", avx512_matmul, avx512_float_product},
+    {"avx512", avx512_matmul, &avx512_float_products},
 #endif
 #ifdef LB_AVX_VNNI
-    {"vnni", vnni_matmul, avx2_float_product},
+    {"vnni", vnni_matmul, &avx2_float_products},
 #endif
-    {"avx2", avx2_matmul, avx2_float_product},
+    {"avx2", avx2_matmul, &avx2_float_products},
     {"upstream", nullptr, nullptr, true},
 #ifdef LB_AMX
-    {"amx", avx512_matmul, avx512_float_product, true},
+    {"amx", avx512_matmul, &avx512_float_products, true},
 #endif
 };
 
@@ -83,7 +83,7 @@ class before_repacking : public ggml::cpu::extra_buffer_type {
 
   private:
     extra_buffer_type * repacking;
-    kernel * const      ours[5] = {&chosen().matmul(), &attention(), &delta_net(), &convolution(), &activation()};
+    kernel * const      ours[6] = {&mean(), &chosen().matmul(), &attention(), &delta_net(), &convolution(), &activation()};
 };
 
 } // namespace
@@ -98,7 +98,7 @@ bool reads_best_in_order() {
     return is_zen5_or_later;
 }
 
-void chosen_float_product(matrix a, matrix b, int n_rows, int depth, int width, matrix c) { chosen().for_attention(a, b, n_rows, depth, width, c); }
+const float_products & chosen_products() { return *chosen().for_attention; }
 
 } // namespace lb::kernels
 

@@ -27,6 +27,7 @@ kernel & attention();
 kernel & delta_net();
 kernel & convolution();
 kernel & activation();
+kernel & mean();
 
 // It is never destroyed, since threads may still compute at exit.
 template <class Kernel> kernel & only() {

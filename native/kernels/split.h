@@ -31,18 +31,15 @@ template <int panel_rows> struct product_split {
     }
 };
 
-// An item of attention is a run of tokens, a block of KV heads and a part of the cells.
+// An item of attention is a team of tokens, a block of KV heads and a share of the parts of their cells.
 struct attention_split {
-    static constexpr int parts_for_thread = 4;   // each part's result is kept until they are merged
-    static constexpr int min_cells        = 256; // in a part
-
-    int blocks, parts;
+    int blocks, shares;
 
     // Neighbouring heads lie together in memory, so a block takes as many as it may, up to `fitting`.
-    constexpr attention_split(int runs, int kv_heads, int fitting, int64_t cells, int threads) : blocks(), parts() {
-        blocks = int(std::min<int64_t>(kv_heads, std::max(divide_up(kv_heads, fitting), divide_up(threads, runs))));
-        const int64_t room = threads == 1 ? 1 : int64_t(parts_for_thread) * threads / (int64_t(runs) * blocks);
-        parts = int(std::max<int64_t>(1, std::min(room, cells / min_cells)));
+    constexpr attention_split(int teams, int kv_heads, int fitting, int64_t parts, int threads) : blocks(), shares() {
+        blocks = int(std::min<int64_t>(kv_heads, std::max(divide_up(kv_heads, fitting), divide_up(threads, teams))));
+        const int64_t wanted = threads == 1 ? 1 : 4 * int64_t(threads) / (int64_t(teams) * blocks);
+        shares = int(std::max<int64_t>(1, std::min(wanted, parts)));
     }
 };
 

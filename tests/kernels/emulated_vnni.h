@@ -9,6 +9,7 @@
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 #define _mm256_dpwssd_epi32 simde_mm256_dpwssd_epi32
 #define _mm512_dpwssd_epi32 simde_mm512_dpwssd_epi32
+#define _mm512_cvtph_ps lb::kernels::widen_sixteen
 
 namespace lb::kernels {
 
@@ -22,6 +23,14 @@ inline vector_of<float, 16> fused(vector_of<float, 16> a, vector_of<float, 16> b
         c[i] = __builtin_fmaf(a[i], b[i], c[i]);
     }
     return c;
+}
+
+inline vector_of<float, 16> widen_sixteen(__m256i halves) {
+    vector_of<float, 16> floats;
+    for (int i = 0; i < 16; i++) {
+        floats[i] = _cvtsh_ss(uint16x16(halves)[i]);
+    }
+    return floats;
 }
 
 } // namespace lb::kernels

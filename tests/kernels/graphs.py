@@ -238,7 +238,7 @@ def delta_net(graph, random, gate_for_each_column=False):
 
 def convolution(graph, random):
     taps, channels = pick(random, 3, 4, 4), pick(random, 8, 72, 256)
-    sequences, tokens = pick(random, 1, 1, 3), pick(random, 8, 9, 16, 70)
+    sequences, tokens = pick(random, 1, 1, 3), pick(random, 1, 2, 7, 8, 9, 16, 70)
     inputs = graph.array(random.normal(size=(sequences, channels, taps - 1 + tokens)))
     return lib.ggml_ssm_conv(graph.ctx, inputs, graph.array(random.normal(size=(channels, taps))))
 

@@ -20,8 +20,8 @@ extern "C" int product(int rows, int columns, int matrices, int threads) {
     return matrices * product_split<PANEL_ROWS>(rows, columns, matrices, threads).items;
 }
 extern "C" int attention(int runs, int kv_heads, int cells, int threads) {
-    const attention_split split(runs, kv_heads, 8, cells, threads);
-    return runs * split.blocks * split.parts;
+    const attention_split split(runs, kv_heads, 8, divide_up(cells, 512), threads);
+    return runs * split.blocks * split.shares;
 }
 """
 THREADS = [2, 6, 8, 12, 16, 24, 32, 64]
