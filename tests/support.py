@@ -21,6 +21,9 @@ import pytest
 from PIL import Image
 
 import llamabind as lb
+from llamabind.backend.determinism import is_batch_invariant
+from llamabind.backend.settings import Settings
+from llamabind.capi._library import ffi, lib
 from llamabind.engine.replies.reply import Status
 from llamabind.samplers import Greedy
 from llamabind.testing import force
@@ -103,14 +106,31 @@ def log_softmax(logits):
     return shifted - np.log(np.exp(shifted).sum())
 
 
-def fresh_logprobs(model, prompt, tokens):
-    """A row of log-probabilities for the place of each of `tokens`, from a context of their own."""
-    with model.context(n_ctx=len(prompt) + len(tokens), threads=1) as ctx:
+def is_exact(model):
+    """Whether its answers must not depend on the batch at all, with the default settings."""
+    return is_batch_invariant(model._weights, Settings())
+
+
+def fresh_logits(model, prompt, tokens, **options):
+    """A row of logits for the place of each of `tokens`, from a context of their own."""
+    with model.context(n_ctx=len(prompt) + len(tokens), threads=1, **options) as ctx:
         batch = lb.Batch()
         batch.add(prompt)
         batch.add(tokens, logits="all")
         ctx.decode(batch)
-        return [log_softmax(ctx.logits(i)) for i in range(len(tokens))]
+        return [np.array(ctx.logits(i)) for i in range(len(tokens))]
+
+
+def fresh_logprobs(model, prompt, tokens):
+    return [log_softmax(row) for row in fresh_logits(model, prompt, tokens)]
+
+
+def engine_logprob(logits, token):
+    """A token's log-probability, rounded as the engine rounds it."""
+    draw = ffi.new("lb_draw *", {"token": token, "n_top": 0})
+    lib.lb_draw_from(draw, ffi.from_buffer("float[]", logits), len(logits))
+    assert draw.status == lib.LB_OK
+    return draw.logprob
 
 
 def rewrite_gguf(source, target, metadata=None, tensors=None, **options):

@@ -54,9 +54,11 @@ def spell_out_flags(arguments: list[str]) -> list[str]:
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that were on the command line."""
+    """The options that were on the command line. False is a flag left out, or `--speculate off`."""
     return {
-        key: value for key, value in options.items() if value is not None and value is not False
+        key: value
+        for key, value in options.items()
+        if value is not None and (value is not False or key == "speculate")
     }
 
 
@@ -84,7 +86,12 @@ placement_options = _combine(
 )
 engine_options = _combine(
     placement_options,
-    click.option("--speculate", help="ngram, mtp, or a smaller model to draft with."),
+    click.option(
+        "--speculate",
+        callback=lambda context, option, name: False if name == "off" else name,
+        help="off, ngram, mtp, or a smaller model to draft with. The default, auto, is ngram "
+        "where that cannot change an answer.",
+    ),
     click.option("--max-parallel", type=int, help="Requests that run at once."),
     click.option("--max-image-tokens", type=int, help="Scale each image down to this many tokens."),
     click.option(

@@ -182,7 +182,8 @@ class Engine(Frontend):
         threads: CPU threads. The default is the physical cores that the process may use.
         kv_type: The cache's type: "f16", or a smaller one such as "q8_0".
         chat_template: Jinja source, in place of the model's.
-        speculate: "ngram", "mtp", or the source of a smaller model, to guess several tokens a step.
+        speculate: How to guess several tokens a step: "ngram", "mtp", the source of a smaller model,
+            or False for not at all. "auto" and None mean "ngram" where it cannot change an answer.
         flash_attention: True, False, or None for llama.cpp's choice.
         rope_scaling: A `RopeScaling`, to run past the trained length.
         n_batch: The most tokens in one step, from 32. Prompts get 2,048 on a GPU and 512 on the CPU.
@@ -210,7 +211,7 @@ class Engine(Frontend):
         threads: int | None = None,
         kv_type: KVType = "f16",
         chat_template: str | None = None,
-        speculate: Source | None = None,
+        speculate: speculation.Speculate = "auto",
         flash_attention: bool | None = None,
         rope_scaling: RopeScaling | None = None,
         n_batch: int | None = None,
@@ -233,8 +234,7 @@ class Engine(Frontend):
             max_image_tokens = checks.integer(
                 "max_image_tokens", max_image_tokens, 1, MAX_IMAGE_TOKENS
             )
-        if speculate is not None:
-            checks.path("speculate", speculate)
+        speculate = speculation.checked(speculate)
         if chat_template is not None:
             _check_template(chat_template)
         tiers = TierLimits.checked(cache_ram, cache_dir, cache_disk)
@@ -242,9 +242,8 @@ class Engine(Frontend):
         if speculate == "mtp" and not isinstance(model_or_source, Model):
             load.setdefault("mtp", True)
         draft = speculation.find_draft(speculate, check_progress(load.get("progress")))
-        serving = Serving(
-            max_parallel, speculate is not None, speculation.earlier_states(speculate)
-        )
+        drafts_on_gpu = speculate not in (None, "auto")
+        serving = Serving(max_parallel, drafts_on_gpu, speculation.earlier_states(speculate))
         demand = Demand(settings, serving, draft, heads=speculate == "mtp")
         setup = _Setup(demand, chat_template, speculate, tiers, max_image_tokens)
 

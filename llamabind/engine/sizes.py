@@ -1,13 +1,12 @@
 """How many tokens go into a request and into a step."""
 
-from llamabind.backend import system
+from llamabind.backend import determinism, system
 from llamabind.backend.runner import Runner
 from llamabind.backend.settings import Settings
 from llamabind.engine.scheduler import CPU_STEPS, StepSizes
 
 MIN_BATCH = 32  # a pass must hold a token with its longest draft
 MIXED_CELLS = 1024  # beyond this, attending to them costs a prefill more than a separate step
-_OUR_CACHES = ("f16", "q8_0", "q4_0")  # those that native/kernels reads
 
 
 def request_length(runner: Runner, settings: Settings) -> int:
@@ -38,6 +37,6 @@ def step_sizes(runner: Runner, settings: Settings) -> StepSizes:
             evicts_idle=runner.reads_whole_cache,
         )
     alone = settings.n_batch or max(CPU_STEPS.alone, runner.n_ubatch)
-    has_kernel = system.kernels() != "upstream" and settings.kv_type in _OUR_CACHES
+    has_kernel = system.kernels() != "upstream" and settings.kv_type in determinism.KV_TYPES
     apart = has_kernel and settings.flash_attention is not False  # each token reads its own cells
     return StepSizes(alone, min(alone, CPU_STEPS.beside_streams), None if apart else MIXED_CELLS)

@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import TypeVar
 
-from llamabind.backend.runner import Draw, Drawn, PoolFull, Runner, Span, Stopped
+from llamabind.backend.runner import Draw, Drawn, NotFinite, PoolFull, Runner, Span, Stopped
 from llamabind.backend.settings import CELL_BLOCK
 from llamabind.engine.cache.disk import Disk
 from llamabind.engine.cache.pool import Cache
@@ -243,7 +243,9 @@ class Worker:
             else:
                 for seq in seqs:
                     self.cache.repair(self.cache.slots[seq])
-            if not isinstance(error, Stopped):
+            if drafts and self.speculator and isinstance(error, NotFinite):
+                self.speculator.rest()  # a drafted token may be the cause
+            elif not isinstance(error, Stopped):
                 self._blame(list(plan), error)
         finally:
             self._running = []
@@ -350,6 +352,7 @@ class Worker:
     # Record.
 
     def _record(self, task: Task, part: Slice, drawn: list[Drawn], draft: Draft | None) -> None:
+        n_read = 0
         try:
             self.scheduler.record(task, part)
             for each in drawn:
@@ -358,20 +361,22 @@ class Worker:
             if drawn and not task.over:
                 task.record(drawn, self.runner.draw)
             if draft:
-                self._follow_draft(task, part, drawn[-1].row, draft)
+                n_read = self._follow_draft(task, part, drawn[-1].row, draft)
         except BaseException as error:  # whatever a sampler function raised
             task.reply.fail(error)
         if draft and self.speculator:
-            self.speculator.settle(task, part, draft)
+            self.speculator.settle(task, part, draft, n_read)
 
-    def _follow_draft(self, task: Task, part: Slice, row: int, draft: Draft) -> None:
-        """While the task writes what the draft guessed, the logits for its next token are at hand."""
+    def _follow_draft(self, task: Task, part: Slice, row: int, draft: Draft) -> int:
+        """Draw on while the task writes what was guessed. Returns how far into the draft it read."""
+        n_read = 0
         while not task.over:
             written = task.tokens[part.end :]
             if written != draft.tokens[: len(written)]:
-                return
-            [draw] = task.draws(1)
-            task.record([self.runner.draw(row + len(written), draw)], self.runner.draw)
+                break
+            [draw], n_read = task.draws(1), len(written)
+            task.record([self.runner.draw(row + n_read, draw)], self.runner.draw)
+        return n_read
 
     def _sweep(self) -> None:
         """Take out the tasks that are over. A reply finishes only once its slot is free."""

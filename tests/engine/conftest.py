@@ -3,12 +3,19 @@ import contextlib
 import pytest
 
 import llamabind as lb
+from llamabind.engine.speculation.planner import Planner
 
 
 @pytest.fixture(scope="module")
 def engine_class():
     """Modules about behaviour override this, to run against both classes."""
     return lb.Engine
+
+
+@pytest.fixture
+def always(monkeypatch):
+    """Draft whatever it costs."""
+    monkeypatch.setattr(Planner, "length", lambda self, kind, limit, *_: (min(limit, 5), 1.0))
 
 
 def build(engine_class, model, **options):

@@ -79,7 +79,8 @@ def test_requests_share_neither_a_step_nor_a_prefix(models):
                 for scales in choices
             ]
             for scales, generation in zip(choices, running, strict=True):
-                assert checked(merged(**scales), PROMPT, generation).usage.cached_tokens == cached
+                result = checked(merged(**scales), PROMPT, generation, same_weights=False)
+                assert result.usage.cached_tokens == cached
 
 
 def test_mistakes(models):

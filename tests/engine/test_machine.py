@@ -1,7 +1,8 @@
 """One state machine over a real `Engine`: briefly here, and at length in `make soak`.
 
 The worker runs a step only when a rule lets it, so that a rule can act between any two steps, or
-within one. Whatever happens to the others, each answer must be a lone fresh context's.
+within one. Whatever happens to the others, each answer must be a lone fresh context's:
+bit for bit where docs/determinism.md promises that, and within a tolerance elsewhere.
 """
 
 import contextlib
@@ -26,13 +27,16 @@ import llamabind as lb
 from llamabind.engine.cache import tier_manager
 from llamabind.engine.cache.saved import Speed
 from llamabind.engine.speculation.planner import Planner
+from llamabind.engine.tasks.choices import probabilities
 from tests.engine.cache.test_pool import error_of
 from tests.engine.speculation.test_heads import counting_model
 from tests.engine.test_harm import Interposer
 from tests.support import (
     MEMORY_KINDS,
     TOLERANCE,
-    fresh_logprobs,
+    engine_logprob,
+    fresh_logits,
+    is_exact,
     prepared,
     random_adapter,
     tiny_path,
@@ -43,6 +47,7 @@ from tests.support import (
 LONGEST_PROMPT = 200
 LABELS = ["yes", "no", "it depends on the weather", "it depends on the tide", "perhaps not"]
 WITH_HEADS = "qwen35 with prediction heads"
+WITH_EXPERTS = "llama with experts"
 ANY = st.integers(0, 999)
 
 
@@ -85,7 +90,7 @@ class Requests(RuleBasedStateMachine):
     @initialize(
         n_ctx=st.sampled_from([2048, 512]),
         parallel=st.sampled_from([4, 2, 6]),
-        drafts=st.sampled_from([None, "ngram", "model"]),
+        drafts=st.sampled_from([False, "ngram", "model"]),
         tiers=st.sampled_from(["ram", "disk", "both", "none"]),
         n_ubatch=st.sampled_from([None, 32]),
         seed=ANY,
@@ -293,17 +298,20 @@ class Requests(RuleBasedStateMachine):
         streamed = tuple(token for chunk in asked.chunks for token in chunk.tokens)
         assert result.tokens[: len(streamed)] == streamed
         if result.tokens:
-            assert error_of(self.model, asked.prompt, result) < TOLERANCE
+            allowed = 0 if is_exact(self.model) else TOLERANCE
+            assert error_of(self.model, asked.prompt, result) <= allowed
             self.compared["answers"] += 1
         if result.finish_reason and asked.options["cache"] and asked.chat is not None:
             self.chats[asked.chat] = [*asked.prompt, *result.tokens]
 
     def check_choices(self, prompt, result):
-        totals = []
-        for label in LABELS:
-            tokens = self.model.tokenize(label, add_special=False)
-            rows = fresh_logprobs(self.model, prompt, tokens)
-            totals.append(sum(row[token] for row, token in zip(rows, tokens, strict=True)))
+        labels = [self.model.tokenize(label, add_special=False) for label in LABELS]
+        totals = [
+            sum(map(engine_logprob, fresh_logits(self.model, prompt, tokens), tokens))
+            for tokens in labels
+        ]
+        if is_exact(self.model):
+            assert list(result.choice_probs.values()) == probabilities(labels, totals)
         expected = np.array(totals) - np.logaddexp.reduce(totals)
         reported = np.log([result.choice_probs[label] for label in LABELS])
         np.testing.assert_allclose(reported, expected, atol=4 * TOLERANCE)
@@ -314,7 +322,9 @@ def run_machine(kind, folder, monkeypatch, examples, steps, **load):
     monkeypatch.setattr(
         Planner, "length", lambda _, kind, limit, *rest: (min(limit, next(lengths)), 1.0)
     )
-    path = counting_model(tiny_path("qwen35"), folder / "m.gguf") if has_heads else tiny_path(kind)
+    path = tiny_path("llama", "moe") if kind == WITH_EXPERTS else tiny_path(kind)
+    if has_heads:
+        path = counting_model(tiny_path("qwen35"), folder / "m.gguf")
     adapter = random_adapter(folder / "a.gguf", path, "attn_v|ffn_up|ssm_in", 1e20)
     monkeypatch.setattr(Speed, "seconds", lambda self, size: 0.0)
     monkeypatch.setattr(tier_manager, "MIN_ON_DISK", 16)
@@ -331,13 +341,13 @@ def run_machine(kind, folder, monkeypatch, examples, steps, **load):
     assert compared["ram"] > 0 < compared["disk"]
 
 
-@pytest.mark.parametrize("kind", MEMORY_KINDS)
+@pytest.mark.parametrize("kind", [*MEMORY_KINDS, WITH_EXPERTS])
 def test_briefly(kind, tmp_path, monkeypatch):
     run_machine(kind, tmp_path, monkeypatch, examples=10, steps=8)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("kind", [*MEMORY_KINDS, WITH_HEADS])
+@pytest.mark.parametrize("kind", [*MEMORY_KINDS, WITH_EXPERTS, WITH_HEADS])
 def test_at_length(kind, tmp_path, monkeypatch):
     run_machine(kind, tmp_path, monkeypatch, examples=40, steps=30)

@@ -22,6 +22,7 @@ from llamabind.engine.isolation.supervisor import Supervisor
 from llamabind.engine.replies.reply import Reply
 from llamabind.engine.requests.keywords import ChatOptions
 from llamabind.engine.requests.request import Request
+from llamabind.engine.speculation.setup import Speculate
 from llamabind.errors import BackendError, CancelledError, DeadlineError, WorkerCrashedError
 from llamabind.files.source import Source
 from llamabind.keyword_hints import explained
@@ -39,7 +40,7 @@ class EngineOptions(LoadOptions, total=False):
     threads: int | None
     kv_type: KVType
     chat_template: str | None
-    speculate: Source | None
+    speculate: Speculate
     flash_attention: bool | None
     rope_scaling: RopeScaling | None
     n_batch: int | None

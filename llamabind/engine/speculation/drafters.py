@@ -2,7 +2,9 @@
 
 import itertools
 import time
-from collections.abc import Hashable, Sequence
+from array import array
+from collections.abc import Hashable, Mapping, Sequence
+from types import MappingProxyType
 from weakref import WeakKeyDictionary
 
 from llamabind.backend.runner import Draw, PoolFull, Runner, Span, Stopped
@@ -14,6 +16,7 @@ from llamabind.errors import BackendError, NativeError
 from llamabind.tokens import common_length
 
 _GRAM = 4  # shorter matches are mostly chance
+_WIDTH = array("i").itemsize
 
 
 class Drafter:
@@ -21,6 +24,7 @@ class Drafter:
 
     seconds_per_token = 0.0
     longest = LENGTHS[-1]
+    priors: Mapping[Hashable, float] = MappingProxyType({})  # see `Planner`
 
     def kind(self, task: Task) -> Hashable | None:
         """What sort of draft it could offer now, or None. This is cheap."""
@@ -47,18 +51,29 @@ class Drafter:
 class NgramDrafter(Drafter):
     """Guesses that what followed the last few tokens before will follow them again."""
 
-    def __init__(self) -> None:
-        self._seen: WeakKeyDictionary[Task, tuple[dict[tuple[int, ...], int], int]] = (
-            WeakKeyDictionary()
-        )
+    priors = MappingProxyType({_GRAM.bit_length(): 0.6})  # ordinary prose has many short matches
+
+    def __init__(self, only_if_exact: bool = False) -> None:
+        """With `only_if_exact`, it leaves alone a task whose logits may depend on the batch."""
+        self._only_if_exact = only_if_exact
+        # A search of the packed tokens costs far less than attention over them, and needs no index.
+        self._packed: WeakKeyDictionary[Task, bytearray | None] = WeakKeyDictionary()
 
     def _match(self, task: Task) -> int | None:
         """The index after the latest earlier occurrence of the task's last tokens."""
-        tokens, (ends, indexed) = task.tokens, self._seen.get(task) or ({}, _GRAM)
-        for end in range(indexed, len(tokens)):
-            ends[tuple(tokens[end - _GRAM : end])] = end
-        self._seen[task] = ends, max(indexed, len(tokens))
-        return ends.get(tuple(tokens[-_GRAM:]))
+        if task not in self._packed:
+            repeats_positions = task.position(len(task.tokens)) != len(task.tokens)  # M-RoPE
+            self._packed[task] = None if self._only_if_exact and repeats_positions else bytearray()
+        if (packed := self._packed[task]) is None:
+            return None
+        new = task.tokens[len(packed) // _WIDTH :]
+        packed += array("i", [max(token, -1) for token in new] if task.media else new)
+        wanted, end = packed[-_GRAM * _WIDTH :], len(packed) - _WIDTH
+        while (start := packed.rfind(wanted, 0, end)) >= 0:
+            if start % _WIDTH == 0:
+                return start // _WIDTH + _GRAM
+            end = start + len(wanted) - 1  # that match began in the middle of a token
+        return None
 
     def kind(self, task: Task) -> Hashable | None:
         if (end := self._match(task)) is None:

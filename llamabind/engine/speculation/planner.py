@@ -5,10 +5,11 @@ more than a step of 1, or more than two. So the answer is often not to draft at 
 """
 
 import bisect
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 LENGTHS = (1, 3, 7, 15, 31)
 _MARGIN = 1.05  # a draft must promise this much more than a plain step
+_PRIOR = 0.85  # the share of drafted tokens that is taken to be right before any is checked
 _MEMORY = 0.2  # the weight of each new measurement
 
 
@@ -38,13 +39,14 @@ class Costs:
 class Planner:
     """Chooses the length of each draft."""
 
-    def __init__(self) -> None:
-        self.costs = Costs()
+    def __init__(self, priors: Mapping[Hashable, float] | None = None) -> None:
+        """`priors` has the acceptance to expect at first, for the kinds that deserve less trust."""
+        self.costs, self._priors = Costs(), priors or {}
         self._counts: dict[Hashable, tuple[float, float]] = {}  # accepted and offered
 
-    def _rate(self, key: Hashable) -> float:
-        accepted, offered = self._counts.get(key, (0, 0))
-        return (accepted + 1.7) / (offered + 2)
+    def _rate(self, kind: Hashable, place: str) -> float:
+        accepted, offered = self._counts.get((kind, place), (0, 0))
+        return (accepted + 2 * self._priors.get(kind, _PRIOR)) / (offered + 2)
 
     def _note(self, key: Hashable, accepted: int, offered: int) -> None:
         old = self._counts.get(key, (0, 0))
@@ -65,7 +67,7 @@ class Planner:
     ) -> tuple[int, float]:
         """The best length, and the tokens it should gain, for a step that so far has `size` tokens
         and should yield `expected`. `per_token` is the seconds that drafting itself takes."""
-        first, rest = self._rate((kind, "first")), self._rate((kind, "rest"))
+        first, rest = self._rate(kind, "first"), self._rate(kind, "rest")
         best, best_rate = (0, 0.0), _MARGIN * expected / self.costs(size)
         for length in sorted({min(length, limit) for length in LENGTHS} - {0}):
             gain = first * (1 - rest**length) / (1 - rest)

@@ -1,8 +1,12 @@
 """From `speculate=` to a drafter."""
 
 import dataclasses
+import os
+from typing import Literal, TypeAlias
 
+from llamabind import checks
 from llamabind.backend.defaults import Demand
+from llamabind.backend.determinism import is_batch_invariant
 from llamabind.backend.runner import Runner
 from llamabind.backend.settings import Settings
 from llamabind.backend.weights import Kind, Weights
@@ -13,10 +17,25 @@ from llamabind.files.header import Header, read_model
 from llamabind.files.source import Source, locate
 from llamabind.runtime.lifetime import Lifetime
 
+Speculate: TypeAlias = Source | Literal[False] | None
+
+
+def checked(speculate: Speculate) -> Source | None:
+    """The name of a method or the source of a draft model. Here None stands for no speculation."""
+    if speculate is False:
+        return None
+    if speculate is None:
+        return "auto"
+    if not isinstance(speculate, str | os.PathLike):
+        wanted = "'auto', False, 'ngram', 'mtp' or the source of a smaller model"
+        raise checks.wrong_type("speculate", speculate, wanted)
+    checks.path("speculate", speculate)
+    return speculate
+
 
 def find_draft(speculate: Source | None, progress: bool | None) -> list[Header]:
     """The files of the draft model, if `speculate` names one."""
-    if speculate is None or speculate in ("ngram", "mtp"):
+    if speculate is None or speculate in ("auto", "ngram", "mtp"):
         return []
     return read_model(locate(speculate, None, progress).path(progress))
 
@@ -28,9 +47,12 @@ def earlier_states(speculate: Source | None) -> int:
 
 def drafter(
     speculate: Source, draft: list[Header], life: Lifetime, runner: Runner, settings: Settings
-) -> Drafter:
+) -> Drafter | None:
     """A draft model runs on the target's device, and is freed with `life`."""
     target = runner.weights
+    if speculate == "auto":  # a recurrent model would need a copy of its state to take a draft back
+        is_harmless = not target.recurrent and is_batch_invariant(target, settings)
+        return NgramDrafter(only_if_exact=True) if is_harmless else None
     if speculate == "ngram":
         return NgramDrafter()
     settings = dataclasses.replace(settings, earlier_states=0)

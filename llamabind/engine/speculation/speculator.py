@@ -29,11 +29,13 @@ class Speculator:
     """The worker's side of speculation: whether to draft, and what to keep."""
 
     def __init__(self, drafter: Drafter, cache: Cache, runner: Runner) -> None:
-        self.planner = Planner()
+        self.planner = Planner(drafter.priors)
         self.accepted = 0
         self._drafter, self._cache, self._runner = drafter, cache, runner
         self._n_outputs, self._undoable = runner.n_outputs, runner.undoable
-        self._n_batch, self._rest = runner.n_batch, 0
+        # A step's second pass could overwrite the part of a window that a rejected draft returns to.
+        self._n_batch = runner.n_ubatch if runner.weights.window else runner.n_batch
+        self._rest = 0
 
     def rest(self) -> None:
         """Drafts did not fit, or were in a step that failed."""
@@ -84,14 +86,18 @@ class Speculator:
                 state = self._cache.pool.snapshot(task.seq, partial=True)
                 drafts[task] = draft._replace(state=state)
 
-    def settle(self, task: Task, part: Slice, draft: Draft) -> None:
-        """Leave the slot with the confirmed part of the draft, once the task has drawn its tokens."""
+    def settle(self, task: Task, part: Slice, draft: Draft, n_read: int) -> None:
+        """Leave the slot with the confirmed part of the draft, once the task has drawn its tokens.
+
+        It drew from the logits of `n_read` drafted tokens. A task that is over keeps just those, so
+        that the prefix cache holds what it would without drafts.
+        """
         slot, pool = task.slot, self._cache.pool
         assert slot
         confirmed = common_length(task.tokens[part.end :], draft.tokens)
         self.planner.record(draft.kind, len(draft.tokens), confirmed)
         self.accepted += confirmed
-        kept = min(confirmed, max(0, task.first_logit - part.end))
+        kept = n_read if task.over else min(confirmed, max(0, task.first_logit - part.end))
         slot.tokens += draft.tokens[:kept]
         self._drafter.accept(slot.seq, kept)
         if kept == len(draft.tokens):

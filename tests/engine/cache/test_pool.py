@@ -2,7 +2,16 @@ import pytest
 
 import llamabind as lb
 from llamabind.capi import _loader
-from tests.support import MEMORY_KINDS, TOLERANCE, fresh_logprobs, prepared, tiny_path, worker_of
+from tests.support import (
+    MEMORY_KINDS,
+    TOLERANCE,
+    engine_logprob,
+    fresh_logits,
+    is_exact,
+    prepared,
+    tiny_path,
+    worker_of,
+)
 
 P = [(i * i + 5) % 128 for i in range(120)]
 
@@ -17,20 +26,20 @@ def start(llm, prompt, **options):
     return llm.generate(prompt, **{"temperature": 0, "max_tokens": 40, "logprobs": 40} | options)
 
 
-def error_of(model, prompt, result):
+def error_of(model, prompt, result, **options):
     """How far the result's log-probabilities are from a lone fresh context's, at most."""
-    rows = fresh_logprobs(model, prompt, result.tokens)
+    rows = fresh_logits(model, prompt, result.tokens, **options)
     return max(
-        abs(reported.logprob - row[reported.token])
+        abs(reported.logprob - engine_logprob(row, reported.token))
         for entry, row in zip(result.logprobs, rows, strict=True)
         for reported in (entry, *entry.top)
     )
 
 
-def checked(model, prompt, generation):
+def checked(model, prompt, generation, same_weights=True):
     """The result, once its log-probabilities are seen to be a fresh context's."""
     result = generation.result()
-    assert error_of(model, prompt, result) < TOLERANCE
+    assert error_of(model, prompt, result) <= (0 if same_weights and is_exact(model) else TOLERANCE)
     return result
 
 

@@ -12,12 +12,6 @@ TEXT = "The keeper trimmed the lamp every evening and wrote the weather in a boo
 CPU_COSTS = {1: 15, 2: 35, 4: 47, 8: 55, 16: 88, 32: 150}
 
 
-@pytest.fixture
-def always(monkeypatch):
-    """Draft whatever it costs."""
-    monkeypatch.setattr(Planner, "length", lambda self, kind, limit, *_: (min(limit, 5), 1.0))
-
-
 def test_the_planner_drafts_long_or_not_at_all():
     planner = Planner()
     for size, milliseconds in CPU_COSTS.items():
@@ -66,7 +60,7 @@ def test_rejected_drafts_are_rolled_back(always, monkeypatch, kind, drafter):
 )
 def test_the_output_is_the_plain_run_s(always, smol, options):
     results = []
-    for speculate in (None, "ngram"):
+    for speculate in (False, "ngram"):
         with lb.Engine(smol, n_ctx=256, speculate=speculate) as llm:
             results.append(
                 llm.generate(
@@ -87,7 +81,7 @@ def test_sampling_keeps_its_distribution(always, tiny):
         "max_tokens": 4,
     }
     counts = []
-    for base, speculate in ((0, None), (10_000, "ngram")):
+    for base, speculate in ((0, False), (10_000, "ngram")):
         with lb.Engine(tiny, speculate=speculate, max_parallel=8) as llm:
             running = [
                 llm.generate(
