@@ -40,8 +40,9 @@ if __name__ == "__main__":
     }
     race("One stream, 128 tokens", both, lambda _: [write("Once", 128)])
     race("32 at once", both, lambda round_: [write(words(12, round_, i), 32) for i in range(32)])
+    serve = [sys.executable, "-m", "llamabind", "serve", "--speculate=off", f"m={model}"]
     with (
-        Server(sys.executable, "-m", "llamabind", "serve", f"m={model}", health="/readyz") as ours,
+        Server(*serve, health="/readyz") as ours,
         llama_server(model, "-c", N_CTX, "-np", 32, "-kvu") as theirs,
     ):
         servers = {"llamabind serve": ours, "llama-server, 32 slots": theirs}

@@ -122,18 +122,41 @@ def many() -> None:
     streams(32, 12)
 
 
+def with_and_without_drafts(n_ctx: int = 2048) -> Field:
+    ours = partial(Library, "llamabind", gguf(MAIN), n_ctx=n_ctx)
+    return {
+        "llamabind": partial(ours, speculate="auto"),
+        "llamabind, speculate=False": partial(ours, speculate=False),
+    }
+
+
 def edit() -> None:
     passage = texts.PASSAGE[: texts.PASSAGE.index(" The buildings")]
     question = texts.ask(f"Copy this text, but change Skerry Point to Raven Point.\n\n{passage}")
-    plain = partial(Library, "llamabind", gguf(MAIN), n_ctx=2048)
-    contenders: Field = {"llamabind, ngram": partial(plain, speculate="ngram"), "llamabind": plain}
 
     def edits(requests: Requests, answers: Answers) -> bool:
         likeness = SequenceMatcher(None, answers[0][1].split(), passage.split()).ratio()
         return exactly(requests, answers) and "Raven" in answers[0][1] and likeness > 0.8
 
-    job = [write(question, 110, temperature=0)]
-    race("An edit of 110 tokens, its prompt cached", contenders, lambda _: job, same_work=edits)
+    title = "An edit of 110 tokens, its prompt cached"
+    race(
+        title, with_and_without_drafts(), lambda n: [write(question, 110, seed=n)], same_work=edits
+    )
+
+
+def chat() -> None:
+    """Each round has its own seed, so both contenders write the same text."""
+    question = texts.ask("Why do lighthouses flash, and how did their keepers live?")
+    race(
+        "A chat of 128 tokens", with_and_without_drafts(), lambda n: [write(question, 128, seed=n)]
+    )
+
+
+def many_plain() -> None:
+    def stories(round_: int) -> Requests:
+        return [write(texts.ask("Tell me a story."), 32, seed=32 * round_ + i) for i in range(32)]
+
+    race("32 streams of prose, 32 tokens each", with_and_without_drafts(4096), stories)
 
 
 def footprint() -> None:
@@ -160,7 +183,7 @@ def footprint() -> None:
 
 
 WORKLOADS = [limits, one, steps, prompt, experts, deep, streams, footprint]
-LONG = [many, edit]
+LONG = [many, edit, chat, many_plain]
 
 if __name__ == "__main__":
     for workload in itertools.chain(WORKLOADS, [] if QUICK and not sys.argv[1:] else LONG):

@@ -18,10 +18,11 @@ Run = Callable[[list[dict[str, Any]]], list[Any]]
 def llamabind(path: str, settings: dict[str, Any]) -> Run:
     import llamabind as lb
 
+    settings.setdefault("speculate", False)  # as in the programs that we are compared with
     llm = (lb.IsolatedEngine if settings.pop("isolated", False) else lb.Engine)(path, **settings)
 
     def start(request: dict[str, Any]) -> Any:
-        options = {key: request.get(key) for key in ("temperature", "ignore_eos", "regex")}
+        options = {key: request.get(key) for key in ("temperature", "ignore_eos", "regex", "seed")}
         options |= {"max_tokens": request["n_predict"], "schema": request.get("json_schema")}
         is_text = isinstance(request["prompt"], str)
         return llm.generate(request["prompt"], parse_special=is_text, **options)

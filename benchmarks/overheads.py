@@ -114,10 +114,10 @@ def masks() -> None:
 
 if __name__ == "__main__":
     with lb.Model(f"{SMALL}:Q8_0") as shared:
-        with lb.Engine(shared) as engine:
+        with lb.Engine(shared, speculate=False) as engine:
             between_steps(engine)
             queues(engine)
             asyncio.run(stalls(engine))
-        with lb.Engine(shared, threads=max(1, THREADS - 1)) as engine:
+        with lb.Engine(shared, threads=max(1, THREADS - 1), speculate=False) as engine:
             busy_thread(engine)
     masks()

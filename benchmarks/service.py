@@ -96,7 +96,7 @@ def mixed() -> None:
         return time.perf_counter() - began
 
     with (
-        lb.Engine(model, n_ctx=16384) as llm,
+        lb.Engine(model, n_ctx=16384, speculate=False) as llm,
         llama_server(model, "-c", 16384, "-np", 6, "-kvu", "--no-cache-idle-slots") as server,
     ):
 
