@@ -36,6 +36,7 @@ nav:
       - docs/structured.md
       - docs/tools.md
       - docs/cache.md
+      - docs/determinism.md
       - docs/embeddings.md
       - docs/multimodal.md
       - docs/models.md
