@@ -251,7 +251,7 @@ def test_a_keyword_that_the_tool_grammar_drops_is_checked(
         )
 
     assert call(good) == good
-    with pytest.raises(lb.InvalidInputError, match=f"'{keyword}' at #/properties/a"):
+    with pytest.raises(lb.AnswerError, match=f"'{keyword}' at #/properties/a"):
         call(bad)
     assert call(bad, strict=False) == bad
     assert capfd.readouterr().err == ""

@@ -83,7 +83,10 @@ def test_a_run_in_which_all_fails_says_so_and_can_be_retried(batch):
     assert (done.exit_code, "error" in row) == (0, False)
 
 
-def test_a_completions_line_stops_where_the_server_does(batch):
+@pytest.mark.parametrize(("flags", "tokens"), [((), 16), (("-n", 20), 20)])
+def test_a_completions_line_stops_where_the_server_does(quick, tmp_path, flags, tokens):
     body = {"prompt": "1, 2, 3,", "ignore_eos": True}
-    _, [row] = batch(json.dumps({"custom_id": "a", "url": "/v1/completions", "body": body}))
-    assert row["usage"]["completion_tokens"] == 16
+    line = json.dumps({"custom_id": "a", "url": "/v1/completions", "body": body})
+    run("batch", quick.path, "-", "-o", tmp_path / "out", "--n-ctx", 512, *flags, input=line)
+    [row] = records(tmp_path / "out")
+    assert row["usage"]["completion_tokens"] == tokens

@@ -47,8 +47,10 @@ def test_each_thread_has_several_items_of_a_product(items, rows, columns, matric
 
 @pytest.mark.parametrize(("runs", "kv_heads"), [(1, 8), (1, 2), (4, 8), (22, 8)])
 def test_each_thread_has_several_items_of_attention(items, runs, kv_heads):
+    """Parts of 512 cells fix the order of the sums, so a head cannot be split more finely."""
+    finest = runs * kv_heads * 16384 // 512
     for threads in THREADS:
-        assert 2 * threads <= items.attention(runs, kv_heads, 16384, threads), threads
+        assert min(2 * threads, finest) <= items.attention(runs, kv_heads, 16384, threads), threads
 
 
 def test_little_work_is_not_split_up(items):
