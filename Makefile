@@ -200,7 +200,7 @@ build/bench-env/bin/python:
 
 bench: peers build/bench-env/bin/python
 	./build_lib.sh portable
-	for module in cpu kernels accuracy photo mapping embed service portable engine core overheads sharing boundaries; do $(BIN)/python -m benchmarks.$$module || exit; done
+	for module in cpu kernels attention accuracy photo mapping embed service portable engine core overheads sharing boundaries; do $(BIN)/python -m benchmarks.$$module || exit; done
 
 bench-quick: peers build/bench-env/bin/python
 	QUICK=1 ROUNDS=2 $(BIN)/python -m benchmarks.cpu

@@ -1,7 +1,6 @@
 """Real-sized models on the CPU: python -m benchmarks.cpu [WORKLOAD...]
 
-With QUICK=1 it leaves out the longest workloads and sizes. PEERS and ROUNDS are as for benchmarks.engine,
-and TYPES lists the quantizations whose perplexity is compared.
+With QUICK=1 it leaves out the longest workloads and sizes. PEERS and ROUNDS are as for benchmarks.engine.
 """
 
 import itertools
