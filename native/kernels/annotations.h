@@ -1,6 +1,8 @@
 // What the shim knows and a graph does not say. It is kept in fields that ggml leaves unused in a tensor that is no op.
 #pragma once
 
+#include <cstring>
+
 #include "ggml.h"
 
 namespace lb::kernels {
@@ -9,7 +11,11 @@ constexpr int32_t encoder_mark = 0x6c62656e, cache_mark = 0x6c626b76;
 
 inline void mark_as_of_encoder(ggml_tensor * weights) { weights->op_params[0] = encoder_mark; }
 
-inline bool is_of_encoder(const ggml_tensor * weights) { return weights->op == GGML_OP_NONE && weights->op_params[0] == encoder_mark; }
+// mtmd keeps its tensors to itself, but those of an image's or audio's encoder can be told by their names.
+inline bool is_of_encoder(const ggml_tensor * weights) {
+    const bool is_of_projector = (weights->name[0] == 'v' || weights->name[0] == 'a') && std::strncmp(weights->name + 1, ".blk.", 5) == 0;
+    return weights->op == GGML_OP_NONE && (weights->op_params[0] == encoder_mark || is_of_projector);
+}
 
 // `positions` has the position of each cell's token. It goes into `extra`, which is never sent to an RPC worker.
 inline void set_positions(ggml_tensor * keys, const int32_t * positions) {
