@@ -80,9 +80,10 @@ class Frontend(Handle):
     @property
     def template(self) -> TemplateInfo:
         """The chat template, and whether it can reason. The first use compiles it."""
-        arguments = checks.plain("template_args", self.defaults.get("template_args", {}))
+        dispatcher = self._open
         if self._template is None:
-            self._template = TemplateInfo(*self._open.call("describe_template", arguments))
+            arguments = checks.plain("template_args", self.defaults.get("template_args", {}))
+            self._template = TemplateInfo(*dispatcher.call("describe_template", arguments))
         return self._template
 
     def tokenize(
