@@ -5,18 +5,15 @@
 
 namespace lb::kernels {
 
-// Bit r of each of 32 bytes belongs to run r. This gives those of one vector, moved to bit `place`.
-template <int place> LB_INLINE __m256i bit_of_run(const uint8_t * bytes, int vector) {
-    return bits_of(_mm256_slli_epi16(fields_of<1>(bytes + 4 * vector), place), 0x01010101 << place);
+// Bit r of each of 32 bytes belongs to run r. This gives those of one vector, moved to bit 4.
+LB_INLINE __m256i fifth_bits(const uint8_t * bytes, int vector) {
+    return bits_of(_mm256_slli_epi16(fields_of<1>(bytes + 4 * vector), 4), 0x10101010);
 }
 
-// Each byte of a half of `qs` has two bits for each of four runs.
-LB_INLINE void two_bits_by_lane(const uint8_t * qs, __m256i (&values)[8]) {
-    LB_UNROLL
-    for (int i = 0; i < 8; i++) {
-        const __m256i word = _mm256_blend_epi32(broadcast_word(qs + 4 * i), broadcast_word(qs + 32 + 4 * i), 0xf0);
-        values[i]          = bits_of(_mm256_srlv_epi32(word, twice(0, 2, 4, 6)), 0x03030303);
-    }
+// In each half of a vector, gives word i of `first` twice and then word i of `second` twice.
+LB_INLINE __m256i words_at(__m256i first, __m256i second, int i) {
+    const __m256 a = __m256(first), b = __m256(second);
+    return __m256i(i == 0 ? _mm256_shuffle_ps(a, b, 0x00) : i == 1 ? _mm256_shuffle_ps(a, b, 0x55) : i == 2 ? _mm256_shuffle_ps(a, b, 0xaa) : _mm256_shuffle_ps(a, b, 0xff));
 }
 
 // Sixteen bytes that take turns between the sets. Each goes to the top of its lane.
@@ -33,7 +30,11 @@ struct q2_k : format<GGML_TYPE_Q2_K, block_q2_K, QK_K> {
     static constexpr bool has_minimums = true;
 
     LB_INLINE explicit q2_k(const block * from) {
-        two_bits_by_lane(from->qs, values);
+        LB_UNROLL
+        for (int i = 0; i < 8; i++) { // each byte has two bits for each of four runs
+            const __m256i bytes = load_halves(from->qs + i / 4 * 16, from->qs + i / 4 * 16 + 32);
+            values[i]           = bits_of(_mm256_srlv_epi32(words_at(bytes, bytes, i % 4), twice(0, 2, 4, 6)), 0x03030303);
+        }
         const __m256 halves = _mm256_cvtph_ps(_mm_set1_epi32(load_value<int32_t>(from->qs + sizeof(from->qs))));
         LB_UNROLL
         for (int set = 0; set < sets; set++) {
@@ -48,10 +49,19 @@ struct q3_k : format<GGML_TYPE_Q3_K, block_q3_K, QK_K> {
     static constexpr int sets = 2, zero = 4, largest = 4;
 
     LB_INLINE explicit q3_k(const block * from) {
-        two_bits_by_lane(from->qs, values);
         LB_UNROLL
-        for (int i = 0; i < 8; i++) {
-            values[i] |= bit_of_run<2>(from->hmask, i);
+        for (int set = 0; set < sets; set++) {
+            // A byte of qs has two bits for each of four runs, and a byte of hmask has the third bit for all eight.
+            // Tables join them into bytes that have a nibble for each of two runs.
+            const __m256i low  = load_halves(from->qs + 16 * set, from->qs + 16 * set + 32);
+            const __m256i high = low_nibbles(_mm256_srlv_epi32(_mm256_broadcastsi128_si256(load16(from->hmask + 16 * set)), _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4)));
+            const __m256i of_low = twice(0x03020100, 0x13121110, 0x23222120, 0x33323130);
+            const __m256i first  = _mm256_shuffle_epi8(of_low, low_nibbles(low)) | _mm256_shuffle_epi8(_mm256_set1_epi32(0x44400400), high);
+            const __m256i second = _mm256_shuffle_epi8(of_low, high_nibbles(low)) | _mm256_shuffle_epi8(twice(0, 0x04040404, 0x40404040, 0x44444444), high);
+            LB_UNROLL
+            for (int i = 0; i < 4; i++) {
+                values[4 * set + i] = low_nibbles(_mm256_srlv_epi32(words_at(first, second, i), twice(0, 4, 0, 4)));
+            }
         }
         // The scales are stored 32 too high: eight bytes of low nibbles, then four bytes with the top two bits.
         const __m128i low  = _mm_srlv_epi32(_mm_set1_epi64x(load_value<int64_t>(from->scales)), _mm_setr_epi32(0, 0, 4, 4));
@@ -79,8 +89,8 @@ template <ggml_type type_, class Block> struct with_minimums : format<type_, Blo
             this->values[i]     = low_nibbles(_mm256_srlv_epi32(_mm256_shuffle_epi32(pairs, 0xa0), twice(0, 4, 0, 4)));
             this->values[i + 1] = low_nibbles(_mm256_srlv_epi32(_mm256_shuffle_epi32(pairs, 0xf5), twice(0, 4, 0, 4)));
             if constexpr (has_fifth_bit) {
-                this->values[i] |= bit_of_run<4>(from->qh, i);
-                this->values[i + 1] |= bit_of_run<4>(from->qh, i + 1);
+                this->values[i] |= fifth_bits(from->qh, i);
+                this->values[i + 1] |= fifth_bits(from->qh, i + 1);
             }
         }
         // The header's words are: two halves; scales 0-3; minimums 0-3; the low nibbles of scales and minimums
