@@ -83,7 +83,7 @@ class before_repacking : public ggml::cpu::extra_buffer_type {
 
   private:
     extra_buffer_type * repacking;
-    kernel * const      ours[6] = {&mean(), &chosen().matmul(), &attention(), &delta_net(), &convolution(), &activation()};
+    kernel * const      ours[7] = {&mean(), &chosen().matmul(), &attention(), &delta_net(), &convolution(), &activation(), &row_ops()};
 };
 
 } // namespace

@@ -28,6 +28,7 @@ kernel & delta_net();
 kernel & convolution();
 kernel & activation();
 kernel & mean();
+kernel & row_ops();
 
 // It is never destroyed, since threads may still compute at exit.
 template <class Kernel> kernel & only() {

@@ -36,7 +36,7 @@ class Graph:
     def tensor(self, kind, shape, data=None):
         """`shape` is NumPy's, in elements."""
         tensor = lib.ggml_new_tensor(self.ctx, kind, len(shape), [int(n) for n in shape[::-1]])
-        self._allocate(tensor)
+        self.allocate(tensor)
         if data is not None:
             ffi.memmove(tensor.data, np.ascontiguousarray(data), lib.ggml_nbytes(tensor))
         return tensor
@@ -49,7 +49,7 @@ class Graph:
         return lib.ggml_permute(self.ctx, tensor, 0, 2, 1, 3)
 
     def compute(self, op, threads):
-        self._allocate(op)
+        self.allocate(op)
         output = np.frombuffer(ffi.buffer(op.data, lib.ggml_nbytes(op)), np.float32)
         output[:] = reference.UNWRITTEN
         graph = lib.ggml_new_graph_custom(self.ctx, 16, False)
@@ -68,7 +68,7 @@ class Graph:
             lib.ggml_backend_buffer_free(buffer)
         lib.ggml_free(self.ctx)
 
-    def _allocate(self, tensor):
+    def allocate(self, tensor):
         kind = lib.ggml_backend_cpu_buffer_type()
         self.buffers.append(lib.ggml_backend_buft_alloc_buffer(kind, lib.ggml_nbytes(tensor)))
         base = lib.ggml_backend_buffer_get_base(self.buffers[-1])
@@ -257,6 +257,19 @@ def tanh(graph, random):
 
 def gelu(graph, random):
     return lib.ggml_gelu(graph.ctx, extremes(graph, random, 1e25))
+
+
+def encoder_rows(graph, random):
+    """Rows that are padded, cast to F16 and back, and normalized."""
+    shape = (*random.integers(1, 6, 3), 16 * random.integers(1, 40))
+    rows = graph.array(random.normal(pick(random, 0, 3), 1, shape) * pick(random, 1e-4, 1, 1e3))
+    padded = lib.ggml_pad(graph.ctx, rows, 0, 0, pick(random, 0, 1, 7), 0)
+    graph.allocate(padded)
+    halves = lib.ggml_cast(graph.ctx, graph.swapped(padded), Type.F16)
+    graph.allocate(halves)
+    floats = lib.ggml_cast(graph.ctx, halves, Type.F32)
+    graph.allocate(floats)
+    return lib.ggml_norm(graph.ctx, floats, pick(random, 1e-12, 1e-5))
 
 
 def unknown(graph, random):

@@ -119,3 +119,14 @@ def tanh(op):
 def gelu(op):
     x = np.maximum(read(op.src[0])[0, 0].astype(float), -20)
     return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))), 1e-6 * np.abs(x)
+
+
+def encoder_rows(op):
+    padded = op.src[0].src[0].src[0].src[0]
+    x = read(padded.src[0])
+    x = np.pad(x, [(0, 0), (0, padded.ne[2] - x.shape[1]), (0, 0), (0, 0)])
+    x = x.swapaxes(1, 2).reshape(-1, op.ne[0]).astype(np.float16).astype(float)
+    epsilon = ffi.cast("float *", op.op_params)[0]
+    return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + epsilon), np.array(
+        1e-5
+    )

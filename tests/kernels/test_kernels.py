@@ -21,6 +21,7 @@ KINDS = [
     "convolution",
     "tanh",
     "gelu",
+    "encoder_rows",
 ]
 needs_ours = pytest.mark.skipif(not OURS, reason="this build has no kernels of ours")
 
