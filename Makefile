@@ -103,7 +103,7 @@ test-floors: build/tiny/done
 		--editable '.[server]'
 	$(BIN)/uv pip freeze --quiet --exclude-editable --python build/floors | grep -v -i '^pydantic\|^typing\|^docstring' >build/floors/held.txt
 	$(BIN)/uv pip install --quiet --python build/floors --constraint build/floors/held.txt \
-		pip 'anthropic<2.26' celery flask mcp opentelemetry-sdk pandas httpx hypothesis jinja2 'openai<3.77' psutil pydantic pytest pytest-timeout wheel
+		pip 'anthropic<2.26' celery flask gevent mcp ollama opentelemetry-sdk pandas httpx hypothesis jinja2 'openai<3.77' psutil pydantic pytest pytest-timeout wheel
 	build/floors/bin/python -m pytest --ignore tests/test_install.py $(TESTS)
 
 gpu-pack: install
@@ -140,7 +140,7 @@ test-examples: install
 	RAY_USAGE_STATS_ENABLED=0 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 build/ray/bin/python -m pytest -m slow tests/test_examples.py
 
 test-sdks: build/tiny/done
-	$(call environment,sdks,'.[server]' anthropic openai)
+	$(call environment,sdks,'.[server]' anthropic ollama openai)
 	build/sdks/bin/python -m pytest tests/server
 
 test-hosts: install
@@ -148,7 +148,7 @@ test-hosts: install
 
 # In an environment of their own, since they pin the SDKs. The variables turn their telemetry off.
 test-frameworks: install
-	$(call environment,frameworks,'.[server]' langchain langchain-openai llama-index-llms-openai-like \
+	$(call environment,frameworks,'.[server]' langchain langchain-ollama langchain-openai llama-index-llms-openai-like \
 		llama-index-embeddings-openai-like 'pydantic-ai-slim[openai]' openai-agents instructor)
 	OTEL_SDK_DISABLED=true LANGSMITH_TRACING=false build/frameworks/bin/python -m pytest -m slow tests/frameworks
 
