@@ -1,19 +1,22 @@
 """Which tokens go into the next step. It never touches the model.
 
 A job is waiting or active, and only the scheduler moves it between the two. Jobs start in the order
-of their arrival. The oldest is never preempted, so every job ends.
+of a `FairQueue`. Every job ends, because the oldest is passed or preempted a limited number of times,
+and the oldest prompt has a share of every step.
 """
 
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
 from llamabind.engine.cache.pool import Cache, Scope, Slot
+from llamabind.engine.requests.fair_queue import FairQueue, Ticket
 from llamabind.tokens import common_length, distinct_cells
 
 MIN_SHARED_PREFIX = 8  # shared tokens for which a job waits until another has evaluated them
 HEADROOM = 16  # cells that a job is expected to need soon
 TURN = 8  # steps for one blend of adapters; a change costs llama.cpp a new graph
+OLDEST_SHARE = 4  # the oldest prompt gets at least one part in this of the prompt tokens in a step
 TAIL = 16  # a prompt's next version most often differs within this many tokens of its end
 
 
@@ -21,7 +24,9 @@ class StepSizes(NamedTuple):
     """The most tokens in one step, of all prompts together."""
 
     alone: int
-    beside_streams: int  # while someone is reading a stream
+    beside_streams: (
+        int  # while someone is reading a stream; also for background work beside any other
+    )
     # Don't batch a prefill with decodes that hold more KV cells than this.
     max_mixed_cells: int | None = None
     parallel_masks: bool = False  # on the CPU, they would compete with ggml's spinning threads
@@ -44,7 +49,7 @@ class Job:
 
     def __init__(self, tokens: list[int], first_logit: int, scope: Scope) -> None:
         self.tokens, self.first_logit, self.scope = tokens, first_logit, scope
-        self.request: Hashable = object()  # the jobs of one request count as one
+        self.ticket = Ticket()  # the jobs of one request share it, and count as one
         self.slot: Slot | None = None
         self.reused = 0  # tokens that came from the cache
         self.tier = "pool"  # and where they were: there, or in "ram" or on "disk"
@@ -70,6 +75,13 @@ class Job:
         """A job that is decoding is far behind its logits only when it is being recomputed."""
         return not self.decoding or self.first_logit - self.evaluated > TAIL
 
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.evaluated
+
+    def pause(self) -> None:
+        """Called when it goes back to the queue."""
+
 
 J = TypeVar("J", bound=Job)
 
@@ -89,7 +101,7 @@ class Scheduler(Generic[J]):
         self, cache: Cache, n_ctx: int, max_parallel: int, n_batch: int, n_outputs: int
     ) -> None:
         self.cache = cache
-        self.waiting: deque[J] = deque()
+        self.queue: FairQueue[J] = FairQueue()
         self.active: list[J] = []
         self._n_ctx, self._max_parallel = n_ctx, max_parallel
         self._n_batch, self._n_outputs = n_batch, n_outputs
@@ -100,20 +112,34 @@ class Scheduler(Generic[J]):
         self._steps = 0
         self._block_ran = self._prompts_ran = False  # in the last step
 
+    @property
+    def waiting(self) -> list[J]:
+        return self.queue.items
+
+    def add(self, job: J) -> None:
+        """Queue a job. Scratch work goes first, since it goes on with a request that had its turn."""
+        self.queue.add(job, ahead=job.scratch)
+
     def admit(self) -> J | None:
-        """Make the next waiting job active, if there is room for it."""
-        if not self.waiting or self.waiting[0] is self._too_large:
+        """Make the next waiting job active, if there is room for it or others must give way to it."""
+        if not self.waiting or (job := self.queue.first(_running(self.active))) is self._too_large:
             return None
-        jobs = [*self.active, self.waiting[0]]
-        if len({job.request for job in jobs}) > self._max_parallel:
-            return None
-        if self.active and not self._fit_together(jobs):
-            self._too_large = self.waiting[0]
-            return None
-        self.active.append(self.waiting.popleft())
-        return self.active[-1]
+        staying = list(self.active)
+        while staying and not self._fit_together([*staying, job]):
+            running = _running(staying)
+            if not (yielding := [other for other in staying if _displaces(job, other, running)]):
+                self._too_large = job
+                return None
+            staying.remove(_first_to_yield(yielding, running))
+        self.queue.take(job)
+        for other in [other for other in self.active if other not in staying]:
+            self._send_back(other)  # its tokens stay in the KV cache until their cells are needed
+        self.active.append(job)
+        return job
 
     def _fit_together(self, jobs: list[J]) -> bool:
+        if len({job.ticket for job in jobs}) > self._max_parallel:
+            return False
         room = self._n_ctx - HEADROOM * len(jobs)
         if sum(len(job.tokens) for job in jobs) <= room:
             return True
@@ -124,6 +150,7 @@ class Scheduler(Generic[J]):
     def remove(self, job: J) -> None:
         """End an active job. Its tokens stay cached."""
         self.active.remove(job)
+        self.queue.end_turn(job.ticket.caller)
         self._too_large = None
         if job.slot:
             if job.scratch:
@@ -133,30 +160,29 @@ class Scheduler(Generic[J]):
 
     def withdraw(self, unwanted: Callable[[J], bool]) -> list[J]:
         """Take some waiting jobs out of the queue, and return them."""
-        kept, gone = deque[J](), list[J]()
-        for job in self.waiting:
-            if unwanted(job):
-                gone.append(job)
-            else:
-                kept.append(job)
-        self.waiting = kept
+        gone = self.queue.withdraw(unwanted)
         if self._too_large in gone:
             self._too_large = None
         return gone
 
     def preempt(self) -> J | None:
-        """The KV cache is full: send the newest job back to the queue, unless it is the only one."""
+        """The KV cache is full: send a job back to the queue, unless it is the only one."""
         if len(self.active) < 2:
             return None
-        job = self.active[-1]
+        job = _first_to_yield(self.active, _running(self.active))
         if job.slot and not job.scratch:
             self.cache.evict_slot(job.slot)
-        self.remove(job)
-        self.waiting.appendleft(job)
+        self._send_back(job)
         self._too_large = job
         return job
 
-    def plan(self, prompt_tokens: int, max_mixed_cells: int | None = None) -> dict[J, Slice]:
+    def _send_back(self, job: J) -> None:
+        self.remove(job)
+        self.add(job)
+        job.ticket.delays += 1
+        job.pause()
+
+    def plan(self, sizes: StepSizes, streaming: bool) -> dict[J, Slice]:
         """The next step: a token for each job that is decoding, then as much of the prompts as fits."""
         jobs = [job for job in self.active if job.slot or self._start(job)]
         suspect = next((job for job in jobs if job.suspect), None)
@@ -164,20 +190,40 @@ class Scheduler(Generic[J]):
         if job := self._next_block(jobs):
             return {job: Slice(job.evaluated, job.blocks[job.evaluated], 0)}
 
-        if max_mixed_cells is not None:
-            jobs = self._prefills_or_decodes(jobs, max_mixed_cells)
+        if sizes.max_mixed_cells is not None:
+            jobs = self._prefills_or_decodes(jobs, sizes.max_mixed_cells)
 
         plan: dict[J, Slice] = {}
         room, rows = self._n_batch, self._n_outputs
-        for job in sorted(jobs, key=lambda job: not job.decoding):
-            part = _slice(job, min(room, prompt_tokens) if job.is_prefilling else room, rows)
-            if part is None:
-                continue
+
+        def add(job: J, most: int, spare_rows: int = 0) -> int:
+            nonlocal room, rows
+            if not (part := _slice(job, most, rows - spare_rows)):
+                return 0
             plan[job] = part
             room -= part.end - part.start
             rows -= max(1, part.n_outputs)  # the shim checks a row of every slice
-            if job.is_prefilling:
-                prompt_tokens -= part.end - part.start
+            return part.end - part.start
+
+        prompts = [job for job in jobs if job.is_prefilling]
+        for job in jobs:
+            if not job.is_prefilling:
+                add(job, room)
+        if prompts:
+            room = min(room, sizes.beside_streams if streaming else sizes.alone)
+            oldest = min(prompts, key=lambda job: job.ticket.arrival)
+            kept = min(oldest.unread, -(-room // OLDEST_SHARE))
+            # Background work keeps its part of a step small, so that the step ends soon for others.
+            foreground = max(0, min(job.ticket.priority for job in jobs))
+            background = sizes.beside_streams
+            for job in _in_reading_order(prompts):
+                most = room if job.ticket.priority <= foreground else min(room, background)
+                if job is oldest:
+                    size, kept = add(job, max(most, kept)), 0
+                else:
+                    size = add(job, min(most, room - kept), spare_rows=bool(kept))
+                if job.ticket.priority > foreground:
+                    background -= size
         # In any other order, llama.cpp swaps whole rows of logits afterwards.
         return dict(sorted(plan.items(), key=lambda item: item[0].seq))
 
@@ -255,11 +301,52 @@ class Scheduler(Generic[J]):
     def _find_lead(self, job: J, at_least: int) -> Lead | None:
         lead = None
         for other in self.active:
-            if other.slot and other.scope == job.scope:
+            # A job with a higher priority number could keep it waiting for many steps.
+            if (
+                other.slot
+                and other.scope == job.scope
+                and other.ticket.priority <= job.ticket.priority
+            ):
                 shared = min(job.first_logit, common_length(other.tokens, job.tokens))
                 if shared >= at_least and shared > other.evaluated:
                     lead, at_least = Lead(other, shared), shared + 1
         return lead
+
+
+def _running(jobs: list[J]) -> Counter[str]:
+    """How many requests each caller has among these jobs."""
+    return Counter(ticket.caller for ticket in {job.ticket for job in jobs})
+
+
+def _first_to_yield(jobs: list[J], running: Counter[str]) -> J:
+    """Of the caller that runs the most, the newest job with the highest priority number."""
+
+    def rank(job: J) -> tuple[int, int, int]:
+        ticket = job.ticket
+        if ticket.overdue:
+            return 0, 0, ticket.arrival
+        return running[ticket.caller], ticket.priority, ticket.arrival
+
+    return max(reversed(jobs), key=rank)
+
+
+def _displaces(job: Job, other: Job, running: Counter[str]) -> bool:
+    """Whether a waiting job may take an active one's place."""
+    mine, theirs = job.ticket, other.ticket
+    if theirs.overdue or job.scratch or other.scratch:  # scratch work cannot be resumed
+        return False
+    if mine.caller == theirs.caller:
+        return mine.priority < theirs.priority
+    return running[mine.caller] + 1 < running[theirs.caller]
+
+
+def _in_reading_order(prompts: list[J]) -> list[J]:
+    """Each caller's most urgent prompt, then each one's next. Among equals, the shortest is first."""
+    counts, places = Counter[str](), {}
+    for job in sorted(prompts, key=lambda job: (job.ticket.priority, job.unread)):
+        counts[job.ticket.caller] += 1
+        places[job] = counts[job.ticket.caller], job.unread
+    return sorted(places, key=places.__getitem__)
 
 
 def _slice(job: Job, room: int, rows: int) -> Slice | None:
@@ -273,6 +360,6 @@ def _slice(job: Job, room: int, rows: int) -> Slice | None:
         *(place for place in job.checkpoints_due if place > start),
         *(place for place in job.blocks if place >= start),
     )
-    if end <= start or not rows:
+    if end <= start or rows <= 0:
         return None
     return Slice(start, end, max(0, end - first_output))

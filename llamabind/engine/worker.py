@@ -82,6 +82,10 @@ class Worker:
                 reply.watch(functools.partial(self._notice, reply))
                 self._inbox.put(functools.partial(self._enqueue, task))
 
+    def post(self, function: Callable[[], None]) -> None:
+        """Run a function between two steps, without waiting for it."""
+        self._inbox.put(function)
+
     def call(self, function: Callable[[], T]) -> T:
         """Run a function between two steps, and wait for it."""
         refuse_deadlock(self.thread)
@@ -159,7 +163,7 @@ class Worker:
 
     def _enqueue(self, task: Task) -> None:
         if not task.reply.done:
-            self.scheduler.waiting.append(task)
+            self.scheduler.add(task)
 
     def _schedule(self, now: float) -> tuple[Plan, dict[Task, list[Draw]]]:
         """The slices of the next step, and what each task will draw from its logits."""
@@ -167,8 +171,7 @@ class Worker:
             self._inbox.get()()
         self._admit(now)
         streams = any(task.decoding and task.reply.streaming for task in self.scheduler.active)
-        size = self._steps.beside_streams if streams else self._steps.alone
-        plan = self.scheduler.plan(size, self._steps.max_mixed_cells)
+        plan = self.scheduler.plan(self._steps, streams)
         if self._steps.evicts_idle and self._evict_idle():
             return {}, {}  # the next step plans again, from what the slots now hold
         if self._steps.parallel_masks:
@@ -178,6 +181,7 @@ class Worker:
         draws = {}
         for task, part in list(plan.items()):
             self._count(task)
+            task.reply.note_evaluated(part.start)  # at first, its cached prefix
             try:
                 draws[task] = task.draws(part.n_outputs) if part.n_outputs else []
             except Exception as error:
@@ -187,10 +191,10 @@ class Worker:
 
     def _evict_idle(self) -> bool:
         """Move idle prefixes to RAM once every task has taken its own. Returns whether a task's moved too."""
-        active, waiting = self.scheduler.active, self.scheduler.waiting
+        active = self.scheduler.active
         if not (self.tiers.ram.limit and active) or any(t.scratch or not t.slot for t in active):
             return False
-        if waiting and waiting[0].scratch:  # the labels of `choices` read only from the KV cache
+        if self.scheduler.queue.ahead:  # the labels of `choices` read only from the KV cache
             return False
         freed = self.cache.evict_idle()
         held = [slot for slot in self.cache.slots if slot.tokens]
@@ -312,6 +316,7 @@ class Worker:
                     self.cache.repair(task.slot)
                     raise
                 continue
+            task.reply.note_evaluated(start)  # the GPU is still computing the rest
             start, end = end, min(end + self._steps.alone, *(at for at in stops if at > end))
         self.tiers.note_step(end - part.start, time.perf_counter() - began)
         return Slice(part.start, end, 0)
@@ -337,9 +342,7 @@ class Worker:
         """The step does not fit, even with every idle sequence evicted."""
         if had_drafts and self.speculator:
             self.speculator.rest()
-        elif newest := self.scheduler.preempt():
-            newest.reply.move(Status.WAITING)
-        else:
+        elif not self.scheduler.preempt():
             [only] = self.scheduler.active
             only.reply.fail(ContextOverflowError("The KV cache is full. Raise n_ctx."))
 
@@ -355,6 +358,7 @@ class Worker:
         n_read = 0
         try:
             self.scheduler.record(task, part)
+            task.reply.note_evaluated(part.end)
             for each in drawn:
                 if each.error:
                     raise each.error
@@ -395,7 +399,8 @@ class Worker:
                 self.cache.forget(task.scope)
 
     def _carry_out(self, task: Task, outcome: Outcome) -> None:
-        self.scheduler.waiting.extendleft(reversed(outcome.followers))
+        for follower in outcome.followers:
+            self.scheduler.add(follower)
         if outcome.ending:
             task.generated += outcome.generated
             self._count(task)

@@ -158,9 +158,11 @@ class Requests(RuleBasedStateMachine):
         back=st.sampled_from([0, 0, 1, 5, 40]),
         length=st.sampled_from([3, 12, 40]),
         style=st.sampled_from([{}, {"cache": False}, {"logit_bias": {5: 50, 6: 50}}]),
+        priority=st.sampled_from([0, -1, 1]),
+        caller=st.sampled_from(["", "", "other"]),
     )
-    def submit(self, chat, more, back, length, style):
-        self.ask(chat, more, back, max_tokens=length, **style)
+    def submit(self, chat, more, back, length, style, priority, caller):
+        self.ask(chat, more, back, max_tokens=length, priority=priority, caller=caller, **style)
 
     @rule(milliseconds=st.sampled_from([0, 1, 5, 20]), chat=st.integers(0, 3))
     def submit_with_a_timeout(self, milliseconds, chat):

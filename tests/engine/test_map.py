@@ -2,12 +2,13 @@
 
 import asyncio
 import itertools
+import sqlite3
 
 import pandas as pd
 import pytest
 
 import llamabind as lb
-from tests.support import PLAIN_TEMPLATE, tiny_path, until
+from tests.support import PLAIN_TEMPLATE, run_python, tiny_path, until
 
 OPTIONS = {"temperature": 0, "max_tokens": 3, "ignore_eos": True}
 ENDLESS = {"ignore_eos": True}
@@ -37,8 +38,11 @@ def test_a_bad_row_raises_in_its_place_or_is_returned(llm):
     assert kinds == [False, True, True, False]
     results = iter(llm.map(column, **OPTIONS))
     assert next(results).tokens
-    with pytest.raises(lb.InvalidInputError):
+    with pytest.raises(lb.InvalidInputError, match="index 1 "):
         next(results)
+    *_, too_long, _ = llm.map(column, return_errors=True, **OPTIONS)
+    assert "index 2 " in str(too_long)
+    assert too_long.tokens > too_long.limit > 0
 
 
 def test_an_endless_input_is_read_a_little_ahead_and_leaves_room(llm):
@@ -80,3 +84,116 @@ def test_wrong_arguments_raise_at_once(llm):
 def test_a_bar_on_request(llm, capsys):
     list(llm.map(["a", "b"], progress=True, **OPTIONS))
     assert "2/2" in capsys.readouterr().err
+
+
+def test_a_finished_result_comes_before_more_is_read(llm):
+    events = []
+
+    def slow():
+        for index in range(5):
+            events.append("read")
+            yield str(index)
+            until(lambda: llm.stats().active + llm.stats().queued == 0)
+
+    async def later():
+        async for _ in llm.map(slow(), **OPTIONS):
+            events.append("result")
+
+    def check():
+        assert events.count("result") == 5
+        # An input is read while the one before it runs, so one result may be outstanding.
+        assert events[: events.index("result")].count("read") <= 2
+        events.clear()
+
+    events.extend("result" for _ in llm.map(slow(), **OPTIONS))
+    check()
+    asyncio.run(later())
+    check()
+
+
+def test_a_source_that_is_bound_to_its_thread(llm):
+    database = sqlite3.connect(":memory:")
+    rows = (text for (text,) in database.execute("values ('a'), ('b'), ('c')"))
+    assert len(list(llm.map(rows, **OPTIONS))) == 3
+    database.close()
+
+
+def test_an_asynchronous_source_may_wait_for_the_results(llm):
+    async def converse():
+        inbox, lengths = asyncio.Queue(), []
+
+        async def source():
+            while True:
+                yield "a" * (6 // await inbox.get())
+
+        inbox.put_nowait(2)
+        with pytest.raises(ZeroDivisionError):
+            async for result in llm.map(source(), **OPTIONS):
+                lengths.append(result.usage.prompt_tokens)
+                inbox.put_nowait(2 - len(lengths))
+        return lengths
+
+    expected = [len(llm.chat_tokens("a" * n)) for n in (3, 6)]
+    assert asyncio.run(asyncio.wait_for(converse(), 60)) == expected
+
+
+def test_an_asynchronous_source_is_read_in_order_and_left_with_the_loop(llm):
+    async def source(count, left):
+        try:
+            for n in range(count):
+                yield "a" * (n + 1)
+            await asyncio.sleep(0 if count == 12 else 600)
+        finally:
+            left.set()
+
+    async def main():
+        results = [r async for r in llm.map(source(12, asyncio.Event()), **OPTIONS)]
+        async for _ in llm.map(source(1, left := asyncio.Event()), **OPTIONS):
+            break
+        await left.wait()
+        return [result.usage.prompt_tokens for result in results]
+
+    expected = [len(llm.chat_tokens("a" * (n + 1))) for n in range(12)]
+    assert asyncio.run(asyncio.wait_for(main(), 60)) == expected
+    with pytest.raises(lb.InvalidInputError, match="async for"):
+        list(llm.map(source(1, None)))
+
+
+@pytest.mark.posix
+def test_a_wait_that_could_never_end_raises():
+    code = """
+        import signal, threading, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads
+        llm = lb.Engine(sys.argv[1], chat_template=sys.argv[2], threads=1)
+
+        def attempt(work):
+            try:
+                work()
+            except lb.Error as error:
+                print(type(error).__name__, flush=True)
+
+        def processor(tokens, logits):
+            list(llm.map(["a"], return_errors=True))
+
+        attempt(llm.chat("Hi", logits_processor=processor).result)
+
+        release = threading.Event()
+        unread = llm.map(["a"], return_errors=True)
+
+        def forking():
+            yield "a"
+            if not os.fork():
+                signal.alarm(60)
+                return
+            os.wait()
+            os._exit(0)
+
+        def held(tokens, logits):
+            release.wait()
+
+        attempt(lambda: list(llm.map(forking(), logits_processor=held, return_errors=True)))
+        attempt(lambda: list(unread))
+        os._exit(0)
+    """
+    printed = run_python(code, tiny_path("llama"), PLAIN_TEMPLATE)
+    assert printed.split() == ["BusyError", "ForkError", "ForkError"]

@@ -12,6 +12,7 @@ from llamabind.chat.prompt.truncation import cuts
 from llamabind.engine.cache.pool import Scope
 from llamabind.engine.cache.ram import Ram
 from llamabind.engine.replies.reply import Reply
+from llamabind.engine.requests.fair_queue import Ticket
 from llamabind.engine.scheduler import CPU_STEPS
 from llamabind.engine.tasks.task import Outcome, Task
 from llamabind.engine.worker import Worker
@@ -105,8 +106,9 @@ class Harness:
         )
         self.jobs, self.started = [], []
 
-    def add(self, tokens, new=1, scope="", blend=()):
+    def add(self, tokens, new=1, scope="", blend=(), **standing):
         self.jobs.append(Counting(self, tokens, new, Scope(scope, blend)))
+        self.jobs[-1].ticket = Ticket(**standing)
         self.worker.submit(self.jobs[-1])
         return self.jobs[-1]
 

@@ -171,7 +171,7 @@ def _answerer(
         }
         embedder = stack.enter_context(lb.Embedder(model, **placing))
         return functools.partial(embeddings.answers, embedder)
-    llm = stack.enter_context(lb.Engine(model, defaults=job.defaults, **flags))
+    llm = stack.enter_context(lb.Engine(model, defaults=job.defaults | {"priority": 1}, **flags))
     if (schema := job.defaults["schema"]) is not None:  # compiled now, or every line would fail
         llm.generate([0], schema=schema, max_tokens=0).result()
     return lambda lines: _answers(llm, lines, job)

@@ -17,7 +17,8 @@ from llamabind.errors import InvalidInputError
 from llamabind.text import without_lone_surrogates
 
 Json = dict[str, Any]
-_OPTIONS = (*ChatOptions.__annotations__, "parse_special")
+# A column named "priority" or "caller" is data: a batch has its engine to itself, and keeps its order.
+_OPTIONS = {*ChatOptions.__annotations__, "parse_special"} - {"priority", "caller"}
 _INTEGERS = ("max_tokens", "min_tokens", "top_k", "seed", "logprobs", "thinking")
 _TEXTS = ("prompt", "text", "system", "regex", "grammar", "reasoning_effort", "overflow")
 _TEXTS_OR_JSON = ("stop", "cache", "cache_salt", "adapter", "tool_choice")  # a number here is text

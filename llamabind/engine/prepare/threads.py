@@ -1,14 +1,15 @@
-"""Threads that prepare requests in their order of arrival, but let others pass a slow one."""
+"""Threads that prepare requests in the order of a `FairQueue`, but let others pass a slow one."""
 
 import contextlib
 import queue
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from llamabind.engine.replies.reply import Reply
+from llamabind.engine.requests.fair_queue import FairQueue, Ticket
 from llamabind.errors import BackendError, ClosedError
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import start_thread
@@ -18,12 +19,13 @@ KEPT_THREADS = 2
 MAX_THREADS = 4
 
 
-@dataclass
+@dataclass(eq=False)
 class _Job:
     """`work` is dropped as soon as its request ends, and with it the request's memory."""
 
     work: Callable[[], None] | None
     origin: int
+    ticket: Ticket
 
     def drop(self) -> None:
         self.work = None
@@ -34,21 +36,28 @@ class PreparingThreads:
 
     def __init__(self, life: Lifetime, name: str) -> None:
         self._life, self._name = life, name
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._jobs: FairQueue[_Job] = FairQueue()
+        self._signals: queue.SimpleQueue[bool] = (
+            queue.SimpleQueue()
+        )  # True for each job, False to end
         self._turn = threading.Lock()  # held by the one thread that waits for the next job
         self._latest = threading.Event(), 0.0  # the end of the job before, and when to pass it
         self._lock = threading.Lock()
         self._copies: dict[int, deque[_Job]] = {}  # for each origin being prepared, its backlog
         self._threads = KEPT_THREADS
-        life.on_close.append(lambda: self._jobs.put(None))
+        life.on_close.append(lambda: self._signals.put(False))
         for _ in range(KEPT_THREADS):
             start_thread(name, self._run)
 
-    def put(self, work: Callable[[], None], reply: Reply, origin: int) -> None:
+    def put(
+        self, work: Callable[[], None], reply: Reply, origin: int, ticket: Ticket | None = None
+    ) -> None:
         """Jobs of one `origin` run one after another, so that together they take one thread."""
-        job = _Job(work, origin)
+        job = _Job(work, origin, ticket or Ticket())
         reply.watch(job.drop)
-        self._jobs.put(job)
+        with self._lock:
+            self._jobs.add(job)
+        self._signals.put(True)
 
     def _run(self) -> None:
         with contextlib.suppress(ClosedError):
@@ -62,7 +71,7 @@ class PreparingThreads:
         with self._turn:
             job = self._take()
             if job is None:
-                self._jobs.put(None)  # for the next thread
+                self._signals.put(False)  # for the next thread
                 return False
             finished = threading.Event()
             self._latest = finished, time.monotonic() + PATIENCE
@@ -75,10 +84,11 @@ class PreparingThreads:
         return True
 
     def _take(self) -> _Job | None:
-        while job := self._jobs.get():
+        while self._signals.get():
             finished, deadline = self._latest
-            if job.work:
-                finished.wait(max(0.0, deadline - time.monotonic()))
+            finished.wait(max(0.0, deadline - time.monotonic()))
+            with self._lock:
+                self._jobs.take(job := self._jobs.first(Counter()))
             if job.work and self._claim(job):
                 return job
         return None

@@ -249,6 +249,19 @@ class GenerateKeywords(TypedDict, total=False):
         Check(_number(0, 1e9)),
         Doc("Seconds from the call, after which it raises `DeadlineError`."),
     ]
+    priority: Annotated[
+        int | None,
+        Check(_integer(-(2**63), 2**63 - 1), 0),
+        Doc("A lower number runs sooner, as in vLLM. The default is 0, and 1 for `map`."),
+    ]
+    caller: Annotated[
+        str | None,
+        Check(lambda name, value: checks.utf8(name, value).decode(), ""),
+        Doc(
+            "A name for whoever asks, such as a tenant. Callers take turns, and `priority` orders "
+            "only the requests of one caller."
+        ),
+    ]
     cache: Annotated[
         bool | str | None,
         Check(_cache, True),

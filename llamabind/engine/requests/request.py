@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from llamabind.engine.requests.fair_queue import Ticket
 from llamabind.engine.requests.options import Options
 
 Kind = Literal["generate", "chat", "score", "tokens"]
@@ -22,6 +23,9 @@ class Request:
     suffix: str | None = None  # of a text to generate: what comes after it
     # Requests that were made from the very same objects share this. They are prepared one at a time.
     origin: int = 0
+
+    def new_ticket(self) -> Ticket:
+        return Ticket(self.options.priority, self.options.caller)
 
     @property
     def has_media(self) -> bool:

@@ -50,7 +50,7 @@ class _Label(ScoreTask):
         super().__init__(after.tokens + label, first, after.scope, after.reply, vocab, n_top)
         self.attach(after.media)
         self.scratch = self.counted = True
-        self._scored = scored
+        self.ticket, self._scored = after.ticket, scored
 
     def _conclude(self) -> Outcome:
         return self._scored(self.logprobs)

@@ -8,7 +8,7 @@ from llamabind.backend.runner import Draw, Drawn
 from llamabind.backend.vocab import Vocab
 from llamabind.chat.reply.phases import Matcher
 from llamabind.engine.cache.pool import Scope
-from llamabind.engine.replies.reply import Reply
+from llamabind.engine.replies.reply import Reply, Status
 from llamabind.engine.replies.results import Logprob
 from llamabind.engine.scheduler import Job
 from llamabind.tokens import position
@@ -31,7 +31,7 @@ class Task(Job):
         self, tokens: list[int], first_logit: int, scope: Scope, reply: Reply, vocab: Vocab
     ) -> None:
         super().__init__(tokens, first_logit, scope)
-        self.request = self.reply = reply
+        self.reply = reply
         self._vocab = vocab
         self.media: dict[int, Block] = {}  # by each block's first token
         self.generated = 0  # since the engine last looked
@@ -66,6 +66,9 @@ class Task(Job):
 
     def begin(self) -> None:
         """Called each time the task becomes active."""
+
+    def pause(self) -> None:
+        self.reply.move(Status.WAITING)
 
     def draws(self, count: int) -> list[Draw]:
         """One for each of its next `count` rows of logits."""

@@ -24,7 +24,7 @@ MESSAGES: Table = {
     **each(HONOURED, "model stream max_tokens temperature top_p top_k stop_sequences cache_salt"),
     "system": History(history_tables.PARTS),
     "messages": history_tables.MESSAGES,
-    **each(HONOURED, "chat_template_kwargs cache_prompt"),
+    **each(HONOURED, "chat_template_kwargs cache_prompt priority"),
     "tools": Kinds(
         {
             "custom": {

@@ -24,7 +24,8 @@ def read_for_counting(fields: Fields) -> EngineCall:
 
 
 def _read(fields: Fields, limit: int) -> EngineCall:
-    options = fields.same("temperature", "top_p", "top_k", "cache_salt") | {"max_tokens": limit}
+    options = fields.same("temperature", "top_p", "top_k", "cache_salt", "priority")
+    options["max_tokens"] = limit
     if not fields.take("cache_prompt", bool, True):
         options["cache"] = False
     options["stop"] = fields.take("stop_sequences", list)

@@ -24,7 +24,7 @@ SAME_AS_OURS = """
     temperature top_p top_k min_p typical_p top_n_sigma frequency_penalty presence_penalty repeat_penalty
     repeat_last_n xtc_probability xtc_threshold dynatemp_range dynatemp_exponent mirostat mirostat_tau
     mirostat_eta dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers
-    min_tokens ignore_eos grammar regex adapter cache_salt"""
+    min_tokens ignore_eos grammar regex adapter cache_salt priority"""
 BUDGETS = "thinking_token_budget thinking_budget_tokens reasoning_budget_tokens"
 
 _COMMON: Table = {

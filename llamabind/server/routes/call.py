@@ -15,6 +15,7 @@ from llamabind.protocols.problems import Problem
 from llamabind.protocols.rules import Table, sift
 from llamabind.server.api_keys import ApiKeys
 from llamabind.server.metrics import Metrics
+from llamabind.server.models.model_entry import Entry
 from llamabind.server.models.model_queue import Ticket
 from llamabind.server.models.registry import Registry
 from llamabind.server.routes.not_applied import Unapplied
@@ -35,7 +36,7 @@ class Service:
     threads: Threads
     keys: ApiKeys
     max_body_bytes: int
-    large_bodies: threading.Semaphore  # as many as the models together take requests
+    large_bodies: threading.Semaphore  # max_requests for each model that the app began with
     stall_timeout: float
     strict: bool
     parse_special: bool
@@ -61,14 +62,18 @@ class Call:
         self.name: str = Fields({"model": self.body.get("model")}).take("model", str, REQUIRED)
         self.parse_special = self._service.parse_special
         self._model: Any = None
-        self._entry = self._service.models.find(self.name)
-        self._ticket = Ticket(self._entry)
+        self._ticket = Ticket(self._service.models.find(self.name))
         self._began = time.monotonic()
         self._started: list[lb.Generation] = []
         self._counted: list[
             tuple[lb.Generation, float]
         ] = []  # those that answer, with their delays
         self._lock, self._ended = threading.Lock(), False
+
+    @property
+    def entry(self) -> Entry:
+        """The model's configuration. Until `model` returns, a replacement can change it."""
+        return self._ticket.entry
 
     async def fields(self, table: Table) -> Fields:
         """The fields of the body that the table honours."""
@@ -82,7 +87,7 @@ class Call:
             self._cleanup.callback(self._release)
             self._model = await self._service.models.acquire(self._ticket)
             self._cleanup.callback(self._end)
-            if probe := self._entry.probe:
+            if probe := self.entry.probe:
                 self._cleanup.push(lambda kind, error, traceback: probe.note(error))
         model = self._model
         if not isinstance(model, kinds):
@@ -100,7 +105,7 @@ class Call:
     async def compute(self, work: Callable[[], T], extra_size: int = 0) -> T:
         """Run a call that blocks on the model. `extra_size` is what it reads beyond the body."""
         size = self.size + extra_size
-        return await self._service.threads.run(f"model {self.name}", size, work, threads=4)
+        return await self._service.threads.run(f"model {self.entry.name}", size, work, threads=4)
 
     async def encode(self, size: int, answer: dict[str, Any]) -> bytes:
         """An answer that may be large: about `size` bytes. `dumps` says how to give its parts."""
@@ -148,4 +153,4 @@ class Call:
         for generation in self._started:
             generation.cancel()
         for generation, delay in self._counted:
-            self._service.metrics.count(self.name, generation, delay)
+            self._service.metrics.count(self.entry.name, generation, delay)

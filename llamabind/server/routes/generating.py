@@ -49,6 +49,8 @@ async def _read(call: Call) -> tuple[EngineCall, Engine]:
     call.unapplied.add(asked.not_applied)
     if asked.method == "generate" and call.parse_special:
         asked.options.setdefault("parse_special", True)
+    if call.scope is not True:  # keys take turns, whatever a request says about the cache
+        asked.options["caller"] = call.scope
     # A key's own scope comes before the operator's, unless the cache is turned off.
     if call.scope is not True and False not in (
         asked.options.get("cache"),
