@@ -4,8 +4,8 @@ import abc
 import functools
 import threading
 import time
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from llamabind import checks
@@ -16,10 +16,12 @@ from llamabind.engine.requests.keywords import ChatOptions, GenerateOptions
 from llamabind.engine.requests.options import Options
 from llamabind.engine.requests.options import check as check_options
 from llamabind.engine.requests.request import Kind, Request
-from llamabind.errors import ClosedError, InvalidInputError, OverloadedError
+from llamabind.errors import BusyError, ClosedError, InvalidInputError, OverloadedError
 from llamabind.runtime.lifetime import Lifetime
+from llamabind.runtime.threads import in_callback, refuse_deadlock, start_thread
 from llamabind.schema import python_types
 
+T = TypeVar("T")
 Method = Literal["tokenize", "detokenize", "describe_template", "stats", "save_cache", "load_cache"]
 
 
@@ -49,6 +51,7 @@ class Dispatcher(abc.ABC):
     """Checks requests and takes them in. Any thread may call it."""
 
     reply_class = Reply
+    thread: int | None = None  # the worker's, if that is in this process
 
     def __init__(self, life: Lifetime, facts: Facts, intake: Intake) -> None:
         self.life, self.facts = life, facts
@@ -113,10 +116,32 @@ class Dispatcher(abc.ABC):
             self._open.add(reply, limited=request.kind != "tokens")
             self._dispatch(request, reply)
         except BaseException as error:
-            if isinstance(error, OverloadedError):  # for its span
+            if isinstance(error, Exception):  # for its span
                 reply.fail(error)
             reply.cancel()
             raise
+
+    def finish_first(self, work: Callable[[], T]) -> T:
+        """Run a call that a drain must wait for, along with the requests that it has yet to make."""
+        return self._open.run(work)
+
+    def drain(self) -> None:
+        """Refuse new requests, and close once the open ones have ended."""
+        self._open.refuse_more()
+        try:
+            self._refuse_to_wait()
+        except BusyError:
+            start_thread("drain", self._open.close_when_empty)
+        else:
+            self._open.close_when_empty()
+
+    def _refuse_to_wait(self) -> None:
+        """Raise if the engine cannot go on until this thread returns."""
+        refuse_deadlock(self.thread)
+        if threading.get_ident() in in_callback:
+            raise BusyError(
+                "A generation's callback cannot wait for an engine. Use another thread."
+            )
 
     @abc.abstractmethod
     def _dispatch(self, request: Request, reply: Reply) -> None: ...
@@ -127,11 +152,13 @@ class Dispatcher(abc.ABC):
 
 
 class OpenReplies:
-    """The requests that are not done, for counting them and for failing them at `close`."""
+    """The requests that are not done, to count them, and to wait for them or fail them at `close`."""
 
     def __init__(self, life: Lifetime, capacity: int | None) -> None:
         self._life, self._capacity = life, capacity
         self._replies: set[Reply] = set()
+        self._calls: dict[object, int] = {}  # the thread of each call of `run`
+        self._draining = False
         self._lock = threading.RLock()
         life.on_close.insert(0, self._close)  # before anything else can fail them another way
 
@@ -140,7 +167,7 @@ class OpenReplies:
 
     def add(self, reply: Reply, *, limited: bool) -> None:
         with self._lock:
-            self._life.check()
+            self._check()
             if limited and self._capacity is not None and len(self._replies) >= self._capacity:
                 for other in self.list():
                     other.expire(time.monotonic())
@@ -151,6 +178,34 @@ class OpenReplies:
                     )
             self._replies.add(reply)
         reply.watch(functools.partial(self._replies.discard, reply))
+
+    def run(self, work: Callable[[], T]) -> T:
+        call = object()
+        try:
+            with self._lock:
+                self._check()
+                self._calls[call] = threading.get_ident()
+            return work()
+        finally:
+            self._calls.pop(call, None)
+
+    def _check(self) -> None:
+        self._life.check()
+        if self._draining and threading.get_ident() not in self._calls.copy().values():
+            raise ClosedError(f"This {self._life.what} is closing, so it takes no new requests.")
+
+    def refuse_more(self) -> None:
+        with self._lock:
+            self._draining = True
+
+    def close_when_empty(self) -> None:
+        try:
+            while (self._calls or self.list()) and not self._life.closed:
+                for reply in self.list():
+                    reply.expire(time.monotonic())
+                time.sleep(0.005)
+        finally:  # Ctrl-C stops what is left
+            self._life.close()
 
     def _close(self) -> None:
         with self._lock:

@@ -87,6 +87,7 @@ class LocalDispatcher(Dispatcher):
         ram, self._disk = setup.tiers.open(weights, settings)
         self.worker = Worker(life, runner, parallel, scratch, drafter, steps, ram, self._disk)
         self.worker.start()
+        self.thread = self.worker.thread
         # A preparation needs only the model, and `close` does not wait for a slow one.
         preparing = Lifetime("Engine", loaded.model_life)
         preparing.may_straggle = True
@@ -100,13 +101,15 @@ class LocalDispatcher(Dispatcher):
             reply.worker = self.worker.thread
         heavy = request.options.constraint or request.options.tools or request.has_media
         threads = self._heavy if heavy else self._plain
-        threads.put(functools.partial(self._prepare, request, reply), reply, request.origin)
+        work = functools.partial(self._prepare, request, reply)
+        threads.put(work, reply, request.origin, request.new_ticket())
 
     def _prepare(self, request: Request, reply: Reply) -> None:
         try:
             if not reply.done and (task := self.preparer.prepare(request, reply)):
                 if self._disk and len(task.tokens) > MIN_TOKENS and not task.scope.private:
                     self._disk.refresh()
+                task.ticket = request.new_ticket()
                 self.worker.submit(task)
         except BaseException as error:  # a panic in llguidance is no Exception
             reply.fail(error)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import AsyncIterable, Iterable, Mapping, Sequence, Sized
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
@@ -170,7 +170,7 @@ class Frontend(Handle):
     @overload
     def map(
         self,
-        inputs: Iterable[Messages],
+        inputs: Iterable[Messages] | AsyncIterable[Messages],
         *,
         schema: "Schema[T]" = None,
         return_errors: Literal[False] = False,
@@ -181,7 +181,7 @@ class Frontend(Handle):
     @overload
     def map(
         self,
-        inputs: Iterable[Messages],
+        inputs: Iterable[Messages] | AsyncIterable[Messages],
         *,
         schema: "Schema[T]" = None,
         return_errors: bool,
@@ -193,7 +193,7 @@ class Frontend(Handle):
     @explained(ChatOptions)
     def map(
         self,
-        inputs: Iterable[Messages],
+        inputs: Iterable[Messages] | AsyncIterable[Messages],
         *,
         return_errors: bool = False,
         progress: bool | None = False,
@@ -205,6 +205,7 @@ class Frontend(Handle):
 
         Args:
             inputs: Any iterable of what `chat` takes. It is read only a little ahead, so it may be endless.
+                With `async for`, it may be an asynchronous iterable.
             return_errors: Whether an input that fails gives its error, and the rest go on.
             progress: Whether to show a bar. None shows one on a terminal.
         """
@@ -214,11 +215,13 @@ class Frontend(Handle):
         if (
             not is_column
             or isinstance(inputs, str | bytes | Mapping)
-            or not isinstance(inputs, Iterable)
+            or not isinstance(inputs, Iterable | AsyncIterable)
         ):
             expected = "an iterable of prompts, such as a list or one column"
             raise checks.wrong_type("inputs", inputs, expected)
         keywords = snapshot(options)
+        if "priority" not in self.defaults:
+            keywords.setdefault("priority", 1)
         # A wrong option raises now, and not for each input.
         self._dispatcher.chat_request("?", keywords)
         total = len(inputs) if isinstance(inputs, Sized) else None
@@ -286,12 +289,16 @@ class Frontend(Handle):
         shared = self._dispatcher.generate_request("?", {"adapter": adapter}, parse_special)
         shared.kind, shared.prefix, shared.parse = "score", check(prefix) if prefix else None, None
         requests = [dataclasses.replace(shared, prompt=check(text)) for text in texts]
+        scores = self._dispatcher.finish_first(lambda: self._score_all(requests))
+        return scores if is_batch else scores[0]
+
+    def _score_all(self, requests: list[Request]) -> list[list[float]]:
         scores = []
         size = self.max_parallel  # more at once could overfill the queue
         for at in range(0, len(requests), size):
             running = [self._start(request) for request in requests[at : at + size]]
             scores += [[entry.logprob for entry in each.result().logprobs] for each in running]
-        return scores if is_batch else scores[0]
+        return scores
 
     def stats(self) -> Stats:
         """The load now, and the totals so far. An `IsolatedEngine`'s are those of its present child."""
@@ -300,11 +307,25 @@ class Frontend(Handle):
 
     def save_cache(self, path: str | os.PathLike[str]) -> None:
         """Write the prefix cache to the file `path`, atomically. Requests pause meanwhile."""
-        self._open.call("save_cache", checks.path("path", path))
+        dispatcher, path = self._open, checks.path("path", path)
+        dispatcher.finish_first(lambda: dispatcher.call("save_cache", path))
 
     def load_cache(self, path: str | os.PathLike[str]) -> None:
         """Add the cache saved at `path`. If it does not all fit, the most recently used part stays."""
-        self._open.call("load_cache", checks.path("path", path))
+        dispatcher, path = self._open, checks.path("path", path)
+        dispatcher.finish_first(lambda: dispatcher.call("load_cache", path))
+
+    def close(self, *, drain: bool = False) -> None:
+        """Stop the open requests, which raise `ClosedError`, and free the engine.
+
+        Args:
+            drain: Refuse new requests, and wait for the open ones to finish first. Ctrl-C or a
+                plain `close()` from another thread stops them after all.
+        """
+        if checks.flag("drain", drain) and not self._life.inherited:
+            self._dispatcher.drain()
+        else:
+            self._life.close()
 
     def _start(self, request: Request, *sources: object) -> Generation:
         """Requests with the very same `sources`, such as a server's `n` answers, share an origin."""
@@ -314,7 +335,8 @@ class Frontend(Handle):
         reply.echoes = request.kind == "score"
         reply.watch(lambda: sources)  # while they live, no other object has their ids
         last_check = functools.partial(checked_result, request.options, request.parse)
-        generation = Generation(self, dispatcher.life, reply, last_check)
+        validates = bool(request.parse or request.options.constraint or request.options.tools)
+        generation = Generation(self, dispatcher.life, reply, last_check, validates=validates)
         if dispatcher.tracer:
             tracing.follow(dispatcher.tracer, dispatcher.facts.name, request, reply)
         dispatcher.submit(request, reply)

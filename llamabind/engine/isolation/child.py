@@ -40,6 +40,12 @@ class Relay(Reply):
         if self.streaming or time.monotonic() >= self._due:
             self._flush()
 
+    def set_progress(self, share: float) -> bool:
+        with self.lock:  # so that nothing follows the message that ends it
+            if rises := super().set_progress(share):
+                self._send("progress", share)
+            return rises
+
     def _flush(self) -> None:
         with self.lock:
             chunks, self._sent = self.chunks[self._sent :], len(self.chunks)
