@@ -28,6 +28,12 @@ def timings(result: lb.Result) -> dict[str, dict[str, float]]:
     return {"timings": {k: round(v, 6) for k, v in dataclasses.asdict(result.timings).items()}}
 
 
+def logprob(entry: lb.Logprob, outer: bool = True) -> dict[str, Any]:
+    """A token as OpenAI's and Ollama's chats report it. JSON has no infinity."""
+    own = {"token": entry.text, "logprob": max(entry.logprob, -9999), "bytes": list(entry.piece)}
+    return own | {"top_logprobs": [logprob(top, False) for top in entry.top]} if outer else own
+
+
 def dumps(value: Any) -> str:
     """A function in `value` stands for what it returns.
 

@@ -21,14 +21,14 @@ def _parts(keys: Table) -> Kinds:
 
 
 PARTS = _parts(_PART | {"content": _parts(_PART)})
-MESSAGES = History(
-    {
-        **each(HONOURED, "role name refusal parsed parts tool_call_id tool_calls function_call"),
-        **each(HONOURED, "reasoning reasoning_content reasoning_text reasoning_details"),
-        **each(HONOURED, "thinking thinking_blocks"),
-        "content": PARTS,
-    }
-)
+_MESSAGE: Table = {
+    **each(HONOURED, "role name refusal parsed parts tool_call_id tool_calls function_call"),
+    **each(HONOURED, "reasoning reasoning_content reasoning_text reasoning_details"),
+    **each(HONOURED, "thinking thinking_blocks tool_name"),
+    "content": PARTS,
+}
+MESSAGES = History(_MESSAGE)
+OLLAMA_MESSAGES = History(_MESSAGE | {"images": HONOURED})
 ITEM: Table = {
     **each(HONOURED, "type id status role call_id name namespace arguments parsed_arguments input"),
     **each(PARTS, "content summary output"),

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import re
+from collections.abc import Container
 from typing import Any
 
 import llamabind as lb
@@ -15,6 +17,11 @@ _ANTHROPIC_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
 }
+# The end of a path, since a service may mount the app anywhere, even under /api.
+_OLLAMA_PATH = re.compile(
+    r"/api/(chat|generate|embed|embeddings|show|tags|ps|version"
+    r"|pull|push|create|copy|delete|blobs/[^/]*)$"
+)
 
 
 class Problem(Exception):
@@ -34,7 +41,13 @@ class Problem(Exception):
             503: {"Retry-After": "1"},
         }.get(self.status, {})
 
-    def body(self, anthropic: bool) -> dict[str, Any]:
+    def body_for(self, path: str, headers: Container[str] = ()) -> dict[str, Any]:
+        """In the shape that the client which sent this request expects."""
+        if _OLLAMA_PATH.search(path):
+            return {"error": str(self)}
+        return self._body(path.startswith("/v1/messages") or "anthropic-version" in headers)
+
+    def _body(self, anthropic: bool) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(
             self.status, "api_error" if self.status >= 500 else "invalid_request_error"
         )
@@ -47,9 +60,11 @@ class Problem(Exception):
 
     def event(self, route: str, number: int) -> str:
         """As the last event of a stream."""
+        if route.startswith("/api/"):
+            return f"{json.dumps(self.body_for(route))}\n"
         if route == "/v1/messages":
-            return f"event: error\ndata: {json.dumps(self.body(True))}\n\n"
-        body = self.body(False)
+            return f"event: error\ndata: {json.dumps(self._body(True))}\n\n"
+        body = self._body(False)
         if route != "/v1/responses":
             return f"data: {json.dumps(body)}\n\n"
         # The protocol's own event, and beside it the key by which the SDK knows to raise.
@@ -66,7 +81,10 @@ def _overflow(error: lb.ContextOverflowError, route: str) -> str:
             f"prompt is too long: {error.tokens} tokens > {error.limit} maximum, counting up to "
             "where it overflowed, and with room for the answer. Send fewer or shorter messages."
         )
-    option = ', or send "truncation": "auto"' if route == "/v1/responses" else ""
+    option = {
+        "/v1/responses": ', or send "truncation": "auto"',
+        "/api/chat": ', or send "truncate": true',
+    }.get(route, "")
     return (
         f"This model's maximum context length is {error.limit} tokens, including the answer. "
         f"The prompt has at least {error.tokens}. Shorten it{option}."

@@ -15,7 +15,7 @@ _ROLES["human"] = "user"
 _REASONING = ["reasoning_content", "reasoning", "thinking", "reasoning_text"]
 _REASONING += ["reasoning_details", "thinking_blocks", "tool_plan"]
 _TEXTS = ("content", "parts", "refusal")
-_READ = {"role", *_TEXTS, "name", "tool_call_id", "is_error", *_REASONING}
+_READ = {"role", *_TEXTS, "name", "tool_name", "tool_call_id", "is_error", *_REASONING}
 _READ |= {"tool_calls", "invalid_tool_calls", "function_call", "parsed", "type", "id", "status"}
 # Keys under which other programs put something that the model is meant to see.
 _UNSEEN = re.compile(
@@ -41,6 +41,8 @@ def plain(where: str, given: Any) -> Message:
     # Clients fill the keys that they do not use with None or [].
     given = {k: v for k, v in keys.items() if not (isinstance(v, list) and not v)}
     message = {key: given[key] for key in ("content", "name", "tool_call_id") if key in given}
+    if given.get("tool_name"):  # Ollama's results have no id, so this pairs them with their calls
+        message.setdefault("name", given["tool_name"])
     role = given.get("role", given.get("type"))  # LangChain's messages have only a type
     message["role"] = _ROLES.get(role.lower(), role.lower()) if isinstance(role, str) else role
     if not has_content and message["role"] not in ("assistant", "tool"):

@@ -1,0 +1,43 @@
+"""How /api/tags, /api/ps and /api/show describe a model."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import llamabind as lb
+from llamabind.protocols.engine_call import Json
+
+_UNKNOWN_TIME = "1970-01-01T00:00:00Z"
+
+
+def listed(name: str, size: int, metadata: Mapping[str, Any]) -> Json:
+    """Clients tell models apart by their digests, and hashing the weights would take too long."""
+    name = name if ":" in name else f"{name}:latest"
+    digest = hashlib.sha256(name.encode()).hexdigest()
+    about = {"size": size, "modified_at": _UNKNOWN_TIME, "details": _details(metadata)}
+    return {"name": name, "model": name, "digest": digest, **about}
+
+
+def shown(info: "lb.ModelInfo | None", max_length: int | None) -> Json:
+    metadata = info.metadata if info else {"general.architecture": "unknown"}
+    family, details = metadata.get("general.architecture"), _details(metadata)
+    facts = {
+        key: value
+        for key, value in metadata.items()
+        if key.startswith(("general.", f"{family}."))
+        and (isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)))
+    }
+    if max_length:  # clients size their prompts by it
+        facts[f"{family}.context_length"] = max_length
+    if info:
+        facts["general.parameter_count"] = count = info.parameters
+        size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
+        details |= {"parameter_size": size, "quantization_level": info.quantization}
+    return {"modified_at": _UNKNOWN_TIME, "details": details, "model_info": facts}
+
+
+def _details(metadata: Mapping[str, Any]) -> Json:
+    family = str(metadata.get("general.architecture", ""))
+    blank = dict.fromkeys(("parent_model", "parameter_size", "quantization_level"), "")
+    return {"format": "gguf", "family": family, "families": [family] if family else [], **blank}

@@ -1,0 +1,39 @@
+"""Ollama's routes."""
+
+from llamabind.protocols import history_tables
+from llamabind.protocols.openai import openai_tables
+from llamabind.protocols.rules import ALWAYS_OFF, HONOURED, MET, NOT_APPLIED, Refused, Table, each
+
+# The operator decides how a model is loaded, and a prompt that does not fit is never cut unasked.
+_LOADING = """num_ctx num_keep num_batch num_gpu main_gpu num_thread numa low_vram f16_kv logits_all
+    vocab_only use_mmap use_mlock embedding_only draft_num_predict"""
+OPTIONS: Table = {
+    **each(HONOURED, f"{openai_tables.SAME_AS_OURS} seed stop num_predict max_tokens"),
+    **each(HONOURED, "logit_bias repetition_penalty"),
+    **each(NOT_APPLIED, _LOADING),
+    "tfs_z": Refused("llama.cpp no longer has this sampler", (1,)),
+    "penalize_newline": Refused("a penalty treats all tokens alike", (True,)),
+}
+_MODEL: Table = {"model": HONOURED, **each(NOT_APPLIED, "keep_alive runner")}
+_COMMON: Table = {
+    **_MODEL,
+    **each(HONOURED, "stream format think truncate logprobs top_logprobs priority cache_salt"),
+    "options": OPTIONS,
+    "shift": ALWAYS_OFF,
+    "template": Refused("the server's operator chooses the template"),
+    "_debug_render_only": Refused("this server does not show its prompts"),
+    **each(Refused("this server answers only in text"), "width height steps"),
+}
+CHAT: Table = {
+    **_COMMON,
+    "messages": history_tables.OLLAMA_MESSAGES,
+    "tools": openai_tables.CHAT["tools"],
+    "tool_choice": Refused(
+        "Ollama's API cannot force a call, so use /v1/chat/completions", ("auto",)
+    ),
+}
+GENERATE: Table = {**_COMMON, **each(HONOURED, "prompt suffix system images context raw")}
+# No option changes a vector, and clients send those for sampling all the same.
+EMBED: Table = {**openai_tables.EMBEDDINGS, **_MODEL, "options": {}, "encoding_format": NOT_APPLIED}
+EMBEDDINGS: Table = {**EMBED, "prompt": HONOURED, "input": Refused("send it to /api/embed")}
+SHOW: Table = {"model": HONOURED, "name": MET, "verbose": ALWAYS_OFF}
