@@ -55,6 +55,7 @@ _EXPORTS = {
     "chat.tools.calls": ["ToolCall", "ToolCallDelta"],
     "files.export": ["convert"],
     "files.inspection": ["ModelInfo", "inspect"],
+    "files.progress": ["Progress"],
     "runtime.devices": ["Device", "devices"],
 }
 _HOMES = {name: f"llamabind.{home}" for home, names in _EXPORTS.items() for name in names}
@@ -86,6 +87,7 @@ if _typing.TYPE_CHECKING:
     )
     from llamabind.files.export import convert
     from llamabind.files.inspection import ModelInfo, inspect
+    from llamabind.files.progress import Progress
     from llamabind.runtime.devices import Device, devices
 else:
 
@@ -129,6 +131,7 @@ __all__ = [
     "ModelLoadError",
     "NativeError",
     "OverloadedError",
+    "Progress",
     "Reranker",
     "Result",
     "RopeScaling",

@@ -18,6 +18,9 @@ struct failure : std::runtime_error {
 // The errors logged on this thread during the current call. Often the only reason there is.
 std::string & logged_errors();
 
+// Until it is replaced by NULL, the function sees what llama.cpp logs on this thread, and may throw.
+void observe_log(const std::function<void(const char *)> * function);
+
 // Says that the current call loads a model with these parameters, for `loads_without_gpus`.
 void note_loading(const llama_model_params & params);
 bool loads_without_gpus();

@@ -59,11 +59,14 @@ LB_API ggml_backend_reg_t    lb_backend_start(ggml_backend_reg_t (*init)(void));
 LB_API struct gguf_context * lb_gguf_open(const char * path);
 // Two fields for each tensor: its name, and seven int64 (type, offset, size, four dimensions).
 LB_API lb_fields             lb_gguf_tensors(const struct gguf_context * gguf);
+// The load ends early once `*stop` is set. `params.progress_callback_user_data` is NULL, or a float
+// that receives the fraction that has been loaded.
 LB_API struct llama_model *  lb_model_load(const char ** paths, size_t n_paths,
                                            struct llama_model_params params, int32_t * stop);
 LB_API struct llama_adapter_lora * lb_adapter_load(struct llama_model * model, const char * path);
+// Before each tensor, it writes the fraction of tensors to `*done`, and fails if `*stop` is set.
 LB_API int32_t lb_quantize(const char * source, const char * target,
-                           const llama_model_quantize_params * params);
+                           const llama_model_quantize_params * params, int32_t * stop, float * done);
 
 // fit.cpp, devices.cpp and layers.cpp
 

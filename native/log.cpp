@@ -29,6 +29,8 @@ struct line_queue {
 // Never destroyed: other libraries' destructors may log at exit.
 line_queue & queue = *new line_queue;
 
+thread_local const std::function<void(const char *)> * observer = nullptr;
+
 void sink(ggml_log_level level, const char * text, void *) try {
     thread_local std::string    line;
     thread_local ggml_log_level line_level = GGML_LOG_LEVEL_INFO;
@@ -62,11 +64,20 @@ void sink(ggml_log_level level, const char * text, void *) try {
     // Out of memory: the line is lost, and the caller may be C.
 }
 
+void observed_sink(ggml_log_level level, const char * text, void *) {
+    if (observer) {
+        (*observer)(text);
+    }
+    sink(level, text, nullptr);
+}
+
 } // namespace
 
+void lb::observe_log(const std::function<void(const char *)> * function) { observer = function; }
+
 void lb_log_start(void) {
-    llama_log_set(sink, nullptr);
     mtmd_helper_log_set(sink, nullptr);
+    llama_log_set(observed_sink, nullptr);
     // The default handler forks and attaches a debugger.
     ggml_set_abort_callback(lb::on_assertion);
 #ifndef _WIN32

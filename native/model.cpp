@@ -1,4 +1,5 @@
 // Opening backends and model files.
+#include <cstdio>
 #include <unordered_set>
 
 #include "assertions.h"
@@ -7,6 +8,20 @@
 #include "remote.h"
 
 namespace {
+
+// Another thread reads `done` and sets `stop`, so no native thread has to call Python.
+struct progress {
+    volatile int32_t * stop;
+    volatile float *   done;
+
+    // Returns whether to go on.
+    bool advance(float fraction) const {
+        if (done) {
+            *done = fraction;
+        }
+        return !*stop;
+    }
+};
 
 // llama.cpp asserts that tokens are distinct.
 void check_vocabulary(const gguf_context * gguf) {
@@ -65,8 +80,9 @@ lb_fields lb_gguf_tensors(const gguf_context * gguf) {
 }
 
 llama_model * lb_model_load(const char ** paths, size_t n_paths, llama_model_params params, int32_t * stop) {
-    params.progress_callback           = [](float, void * stop) { return !*static_cast<volatile int32_t *>(stop); };
-    params.progress_callback_user_data = stop;
+    progress state{stop, static_cast<float *>(params.progress_callback_user_data)};
+    params.progress_callback = [](float done, void * state) { return static_cast<progress *>(state)->advance(done); };
+    params.progress_callback_user_data = &state;
     const lb::assertions_throw scope;
     return lb::guard_new([&] {
         lb::note_loading(params);
@@ -79,10 +95,21 @@ llama_adapter_lora * lb_adapter_load(llama_model * model, const char * path) {
     return lb::guard_new([&] { return llama_adapter_lora_init(model, path); });
 }
 
-int32_t lb_quantize(const char * source, const char * target, const llama_model_quantize_params * params) {
-    return lb::guard([&] {
+int32_t lb_quantize(const char * source, const char * target, const llama_model_quantize_params * params,
+                    int32_t * stop, float * done) {
+    // The quantizer has no callback, but it logs a line before each tensor, while no worker runs.
+    const std::function<void(const char *)> observer = [state = progress{stop, done}](const char * text) {
+        int index = 0, count = 0;
+        if (sscanf(text, "[%d/%d]", &index, &count) == 2 && count > 0 && !state.advance(float(index - 1) / count)) {
+            throw std::runtime_error("it was cancelled");
+        }
+    };
+    lb::observe_log(&observer);
+    const int32_t status = lb::guard([&] {
         if (llama_model_quantize(source, target, params) != 0) {
             throw lb::failure(LB_FAILED, "");
         }
     });
+    lb::observe_log(nullptr);
+    return status;
 }

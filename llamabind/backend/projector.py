@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 from llamabind.backend.placement import Placement
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError
+from llamabind.files import ollama
 from llamabind.files.header import Header, fingerprint, read_header
 from llamabind.files.identity import Identity
 from llamabind.files.incomplete_download import refuse_unfinished
+from llamabind.files.progress import cancellable
 from llamabind.runtime import native
 from llamabind.runtime.lifetime import Lifetime
+from llamabind.runtime.threads import when_free
 
 
 class Encoder(NamedTuple):
@@ -57,7 +60,7 @@ class Projector:
 
     def open(self, threads: int, n_ubatch: int, max_image_tokens: int | None) -> Encoder:
         """The encoder for a context of these sizes. Callers keep the model alive."""
-        with self._lock:
+        with when_free(self._lock):
             header = self._header = self._header or self._read()
             if self._placement.gpus:  # where the threads do little, and a copy costs much
                 threads = next((first for first, _ in self.loaded), threads)
@@ -66,14 +69,15 @@ class Projector:
             if self._tokens_at_once and (limit or self._tokens_at_once) > n_ubatch:
                 limit = n_ubatch
             if (threads, limit) not in self.loaded:
-                self.loaded[threads, limit] = self._load(header, threads, limit)
+                with ollama.explaining(header):
+                    self.loaded[threads, limit] = self._load(header, threads, limit)
             return self.loaded[threads, limit]._replace(
                 max_image_tokens=max_image_tokens,
                 with_limit=functools.partial(self.open, threads, n_ubatch),
             )
 
     def _read(self) -> Header:
-        if (path := self._find()) is None:
+        if (path := cancellable(self._find)()) is None:
             raise InvalidInputError(
                 "This model has no projector that is clearly its own, so it takes no images or "
                 "audio. Load a multimodal model, with its mmproj file as projector=."

@@ -11,6 +11,7 @@ from llamabind.backend.stopping import StopFlag
 from llamabind.backend.weights import Weights
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError, MalformedAnswerError
+from llamabind.files import ollama
 from llamabind.runtime import native
 from llamabind.runtime.upstream_text import template_fault
 
@@ -73,8 +74,11 @@ class Template:
         names = native.fields(lib.lb_template_variables(self._every_source.encode()))
         self.variables = frozenset(name.decode(errors="replace") for name in names)
         if not self.source:
+            name, why = weights.headers[0].path.name, ""
+            if ollama.BLOB.fullmatch(name):
+                name, why = "This Ollama model", " in Jinja, and llamabind cannot run Go templates"
             raise InvalidInputError(
-                f"{weights.headers[0].path.name} has no chat template. Use generate(), or give the "
+                f"{name} has no chat template{why}. Use generate(), or give the "
                 "engine Jinja source as chat_template=."
             )
         if not weights.vocab.has_text:

@@ -17,11 +17,12 @@ from llamabind.backend.settings import CELL_BLOCK, Settings
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.vocab import Vocab
 from llamabind.capi import _loader
-from llamabind.capi._library import lib
+from llamabind.capi._library import ffi, lib
 from llamabind.errors import BackendError, Error, InvalidInputError
 from llamabind.files.header import Header, fingerprint
 from llamabind.files.identity import Identity
 from llamabind.files.incomplete_download import refuse_unfinished
+from llamabind.files.progress import ProgressOption, report, watch
 from llamabind.files.zero_sizes import refuse_zero_sizes
 from llamabind.runtime import host, native
 from llamabind.runtime.lifetime import Lifetime
@@ -61,6 +62,7 @@ class Weights:
         adapters: dict[str, Header],
         find_projector: Callable[[], Path | None],
         demand: defaults.Demand,
+        progress: ProgressOption = False,
     ) -> None:
         self.headers, self.placement = headers, placement
         self.metadata, self.key = headers[0].metadata, headers[0].key
@@ -75,7 +77,7 @@ class Weights:
             placement.free_memory()  # llama.cpp would take a busy GPU for one with no memory
         self._demand = demand
         self._sizes = defaults.place(headers, placement, demand, find_projector)
-        self.raw = self._load(life)
+        self.raw = self._load(life, progress)
         if self._sizes and placement.params.n_gpu_layers >= 0:
             n_ctx = self._sizes.settings.n_ctx or default_n_ctx(headers[0])
             offload.report(headers[0].path.name, placement, self.layer_devices(), n_ctx)
@@ -92,7 +94,7 @@ class Weights:
         self._warn_of_missing_pre_tokenizer()
         self.adapters = Adapters(self.raw, adapters)
         self.projector = Projector(life, self.raw, placement, find_projector)
-        self.creating = threading.RLock()  # a new context can write to the model
+        self.creating = threading.Lock()  # a new context can write to the model
 
         # From the header, since a vocabulary-only load leaves the native sizes at 0.
         self.n_ctx_train: int = lib.llama_model_n_ctx_train(self.raw) or self.key(
@@ -102,18 +104,25 @@ class Weights:
         self.recurrent, self.window = self.traits
         self.rotary: bool = lib.llama_model_rope_type(self.raw) != lib.LLAMA_ROPE_TYPE_NONE
 
-    def _load(self, life: Lifetime) -> Any:
+    def _load(self, life: Lifetime, progress: ProgressOption) -> Any:
         paths, stop = c_paths(self.headers), StopFlag()
+        params = ffi.new("struct llama_model_params *", self.placement.params[0])
+        params.progress_callback_user_data = done = ffi.new("float *")
 
         def load() -> Any:
-            raw = lib.lb_model_load(paths, len(paths), self.placement.params[0], stop.raw)
+            raw = lib.lb_model_load(paths, len(paths), params[0], stop.raw)
             if not raw:
                 raise native.load_error(self.headers[0].path)
             life.on_free.append(lambda: lib.llama_model_free(raw))
             native.sync_logs()
             return raw
 
-        return native.interruptible(load, stop.set)
+        if not callable(progress):
+            return native.interruptible(load, stop.set)
+        size = sum(tensor.size for _, tensor in self.tensors.values()) or 1
+        raw = watch(load, lambda: report(progress, "load", int(size * done[0]), size), stop.set)
+        report(progress, "load", size, size)
+        return raw
 
     def _warn_of_missing_pre_tokenizer(self) -> None:
         """llama.cpp warns of this too, but in its own log, which is quiet by default."""

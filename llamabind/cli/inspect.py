@@ -26,7 +26,7 @@ def command(model: str, n_ctx: int | None, kv_type: Any, device: str, as_json: b
     info = lb.inspect(model)
     memory = None
     try:
-        memory = lb.estimate(info.path, n_ctx=n_ctx, kv_type=kv_type, device=device)
+        memory = lb.estimate(model, n_ctx=n_ctx, kv_type=kv_type, device=device)
     except lb.Error as error:  # a projector, an adapter or an unknown architecture
         if n_ctx is not None or kv_type != "f16" or device != "cpu":
             raise

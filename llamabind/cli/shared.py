@@ -131,13 +131,15 @@ sampling_options = _combine(
 _CONTROLS = {c: f"\\x{c:02x}" for c in (*range(32), *range(127, 160)) if chr(c) not in "\t\n"}
 
 
-def shown(text: str, stream: TextIO) -> str:
+def shown(text: str, stream: TextIO | None) -> str:
     """A terminal would obey the control characters of a model's text, or of a file's metadata."""
-    return text.replace("\r\n", "\n").translate(_CONTROLS) if stream.isatty() else text
+    return text.replace("\r\n", "\n").translate(_CONTROLS) if stream and stream.isatty() else text
 
 
 def write(text: str) -> None:
     """Print at once. A character that the terminal's encoding lacks becomes a question mark."""
+    if sys.stdout is None:  # as under pythonw
+        return
     encoding = sys.stdout.encoding or "utf-8"
     sys.stdout.write(shown(text, sys.stdout).encode(encoding, "replace").decode(encoding))
     sys.stdout.flush()

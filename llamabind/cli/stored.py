@@ -14,12 +14,11 @@ def _size(size: int) -> str:
 @click.option("--revision", help="A branch, tag or commit on the hub, in place of main.")
 def pull(model: str, revision: str | None) -> None:
     """Fetch the latest of MODEL and convert it, so that it loads offline."""
-    from llamabind.files.header import read_model
     from llamabind.files.source import locate
 
     def fetch() -> None:
         found = locate(model, revision, latest=True)
-        read_model(path := found.path(None))
+        path = found.headers(None)[0].path
         for file in filter(None, [path, found.projector(None)]):
             click.echo(click.format_filename(file))
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from llamabind.backend import defaults, memory_estimate
 from llamabind.backend.placement import Placement
 from llamabind.backend.settings import KVType, Settings
-from llamabind.files.header import read_model
+from llamabind.files import ollama
+from llamabind.files.progress import ProgressOption
 from llamabind.files.source import Source, locate
 from llamabind.files.zero_sizes import refuse_zero_sizes
 
@@ -35,7 +36,7 @@ def estimate(
     device: str = "auto",
     gpu_layers: int | None = None,
     revision: str | None = None,
-    progress: bool | None = None,
+    progress: ProgressOption = None,
 ) -> Estimate:
     """What a `Model` and one context would allocate. It reads no weights.
 
@@ -44,12 +45,13 @@ def estimate(
     """
     settings = Settings(n_ctx, n_seq, kv_type=kv_type, flash_attention=flash_attention)
     placement = Placement(device, gpu_layers)
-    headers = read_model(locate(source, revision, progress).path(progress))
+    headers = locate(source, revision, progress).headers(progress)
     refuse_zero_sizes(headers)
     placement.free_memory()  # a busy GPU is an error here too
     defaults.place(headers, placement, defaults.Demand(settings), lambda: None)
     params = settings.params(settings.n_ctx or memory_estimate.default_n_ctx(headers[0]))
-    places = memory_estimate.measure(headers, placement, params)
+    with ollama.explaining(headers[0]):
+        places = memory_estimate.measure(headers, placement, params)
     devices = {
         name: Estimate(use.weights, use.kv_cache, use.compute) for name, use in places.items()
     }

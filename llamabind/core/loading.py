@@ -7,6 +7,7 @@ from llamabind.backend.defaults import Demand
 from llamabind.backend.placement import SplitMode
 from llamabind.backend.weights import Weights
 from llamabind.core.model import Model
+from llamabind.files.progress import ProgressOption
 from llamabind.files.source import Source
 from llamabind.runtime.lifetime import Lifetime
 
@@ -22,7 +23,7 @@ class LoadOptions(TypedDict, total=False):
     projector: Source | None
     adapters: Mapping[str, Source] | None
     rpc: Sequence[str]
-    progress: bool | None
+    progress: ProgressOption
     mmap: bool | None
     mlock: bool
     split_mode: SplitMode

@@ -17,8 +17,10 @@ from llamabind.backend.weights import Weights
 from llamabind.core.context import Context
 from llamabind.core.sampler import Sampler
 from llamabind.errors import InvalidInputError
-from llamabind.files.header import read_header, read_model
+from llamabind.files import ollama
+from llamabind.files.header import read_header
 from llamabind.files.incomplete_download import refuse_unfinished
+from llamabind.files.progress import ProgressOption, cancellable
 from llamabind.files.source import Located, Source, check_digests, locate, verify
 from llamabind.keyword_hints import explained
 from llamabind.runtime.lifetime import Handle, Lifetime, keeps_open
@@ -28,7 +30,8 @@ class Model(Handle):
     """A model's weights and vocabulary: read-only, and shared by any number of contexts.
 
     Args:
-        source: A GGUF file, a folder of safetensors, or a hub name `owner/repo[:Q4_K_M]`.
+        source: A GGUF file, a folder of safetensors, a hub name `owner/repo[:Q4_K_M]`, or
+            `ollama://name:tag` for a model in Ollama's local store.
         device: "auto", "cpu", "cuda", "vulkan" or "metal", with an optional ":index".
         gpu_layers: How many layers go to the GPU; -1 is all. By default, as many as fit.
         revision: A branch, tag or commit, for a hub name.
@@ -37,7 +40,8 @@ class Model(Handle):
         projector: The source of the encoder for images and audio. "auto" finds the model's own.
         adapters: A dict of name to the source of a LoRA adapter.
         rpc: "host:port" addresses of workers to spread the layers over.
-        progress: Whether downloads and conversions show a bar. By default, on a terminal.
+        progress: Whether downloads and conversions show a bar; by default they do on a terminal.
+            Or a function that takes a `Progress`. An exception from it cancels the loading.
         mmap: Map the file instead of reading it.
         mlock: Keep the weights out of swap.
         split_mode: How to divide the model among GPUs: by "layer" or by "tensor".
@@ -61,7 +65,7 @@ class Model(Handle):
         projector: Source | None = "auto",
         adapters: Mapping[str, Source] | None = None,
         rpc: Sequence[str] = (),
-        progress: bool | None = None,
+        progress: ProgressOption = None,
         mmap: bool | None = None,
         mlock: bool = False,
         split_mode: SplitMode = "layer",
@@ -86,8 +90,8 @@ class Model(Handle):
         digests = None if sha256 is None else check_digests(sha256)
         found = locate(source, revision, progress)
         if digests is not None:
-            verify(found.weights(), digests)
-        headers = read_model(found.path(progress))
+            verify(cancellable(found.weights)(), digests)
+        headers = found.headers(progress)
         if vocab_only and (adapters or mtp or projector not in ("auto", None)):
             raise InvalidInputError(
                 "adapters, projector and mtp need the weights. Leave out vocab_only=True."
@@ -97,11 +101,13 @@ class Model(Handle):
 
         self._life = Lifetime("Model")
         self._life.survives_fork = not placement.gpus
-        self._weights = self._life.build(
-            lambda: Weights(
-                self._life, headers, placement, adapter_headers, find_projector, self._demand
-            )
-        )
+
+        def load() -> Weights:
+            with ollama.explaining(headers[0]):
+                parts = headers, placement, adapter_headers, find_projector, self._demand
+                return Weights(self._life, *parts, progress)
+
+        self._weights = cancellable(self._life.build)(load)
 
     @classmethod
     def _for(cls, demand: Demand, source: Source, **options: Any) -> "Model":
@@ -239,7 +245,7 @@ class Model(Handle):
 
 
 def _projector_finder(
-    projector: Source | None, model: Located, progress: bool | None
+    projector: Source | None, model: Located, progress: ProgressOption
 ) -> Callable[[], Path | None]:
     if projector is None:
         return lambda: None

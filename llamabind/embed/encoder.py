@@ -22,6 +22,7 @@ from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Source
 from llamabind.runtime import native
 from llamabind.runtime.lifetime import Handle, Lifetime
+from llamabind.runtime.threads import when_free
 
 MAX_TOKENS = 1 << 16
 _QUICK = 512  # tokens that are not worth a thread to keep Ctrl-C prompt
@@ -179,7 +180,8 @@ class Encoder(Handle):
             yield pack
 
     def _run_pack(self, pack: list[int], size: int, pooling: Pooling, job: _Job) -> None:
-        with self._lock:  # for one pack only, so that a short call need not wait for a long one
+        # For one pack only, so that a short call need not wait for a long one.
+        with when_free(self._lock):
             pooler = self._pooler_for(size, pooling)
             work = functools.partial(job, pooler, pack)
             if size > _QUICK:

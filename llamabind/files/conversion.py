@@ -12,6 +12,7 @@ from pathlib import Path
 from llamabind import checks
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import ModelLoadError
+from llamabind.files.progress import ProgressOption, conversion_pass, report, watch
 from llamabind.files.repository import Folder, HubRepository, UnavailableError, files_in
 from llamabind.files.storage import cache_path, remove, replacing, scratch_beside
 from llamabind.runtime import host, native
@@ -119,7 +120,9 @@ def _place_now(repository: Folder, kind: str, projector: bool) -> Path:
     return place(repository.name, version, kind, projector, CONVERTER_VERSION)
 
 
-def cached(repository: Folder, kind: str, progress: bool | None, projector: bool = False) -> Path:
+def cached(
+    repository: Folder, kind: str, progress: ProgressOption, projector: bool = False
+) -> Path:
     """The converted file, made by whichever process asks first."""
     path = _place_now(repository, kind, projector)
     if path.exists():
@@ -161,7 +164,7 @@ def projector_type(kind: str) -> str:
     return "F16" if kind in FLOAT_TYPES else "Q8_0"
 
 
-def cached_projector(repository: Folder, kind: str, progress: bool | None) -> Path:
+def cached_projector(repository: Folder, kind: str, progress: ProgressOption) -> Path:
     """The projector for the model's conversion of this type."""
     is_quantized = cached(repository, kind, progress).with_name(_QUANTIZED_PROJECTOR).exists()
     return cached(repository, "Q8_0" if is_quantized else "F16", progress, True)
@@ -185,7 +188,7 @@ def _changed_since(repository: Folder, version: int) -> bool:
 
 
 def _convert_once(
-    repository: Folder, path: Path, kind: str, progress: bool | None, projector: bool
+    repository: Folder, path: Path, kind: str, progress: ProgressOption, projector: bool
 ) -> Path:
     from filelock import FileLock
 
@@ -209,40 +212,53 @@ def _convert_once(
 
 
 def from_safetensors(
-    repository: Folder, path: Path, kind: str, progress: bool | None, projector: bool = False
+    repository: Folder, path: Path, kind: str, progress: ProgressOption, projector: bool = False
 ) -> None:
     with _writing(path):
         if kind in FLOAT_TYPES or projector:
             with replacing(path) as scratch:
-                _write(repository, scratch, kind, progress, projector)
+                whole = conversion_pass(progress, 0, 1)
+                _write(repository, scratch, kind, whole, projector)
+                report(whole, "convert", 1, 1)
         else:
             with scratch_beside(path) as exact:
-                _write(repository, exact, None, progress, False)
-                quantize(exact, path, kind)
+                _write(repository, exact, None, conversion_pass(progress, 0, 2), False)
+                quantize(exact, path, kind, conversion_pass(progress, 1, 2))
 
 
 def _write(
-    repository: Folder, path: Path, kind: str | None, progress: bool | None, projector: bool
+    repository: Folder, path: Path, kind: str | None, progress: ProgressOption, projector: bool
 ) -> None:
     from llamabind.files import upstream
     from llamabind.files.converter import write_gguf
     from llamabind.files.converter.checkpoint import ForeignError
 
     weights = weight_files(repository)
+    tick = functools.partial(report, progress, "convert", 0, 1)  # the scripts tell us nothing
     if weights == [ADAPTER]:
-        return upstream.convert_adapter(repository, path, kind)
+        return upstream.convert_adapter(repository, path, kind, tick)
     try:
         write_gguf(repository, weights, path, kind, progress, projector)
     except ForeignError as refusal:
-        upstream.convert_model(repository, weights, path, kind, projector, refusal)
+        upstream.convert_model(repository, weights, path, kind, projector, refusal, tick)
 
 
-def quantize(source: Path, path: Path, kind: str) -> None:
+def quantize(source: Path, path: Path, kind: str, progress: ProgressOption) -> None:
     native.sync_logs()
     params = ffi.new("llama_model_quantize_params *", lib.llama_model_quantize_default_params())
     params.ftype = getattr(lib, f"LLAMA_FTYPE_{'ALL' if kind == 'F32' else 'MOSTLY'}_{kind}")
     params.nthread = host.default_threads()
     params.max_buf_size = 128 << 20
-    with _writing(path), replacing(path) as scratch:
-        if lib.lb_quantize(os.fsencode(source), os.fsencode(scratch), params) != lib.LB_OK:
+    stop, done = ffi.new("int32_t *"), ffi.new("float *")
+
+    def run() -> None:
+        status = lib.lb_quantize(os.fsencode(source), os.fsencode(scratch), params, stop, done)
+        if status != lib.LB_OK:
             raise ModelLoadError(f"Could not quantize to {kind}: {native.reason()}")
+
+    def cancel() -> None:
+        stop[0] = 1
+
+    with _writing(path), replacing(path) as scratch:
+        watch(run, lambda: report(progress, "convert", int(1000 * done[0]), 1000), cancel)
+        report(progress, "convert", 1, 1)

@@ -6,18 +6,20 @@ from pathlib import Path
 from llamabind import checks
 from llamabind.errors import InvalidInputError, ModelLoadError
 from llamabind.files import conversion
-from llamabind.files.header import read_header, read_model, shard_names
+from llamabind.files.header import read_header, shard_names
 from llamabind.files.incomplete_download import refuse_unfinished
+from llamabind.files.progress import ProgressOption, cancellable, conversion_pass
 from llamabind.files.source import Located, Source, locate, projector_beside
 
 
+@cancellable
 def convert(
     source: Source,
     path: str | os.PathLike[str],
     *,
     quantize: str | None = None,
     revision: str | None = None,
-    progress: bool | None = None,
+    progress: ProgressOption = None,
 ) -> Path:
     """Write `source` to `path` as a GGUF file: at F16, or at a type such as "Q4_K_M".
 
@@ -43,11 +45,16 @@ def convert(
         for output, its_kind, is_projector in outputs:
             conversion.from_safetensors(found.repository, output, its_kind, progress, is_projector)
     elif kind:
-        headers = read_model(found.path(progress))
+        if found.stored and (found.stored.settings or len(found.stored.shards) > 1):
+            raise InvalidInputError(
+                f"{source} is split or has settings in its manifest, which a quantized file would "
+                f"lose. To quantize the weights alone, give the path {found.gguf}."
+            )
+        headers = found.headers(progress)
         _check_target(target, found)
         for header in headers:
             refuse_unfinished(header)  # quantized zeros could no longer be told from weights
-        conversion.quantize(headers[0].path, target, kind)
+        conversion.quantize(headers[0].path, target, kind, conversion_pass(progress, 0, 1))
     else:
         raise InvalidInputError(
             f"{found.gguf} is not a safetensors model. To quantize a GGUF, give a type such as Q8_0."
@@ -57,9 +64,9 @@ def convert(
 
 def files_of(found: Located) -> list[Path]:
     """Where a model's files are, or will be once they are downloaded."""
-    names = shard_names(found.gguf) if found.gguf else []
     if found.repository is None:
-        return [Path(name) for name in names]
+        return found.weights()
+    names = shard_names(found.gguf) if found.gguf else []
     # Other GGUF files there are other models, or earlier conversions of this one.
     names += [name for name in found.repository.files if not name.lower().endswith(".gguf")]
     return [found.repository.path / name for name in names]

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from llamabind.capi._library import ffi
-from llamabind.files.header import Tensor, read_model
+from llamabind.files.header import Tensor
+from llamabind.files.progress import ProgressOption
 from llamabind.files.source import Source, locate
 
 
@@ -26,13 +27,13 @@ class ModelInfo:
 
 
 def inspect(
-    source: Source, *, revision: str | None = None, progress: bool | None = None
+    source: Source, *, revision: str | None = None, progress: ProgressOption = None
 ) -> ModelInfo:
     """Describe a model from its header alone. One that is not yet local is fetched first.
 
     `source`, `revision` and `progress` are as for `Model`.
     """
-    headers = read_model(locate(source, revision, progress).path(progress))
+    headers = locate(source, revision, progress).headers(progress)
     metadata, tensors = headers[0].metadata, tuple(t for header in headers for t in header.tensors)
     largest = max(tensors, key=lambda tensor: tensor.size).type if tensors else "none"
     declared = ffi.typeof("enum llama_ftype").elements.get(metadata.get("general.file_type"), "")

@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from llamabind.errors import ModelLoadError
+from llamabind.files.download import download
 from llamabind.files.file_selection import is_litter
 from llamabind.files.identity import file_digest
-from llamabind.files.progress import bar_class
+from llamabind.files.progress import ProgressOption
 from llamabind.files.storage import cache_path, replacing
 
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -63,11 +64,12 @@ class HubRepository(Folder):
     """
 
     def __init__(
-        self, name: str, revision: str | None, progress: bool | None, latest: bool = False
+        self, name: str, revision: str | None, progress: ProgressOption, latest: bool = False
     ) -> None:
         self.name, self._revision, self._progress = name, revision or "main", progress
         self.is_partial = False  # whether `files` has only what was downloaded
         self._asked_for_latest = self._is_new = False
+        self._downloaded = 0  # bytes
         is_remembered = self._recall()
         self._cache = self.path.parents[1] if is_remembered else self._cache_folder()
         commit, failure = self._cached_commit(), None
@@ -164,11 +166,10 @@ class HubRepository(Folder):
         if not path.exists():
             from huggingface_hub import hf_hub_download
 
+            get = functools.partial(hf_hub_download, self.name, file, revision=self.path.name)
             with self._explaining():
-                bar = bar_class(self._progress)
-                path = Path(
-                    hf_hub_download(self.name, file, revision=self.path.name, tqdm_class=bar)
-                )
+                path = download(lambda bar: get(tqdm_class=bar), self._progress, self._downloaded)
+                self._downloaded += path.stat().st_size
         if self._is_new and not self.is_partial and file.endswith(_WEIGHTS):
             self._remember()
         return path

@@ -7,14 +7,15 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
 from llamabind import checks
 from llamabind.errors import InvalidInputError, ModelLoadError
-from llamabind.files import conversion, file_selection, names
-from llamabind.files.header import read_header, shard_names
+from llamabind.files import conversion, file_selection, names, ollama
+from llamabind.files.header import Header, read_header, read_model, shard_names
+from llamabind.files.progress import ProgressOption, cancellable
 from llamabind.files.progress import check as check_progress
 from llamabind.files.repository import Folder, HubRepository, UnavailableError
 from llamabind.files.storage import stamp
@@ -30,9 +31,20 @@ class Located:
     repository: Folder | None
     gguf: str | None  # None for safetensors
     quantization: str | None = None
+    stored: ollama.Stored | None = None  # for a model in Ollama's store
+
+    @cancellable
+    def headers(self, progress: ProgressOption) -> list[Header]:
+        """Of each shard, downloaded and converted if need be."""
+        if not self.stored:
+            return read_model(self.path(progress))
+        first, *rest = map(read_header, self.stored.shards)
+        return [replace(first, metadata=first.metadata | self.stored.settings), *rest]
 
     def weights(self) -> list[Path]:
         """The weight files as they were published, downloaded if need be."""
+        if self.stored:
+            return self.stored.shards
         if self.repository is None:
             return [Path(name) for name in shard_names(str(self.gguf))]
         wanted = self._weight_files(self.repository)
@@ -49,15 +61,18 @@ class Located:
             return True
         return not self.gguf and conversion.is_converted(hub, self.quantization or "F16")
 
-    def path(self, progress: bool | None) -> Path:
+    @cancellable
+    def path(self, progress: ProgressOption) -> Path:
         if self.repository is None:
             return Path(str(self.gguf))
         if self.gguf:
             return self.weights()[0]
         return conversion.cached(self.repository, self.quantization or "F16", progress)
 
-    def projector(self, progress: bool | None) -> Path | None:
+    def projector(self, progress: ProgressOption) -> Path | None:
         """The projector that was published with the model, if one was."""
+        if self.stored:
+            return self.stored.projector
         repository = self.repository
         if repository is None:
             model = Path(str(self.gguf))
@@ -136,8 +151,12 @@ def _folder_with_selector(source: str) -> tuple[Path, str] | None:
     return (checks.path("source", name), selector) if is_folder else None
 
 
+@cancellable
 def locate(
-    source: Source, revision: str | None = None, progress: bool | None = None, latest: bool = False
+    source: Source,
+    revision: str | None = None,
+    progress: ProgressOption = None,
+    latest: bool = False,
 ) -> Located:
     """With `latest`, a hub name means the hub's latest commit, and not the cache's."""
     check_progress(progress)
@@ -152,13 +171,16 @@ def locate(
         repository = HubRepository(name.repository, revision, progress, latest)
         return (_on_hub if revision or latest else _on_hub_or_earlier)(repository, name.selector)
     if revision is not None:
-        raise InvalidInputError(f"revision applies to hub names, and {source} is a local path.")
+        raise InvalidInputError(f"revision applies to hub names, and {source} is a local model.")
+    if isinstance(source, str) and source.lower().startswith(ollama.SCHEME):
+        stored = ollama.find(source)
+        return Located(None, str(stored.shards[0]), stored=stored)
     path, selector = checks.path("source", source), ""
     if isinstance(source, str) and not os.path.exists(path):
         if url := _URL.match(source):
             raise ModelLoadError(
-                f"This {url[1]}:// address is not supported. A source is a local path or a model on "
-                "the Hugging Face hub, so download the file first and give its path."
+                f"This {url[1]}:// address is not supported. A source is a local path, a model on "
+                "the Hugging Face hub or an ollama:// name, so download the file first and give its path."
             )
         path, selector = _folder_with_selector(source) or (path, "")
     return _choose(Folder(path), selector) if os.path.isdir(path) else Located(None, str(path))

@@ -12,7 +12,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import gguf
@@ -22,6 +22,7 @@ from llamabind.errors import ModelLoadError
 from llamabind.files.converter import generation_config, sentence_config
 from llamabind.files.converter.checkpoint import Checkpoint
 from llamabind.files.names import parse
+from llamabind.files.progress import watch
 from llamabind.files.repository import Folder, HubRepository
 from llamabind.files.storage import if_abandoned, scratch_beside
 
@@ -45,6 +46,7 @@ def convert_model(
     kind: str | None,
     projector: bool,
     refusal: ModelLoadError,
+    tick: Callable[[], None],
 ) -> None:
     """`refusal` is our own converter's. It stands, before any weights are fetched, if theirs would fail too."""
     checkpoint = Checkpoint(repository, weights)
@@ -67,7 +69,7 @@ def convert_model(
         _stage(repository, [*data, *weights], staged)
         options += ["--model-name", Path(repository.name).name]
         theirs = staged / "converted.gguf" if settings else path
-        _run("convert_hf_to_gguf.py", repository.name, staged, theirs, kind, options)
+        _run("convert_hf_to_gguf.py", repository.name, staged, theirs, kind, options, tick)
         if settings:
             _copy_with(settings, theirs, path)
 
@@ -88,7 +90,9 @@ def _copy_with(settings: dict[str, object], source: Path, path: Path) -> None:
         writer.write_tensors_to_file()
 
 
-def convert_adapter(repository: Folder, path: Path, kind: str | None) -> None:
+def convert_adapter(
+    repository: Folder, path: Path, kind: str | None, tick: Callable[[], None]
+) -> None:
     if not _is_installed():
         raise ModelLoadError(f"{repository.name} is a PEFT adapter. Convert it with {_ADVICE}")
     checkpoint = Checkpoint(repository, [])
@@ -109,7 +113,7 @@ def convert_adapter(repository: Folder, path: Path, kind: str | None) -> None:
         _stage(repository, ["adapter_model.safetensors"], staged)
         (staged / "adapter_config.json").write_text(json.dumps(config))
         options = ["--base", str(staged / "base")]
-        _run("convert_lora_to_gguf.py", repository.name, staged, path, kind, options)
+        _run("convert_lora_to_gguf.py", repository.name, staged, path, kind, options, tick)
 
 
 def _base_of(adapter: Folder, config: dict[str, object]) -> Folder:
@@ -135,7 +139,13 @@ def _stage(repository: Folder, files: Iterable[str], folder: Path) -> None:
 
 
 def _run(
-    script: str, name: str, folder: Path, path: Path, kind: str | None, options: list[str]
+    script: str,
+    name: str,
+    folder: Path,
+    path: Path,
+    kind: str | None,
+    options: list[str],
+    tick: Callable[[], None],
 ) -> None:
     command = [sys.executable, Path(__file__).with_name("upstream_main.py"), _scripts() / script]
     command += [folder, "--outfile", path, "--outtype", (kind or "auto").lower(), *options]
@@ -151,7 +161,7 @@ def _run(
     )
     with process, if_abandoned(process.kill):
         try:
-            output = process.communicate()[0].decode(errors="replace")
+            output = watch(process.communicate, tick, process.kill)[0].decode(errors="replace")
         finally:
             process.kill()
     if process.returncode:

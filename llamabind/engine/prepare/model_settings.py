@@ -1,12 +1,15 @@
 """What a GGUF says about generating: llama.cpp's `general.sampling.*` keys, and ours for the rest."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from llamabind import checks
+from llamabind.chat.prompt import messages as message_checks
 from llamabind.engine.requests.keywords import CHECKS, MAX_WINDOW
+from llamabind.engine.requests.request import Request
 from llamabind.errors import InvalidInputError
 
 # llama.cpp's names for its sampler steps, in its default order.
@@ -40,6 +43,7 @@ _STRICT_NUMBERS: dict[str, tuple[str, type, float, float]] = {
     "llamabind.generation.frequency_penalty": ("frequency_penalty", float, -1e6, 1e6),
     "llamabind.generation.presence_penalty": ("presence_penalty", float, -1e6, 1e6),
 }
+_INSTRUCTIONS = ("system", "developer")
 _SEQUENCE = "general.sampling.sequence"
 _SAMPLING = {key: row[0] for key, row in (_NUMBERS | _STRICT_NUMBERS).items()}
 _SAMPLING[_SEQUENCE] = "sequence"
@@ -78,8 +82,25 @@ def _read(key: str, value: Any) -> Any:
 
 
 def keyword(metadata: Mapping[str, Any], name: str) -> Any:
-    """The model's default for `max_tokens`, `min_tokens`, `stop` or `max_length`, or None."""
+    """The model's default for `max_tokens`, `min_tokens`, `stop`, `seed` or `max_length`, or None."""
     if (key := f"llamabind.generation.{name}") not in metadata:
         return None
     check = CHECKS[name].run if name in CHECKS else checks.integer
     return check(f"The model's {key}", metadata[key])
+
+
+def with_messages(request: Request, metadata: Mapping[str, Any]) -> Request:
+    """A chat with the model's system prompt, unless it has its own, and then its example messages."""
+    system, examples = (metadata.get(f"llamabind.generation.{n}") for n in ("system", "messages"))
+    chat: Any = request.prompt
+    if not ((system or examples) and chat and isinstance(chat[0], dict)):
+        return request
+    start = next((i for i, m in enumerate(chat) if m["role"] not in _INSTRUCTIONS), len(chat))
+    own = [{"role": "system", "content": system}] if system and not start else []
+    try:
+        own += checks.items("messages", examples or [], "message dicts")
+        # With a last message in place of the request's, which is checked already.
+        added = message_checks.check([*own, {"role": "user", "content": "."}])[:-1]
+    except InvalidInputError as error:
+        raise InvalidInputError(f"The model's stored messages are wrong. {error}") from None
+    return dataclasses.replace(request, prompt=[*chat[:start], *added, *chat[start:]])

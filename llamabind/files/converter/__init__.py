@@ -6,6 +6,7 @@ from llamabind.errors import Error, ModelLoadError
 from llamabind.files.converter import bert, llama, sentence_config, smolvlm
 from llamabind.files.converter.checkpoint import Checkpoint
 from llamabind.files.converter.output import Output
+from llamabind.files.progress import ProgressOption
 from llamabind.files.repository import Folder
 
 ARCHITECTURES = {
@@ -18,7 +19,7 @@ def write_gguf(
     weights: list[str],
     path: Path,
     kind: str | None,
-    progress: bool | None,
+    progress: ProgressOption,
     projector: bool = False,
 ) -> None:
     """Write matrices as `kind`, or with None in the type they already have."""

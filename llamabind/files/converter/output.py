@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from llamabind.errors import ModelLoadError
 from llamabind.files.converter.checkpoint import Checkpoint, StoredTensor
-from llamabind.files.progress import bar_class
+from llamabind.files.progress import ProgressOption, bar_class, report, shows_bar
 
 _BLOCK = 1 << 20  # values
 
@@ -88,7 +88,7 @@ class Output:
     def add_values(self, name: str, values: NDArray[np.float32]) -> None:
         self._exact.append(_Pending(name, values.shape, lambda i, n: values[i : i + n], 1, "F32"))
 
-    def write(self, path: Path, kind: str | None, progress: bool | None) -> None:
+    def write(self, path: Path, kind: str | None, progress: ProgressOption) -> None:
         kind = kind or self._matrices[0].kind
         for matrix in self._matrices:
             matrix.kind = "F16" if kind == "Q8_0" and matrix.shape[-1] % 32 else kind
@@ -101,11 +101,16 @@ class Output:
             raw, dtype = gguf.GGMLQuantizationType[tensor.kind], np.dtype(np.float32)
             writer.add_tensor_info(tensor.name, tensor.shape, dtype, tensor.nbytes, raw)
         total = sum(tensor.nbytes for tensor in tensors)
-        bar = bar_class(progress)(total=total, desc="Converting", unit="B", unit_scale=True)
+        bar = bar_class(shows_bar(progress))(
+            total=total, desc="Converting", unit="B", unit_scale=True
+        )
         with contextlib.closing(writer), bar:
             writer.write_header_to_file(path)
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
+            done = 0
             for tensor in tensors:
+                report(progress, "convert", done, total)
                 writer.write_tensor_data(tensor)
+                done += tensor.nbytes
                 bar.update(tensor.nbytes)
