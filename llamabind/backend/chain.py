@@ -13,9 +13,11 @@ from llamabind import checks
 from llamabind import samplers as s
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.weights import Weights
+from llamabind.capi._cooperative import on_caller
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError, NativeError
 from llamabind.runtime import native
+from llamabind.runtime.threads import raisable
 
 LogitsFunction: TypeAlias = Callable[[list[int], NDArray[np.float32]], NDArray[np.float32] | None]
 StepLike: TypeAlias = s.Step | LogitsFunction
@@ -236,6 +238,6 @@ def _callback(step: s.Custom, n_vocab: int, raised: list[BaseException]) -> Any:
         return True
 
     def keep(kind: object, error: BaseException, traceback: object) -> None:
-        raised.append(error)
+        raised.append(raisable(error))
 
-    return ffi.callback("lb_logits_callback", call, error=False, onerror=keep)
+    return ffi.callback("lb_logits_callback", on_caller(call), error=False, onerror=keep)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from llamabind.capi import _loader, _parts
+from llamabind.capi import _cooperative, _loader, _parts
 
 
 class Library:
@@ -28,5 +28,15 @@ class Library:
         return dir(self._load()[0])
 
 
+class _CooperativeLibrary(Library):
+    """Under gevent, its long calls let other greenlets run."""
+
+    def __getattr__(self, name: str) -> Any:
+        value = _cooperative.wrap(name, getattr(_raw, name), _raw)
+        setattr(self, name, value)
+        return value
+
+
+_raw = Library(_loader.load)
 ffi: Any = _loader.ffi
-lib: Any = Library(_loader.load)
+lib: Any = _CooperativeLibrary(_loader.load)

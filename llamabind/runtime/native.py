@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from llamabind.capi._cooperative import has_greenlets
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import BackendError, InvalidInputError, ModelLoadError, NativeError
 from llamabind.runtime.upstream_text import LOG_LEVELS, NO_BACKEND, OUT_OF_MEMORY, too_new
@@ -98,9 +99,10 @@ def check(status: int, doing: str) -> None:
 def interruptible(work: Callable[[], T], stop: Callable[[], None]) -> T:
     """Run long native work so that Ctrl-C calls `stop`, which the work must obey.
 
-    Python runs signal handlers only on the main thread, and not during a native call.
+    Python runs signal handlers only on the main thread, and not during a native call. Under
+    gevent, a timeout can interrupt any greenlet.
     """
-    if threading.current_thread() is not threading.main_thread():
+    if threading.current_thread() is not threading.main_thread() and not has_greenlets():
         return work()
     results: list[T] = []
     errors: list[BaseException] = []

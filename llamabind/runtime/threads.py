@@ -3,9 +3,11 @@
 import contextlib
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from llamabind.capi._cooperative import has_greenlets
 from llamabind.errors import BackendError, BusyError
 
 T = TypeVar("T")
@@ -20,6 +22,28 @@ def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
             f"Could not start a thread: {error}. Free some memory, or raise the limit on threads."
         ) from None
     return thread
+
+
+def let_greenlets_run() -> None:
+    """For a long loop in Python. gevent looks at its sockets and timers only during a real sleep."""
+    if has_greenlets():
+        time.sleep(1e-4)
+
+
+def when_free(lock: threading.Lock) -> threading.Lock:
+    """For `with`. Waiting for a lock that was made before gevent's patching stops every greenlet."""
+    while has_greenlets() and lock.locked():
+        time.sleep(0.001)
+    return lock
+
+
+def raisable(error: BaseException) -> BaseException:
+    """The error, unless it would silently end the caller's loop, or hang an asyncio future."""
+    if not isinstance(error, StopIteration | StopAsyncIteration):
+        return error
+    wrapped = RuntimeError(f"A function raised {type(error).__name__}.")  # as a generator does
+    wrapped.__cause__ = error
+    return wrapped
 
 
 class Future(Generic[T]):
@@ -57,6 +81,7 @@ class Future(Generic[T]):
         return self._results[0]
 
 
+in_callback: list[int] = []  # the threads that are inside a generation's callback
 # The thread that each waiting thread needs. A sampler function can make a worker wait too.
 waits_for: dict[int, int | None] = {}
 

@@ -1,6 +1,7 @@
 """One child process, from the parent's side."""
 
 import codecs
+import io
 import logging
 import os
 import re
@@ -28,6 +29,12 @@ _BOOT = (
 Pending: TypeAlias = Reply | Future[Any]  # what waits for an answer from the child
 
 
+def _own_reader(pipe: Any) -> io.BufferedReader:
+    """A forked child that closed Popen's reader would wait for its lock. Under gevent, only the
+    raw stream knows how to wait for the descriptor."""
+    return io.BufferedReader(pipe.raw)
+
+
 class Child:
     """The process, with threads that read its answers and its last words."""
 
@@ -40,6 +47,7 @@ class Child:
         self._lock = threading.Lock()
         self._lines: deque[str] = deque(maxlen=40)  # a cause, and the stack that follows it
         self._show_progress = show_progress
+        self.reports: deque[tuple[Any, ...]] = deque()  # of loading; the child waits on each
         paths = [os.path.join(cwd, path) for path in sys.path if isinstance(path, str)]
         try:
             self._process = subprocess.Popen(
@@ -110,12 +118,11 @@ class Child:
             self._process.stdin.close()
 
     def _read_errors(self) -> None:
-        assert self._process.stderr
         decoder, rest = codecs.getincrementaldecoder("utf-8")("replace"), ""
-        with self._process.stderr as pipe:
-            while data := os.read(pipe.fileno(), 4096):
+        with _own_reader(self._process.stderr) as pipe:
+            while data := pipe.read1(4096):
                 text = decoder.decode(data)
-                if self._show_progress and not self.ready.done:
+                if self._show_progress and sys.stderr and not self.ready.done:
                     print(text, end="", file=sys.stderr, flush=True)
                 # A line can arrive in pieces, as a fault handler's do.
                 *lines, rest = re.split(r"[\r\n]", rest[-4096:] + text)
@@ -123,10 +130,8 @@ class Child:
         self._lines.extend(filter(str.strip, [rest]))
 
     def _read(self) -> None:
-        assert self._process.stdout
         try:
-            # A reader of our own: a forked child that closed Popen's would wait for its lock.
-            with open(self._process.stdout.fileno(), "rb", closefd=False) as pipe:
+            with _own_reader(self._process.stdout) as pipe:
                 self._skip_to_frames(pipe)
                 while message := wire.read(pipe):
                     self._take(*message)
@@ -136,7 +141,6 @@ class Child:
             self._lines.append(str(error))
         self.kill()
         code = self._process.wait()
-        self._process.stdout.close()
         self._errors.join(1)
         names = {-number.value: f"was killed by {number.name}" for number in signal.Signals}
         text = f"The engine's process {names.get(code, f'exited with status {code}')}."
@@ -162,6 +166,11 @@ class Child:
                 future.set_result(rest[0])
             else:
                 future.fail(rest[0])
+        elif verb == "progress":
+            if isinstance(reply := self._pending.get(number), Reply):
+                reply.set_progress(rest[0])
+            else:
+                self.reports.append(rest)
         elif verb == "chunks":
             reply = self._pending[number]
             assert isinstance(reply, Reply)
