@@ -11,9 +11,18 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from llamabind.runtime.threads import raisable
+
 T = TypeVar("T")
 _SMALL = 16 << 10  # bytes
 _SIZES = (_SMALL, 256 << 10, 4 << 20)  # the largest of each class but the last
+
+
+def _guarded(work: Callable[[], T]) -> T:
+    try:
+        return work()
+    except StopIteration as error:
+        raise raisable(error) from error
 
 
 class Threads:
@@ -29,12 +38,17 @@ class Threads:
         with self._lock:
             if key not in self._pools:
                 self._pools[key] = ThreadPoolExecutor(threads, "llamabind-server")
-            future = self._pools[key].submit(work)
+            future = self._pools[key].submit(_guarded, work)
         return await asyncio.wrap_future(future)
 
     async def convert(self, size: int, work: Callable[[], T]) -> T:
         """For work whose time is in proportion to `size`, so that a little of it needs no thread."""
         return work() if size <= _SMALL else await self.run("convert", size, work)
+
+    def forget(self, kind: str) -> None:
+        """Let the threads of a kind end, once they have done the work that they have."""
+        with self._lock:
+            self._pools = {key: pool for key, pool in self._pools.items() if key[0] != kind}
 
     def close(self) -> None:
         with self._lock:

@@ -69,7 +69,7 @@ def _checked(calls: object, functions: object) -> tuple[list[ToolCall], dict[str
     for call in wanted:
         if not isinstance(call, ToolCall):
             raise checks.wrong_type("Each of calls", call, "a ToolCall")
-    given = list(map(resolve, checks.items("functions", functions, "functions")))
+    given = [resolve(each) for each in checks.items("functions", functions, "functions")]
     tools = {tool.name: tool for tool in given}
     if len(tools) < len(given):
         raise InvalidInputError("Two tools have the same name. Rename one.")

@@ -17,7 +17,7 @@ from llamabind.engine.replies.results import Chunk, Result, T, Timings, Usage
 from llamabind.engine.replies.views import PartialJson, Stream
 from llamabind.errors import Error
 from llamabind.runtime.lifetime import Lifetime
-from llamabind.runtime.threads import refuse_deadlock, waits_for
+from llamabind.runtime.threads import in_callback, refuse_deadlock, waits_for
 
 
 class Generation(Generic[T]):
@@ -33,11 +33,14 @@ class Generation(Generic[T]):
         life: Lifetime,
         reply: Reply,
         checked_result: Callable[[Result], Result] = lambda result: result,
+        *,
+        validates: bool = False,
     ) -> None:
+        """`validates` says that `checked_result` may be too slow for an event loop."""
         self._engine = engine  # dropping it would close it
         self._life, self._reply, self._conclude = life, reply, checked_result
-        self._seen = 0
-        self._result: Result | None = None
+        self._validates, self._seen = validates, 0
+        self._result: Result | Error | None = None
 
     def __repr__(self) -> str:
         reply = self._reply
@@ -62,6 +65,14 @@ class Generation(Generic[T]):
         """The times so far. It never waits or raises."""
         return self._reply.timings()
 
+    @property
+    def prompt_progress(self) -> float:
+        """How much of the prompt has been read, from 0.0 to 1.0, with any cached prefix.
+
+        It never goes back, waits or raises.
+        """
+        return self._reply.prompt_progress
+
     def add_done_callback(self, function: Callable[[Self], object]) -> None:
         """Call `function` with this generation once it is `done`, or now if it already is.
 
@@ -69,10 +80,13 @@ class Generation(Generic[T]):
         """
 
         def call() -> None:
+            in_callback.append(me := threading.get_ident())
             try:
                 function(self)
             except Exception:
                 logging.getLogger("llamabind").exception("A generation's callback failed")
+            finally:
+                in_callback.remove(me)
 
         self._reply.watch(call)
 
@@ -107,10 +121,13 @@ class Generation(Generic[T]):
 
     async def __anext__(self) -> Chunk:
         await self._wait_async(self._seen)
+        if self._seen == len(self._reply.chunks):
+            await self._check_async()
         return self._next(StopAsyncIteration)
 
     def __await__(self) -> Generator[Any, None, Result[T]]:
         yield from self._wait_async(None).__await__()
+        yield from self._check_async().__await__()
         return self._outcome()
 
     def __enter__(self) -> Self:
@@ -136,20 +153,31 @@ class Generation(Generic[T]):
         self._outcome()
         raise end
 
-    def _outcome(self) -> Result:
-        reply = self._reply
+    def _check(self) -> Result | Error:
+        """The checked result, or why it was refused. Only the first call is slow."""
         if self._result is None:
-            written = reply.result()
+            written = self._reply.result()
             try:
                 self._result = self._conclude(written)
             except Error as error:
-                error.partial = written
-                raise
-        if isinstance(reply.error, Error):
-            reply.error.partial = self._result
-        if reply.error:
-            raise reply.error
+                error.partial, self._result = written, error
         return self._result
+
+    async def _check_async(self) -> None:
+        import asyncio
+
+        if self._validates and self._result is None:
+            await asyncio.to_thread(self._check)
+
+    def _outcome(self) -> Result:
+        result, error = self._check(), self._reply.error
+        if isinstance(result, Error):
+            raise result
+        if isinstance(error, Error):
+            error.partial = result
+        if error:
+            raise error
+        return result
 
     def _ready(self, seen: int | None) -> bool:
         reply = self._reply

@@ -16,6 +16,7 @@ from typing import Any
 from llamabind.chat.tools.calls import ToolCall
 from llamabind.engine.replies.results import Chunk, FinishReason, Result, Timings, Usage
 from llamabind.errors import CancelledError, DeadlineError
+from llamabind.runtime.threads import raisable
 
 HAND_OVER_SECONDS = 0.5  # how long the output of a stopped request may take to arrive
 
@@ -47,6 +48,7 @@ class Reply:
         self.status = Status.PREPARING
         self.chunks: list[Chunk] = []
         self.usage = Usage()
+        self.prompt_progress = 0.0
         self.error: BaseException | None = None
         self.ending: dict[str, Any] = {}
         self._made_at = time.monotonic()
@@ -99,6 +101,19 @@ class Reply:
         self.streaming = True
         self.on_stream()
 
+    def note_evaluated(self, n_tokens: int) -> None:
+        """The KV cache holds its first `n_tokens`. After a preemption it may hold fewer than before."""
+        if self.prompt_progress < 1:
+            self.set_progress(min(1.0, n_tokens / max(1, self.usage.prompt_tokens)))
+
+    def set_progress(self, share: float) -> bool:
+        """Returns whether `prompt_progress` has risen."""
+        with self.lock:
+            rises = share > self.prompt_progress and not self.done
+            if rises:
+                self.prompt_progress = share
+            return rises
+
     def add(self, chunk: Chunk) -> None:
         with self.lock:
             if self.status is not Status.ENDED:
@@ -109,6 +124,7 @@ class Reply:
         with self.lock:
             if not self.done:
                 self.ending = {"finish_reason": finish_reason, **extras}
+                self.prompt_progress = 1.0
             self._end()
         self._wake_everyone()
 
@@ -117,7 +133,7 @@ class Reply:
             if self.done:
                 self._end()
             else:
-                self.error, self.deadline = error, time.monotonic() + HAND_OVER_SECONDS
+                self.error, self.deadline = raisable(error), time.monotonic() + HAND_OVER_SECONDS
                 self.move(Status.STOPPING)
                 if self.hand_over is None or self.hand_over():
                     self._end()
