@@ -5,6 +5,7 @@ from typing import Any
 
 from llamabind.engine.replies.reply import Reply
 from llamabind.engine.requests.request import Request
+from llamabind.errors import CancelledError
 
 _OPERATIONS = {"chat": "chat", "generate": "text_completion", "score": "score"}
 
@@ -29,15 +30,17 @@ def follow(tracer: Any, model: str, request: Request, reply: Reply) -> None:
     def end() -> None:
         from opentelemetry.trace import StatusCode
 
-        span.set_attribute("gen_ai.usage.input_tokens", reply.usage.prompt_tokens)
-        span.set_attribute("gen_ai.usage.cache_read.input_tokens", reply.usage.cached_tokens)
-        span.set_attribute("gen_ai.usage.output_tokens", reply.usage_so_far().completion_tokens)
-        if reply.error:  # its message may quote the prompt
-            span.set_attribute("error.type", type(reply.error).__name__)
-            span.set_status(StatusCode.ERROR)
-        else:
-            span.set_attribute("gen_ai.response.finish_reasons", [reply.ending["finish_reason"]])
+        usage, reason = reply.usage_so_far(), reply.ending.get("finish_reason", "error")
         try:
+            span.set_attribute("gen_ai.response.model", model)
+            span.set_attribute("gen_ai.response.finish_reasons", [reason])
+            span.set_attribute("gen_ai.usage.input_tokens", usage.prompt_tokens)
+            span.set_attribute("gen_ai.usage.cache_read.input_tokens", usage.cached_tokens)
+            span.set_attribute("gen_ai.usage.output_tokens", usage.completion_tokens)
+            if reply.error and not isinstance(reply.error, CancelledError):
+                # Its message is left out, since that may quote the prompt.
+                span.set_attribute("error.type", type(reply.error).__name__)
+                span.set_status(StatusCode.ERROR)
             span.end()
         except Exception:  # this may be the engine's own thread
             logging.getLogger("llamabind").exception("A span could not be ended")

@@ -1,13 +1,18 @@
 """What an operator sees of a request, and sets for all of them."""
 
+import collections
 import dataclasses
 import time
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import llamabind as lb
+from llamabind.engine.replies.reply import Reply
 from llamabind.samplers import Greedy
-from tests.support import script, template
+from tests.support import script, template, until
 
 
 @pytest.fixture(scope="module", params=["Engine", "IsolatedEngine"])
@@ -59,3 +64,61 @@ def test_wrong_defaults_are_refused_at_once(make):
         make(defaults={"temprature": 0})
     with pytest.raises(lb.InvalidInputError, match="temperature"):
         make(defaults={"temperature": -1})
+
+
+@pytest.fixture
+def progress(monkeypatch):
+    """Every value that each generation's `prompt_progress` has had, so that no step is missed."""
+    values = collections.defaultdict(list)
+
+    def note(reply, name, value):
+        if name == "prompt_progress":
+            values[reply].append(value)
+        object.__setattr__(reply, name, value)
+
+    monkeypatch.setattr(Reply, "__setattr__", note)
+    return lambda generation: list(values[generation._reply])
+
+
+def test_prompt_progress_follows_the_steps_and_counts_a_cached_prefix(make, tiny, progress):
+    llm, prompt = make(tiny, n_ctx=256, n_batch=32, threads=1), list(range(3, 103))
+    first = llm.generate(prompt, max_tokens=2, ignore_eos=True)
+    next(first)
+    assert first.prompt_progress == 1
+    first.result()
+    assert progress(first)[:5] == [0, 0.32, 0.64, 0.96, 1]
+    second = llm.generate(prompt[:50] + prompt[:50], max_tokens=1)
+    assert second.result().usage.cached_tokens == 50
+    assert progress(second)[:4] == [0, 0.5, 0.82, 1]
+    with pytest.raises(lb.ContextOverflowError):
+        (refused := llm.generate(prompt * 3)).result()
+    assert refused.prompt_progress == 0
+
+
+def test_prompt_progress_never_goes_back(make, tiny, progress):
+    """Together they overfill the KV cache, so some are preempted and read their prompts again."""
+    llm = make(tiny, n_ctx=256, n_batch=32, threads=1, cache_ram=0)
+    generations = [llm.generate([i] * 60, max_tokens=120, ignore_eos=True) for i in range(3, 9)]
+    for generation in generations:
+        generation.result()
+        assert progress(generation) == sorted(progress(generation))
+        assert len(set(progress(generation))) > 2 and generation.prompt_progress == 1
+
+
+def test_a_cancelled_request_s_span_is_no_error(make, tiny):
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    llm = make(tiny, threads=1, tracer=provider.get_tracer("test"))
+    llm.generate("Hi", ignore_eos=True).cancel()
+    with pytest.raises(lb.ContextOverflowError) as caught:
+        llm.generate([5] * 3000).result()
+    until(lambda: len(exporter.get_finished_spans()) == 2)
+    cancelled, failed = exporter.get_finished_spans()
+    assert cancelled.status.is_unset and "error.type" not in cancelled.attributes
+    assert (failed.status.is_ok, failed.attributes["error.type"]) == (
+        False,
+        type(caught.value).__name__,
+    )
+    for span in (cancelled, failed):
+        assert span.attributes["gen_ai.response.model"] == tiny.path.name
+        assert span.attributes["gen_ai.response.finish_reasons"] == ("error",)
