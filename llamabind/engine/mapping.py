@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import queue
+import threading
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -118,6 +119,8 @@ class Window(Generic[T]):
             try:
                 started = self._start(item)
             except OverloadedError:
+                if not self._held and threading.current_thread().name == "llamabind-engine":
+                    raise  # a sampler function holds up the steps that would make room
                 self._unstarted.append(item)
                 break
             except (ClosedError, ForkError) as error:  # no fault of this item

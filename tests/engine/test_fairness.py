@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import llamabind as lb
+from llamabind.cli.batch import requests
 from llamabind.engine.prepare.threads import PreparingThreads
 from llamabind.engine.replies.reply import Reply, Status
 from llamabind.engine.requests.fair_queue import MAX_DELAYS, Ticket
@@ -189,3 +190,9 @@ def test_a_request_passes_those_that_it_outranks(engine_class):
         for wrong in ({"priority": 0.5}, {"priority": "high"}, {"caller": 3}):
             with pytest.raises(lb.InvalidInputError, match=next(iter(wrong))):
                 llm.generate([1], **wrong)
+
+
+def test_a_batch_carries_columns_named_priority_and_caller_as_data():
+    carried, row = {}, {"prompt": "Hi", "Priority": "high", "caller": "Ann"}
+    assert requests.read(row, True, None, None, carried).options == {}
+    assert carried == {"Priority": "high", "caller": "Ann"}

@@ -176,6 +176,9 @@ def test_a_wait_that_could_never_end_raises():
             list(llm.map(["a"], return_errors=True))
 
         attempt(llm.chat("Hi", logits_processor=processor).result)
+        roomy, llm = llm, lb.Engine(llm.model, chat_template=sys.argv[2], max_parallel=1, max_queue=0)
+        attempt(llm.chat("Hi", logits_processor=processor).result)
+        llm = roomy
 
         release = threading.Event()
         unread = llm.map(["a"], return_errors=True)
@@ -196,4 +199,4 @@ def test_a_wait_that_could_never_end_raises():
         os._exit(0)
     """
     printed = run_python(code, tiny_path("llama"), PLAIN_TEMPLATE)
-    assert printed.split() == ["BusyError", "ForkError", "ForkError"]
+    assert printed.split() == ["BusyError", "OverloadedError", "ForkError", "ForkError"]

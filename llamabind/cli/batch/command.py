@@ -197,11 +197,11 @@ def _spooled(source: Path, stack: ExitStack) -> Path:
 
 def _run_of(model: str, job: _Job, flags: dict[str, Any]) -> str:
     """A name for all that shapes the answers. Version 2 of the output has only its first half."""
-    from llamabind.files.header import fingerprint, read_model
+    from llamabind.files.header import fingerprint
     from llamabind.files.identity import Identity
     from llamabind.files.source import locate
 
-    headers = read_model(locate(model).path(None))
+    headers = locate(model).headers(None)
     shaping = {name: flags[name] for name in _SHAPING if flags[name] not in (None, "f16")}
     # The chat template and the sampling settings count too, but not the names.
     metadata = {k: v for k, v in headers[0].metadata.items() if not _DESCRIPTIVE.match(k)}

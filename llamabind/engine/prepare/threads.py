@@ -49,11 +49,9 @@ class PreparingThreads:
         for _ in range(KEPT_THREADS):
             start_thread(name, self._run)
 
-    def put(
-        self, work: Callable[[], None], reply: Reply, origin: int, ticket: Ticket | None = None
-    ) -> None:
+    def put(self, work: Callable[[], None], reply: Reply, origin: int, ticket: Ticket) -> None:
         """Jobs of one `origin` run one after another, so that together they take one thread."""
-        job = _Job(work, origin, ticket or Ticket())
+        job = _Job(work, origin, ticket)
         reply.watch(job.drop)
         with self._lock:
             self._jobs.add(job)
