@@ -1,5 +1,7 @@
 """The examples and the manual's code run as they are written."""
 
+import ast
+import multiprocessing
 import os
 import re
 import runpy
@@ -22,6 +24,7 @@ from tests.support import (
     free_port,
     serving,
     skip_unless_served,
+    tiny_path,
     until,
     worker_of,
     write_adapter,
@@ -37,6 +40,13 @@ BLOCKS = {
     for page in PAGES
     for i, found in enumerate(PROGRAM.findall(page.read_text("utf-8")))
 }
+
+
+def recipe(name):
+    """The program with this title in the manual. It needs a process of its own, so it is not in BLOCKS."""
+    titled = rf'```python title="{re.escape(name)}"\n(.*?)```'
+    [code] = [code for page in PAGES for code in re.findall(titled, page.read_text("utf-8"), re.S)]
+    return code
 
 
 def example(name, *args, stdin=""):
@@ -88,6 +98,32 @@ def check_program(code, expected, capsys, tmp_path, monkeypatch):
     assert bool(printed) == ("print(" in code)
     pattern = ".*".join(map(re.escape, (expected or "...").strip().split("...")))
     assert re.fullmatch(pattern, printed, re.S), printed
+
+
+def alone(prompt):
+    with lb.Engine(tiny_path("llama"), threads=1) as llm:
+        return llm.generate(prompt, temperature=0, max_tokens=20).result().text
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("kind", ["Engine", "IsolatedEngine"])
+def test_the_gevent_recipe(kind, tmp_path):
+    code = recipe("greenlets.py").replace(
+        "lb.Engine(sys.argv[1]", f"lb.{kind}(sys.argv[1], threads=1"
+    )
+    (script := tmp_path / "greenlets.py").write_text(code)
+    lines = [line.split(": ", 1) for line in example(script, tiny_path("llama")).splitlines()]
+    for prompt in ("Once", "Today"):
+        pieces = [ast.literal_eval(text) for whose, text in lines if whose == prompt]
+        assert len(pieces) > 1 and "".join(pieces) == alone(prompt)
+
+
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_the_process_pool_recipe(method, tmp_path):
+    choice = f"import multiprocessing\nmultiprocessing.set_start_method({method!r}, force=True)\n"
+    (script := tmp_path / "pool.py").write_text(choice + recipe("pool.py"))
+    answers = example(script, tiny_path("llama")).splitlines()
+    assert answers == [repr(alone(prompt)) for prompt in ("Once", "Today")]
 
 
 def test_the_manual_s_links():

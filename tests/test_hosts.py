@@ -14,6 +14,7 @@ from llamabind.capi import _loader
 from tests.chat.test_tools import QWEN
 from tests.platforms.installed import Installed
 from tests.support import ROOT, UPSTREAM, free_port, until
+from tests.test_examples import recipe
 from tests.test_install import run
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -21,11 +22,16 @@ ONE_TOKEN = {"model": "m", "prompt": "The capital of France is", "max_tokens": 1
 
 
 @pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hosts")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
     pack = [sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", folder, ROOT]
     run(*pack, LLAMABIND_LIB_DIR=str(_loader.folder()))
-    installed = Installed(folder, f"{next(folder.glob('*.whl'))}[server]")
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory, wheel):
+    installed = Installed(tmp_path_factory.mktemp("hosts"), f"{wheel}[server]")
     installed.install("nbclient", "ipykernel", "gunicorn", "uvicorn-worker", "langchain-openai")
     return installed
 
@@ -105,6 +111,35 @@ def test_a_multiprocessing_pool(installed, quick, method):
     """
     (script := installed.folder / "pool.py").write_text(textwrap.dedent(code))
     assert installed.call(installed.python, script, quick.path, method) == "Paris Tokyo\nrefused"
+
+
+def test_the_pyinstaller_recipe(wheel, quick, tmp_path):
+    """The recipe is followed by a use of each thing that is imported lazily."""
+    more = '''
+        def weather(city: Literal["Paris"]):
+            """The weather in a city."""
+            return {"degrees": 21}
+
+        with lb.Engine(sys.argv[1], threads=1, n_ctx=1024) as llm:
+            schema = {"$defs": {"a": {"type": "string", "pattern": "^ok$"}}, "$ref": "#/$defs/a"}
+            print(list(llm.chat("Hi", schema=schema).partials())[-1])
+            print(*(result.text for result in llm.map(["Hi"], regex="yes", progress=True)))
+            calls = llm.chat("Hi", tools=[weather], tool_choice="weather").result().tool_calls
+            print(lb.run_tools(calls, [weather])[0]["content"])
+        from llamabind.testing import scripted_engine
+        with scripted_engine(["scripted"], threads=1) as llm:
+            print(llm.chat("Hi").result().text)
+        with lb.Embedder("sentence-transformers/all-MiniLM-L6-v2", threads=1) as embedder:
+            print(embedder.embed(["Hi"]).shape)
+    '''
+    tools = Installed(tmp_path, wheel, "pyinstaller")
+    (tmp_path / "extract.py").write_text(recipe("extract.py") + textwrap.dedent(more))
+    tools.call(tmp_path / "bin/pyinstaller", "extract.py")
+    mood, *rest = tools.call(tmp_path / "dist/extract/extract", quick.path, "I love it.").split(
+        "\n"
+    )
+    assert mood in ("positive", "negative")
+    assert rest == ["ok", "yes", '{"degrees": 21}', "scripted", "(1, 384)"]
 
 
 def test_gunicorn_with_preload(installed, quick):

@@ -5,9 +5,11 @@ from PyInstaller.utils.hooks import (
     collect_dynamic_libs,
     collect_entry_point,
     collect_submodules,
+    copy_metadata,
 )
 
 datas, plugins = collect_entry_point("llamabind.backends")
+datas += copy_metadata("llamabind", recursive=True)  # llguidance reads its own version on import
 hiddenimports = [
     "_cffi_backend",
     *plugins,
