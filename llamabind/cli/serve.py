@@ -78,8 +78,8 @@ from llamabind.cli.shared import engine_options, given, is_loopback
     "settings",
     multiple=True,
     metavar="[NAME.]KEY=VALUE",
-    help="A keyword of Engine, for one model or for all: chat.n_ctx=4096, or "
-    "defaults.temperature=0.2. A value is JSON, or else text.",
+    help="An option for one model or for all, such as chat.n_ctx=4096, chat.aliases=gpt-4o, "
+    "embed.truncate=true or defaults.temperature=0.2. A value is JSON, or else text.",
 )
 @engine_options
 def command(
@@ -101,7 +101,7 @@ def command(
     settings: tuple[str, ...],
     **options: Any,
 ) -> None:
-    """Serve models over OpenAI's and Anthropic's HTTP APIs."""
+    """Serve models over OpenAI's, Anthropic's and Ollama's HTTP APIs."""
     if not (is_loopback(host) or api_key or no_auth):
         raise click.UsageError(f"{host} is open to other machines. Give --api-key, or --no-auth.")
     try:
@@ -169,7 +169,7 @@ def _named(argument: str) -> tuple[str, str]:
     if os.path.exists(argument):
         return os.path.basename(os.path.abspath(argument)).removesuffix(".gguf"), argument
     match = re.fullmatch(r"([^=]+)=(.+)", argument)
-    return (match[1], match[2]) if match else (argument, argument)
+    return (match[1], match[2]) if match else (argument.removeprefix("ollama://"), argument)
 
 
 def _spec(specs: dict[str, dict[str, Any]], name: str) -> dict[str, Any]:

@@ -43,19 +43,27 @@ class Classifier(CrossEncoder):
         self,
         texts: str | Iterable[str | Sequence[str]],
         *,
+        normalize: bool = True,
         truncate: bool = False,
+        max_tokens: int | None = None,
         progress: bool | None = False,
     ) -> list[dict[str, float]]:
         """A dict of label to probability for each of `texts`, in order. An item is a text or a pair.
 
         Args:
+            normalize: False gives each label's logit in place of its probability.
             truncate: Cut an item that is over `max_tokens`, where it would raise. A pair's longer
                 text is cut first.
+            max_tokens: Cut every item to this many tokens, which is at most the model's own limit.
             progress: Show a bar; None shows one on a terminal.
         """
-        truncate = self._truncates(truncate)
+        checks.flag("normalize", normalize)
+        truncate, limit = self._truncates(truncate), self._max_tokens
+        if max_tokens is not None:
+            least = len(self._tokenize("")) + 1
+            truncate, limit = True, checks.integer("max_tokens", max_tokens, least, limit)
         items = [texts] if isinstance(texts, str) else checks.items("texts", texts, "strings")
-        framed = [self._framed(index, item, truncate) for index, item in enumerate(items)]
+        framed = [self._framed(index, item, truncate, limit) for index, item in enumerate(items)]
         sequences = [first + second for first, second in framed]
         logits = self._logits(sequences, [len(first) for first, _ in framed], progress)
         total = (
@@ -63,11 +71,12 @@ class Classifier(CrossEncoder):
             if self._is_exclusive
             else np.logaddexp(0, logits)
         )
-        return [
-            dict(zip(self._labels, row, strict=True)) for row in np.exp(logits - total).tolist()
-        ]
+        rows = np.exp(logits - total) if normalize else logits
+        return [dict(zip(self._labels, row, strict=True)) for row in rows.tolist()]
 
-    def _framed(self, index: int, item: object, truncate: bool) -> tuple[list[int], list[int]]:
+    def _framed(
+        self, index: int, item: object, truncate: bool, limit: int
+    ) -> tuple[list[int], list[int]]:
         """The tokens of each segment, with the special ones."""
         what, vocab = f"The text at index {index}", self._weights.vocab
         is_pair = isinstance(item, tuple | list | np.ndarray) and len(item) == 2
@@ -75,10 +84,10 @@ class Classifier(CrossEncoder):
         first, second = (self._tokenize(checks.utf8(what, text).decode(), False) for text in texts)
         between = vocab.closing + (vocab.second_separator if is_pair else [])
         closing = vocab.closing if is_pair else []
-        room = self._max_tokens - len(vocab.start + between + closing)
+        room = limit - len(vocab.start + between + closing)
         if (excess := len(first) + len(second) - room) > 0:
             if not truncate:
-                raise self._too_long(what, self._max_tokens + excess)
+                raise self._too_long(what, limit + excess)
             shorter, longer = sorted((first, second), key=len)
             shorter[:] = self._cut(shorter, max(room, 0) // 2)
             longer[:] = self._cut(longer, max(room, 0) - len(shorter))

@@ -16,8 +16,10 @@ from llamabind.protocols.problems import Problem
 from llamabind.server import browser_guard
 from llamabind.server.api_keys import ApiKeys
 from llamabind.server.metrics import Metrics
+from llamabind.server.models.changes import Models
+from llamabind.server.models.model_entry import Entry
 from llamabind.server.models.registry import Registry
-from llamabind.server.routes import generating, vectors
+from llamabind.server.routes import generating, ollama, vectors
 from llamabind.server.routes.call import Handler, Service
 from llamabind.server.routes.exchange import Endpoint
 from llamabind.server.threads import Threads
@@ -27,6 +29,7 @@ _ROUTES: dict[str, Handler] = {
     "/v1/messages/count_tokens": generating.count_tokens,
     "/v1/embeddings": vectors.embeddings,
     "/v1/rerank": vectors.rerank,
+    "/classify": vectors.classify,
     "/tokenize": vectors.tokenize,
 }
 
@@ -47,10 +50,13 @@ def create_app(
 ) -> FastAPI:
     """An app to run or to mount, which serves each model under its name.
 
+    While it runs, `await app.state.models.set(name, model)` adds or replaces a model, and
+    `await app.state.models.remove(name)` removes one.
+
     Args:
-        models: A dict of name to model. An engine, an `Embedder` or a `Reranker` stays yours to
-            close. A source, or a dict of "source", "preload", "isolated" and `Engine`'s keywords,
-            is loaded on first use.
+        models: A dict of name to model. An engine, an `Embedder`, a `Reranker` or a `Classifier`
+            stays yours to close, and a source is loaded on first use. To give options, use a dict
+            of "source", "aliases", "truncate", "preload", "isolated" and the class's keywords.
         api_keys: The keys that callers must give. By default any program may call, but no web page.
         allow_origins: Web pages that may call, such as "https://app.example.com", or "*" for all.
             This also turns on CORS for them.
@@ -70,13 +76,14 @@ def create_app(
     )
     idle = None if idle_timeout is None else checks.number("idle_timeout", idle_timeout, 0.01, 1e9)
     max_requests = checks.integer("max_requests", max_requests, 1)
+    metrics = Metrics()
     service = Service(
-        Registry(models, budget, idle, max_requests),
-        Metrics(),
+        Registry(models, budget, idle, max_requests, metrics.count_last_hits),
+        metrics,
         Threads(),
         ApiKeys(api_keys),
         checks.integer("max_body_bytes", max_body_bytes, 1),
-        threading.Semaphore(max_requests * len(models)),
+        threading.Semaphore(max_requests * max(len(models), 1)),
         checks.number("stall_timeout", stall_timeout, 0.01),
         checks.flag("strict", strict),
         checks.flag("parse_special", parse_special),
@@ -94,15 +101,16 @@ def create_app(
         Route(path, Endpoint(service, path, handler), methods=["POST"])
         for path, handler in _ROUTES.items()
     ]
-    app.state.service = service
+    app.state.service, app.state.models = service, Models(service.models, service.threads)
     _add_status_routes(app, service)
+    ollama.install(app, service)
     browser_guard.install(app, bool(service.keys), allow_origins, allow_hosts)
     return app
 
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:
-    def describe(name: str, request: Request) -> dict[str, Any]:
-        length = service.models.find(name).max_length
+    def describe(name: str, entry: Entry, request: Request) -> dict[str, Any]:
+        length = entry.max_length
         if "anthropic-version" in request.headers:
             facts: dict[str, Any] = {
                 "max_input_tokens": length,
@@ -117,9 +125,10 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
     @app.exception_handler(Problem)
     async def refuse(request: Request, problem: Problem) -> Response:
         return JSONResponse(
-            problem.body("anthropic-version" in request.headers), problem.status, problem.headers
+            problem.body_for(request.url.path, request.headers), problem.status, problem.headers
         )
 
+    @app.get("/health")
     @app.get("/healthz")
     async def healthz() -> Response:
         return JSONResponse({"status": "ok"})
@@ -138,13 +147,12 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
         service.keys.caller(request.headers)
-        names = list(service.models.entries)
-        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-        return JSONResponse(
-            {"object": "list", "data": [describe(n, request) for n in names], **page}
-        )
+        data = [describe(name, entry, request) for name, entry in service.models.entries.items()]
+        ids = [item["id"] for item in data] or [None]
+        page = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
+        return JSONResponse({"object": "list", "data": data, **page})
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> Response:
         service.keys.caller(request.headers)
-        return JSONResponse(describe(name, request))
+        return JSONResponse(describe(name, service.models.find(name), request))

@@ -69,8 +69,7 @@ class BrowserGuard:
         # The in-process clients have no socket, and so no "server".
         is_checked = scope["type"] == "http" and "server" in scope
         if is_checked and (reason := await self._refusal(scope, receive)):
-            is_anthropic = "anthropic-version" in Headers(scope=scope)
-            body = Problem(403, reason, "forbidden").body(is_anthropic)
+            body = Problem(403, reason, "forbidden").body_for(scope["path"], Headers(scope=scope))
             await JSONResponse(body, 403)(scope, receive, send)
         else:
             await self._app(scope, receive, send)

@@ -2,6 +2,8 @@
 
 import threading
 from contextlib import suppress
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
@@ -58,7 +60,7 @@ class Metrics:
             ["model", "tier"],
             registry=ours,
         )
-        self._counted: dict[str, tuple[int, lb.Stats]] = {}  # each model's latest, with its id
+        self._counted: WeakKeyDictionary[Any, dict[str, lb.Stats]] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
     def count(self, model: str, generation: lb.Generation, delay: float) -> None:
@@ -73,26 +75,37 @@ class Metrics:
     def render(self, models: Registry) -> bytes:
         """May wait for a child process."""
         with self._lock:
-            for name, entry in models.entries.items():
-                model, working, stats = entry.model, entry.working, _NOTHING
+            for gauge in (self._loaded, self._load, *self._held.values()):
+                gauge.clear()  # of the models that have been removed
+            for entry in dict.fromkeys(models.entries.values()):
+                name, model, working, stats = entry.name, entry.model, entry.working, _NOTHING
                 if working and isinstance(model, lb.Engine | lb.IsolatedEngine):
                     with suppress(lb.Error):
                         stats = model.stats()
-                        self._count_hits(name, id(model), stats)
+                        self._count_hits(name, model, stats)
                 self._loaded.labels(name).set(working)
                 self._load.labels(name, "queued").set(stats.queued)
                 self._load.labels(name, "active").set(stats.active)
                 self._held["tokens"].labels(name, "pool").set(stats.pool_tokens)
                 self._held["bytes"].labels(name, "ram").set(stats.ram_bytes)
                 self._held["bytes"].labels(name, "disk").set(stats.disk_bytes)
-        return generate_latest(self._registry)
+            return generate_latest(self._registry)
 
-    def _count_hits(self, name: str, engine: int, stats: lb.Stats) -> None:
-        """An engine's totals start again when it is loaded again, or when its child is."""
-        last_engine, last = self._counted.get(name, (0, _NOTHING))
-        if engine != last_engine or stats.requests < last.requests:
+    def count_last_hits(self, name: str, model: Any) -> None:
+        """Count an engine's hits since the last scrape, before it goes. It waits for no child process."""
+        if isinstance(model, lb.Engine) and self._lock.acquire(timeout=1):
+            try:
+                with suppress(lb.Error):
+                    self._count_hits(name, model, model.stats())
+            finally:
+                self._lock.release()
+
+    def _count_hits(self, name: str, engine: Any, stats: lb.Stats) -> None:
+        """An engine's totals start again when its child is restarted."""
+        last = self._counted.setdefault(engine, {}).get(name, _NOTHING)
+        if stats.requests < last.requests:
             last = _NOTHING
         for tier in ("pool", "ram", "disk"):
             added = getattr(stats, f"{tier}_hits") - getattr(last, f"{tier}_hits")
             self._tier_hits.labels(name, tier).inc(max(0, added))
-        self._counted[name] = engine, stats
+        self._counted[engine][name] = stats

@@ -24,15 +24,19 @@ def texts(fields: Fields, key: str, given: str | Iterable[Any]) -> list[str]:
 
 
 def options(
-    fields: Fields, embedder: "lb.Embedder", not_applied: Callable[[list[str]], object]
+    fields: Fields,
+    embedder: "lb.Embedder",
+    not_applied: Callable[[list[str]], object],
+    truncate: bool = False,
 ) -> dict[str, Any]:
+    """`truncate` applies where the request does not say."""
     size = checks.integer(
         "dimensions", fields.take("dimensions", int, embedder.dim), 1, embedder.dim
     )
     return {
         "dimensions": None if size == embedder.dim else size,
         "normalize": fields.take("normalize", bool),
-        "truncate": fields.take("truncate", bool, False),
+        "truncate": fields.take("truncate", bool, truncate),
         "prompt_name": _prompt_name(fields, embedder.prompts, not_applied),
     }
 

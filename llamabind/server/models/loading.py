@@ -8,13 +8,19 @@ from llamabind.backend import defaults, system
 from llamabind.backend.settings import DEFAULT_N_CTX
 from llamabind.backend.weights import Kind, kind_of
 from llamabind.core.loading import LoadOptions
+from llamabind.embed.encoder import Encoder
 from llamabind.engine.cache import limits, ram
 from llamabind.files import source
-from llamabind.files.header import read_model
+from llamabind.files.header import Header
 from llamabind.runtime import devices, host
+from llamabind.server.models.model_entry import ENCODER_OPTIONS
 
 Spec = dict[str, Any]
 _WARM_UP = "a few words to run the kernels on"
+
+
+class RerankingClassifier(lb.Classifier, lb.Reranker):
+    """For a head whose labels do not tell which of the two it is. It serves both routes."""
 
 
 def _only(spec: Spec, *keys: str) -> Spec:
@@ -26,10 +32,24 @@ def verify(spec: Spec) -> None:
     source.verify(found.weights(), source.check_digests(spec["sha256"]))
 
 
-def _kind(spec: Spec) -> Kind:
+def kind(spec: Spec) -> Kind:
     if spec.get("sha256"):
         verify(spec)  # before anything parses the file
-    return kind_of(read_model(source.locate(spec["source"], spec.get("revision")).path(None)))
+    found = kind_of(_headers(spec))
+    return Kind.EMBEDDER if found is Kind.GENERATOR and spec.get("pooling") else found
+
+
+def _headers(spec: Spec) -> list[Header]:
+    return source.locate(spec["source"], spec.get("revision")).headers(None)
+
+
+def _class_for_head(header: Header) -> type[lb.Classifier | lb.Reranker]:
+    is_regression = header.metadata.get("llamabind.problem_type") == "regression"
+    if header.key("attention.causal") is not False or is_regression:
+        return lb.Reranker
+    labels = list(header.key("classifier.output_labels", ()))
+    is_ambiguous = len(labels) < 2 or labels == ["LABEL_0", "LABEL_1"]
+    return RerankingClassifier if is_ambiguous else lb.Classifier
 
 
 def chosen(spec: Spec, budget: int | None) -> Spec:
@@ -45,7 +65,7 @@ def chosen(spec: Spec, budget: int | None) -> Spec:
     gpus = {} if is_elsewhere or on_cpu else devices.select(device)
     on_gpu = bool(gpus or is_elsewhere)
     # The engine's own default suits a GPU with no budget, and a CPU whose budget is shared.
-    if budget == (None if on_gpu else 0) or _kind(spec) is not Kind.GENERATOR:
+    if budget == (None if on_gpu else 0) or kind(spec) is not Kind.GENERATOR:
         return {}
 
     def needs(n_ctx: int) -> tuple[int, int]:
@@ -66,7 +86,7 @@ def chosen(spec: Spec, budget: int | None) -> Spec:
 
 
 def size(spec: Spec) -> int:
-    if _kind(spec) is Kind.GENERATOR:
+    if kind(spec) is Kind.GENERATOR:
         options = _only(spec, "n_ctx", "kv_type", "flash_attention", "revision")
         # The total is much the same anywhere, and an isolated model's parent should start no driver.
         with contextlib.suppress(lb.BackendError):  # this build has no estimates
@@ -76,7 +96,7 @@ def size(spec: Spec) -> int:
 
 def cache_ram(spec: Spec, spare: int) -> int:
     """What a model's prefixes may take of a budget that has `spare` bytes to give."""
-    if _kind(spec | {"sha256": None}) is not Kind.GENERATOR:
+    if kind(spec | {"sha256": None}) is not Kind.GENERATOR:
         return 0
     if spec.get("cache_ram") is not None:
         return limits.size("cache_ram", spec["cache_ram"])
@@ -85,24 +105,36 @@ def cache_ram(spec: Spec, spare: int) -> int:
 
 def load(spec: Spec) -> Any:
     """Options about generating apply only to models that generate."""
-    encoder = {Kind.EMBEDDER: lb.Embedder, Kind.RERANKER: lb.Reranker}.get(_kind(spec))
-    options = {
-        k: v for k, v in spec.items() if k not in ("source", "preload", "isolated", "sha256")
-    }
-    if encoder:
-        keys = "threads", *LoadOptions.__annotations__
-        return _warmed(encoder(spec["source"], **_only(options, *keys)))
+    its_kind = kind(spec)
+    taken = {Kind.EMBEDDER: ENCODER_OPTIONS, Kind.RERANKER: ("max_tokens", "truncate")}.get(
+        its_kind, ()
+    )
+    for key in ENCODER_OPTIONS:
+        if spec.get(key) and key not in taken:
+            raise lb.InvalidInputError(
+                f"{key} is not an option of {its_kind.value}. Set it only for the models that take it, "
+                "as with --set NAME.KEY=VALUE. The options of a generator's requests go in defaults."
+            )
+    if taken:
+        encoder = lb.Embedder if its_kind is Kind.EMBEDDER else _class_for_head(_headers(spec)[0])
+        keys = {"threads", *taken, *LoadOptions.__annotations__} - {"truncate", "sha256"}
+        return _warmed(encoder(spec["source"], **_only(spec, *keys)))
+    options = _only(
+        spec, *spec.keys() - {"source", "preload", "isolated", "sha256", *ENCODER_OPTIONS}
+    )
     return (lb.IsolatedEngine if spec.get("isolated") else lb.Engine)(spec["source"], **options)
 
 
-def _warmed(encoder: lb.Embedder | lb.Reranker) -> lb.Embedder | lb.Reranker:
+def _warmed(encoder: Encoder) -> Encoder:
     """A GPU loads or compiles each kernel on first use. An engine sees to that itself."""
     if encoder.model.device == "cpu":
         return encoder
     try:
         if isinstance(encoder, lb.Embedder):
             encoder.embed([_WARM_UP])
-        else:
+        elif isinstance(encoder, lb.Classifier):
+            encoder.predict([_WARM_UP])
+        elif isinstance(encoder, lb.Reranker):
             encoder.score(_WARM_UP, [_WARM_UP])
     except BaseException:
         encoder.close()

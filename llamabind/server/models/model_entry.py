@@ -9,6 +9,7 @@ from typing import Any
 
 import llamabind as lb
 from llamabind import checks
+from llamabind.embed.encoder import Encoder
 from llamabind.engine.isolation.engine import EngineOptions
 from llamabind.engine.requests.defaults import Defaults
 from llamabind.runtime.lifetime import Handle
@@ -18,6 +19,7 @@ from llamabind.server.models.child_probe import Probe
 FIRST_DELAY = 0.25
 LONGEST_DELAY = 30.0
 LONGEST_DELAY_FOR_A_REQUEST = 2.0
+ENCODER_OPTIONS = ("pooling", "max_tokens", "truncate")
 
 
 @dataclass(eq=False)
@@ -26,6 +28,10 @@ class Entry:
 
     name: str
     spec: dict[str, Any] | None  # None for an object that the caller owns
+    aliases: list[str] | None = None  # None keeps those of the model that it replaces
+    truncate: bool = False  # the default for an encoder's requests
+    retired: bool = False  # it has no name any more, and is closed after its last request
+    successor: "Entry | None" = None  # what replaced it
     model: Any = None
     probe: Probe | None = None  # for an `IsolatedEngine`
     size: int | None = None  # in bytes; None until it is measured
@@ -70,8 +76,7 @@ class Entry:
         self.model, self.last_used = model, time.monotonic()
         self.probe = Probe(model) if isinstance(model, lb.IsolatedEngine) else None
         with contextlib.suppress(lb.ClosedError):
-            is_encoder = isinstance(model, lb.Embedder | lb.Reranker)
-            self.max_length = model.max_tokens if is_encoder else model.max_length
+            self.max_length = model.max_tokens if isinstance(model, Encoder) else model.max_length
         self.loading = self.missing = self.unverified = False
         self.delay = 0
 
@@ -92,19 +97,25 @@ class Entry:
 
 def configure(name: str, model: Any) -> Entry:
     checks.c_string("A model's name", name)
-    if isinstance(model, Handle):
-        if not isinstance(model, lb.Engine | lb.IsolatedEngine | lb.Embedder | lb.Reranker):
-            raise checks.wrong_type(name, model, "an engine, an Embedder, a Reranker or a source")
-        entry = Entry(name, None)
-        entry.loaded(model)
-        return entry
     spec = dict(model) if isinstance(model, Mapping) else {"source": model}
-    checks.path(f"The source of {name}", spec.get("source"))
+    source, aliases = spec.get("source"), spec.pop("aliases", None)
+    entry = Entry(name, None, truncate=checks.flag("truncate", spec.get("truncate", False)))
+    if aliases is not None:
+        aliases = [aliases] if isinstance(aliases, str) else aliases
+        entry.aliases = checks.items(f"The aliases of {name}", aliases, "strings")
+        for alias in entry.aliases:
+            checks.c_string(f"An alias of {name}", alias)
+    if isinstance(source, Encoder | lb.Engine | lb.IsolatedEngine):
+        options = ["truncate"] if isinstance(source, Encoder) else []
+        entry.loaded(source)
+    elif isinstance(source, Handle):
+        wanted = "an engine, an Embedder, a Reranker, a Classifier or a source"
+        raise checks.wrong_type(name, source, wanted)
+    else:
+        checks.path(f"The source of {name}", source)
+        options = ["preload", "isolated", *EngineOptions.__annotations__, *ENCODER_OPTIONS]
+        Defaults(spec.get("defaults"))  # refuses a typo now, and not at the first request
+        entry.spec, entry.max_length = spec, spec.get("n_ctx")
     for key in spec:
-        checks.choice(
-            f"An option of {name}",
-            key,
-            ["source", "preload", "isolated", *EngineOptions.__annotations__],
-        )
-    Defaults(spec.get("defaults"))  # refuses a typo now, and not at the first request
-    return Entry(name, spec, max_length=spec.get("n_ctx"))
+        checks.choice(f"An option of {name}", key, ["source", "aliases", *options])
+    return entry

@@ -41,8 +41,9 @@ class Ticket:
 class Turns:
     """The queue of requests whose models are not loaded, in order of arrival."""
 
-    def __init__(self, entries: Iterable[Entry], budget: int | None) -> None:
-        self._entries, self._budget = [entry for entry in entries if entry.spec], budget
+    def __init__(self, budget: int | None) -> None:
+        self._budget = budget
+        self.entries: list[Entry] = []  # also those that have no name yet, or none any more
         self.waiting: list[Ticket] = []
 
     def waiters(self, entry: Entry) -> list[Ticket]:
@@ -78,7 +79,7 @@ class Turns:
         while (line := self.line()) and _available(line[0]):
             self.admit(line[0])
         victims = self._victims(line[0]) if line else []
-        for entry in self._entries:
+        for entry in self.entries:
             entry.draining = entry in victims
         for entry in line:
             if _available(entry) and not entry.draining:
@@ -91,7 +92,7 @@ class Turns:
 
     def drained(self) -> Entry | None:
         """A model to unload. None is, until all are idle: the waiter may yet withdraw."""
-        draining = [entry for entry in self._entries if entry.draining]
+        draining = [entry for entry in self.entries if entry.draining]
         if draining and all(entry.open and not entry.users for entry in draining):
             return draining[0]
         return None
@@ -107,7 +108,7 @@ class Turns:
         return _total({*staying, first, entry}) <= self._budget
 
     def _resident(self) -> list[Entry]:
-        return [entry for entry in self._entries if entry.open or entry.loading]
+        return [entry for entry in self.entries if entry.spec and (entry.open or entry.loading)]
 
     def _victims(self, entry: Entry) -> list[Entry]:
         if self._budget is None or entry.size is None or entry.loading:

@@ -2,6 +2,8 @@
 
 One thread, the keeper, does everything slow, one job at a time and outside the lock. It runs only
 while there is a job to do or to wait for. Every other method but `close` is safe on an event loop.
+
+A model that is replaced or removed is retired: it takes no new requests, and is closed after its last.
 """
 
 import asyncio
@@ -15,7 +17,7 @@ from typing import Any
 import llamabind as lb
 from llamabind import checks
 from llamabind.protocols.problems import Problem
-from llamabind.runtime.lifetime import Handle
+from llamabind.runtime.threads import raisable
 from llamabind.server.models import loading
 from llamabind.server.models.model_entry import Entry, configure
 from llamabind.server.models.model_queue import Ticket, Turns
@@ -30,17 +32,26 @@ class Registry:
     """Lends the models to requests, and has a thread load and unload them."""
 
     def __init__(
-        self, models: Mapping[str, Any], budget: int | None, idle: float | None, max_requests: int
+        self,
+        models: Mapping[str, Any],
+        budget: int | None,
+        idle: float | None,
+        max_requests: int,
+        on_unload: Callable[[str, Any], None],
     ) -> None:
-        if not isinstance(models, Mapping) or not models:
-            raise checks.wrong_type("models", models, "a dict of name to model, with at least one")
+        if not isinstance(models, Mapping):
+            raise checks.wrong_type("models", models, "a dict of name to model")
+        # By name and by alias. It is replaced and never changed, so it can be read without the lock.
         self.entries = {name: configure(name, model) for name, model in models.items()}
         self._budget, self._idle, self._max_requests = budget, idle, max_requests
-        self._turns = Turns(self.entries.values(), budget)
+        self._turns, self._on_unload = Turns(budget), on_unload
         self._to_verify: set[Entry] = set()
         self._changed = threading.Condition()
         self._keeper: threading.Thread | None = None
         self._started = self._closing = False
+        for entry in list(self.entries.values()):
+            self.add(entry)
+            self.entries |= dict.fromkeys(entry.aliases or (), entry)
 
     def start(self) -> None:
         """Not in the constructor, which may run before a fork."""
@@ -49,7 +60,7 @@ class Registry:
                 return
             self._started = True
             for entry in self.entries.values():
-                if entry.spec:
+                if entry.spec and entry.model is None:
                     entry.missing = bool(entry.spec.get("preload"))
                     entry.unverified = bool(entry.spec.get("sha256"))
             self._repair()
@@ -68,21 +79,66 @@ class Registry:
             return all(entry.ready for entry in self.entries.values())
 
     def find(self, name: str) -> Entry:
-        if name not in self.entries:
-            raise Problem(
-                404,
-                f"There is no model {checks.show(name)}. See /v1/models.",
-                "model_not_found",
-                "model",
-            )
-        return self.entries[name]
+        # To Ollama's clients, a name is the same with and without its default tag.
+        for key in (name, name.removesuffix(":latest"), f"{name}:latest"):
+            if entry := self.entries.get(key):
+                return entry
+        raise _not_found(name)
+
+    def add(self, entry: Entry) -> None:
+        """Let a model be loaded. Requests reach it only after `assign`."""
+        with self._changed:
+            for alias in entry.aliases or ():
+                if (other := self.entries.get(alias)) and other.name != entry.name:
+                    raise lb.InvalidInputError(
+                        f"{alias} cannot be an alias of {entry.name}, because it already names the "
+                        f"model {other.name}. Choose another alias, or remove that name first."
+                    )
+            self._turns.entries.append(entry)
+
+    def assign(self, name: str, entry: Entry | None) -> Entry | None:
+        """Give a name to a model, or to none. Returns the model that this retires, if any."""
+        with self._changed:
+            entries = dict(self.entries)
+            old = entries[name] if name in entries and entries[name].name == name else None
+            if entry is None:
+                entries.pop(name, None)
+            else:
+                inherited = [alias for alias, other in entries.items() if other is old]
+                aliases = inherited if entry.aliases is None else entry.aliases
+                entries |= dict.fromkeys([name, *aliases], entry)
+            self.entries = {key: other for key, other in entries.items() if other is not old}
+            if old:
+                old.successor = entry
+                self.retire(old)
+            return old
+
+    def retire(self, entry: Entry) -> None:
+        with self._changed:
+            entry.retired = True
+            self._to_verify.discard(entry)
+            for ticket in self._turns.waiters(entry):
+                if not ticket.for_request:
+                    self._turns.leave(ticket)
+                elif entry.successor:
+                    ticket.entry = entry.successor
+            self._settle()
+
+    def holds(self, entry: Entry) -> bool:
+        """Whether a retired model is still in use, or has yet to be closed."""
+        with self._changed:
+            return entry in self._turns.entries
 
     async def acquire(self, ticket: Ticket) -> Any:
         """The ticket's model, once it has its turn. However this ends, `release` the ticket."""
-        entry = ticket.entry
         with self._changed:
             if self._closing:
                 raise _shutting_down()
+            while ticket.entry.successor:
+                ticket.entry = ticket.entry.successor
+            entry = ticket.entry
+            if entry.retired:
+                raise _not_found(entry.name)
             count = entry.users + sum(other.for_request for other in self._turns.waiters(entry))
             if count >= self._max_requests:
                 raise Problem(
@@ -96,7 +152,7 @@ class Registry:
         try:
             # A load or a download takes as long as it takes.
             while not (await asyncio.wait([model], timeout=LONGEST_WAIT))[0]:
-                if any(other.draining and other.users for other in self.entries.values()):
+                if any(other.draining and other.users for other in list(self._turns.entries)):
                     message = f"{entry.name} waits for memory that a long request holds. Try later."
                     raise Problem(503, message, "overloaded")
             return model.result()
@@ -112,18 +168,19 @@ class Registry:
         """Waits for a load in progress, but for no request."""
         with self._changed:
             self._closing, keeper = True, self._keeper
-            for entry in self.entries.values():
+            for entry in self._turns.entries:
                 self._turns.refuse(entry, _shutting_down())
             self._to_verify.clear()
             self._changed.notify_all()
         if keeper:
             keeper.join()
         with self._changed:
-            models = [e.unload() for e in self.entries.values() if e.spec and e.model is not None]
+            models = [e.unload() for e in self._turns.entries if e.spec and e.model is not None]
         for model in models:
             model.close()
         with self._changed:
             self._started = self._closing = False
+            self._settle()  # the keeper has yet to forget the retired models
 
     def _repair(self) -> None:
         if self._closing:
@@ -142,14 +199,20 @@ class Registry:
             keeper = threading.Thread(target=self._keep, name="llamabind-keeper", daemon=True)
             keeper.start()
             self._keeper = keeper
-        elif self._turns.waiting:
+        elif self._turns.waiting or self._finished():
             self._changed.notify_all()
 
     def _has_work(self) -> bool:
         if self._closing:
             return False
         loaded = any(entry.spec and entry.model is not None for entry in self.entries.values())
-        return bool(self._turns.waiting or self._to_verify or (loaded and self._idle is not None))
+        may_expire = loaded and self._idle is not None
+        return bool(self._turns.waiting or self._to_verify or may_expire or self._finished())
+
+    def _finished(self) -> Entry | None:
+        """A retired model whose last request has ended."""
+        idle = (entry for entry in self._turns.entries if entry.retired and not entry.users)
+        return next((entry for entry in idle if not self._turns.waiters(entry)), None)
 
     def _keep(self) -> None:
         while True:
@@ -170,9 +233,9 @@ class Registry:
     def _next_job(self) -> Callable[[], object] | None:
         """Choose what to do outside the lock, and record that it has begun."""
         now = time.monotonic()
-        if unwanted := self._turns.drained() or self._dead_or_idle(now):
-            model: Handle = unwanted.unload()
-            return model.close
+        finished = self._finished()
+        if unwanted := finished or self._turns.drained() or self._dead_or_idle(now):
+            return functools.partial(self._close, unwanted, unwanted.unload(), bool(finished))
         for entry in self._turns.line():
             if entry.model is not None:
                 continue
@@ -189,18 +252,28 @@ class Registry:
         return None
 
     def _dead_or_idle(self, now: float) -> Entry | None:
-        for entry in self.entries.values():
+        for entry in self._turns.entries:
             expired = self._idle is not None and now - entry.last_used > self._idle
             if entry.dead or (entry.spec and entry.open and not entry.users and expired):
                 return entry
         return None
+
+    def _close(self, entry: Entry, model: Any, is_finished: bool) -> None:
+        try:
+            self._on_unload(entry.name, model)
+            if entry.spec and model is not None:
+                model.close()
+        finally:
+            if is_finished:
+                with self._changed:
+                    self._turns.entries.remove(entry)
 
     def _attempt(self, job: Callable[[Entry], None], entry: Entry) -> None:
         try:
             job(entry)
         except Exception as error:
             _logger.error("%s did not load: %s", entry.name, error)
-            reason = error
+            reason = raisable(error)
             if isinstance(error, lb.InvalidInputError):  # the operator's input, not the client's
                 reason = lb.ModelLoadError(str(error))
             with self._changed:
@@ -220,7 +293,7 @@ class Registry:
         assert entry.spec
         assert self._budget is not None
         # What one model leaves of a shared budget is for the others, not for its context or cache.
-        is_shared = sum(other.spec is not None for other in self.entries.values()) > 1
+        is_shared = any(other.spec and other.name != entry.name for other in self.entries.values())
         granted = loading.chosen(entry.spec, 0 if is_shared else self._budget)
         size = loading.size(entry.spec | granted)
         cache_ram = loading.cache_ram(entry.spec, 0 if is_shared else self._budget - size)
@@ -242,6 +315,11 @@ class Registry:
             entry.loaded(model)
             self._turns.admit(entry)
             self._turns.settle()
+
+
+def _not_found(name: str) -> Problem:
+    message = f"There is no model {checks.show(name)}. See /v1/models."
+    return Problem(404, message, "model_not_found", "model")
 
 
 def _shutting_down() -> Problem:

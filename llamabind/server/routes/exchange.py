@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
+from llamabind import protocols
 from llamabind.protocols import problems
 from llamabind.protocols.answers import dumps
 from llamabind.protocols.problems import Problem
-from llamabind.server.routes import generating
 from llamabind.server.routes.bodies import parse
 from llamabind.server.routes.call import Call, Handler, Service
 from llamabind.server.routes.not_applied import Unapplied
@@ -22,7 +22,6 @@ from llamabind.server.routes.not_applied import Unapplied
 T = TypeVar("T")
 KEEP_ALIVE_SECONDS = 5.0
 _STREAM_HEADERS = {
-    "content-type": "text/event-stream",
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx holds the events back
 }
@@ -65,7 +64,9 @@ class Exchange:
             await asyncio.wait([self._work])
             if self._work.cancelled() and not self._status:
                 await self._json(
-                    408, Problem(408, "The request was not completed.").body(False), {}
+                    408,
+                    Problem(408, "The request was not completed.").body_for(self._endpoint.route),
+                    {},
                 )
         finally:
             self._work.cancel()
@@ -90,7 +91,7 @@ class Exchange:
             problem = problems.from_error(error, f"req_{self._id}", route)
             async with self._writing:
                 if not self._status:
-                    body = problem.body(route.startswith("/v1/messages"))
+                    body = problem.body_for(route)
                     await self._json(problem.status, body, problem.headers)
                     return
             if not isinstance(error, OSError):  # which is how ASGI says that the client has gone
@@ -103,8 +104,13 @@ class Exchange:
         if not isinstance(body, dict):
             raise Problem(400, "The body must be a JSON object.")
         self._wrote_at, route = time.monotonic(), self._endpoint.route
-        if body.get("stream") is True and self._endpoint.handler is generating.answer:
-            self._beats = asyncio.ensure_future(self._keep_alive())
+        if route == "/classify" and body.get("model") is None:  # vLLM's clients may leave it out
+            names = {entry.name for entry in self._service.models.entries.values()}
+            body["model"] = names.pop() if len(names) == 1 else None
+        if route == "/api/show":
+            body["model"] = body.get("model") or body.get("name")  # older clients' key
+        if beat := protocols.keep_alive(route, body):
+            self._beats = asyncio.ensure_future(self._keep_alive(beat))
         request = self._headers, body, len(data), self._unapplied, self._numbers
         return Call(self._service, cleanup, route, self._id, scope, *request)
 
@@ -117,20 +123,21 @@ class Exchange:
                 await asyncio.sleep(0)
                 pause_at = time.monotonic() + _LONGEST_RUN
 
-    async def _keep_alive(self) -> None:
+    async def _keep_alive(self, beat: str) -> None:
         """A proxy drops a connection that is silent through a long load, queue or prompt."""
         with suppress(OSError):
             while not self._is_complete:
                 await asyncio.sleep(self._wrote_at + KEEP_ALIVE_SECONDS - time.monotonic())
                 if time.monotonic() >= self._wrote_at + KEEP_ALIVE_SECONDS:
-                    await self._event(": keep-alive\n\n")
+                    await self._event(beat)
 
     async def _event(self, text: str, more: bool = True) -> None:
         async with self._writing:
             if self._is_complete:
                 return
             if not self._status:  # only now, so that a quick refusal has its own status
-                await self._begin(200, _STREAM_HEADERS)
+                kind = protocols.stream_type(self._endpoint.route)
+                await self._begin(200, {"content-type": kind, **_STREAM_HEADERS})
             self._wrote_at, self._is_complete = time.monotonic(), not more
             await self._write(text.encode(), more)
 

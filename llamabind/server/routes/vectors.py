@@ -1,4 +1,4 @@
-"""/v1/embeddings, /v1/rerank and /tokenize. Their work blocks, so it runs on threads."""
+"""/v1/embeddings, /v1/rerank, /classify and /tokenize. Their work blocks, so it runs on threads."""
 
 import base64
 import functools
@@ -7,8 +7,9 @@ from typing import Any
 
 import llamabind as lb
 from llamabind import checks
-from llamabind.protocols.fields import REQUIRED
-from llamabind.protocols.openai import embedding_input, openai_tables
+from llamabind.embed.encoder import Encoder
+from llamabind.protocols.fields import REQUIRED, Fields
+from llamabind.protocols.openai import classification, embedding_input, openai_tables
 from llamabind.protocols.problems import Problem
 from llamabind.server.routes.call import GENERATORS, Answer, Call
 
@@ -16,7 +17,6 @@ MAX_TOKENIZE_BYTES = 4 << 20
 MAX_CHARACTERS_PER_TOKEN = 1000
 _SLICE = 256  # a disconnect stops the work between slices
 _TEXT_OVERHEAD = 64  # however short a text is, it costs the model about as much as this many bytes
-Encoder = lb.Embedder | lb.Reranker
 
 
 async def _each(
@@ -64,6 +64,7 @@ def _shorten(encoder: Encoder, what: str, text: str, truncate: bool) -> str:
 def _fit(encoder: Encoder, texts: list[str], truncate: bool) -> list[str]:
     """The texts to give the model. One that cannot fit is refused before any is evaluated."""
     fitted, limit = list(texts), encoder.max_tokens
+    truncate = encoder._truncates(truncate)  # noqa: SLF001  # with max_tokens, it always cuts
     for index in sorted(range(len(texts)), key=lambda i: -len(texts[i])):  # the likeliest first
         what = f"The text at index {index}"
         fitted[index] = text = _shorten(encoder, what, texts[index], truncate)
@@ -78,18 +79,29 @@ def _fit(encoder: Encoder, texts: list[str], truncate: bool) -> list[str]:
     return fitted
 
 
-async def embeddings(call: Call) -> Answer:
-    fields = await call.fields(openai_tables.EMBEDDINGS)
-    packed = fields.one_of("encoding_format", "float", "base64") == "base64"
-    texts = embedding_input.texts(fields, "input", fields.take("input", str | list, REQUIRED))
+def _truncates(call: Call) -> bool:
+    """The default for the field `truncate`. In vLLM, -1 asks for a cut at the model's limit."""
+    return call.entry.truncate or call.body.get("truncate_prompt_tokens") == -1
+
+
+async def embed(call: Call, fields: Fields, texts: list[str]) -> tuple[list[Any], int]:
+    """A vector for each text, and the number of tokens that the model read."""
     embedder = await call.model(lb.Embedder)
-    options = embedding_input.options(fields, embedder, call.unapplied.add)
+    options = embedding_input.options(fields, embedder, call.unapplied.add, _truncates(call))
     texts = await call.compute(functools.partial(_fit, embedder, texts, options["truncate"]))
     rows = await _each(call, functools.partial(embedder.embed, **options), texts)
     counting = functools.partial(embedder.count_tokens, prompt_name=options["prompt_name"])
     count = await call.compute(
         lambda: sum(min(n, embedder.max_tokens) for n in map(counting, texts))
     )
+    return rows, count
+
+
+async def embeddings(call: Call) -> Answer:
+    fields = await call.fields(openai_tables.EMBEDDINGS)
+    packed = fields.one_of("encoding_format", "float", "base64") == "base64"
+    texts = embedding_input.texts(fields, "input", fields.take("input", str | list, REQUIRED))
+    rows, count = await embed(call, fields, texts)
 
     def item(index: int) -> dict[str, Any]:
         row = rows[index]
@@ -111,12 +123,9 @@ async def rerank(call: Call) -> Answer:
     given = (d.get("text") if isinstance(d, dict) else d for d in given)
     texts = embedding_input.texts(fields, "documents", given)
     top_n = checks.integer("top_n", fields.take("top_n", int, len(texts)), 1)
-    with_text, truncate = (
-        fields.take("return_documents", bool),
-        fields.take("truncate", bool, False),
-    )
-    normalize = fields.take("normalize", bool)
+    with_text, normalize = fields.take("return_documents", bool), fields.take("normalize", bool)
     reranker = await call.model(lb.Reranker)
+    truncate = fields.take("truncate", bool, _truncates(call))
 
     def fit() -> list[str]:
         _shorten(reranker, "The query", query, truncate=False)
@@ -148,6 +157,20 @@ async def rerank(call: Call) -> Answer:
     return await call.encode(size, answer)
 
 
+async def classify(call: Call) -> Answer:
+    fields = await call.fields(classification.TABLE)
+    texts = embedding_input.texts(fields, "input", fields.take("input", str | list, REQUIRED))
+    classifier = await call.model(lb.Classifier)
+    options = classification.options(fields, classifier.max_tokens, call.entry.truncate)
+    texts = await call.compute(functools.partial(_fit, classifier, texts, options["truncate"]))
+    rows = await _each(call, functools.partial(classifier.predict, **options), texts)
+    limit = options["max_tokens"] or classifier.max_tokens
+    tokens = functools.partial(classifier.model.tokenize, add_special=True, parse_special=False)
+    count = await call.compute(lambda: sum(min(len(tokens(text)), limit) for text in texts))
+    answer = classification.answer(call.id, call.name, rows, count)
+    return await call.encode(len(rows) * (64 + 20 * len(rows[0])), answer)
+
+
 async def tokenize(call: Call) -> Answer:
     fields = await call.fields(openai_tables.TOKENIZE)
     text = fields.take("content", str, REQUIRED)
@@ -159,7 +182,7 @@ async def tokenize(call: Call) -> Answer:
             "request_too_large",
             "content",
         )
-    served = await call.model(*GENERATORS, lb.Embedder, lb.Reranker)
+    served = await call.model(*GENERATORS, Encoder)
     tokenizer = served if isinstance(served, GENERATORS) else served.model
     tokens = await call.compute(
         lambda: tokenizer.tokenize(text, add_special=add, parse_special=parse)
