@@ -14,6 +14,7 @@ from tests.embed.test_embedder import MINILM
 pytestmark = pytest.mark.slow
 CAPITAL = "What is the capital of France?"
 WEATHER = "Call the weather tool for Paris."
+LONG = "The ferry leaves the harbour at six. " * 130 + "The key is under the blue flowerpot."
 URL = "http://llamabind.invalid/v1"
 
 
@@ -31,11 +32,11 @@ def app():
         {"temperature": 0, "max_tokens": 80},
     )
     with lb.Engine(source, n_ctx=4096, defaults=defaults) as llm, lb.Embedder(MINILM) as embedder:
-        yield create_app({"chat": llm, "embed": embedder})
+        yield create_app({"chat": llm, "embed": {"source": embedder, "truncate": True}})
 
 
 @pytest.fixture(autouse=True)
-def no_sockets(app, monkeypatch):
+def no_sockets(monkeypatch):
     attempts = []
 
     def refuse(*args, **keywords):
@@ -76,6 +77,7 @@ def test_langchain(app, weather):
     assert (
         len(embeddings.embed_query("Hi")) == len(asyncio.run(embeddings.aembed_query("Hi"))) == 384
     )
+    assert len(embeddings.embed_documents([LONG])[0]) == 384
     agent = create_agent(model, [weather], response_format=Report)
     state = agent.invoke({"messages": [WEATHER]}, {"recursion_limit": 8})
     assert state["structured_response"] == Report(city="Paris", degrees=21)
@@ -89,7 +91,8 @@ def test_llama_index(app, weather):
 
     local = {"api_key": "unused", "api_base": URL, "http_client": http_client(app)}
     local["async_http_client"] = async_http_client(app)
-    model = OpenAILike(model="chat", is_chat_model=True, is_function_calling_model=True, **local)
+    kind = {"context_window": 4096, "is_chat_model": True, "is_function_calling_model": True}
+    model = OpenAILike(model="chat", **kind, **local)
     assert "Paris" in model.complete(CAPITAL).text
     assert "Paris" in "".join(chunk.delta for chunk in model.stream_complete(CAPITAL))
     assert "Paris" in asyncio.run(model.acomplete(CAPITAL)).text
@@ -99,6 +102,25 @@ def test_llama_index(app, weather):
     found = model.predict_and_call([FunctionTool.from_defaults(weather)], WEATHER)
     report = model.structured_predict(Report, PromptTemplate("{text}"), text=found.response)
     assert report == Report(city="Paris", degrees=21)
+
+
+def test_llama_index_on_a_long_document():
+    from llama_index.core import Document, VectorStoreIndex
+    from llama_index.core.node_parser import SentenceSplitter
+    from llama_index.embeddings.openai_like import OpenAILikeEmbedding
+
+    with http_client({"embed": {"source": MINILM, "truncate": True, "threads": 1}}) as http:
+        embedding = OpenAILikeEmbedding(
+            model_name="embed", api_key="unused", api_base=URL, http_client=http
+        )
+        documents = [Document(text=LONG)]
+        VectorStoreIndex.from_documents(documents, embed_model=embedding)  # in its default chunks
+        index = VectorStoreIndex.from_documents(
+            documents,
+            embed_model=embedding,
+            transformations=[SentenceSplitter(chunk_size=200, chunk_overlap=20)],
+        )
+        assert "flowerpot" in index.as_retriever().retrieve("Where is the key?")[0].text
 
 
 def test_pydantic_ai(app, weather):
