@@ -118,6 +118,10 @@ def test_other_greenlets_run_during_loading_and_embedding(run, quick):
             with pytest.raises(gevent.Timeout), gevent.Timeout(0):
                 context.decode([5] * 200)
             context.decode([5])
+
+        # The model's lock may be older than the patching.
+        contexts = [gevent.spawn(model.context, threads=1) for _ in range(3)]
+        gevent.joinall(contexts, raise_error=True)
         """,
         quick.path,
     )
