@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from llamabind.capi._library import ffi, lib
 from llamabind.errors import DeviceLostError, InvalidInputError, NativeError, OutOfMemoryError
 from llamabind.runtime import host, native
 from llamabind.runtime.lifetime import Lifetime
+from llamabind.runtime.threads import when_free
 
 _WARM_UP_TOKENS = 64  # enough for the kernels of a batch
 
@@ -126,15 +127,20 @@ class Runner:
     ) -> None:
         """Partners take turns on one thread pool, since an idle pool spins for a while."""
         self.weights = weights
-        self._blend: Blend = ()
+        self.blend: Blend = ()
+        self._may_reserve = True  # whether llama.cpp may reserve its graphs in the next step
+        self._holder = holder = object()
+        life.on_free.append(lambda: weights.adapters.keep(holder, ()))
         self._embeddings: Any = None  # the projector's output for the blocks in `_encoded`
         self._encoded: list[Block] = []
         self.stop = stop = StopFlag()  # breaks off the present step
         life.on_close.append(stop.set)
         cpus = host.usable_cpus() if weights.computes_on_cpu else 0
         shared = partner.context if partner else ffi.NULL
-        with weights.creating:
-            context = lib.lb_context_new(weights.raw, params[0], stop.raw, cpus, shared)
+        with when_free(weights.creating):
+            context = weights.adapters.reserving(
+                lambda: lib.lb_context_new(weights.raw, params[0], stop.raw, cpus, shared)
+            )
         self.context: Any = context
         if not context:
             raise weights.context_error()
@@ -192,9 +198,13 @@ class Runner:
             row += span.n_outputs
         draws = _NativeDraws(wanted)
         out = ffi.NULL if logits is None else ffi.from_buffer("float[]", logits)
-        self.check(lib.lb_step(self.context, *packed(spans), draws.raw, len(wanted), out))
+        self._run(lambda: lib.lb_step(self.context, *packed(spans), draws.raw, len(wanted), out))
         drawn = iter(draws.results())
         return [[next(drawn) for _ in span.draws] for span in spans]
+
+    def _run(self, call: Callable[[], int]) -> None:
+        self.check(self.weights.adapters.reserving(call) if self._may_reserve else call())
+        self._may_reserve = False
 
     def warm_up(self) -> None:
         """Run a prompt and then one token, since a GPU loads or compiles each kernel on first use."""
@@ -215,9 +225,8 @@ class Runner:
 
     def queue(self, span: Span) -> None:
         """Start a span with no outputs, without waiting for the GPU. A `step` of its sequence must follow."""
-        self.check(
-            lib.lb_queue(self.context, (span.seq, span.pos, len(span.tokens), 0), span.tokens)
-        )
+        shape = span.seq, span.pos, len(span.tokens), 0
+        self._run(lambda: lib.lb_queue(self.context, shape, span.tokens))
 
     def encode(self, blocks: Sequence[Block]) -> None:
         """Encode the first block for `step_block`, with as many of the next as the projector takes at once."""
@@ -236,17 +245,21 @@ class Runner:
         batch = self._embeddings
         if block is self._encoded[-1]:
             self._embeddings, self._encoded = None, []
-        self.check(lib.lb_media_step(self.context, block.projector, batch, block.raw, seq, pos))
+        self._run(
+            lambda: lib.lb_media_step(self.context, block.projector, batch, block.raw, seq, pos)
+        )
 
     def adapt(self, blend: Blend) -> None:
-        if blend != self._blend:
-            adapters = [self.weights.adapters.raw[key] for key, _ in blend]
-            self.check(
-                lib.lb_set_adapters(
-                    self.context, adapters, [scale for _, scale in blend], len(blend)
-                )
-            )
-            self._blend = blend
+        if blend == self.blend:
+            return
+        adapters, keys = self.weights.adapters, [key for key, _ in blend]
+        # The context refers to the old ones until it has the new.
+        adapters.keep(self._holder, keys + [key for key, _ in self.blend])
+        raw, scales = [adapters.raw[key] for key in keys], [scale for _, scale in blend]
+        self._may_reserve = True
+        self.check(lib.lb_set_adapters(self.context, raw, scales, len(blend)))
+        self.blend = blend
+        adapters.keep(self._holder, keys)
 
     def check(self, status: int) -> None:
         if status in (lib.LB_FULL, lib.LB_ABORTED):

@@ -5,10 +5,12 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from llamabind import checks
+from llamabind.backend.adapters import check_choice
 from llamabind.chat.prompt import messages as message_checks
 from llamabind.engine.replies.reply import Reply
 from llamabind.engine.requests.defaults import Defaults, Keywords
@@ -22,7 +24,16 @@ from llamabind.runtime.threads import in_callback, refuse_deadlock, start_thread
 from llamabind.schema import python_types
 
 T = TypeVar("T")
-Method = Literal["tokenize", "detokenize", "describe_template", "stats", "save_cache", "load_cache"]
+Method = Literal[
+    "tokenize",
+    "detokenize",
+    "describe_template",
+    "stats",
+    "save_cache",
+    "load_cache",
+    "find_adapter",
+    "set_adapter",
+]
 
 
 class Facts(NamedTuple):
@@ -35,6 +46,7 @@ class Facts(NamedTuple):
     parallel: int
     infill: list[int]  # the tokens before a prefix, a suffix and the middle, if it has them
     max_length: int  # the most tokens in one request, with its answer
+    seed: int | None = None  # the model's default
 
 
 class Intake:
@@ -56,9 +68,12 @@ class Dispatcher(abc.ABC):
     def __init__(self, life: Lifetime, facts: Facts, intake: Intake) -> None:
         self.life, self.facts = life, facts
         self.defaults, self.tracer = intake.defaults, intake.tracer
+        if facts.seed is not None:
+            self.defaults.keywords.setdefault("seed", facts.seed)
         self._check_keywords(self.defaults.keywords)
         capacity = None if intake.max_queue is None else facts.parallel + intake.max_queue
         self._open = OpenReplies(life, capacity)
+        self._adapters_lock = threading.Lock()
         self._pending = WeakValueDictionary[int, Request]()
 
     def generate_request(
@@ -125,17 +140,32 @@ class Dispatcher(abc.ABC):
         """Run a call that a drain must wait for, along with the requests that it has yet to make."""
         return self._open.run(work)
 
+    def with_adapters_locked(self, work: Callable[[], T]) -> T:
+        """As `finish_first`, and no other thread loads or unloads an adapter meanwhile."""
+        self.refuse_to_wait()
+        with self._adapters_lock:
+            return self.finish_first(work)
+
+    def unload_adapter(self, name: str) -> None:
+        check_choice(name, self.facts.adapters)
+        if name in check_choice(self.defaults.keywords.get("adapter"), self.facts.adapters):
+            raise InvalidInputError(
+                f"The engine's defaults use the adapter {name!r}, so it cannot be unloaded. "
+                "To replace it, call load_adapter with the same name."
+            )
+        self.set_adapter(name, None)
+
     def drain(self) -> None:
         """Refuse new requests, and close once the open ones have ended."""
         self._open.refuse_more()
         try:
-            self._refuse_to_wait()
+            self.refuse_to_wait()
         except BusyError:
             start_thread("drain", self._open.close_when_empty)
         else:
             self._open.close_when_empty()
 
-    def _refuse_to_wait(self) -> None:
+    def refuse_to_wait(self) -> None:
         """Raise if the engine cannot go on until this thread returns."""
         refuse_deadlock(self.thread)
         if threading.get_ident() in in_callback:
@@ -145,6 +175,10 @@ class Dispatcher(abc.ABC):
 
     @abc.abstractmethod
     def _dispatch(self, request: Request, reply: Reply) -> None: ...
+
+    @abc.abstractmethod
+    def set_adapter(self, name: str, path: Path | None) -> None:
+        """Load an adapter under a name, or unload it, and update `facts`."""
 
     @abc.abstractmethod
     def call(self, method: Method, *arguments: Any) -> Any:

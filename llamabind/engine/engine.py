@@ -1,5 +1,6 @@
 """`Engine`: it puts a model, the preparing threads and the worker together."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Mapping
@@ -9,6 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from typing_extensions import Unpack
 
 from llamabind import checks
+from llamabind.backend.adapters import AdapterFile
+from llamabind.backend.adapters import find as find_adapters
 from llamabind.backend.defaults import Demand, Serving
 from llamabind.backend.runner import Runner
 from llamabind.backend.settings import MAX_SEQUENCES, KVType, RopeScaling, Settings
@@ -18,12 +21,14 @@ from llamabind.core.loading import Loaded, LoadOptions, load_for
 from llamabind.core.model import Model
 from llamabind.docstrings import also_takes
 from llamabind.engine import sizes
+from llamabind.engine.adapter_table import AdapterTable
 from llamabind.engine.cache import persistence
 from llamabind.engine.cache.limits import TierLimits
 from llamabind.engine.cache.pool import Slot
 from llamabind.engine.cache.saved import MIN_TOKENS
 from llamabind.engine.dispatcher import Dispatcher, Facts, Intake, Method
 from llamabind.engine.frontend import Frontend
+from llamabind.engine.prepare import model_settings
 from llamabind.engine.prepare.preparer import Preparer
 from llamabind.engine.prepare.threads import PreparingThreads
 from llamabind.engine.replies.generation import Generation
@@ -58,6 +63,7 @@ class _Setup(NamedTuple):
     speculate: Source | None
     tiers: TierLimits
     max_image_tokens: int | None
+    owns_model: bool
 
 
 class LocalDispatcher(Dispatcher):
@@ -79,13 +85,15 @@ class LocalDispatcher(Dispatcher):
         name, vocab = weights.headers[0].path.name, weights.vocab
         adapters, max_length = list(weights.adapters.ids), sizes.request_length(runner, settings)
         facts = Facts(name, vocab.size, runner.n_ctx, adapters, parallel, vocab.infill, max_length)
-        super().__init__(life, facts, intake)
+        seed = model_settings.keyword(weights.metadata, "seed")
+        super().__init__(life, facts._replace(seed=seed), intake)
 
         self._settings, self._vocab = settings, vocab
         self.preparer = Preparer(runner, max_length, setup.chat_template, setup.max_image_tokens)
         steps = sizes.step_sizes(runner, settings)
         ram, self._disk = setup.tiers.open(weights, settings)
         self.worker = Worker(life, runner, parallel, scratch, drafter, steps, ram, self._disk)
+        self._adapters = AdapterTable(life, self.worker, setup.owns_model)
         self.worker.start()
         self.thread = self.worker.thread
         # A preparation needs only the model, and `close` does not wait for a slow one.
@@ -97,6 +105,10 @@ class LocalDispatcher(Dispatcher):
         self._heavy = PreparingThreads(preparing, "constraints")
 
     def _dispatch(self, request: Request, reply: Reply) -> None:
+        if request.options.adapter:
+            keys = dict(self._adapters.bind(reply, request.options.adapter))
+            options = dataclasses.replace(request.options, adapter=keys)
+            request = dataclasses.replace(request, options=options)
         if request.kind != "tokens":
             reply.worker = self.worker.thread
         heavy = request.options.constraint or request.options.tools or request.has_media
@@ -143,6 +155,19 @@ class LocalDispatcher(Dispatcher):
             disk_bytes=self._disk.size if self._disk else 0,
         )
 
+    def find_adapter(self, name: str, source: Source) -> Path:
+        return find_adapters({name: source}, None)[name].path
+
+    def set_adapter(self, name: str, path: Path | None) -> None:
+        # Its key takes reading the whole file, so the requests go on meanwhile.
+        file = AdapterFile.read(find_adapters({name: path}, None)[name]) if path else None
+
+        def change() -> None:
+            self._adapters.change(name, file)
+            self.facts = self.facts._replace(adapters=list(self._adapters.ids))
+
+        self.worker.call(change)
+
     def save_cache(self, path: Path) -> None:
         worker = self.worker
         worker.runner.weights.identity.record()  # it may read all the weights, so not on the worker
@@ -158,7 +183,7 @@ class LocalDispatcher(Dispatcher):
 
     def _evaluate_again(self, saved: Slot) -> None:
         tokens, reply = persistence.computable(self.worker.runner, saved), Reply()
-        if not tokens:
+        if not (tokens and self._adapters.bind_saved(reply, saved.scope.blend)):
             return
         # Scoring a token that might follow leaves all of them in the cache.
         task = ScoreTask([*tokens, 0], len(tokens), saved.scope, reply, self._vocab)
@@ -248,7 +273,8 @@ class Engine(Frontend):
         drafts_on_gpu = speculate not in (None, "auto")
         serving = Serving(max_parallel, drafts_on_gpu, speculation.earlier_states(speculate))
         demand = Demand(settings, serving, draft, heads=speculate == "mtp")
-        setup = _Setup(demand, chat_template, speculate, tiers, max_image_tokens)
+        owns_model = not isinstance(model_or_source, Model)
+        setup = _Setup(demand, chat_template, speculate, tiers, max_image_tokens, owns_model)
 
         loaded = load_for("Engine", model_or_source, load, demand)
         self._model, self._life = loaded.model, loaded.life

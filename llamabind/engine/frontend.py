@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import AsyncIterable, Iterable, Mapping, Sequence, Sized
+from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, overload
 
@@ -29,6 +30,7 @@ from llamabind.engine.requests.request import Request
 from llamabind.errors import Error
 from llamabind.files.progress import bar_class
 from llamabind.files.progress import check as check_progress
+from llamabind.files.source import Source
 from llamabind.keyword_hints import explained
 from llamabind.runtime.lifetime import Handle
 
@@ -76,6 +78,11 @@ class Frontend(Handle):
     def defaults(self) -> Mapping[str, Any]:
         """The keywords that apply to every request that does not set or contradict them."""
         return MappingProxyType(snapshot(self._open.defaults.keywords))
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The names of the LoRA adapters that a request can use now."""
+        return tuple(self._open.facts.adapters)
 
     @property
     def template(self) -> TemplateInfo:
@@ -289,7 +296,9 @@ class Frontend(Handle):
         shared = self._dispatcher.generate_request("?", {"adapter": adapter}, parse_special)
         shared.kind, shared.prefix, shared.parse = "score", check(prefix) if prefix else None, None
         requests = [dataclasses.replace(shared, prompt=check(text)) for text in texts]
-        scores = self._dispatcher.finish_first(lambda: self._score_all(requests))
+        # The texts are there to be compared, so all must get the same adapter.
+        run = self._open.with_adapters_locked if adapter and is_batch else self._open.finish_first
+        scores = run(lambda: self._score_all(requests))
         return scores if is_batch else scores[0]
 
     def _score_all(self, requests: list[Request]) -> list[list[float]]:
@@ -314,6 +323,29 @@ class Frontend(Handle):
         """Add the cache saved at `path`. If it does not all fit, the most recently used part stays."""
         dispatcher, path = self._open, checks.path("path", path)
         dispatcher.finish_first(lambda: dispatcher.call("load_cache", path))
+
+    def load_adapter(self, name: str, source: Source) -> None:
+        """Add a LoRA adapter, or replace the one of that name. If it fails to load, nothing changes.
+
+        Open requests finish with the adapter that they began with.
+
+        Args:
+            name: What requests pass as `adapter`.
+            source: As in `Model`'s `adapters`.
+        """
+        dispatcher = self._open
+        checks.c_string("An adapter's name", name)
+        if os.path.exists(local := checks.path("source", source)):
+            source = local  # a child process may have another working directory
+        dispatcher.refuse_to_wait()
+        path: Path = dispatcher.finish_first(lambda: dispatcher.call("find_adapter", name, source))
+        dispatcher.with_adapters_locked(lambda: dispatcher.set_adapter(name, path))
+
+    def unload_adapter(self, name: str) -> None:
+        """Remove a LoRA adapter. Its memory is freed once the open requests that use it have finished."""
+        dispatcher = self._open
+        checks.c_string("An adapter's name", name)
+        dispatcher.with_adapters_locked(lambda: dispatcher.unload_adapter(name))
 
     def close(self, *, drain: bool = False) -> None:
         """Stop the open requests, which raise `ClosedError`, and free the engine.

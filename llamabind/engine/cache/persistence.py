@@ -76,7 +76,5 @@ def restore(cache: Cache, runner: Runner, state: statefile.State, saved: Slot) -
 
 
 def computable(runner: Runner, saved: Slot) -> list[int]:
-    """What can be evaluated again: the text before any image, if its adapters are loaded."""
-    if any(key not in runner.weights.adapters.raw for key, _ in saved.scope.blend):
-        return []
+    """What can be evaluated again: the text before any image."""
     return list(itertools.takewhile(lambda token: token >= 0, saved.tokens[: runner.max_length]))

@@ -1,5 +1,6 @@
 """The child's main program: an `Engine` behind its standard input and output."""
 
+import contextlib
 import faulthandler
 import functools
 import logging
@@ -13,10 +14,12 @@ from typing import IO, Any
 
 from llamabind.engine.dispatcher import Dispatcher, Method
 from llamabind.engine.engine import Engine
+from llamabind.engine.isolation import progress as relay
 from llamabind.engine.isolation import wire
 from llamabind.engine.replies.reply import Reply
 from llamabind.engine.replies.results import Chunk
 from llamabind.engine.requests.request import Request
+from llamabind.errors import InvalidInputError
 from llamabind.runtime.threads import start_thread
 
 _INTERVAL = 0.2  # seconds between messages to a caller who is not streaming
@@ -104,7 +107,8 @@ def _serve(incoming: IO[bytes], send: Send, dispatcher: Dispatcher) -> None:
             answer("taken")
             reply = replies[number] = Relay(answer, rest[0])
             reply.watch(functools.partial(replies.pop, number, None))
-            dispatcher.submit(rest[0], reply)
+            with contextlib.suppress(InvalidInputError):  # the reply has it: its adapter is gone
+                dispatcher.submit(rest[0], reply)
         elif verb == "call":
             answer("taken")
             start_thread("call", functools.partial(_answer_call, answer, dispatcher, *rest))
@@ -133,11 +137,17 @@ def main() -> None:
                 os._exit(0)
 
     parent, level, source, options = wire.read(incoming) or os._exit(0)
+    [changes] = wire.read(incoming) or os._exit(0)
+    if changes:
+        adapters = {**(options.get("adapters") or {}), **changes}
+        options["adapters"] = {name: path for name, path in adapters.items() if path}
     start_thread("watch", functools.partial(_exit_with, parent))
     handler, logger = _LogRelay(), logging.getLogger("llamabind")
     handler.send = send
     logger.addHandler(handler)
     logger.setLevel(min(level, logging.WARNING))
+    if options["progress"] == relay.RELAYED:
+        options["progress"] = relay.reporter(incoming, send)
     try:
         engine = Engine(source, **options)
     except Exception as error:

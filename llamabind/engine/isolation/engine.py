@@ -4,8 +4,11 @@ import dataclasses
 import functools
 import logging
 import os
+import shutil
 import sys
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from typing_extensions import Unpack
@@ -17,16 +20,19 @@ from llamabind.docstrings import also_takes
 from llamabind.engine.dispatcher import Dispatcher, Facts, Intake, Method
 from llamabind.engine.engine import Engine
 from llamabind.engine.frontend import Frontend
+from llamabind.engine.isolation import progress as relay
 from llamabind.engine.isolation import wire
 from llamabind.engine.isolation.supervisor import Supervisor
 from llamabind.engine.replies.reply import Reply
 from llamabind.engine.requests.keywords import ChatOptions
 from llamabind.engine.requests.request import Request
 from llamabind.engine.speculation.setup import Speculate
-from llamabind.errors import BackendError, CancelledError, DeadlineError, WorkerCrashedError
+from llamabind.errors import BackendError, CancelledError, DeadlineError, Error, WorkerCrashedError
+from llamabind.files import progress as reporting
 from llamabind.files.source import Source
 from llamabind.keyword_hints import explained
 from llamabind.runtime.lifetime import Lifetime
+from llamabind.runtime.threads import Future
 
 _SECONDS_TO_WRITE = 60  # for a child that is being closed to fill its `cache_dir`
 
@@ -75,23 +81,39 @@ class IsolatedEngine(Frontend):
             options.pop("defaults", None),
             options.pop("tracer", None),
         )
-        if options.get("progress") is None:
-            options["progress"] = bool(sys.stderr and sys.stderr.isatty())
+        progress = reporting.check(options.get("progress"))
+        shows_bar = reporting.shows_bar(progress)
+        sent = {**options, "progress": relay.RELAYED if callable(progress) else shows_bar}
         level = logging.getLogger("llamabind.native").getEffectiveLevel()
-        setup = wire.frame(os.getpid(), level, source, options)
-        progress = options["progress"] is True
+        setup = wire.frame(os.getpid(), level, source, sent)
 
         self._life = life = Lifetime("IsolatedEngine")
         patience = 0 if options.get("cache_dir") is None else _SECONDS_TO_WRITE
-        self._dispatcher = life.build(
-            lambda: ChildDispatcher(life, Supervisor(life, setup, progress, patience), intake)
-        )
+
+        def start() -> ChildDispatcher:
+            supervisor = Supervisor(life, setup, shows_bar, patience)
+            relay.wait_until_ready(life, supervisor.child, progress)
+            return ChildDispatcher(life, supervisor, intake)
+
+        self._dispatcher = life.build(start)
 
     @property
     def pid(self) -> int:
         """The process id of the latest child."""
         self._life.check()
         return self._dispatcher.supervisor.child.pid
+
+
+class _Change(Future[None]):
+    """Records a change as soon as the child has made it, even if Ctrl-C has ended the wait."""
+
+    def __init__(self, record: Callable[[], None]) -> None:
+        super().__init__()
+        self._record = record
+
+    def set_result(self, result: None) -> None:
+        self._record()
+        super().set_result(result)
 
 
 class ChildDispatcher(Dispatcher):
@@ -114,9 +136,46 @@ class ChildDispatcher(Dispatcher):
         self.supervisor.tell(number, "cancel")
         return False
 
-    def call(self, method: Method, *arguments: Any) -> Any:
+    def set_adapter(self, name: str, path: Path | None) -> None:
+        copy = self._copy(path) if path else None
+
+        def record() -> None:
+            old, self.supervisor.adapters[name] = self.supervisor.adapters.get(name), copy
+            names = dict.fromkeys([*self.facts.adapters, name])
+            self.facts = self.facts._replace(adapters=[n for n in names if copy or n != name])
+            _discard(old)
+
         try:
-            return self.supervisor.call(method, *arguments).result(self.life.check)
+            self._ask(_Change(record), "set_adapter", name, path)
+        except Error:
+            _discard(copy)
+            raise
+
+    def _copy(self, path: Path) -> Path:
+        """A restarted child must load the same weights, whatever has become of the user's file."""
+        copy = None
+        try:
+            copy = Path(tempfile.mkdtemp(prefix="llamabind-adapter-"), path.name)
+            self.life.on_free.append(functools.partial(_discard, copy))
+            return shutil.copyfile(path, copy)
+        except OSError as error:
+            _discard(copy)
+            raise BackendError(
+                f"Could not keep a copy of the adapter {path} for restarts: {error}. "
+                "Set TMPDIR to a folder that has room."
+            ) from None
+
+    def call(self, method: Method, *arguments: Any) -> Any:
+        return self._ask(Future(), method, *arguments)
+
+    def _ask(self, answer: Future[Any], method: Method, *arguments: Any) -> Any:
+        try:
+            return self.supervisor.call(answer, method, *arguments).result(self.life.check)
         except WorkerCrashedError:
             self.life.check()  # closing kills the child
             raise
+
+
+def _discard(copy: Path | None) -> None:
+    if copy:
+        shutil.rmtree(copy.parent, ignore_errors=True)

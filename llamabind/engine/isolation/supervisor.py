@@ -5,8 +5,10 @@ import itertools
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from llamabind.engine.isolation import progress as relay
 from llamabind.engine.isolation import wire
 from llamabind.engine.isolation.process import Child, Pending
 from llamabind.engine.isolation.serial_executor import SerialExecutor
@@ -37,7 +39,9 @@ class Supervisor:
         self._delay = 0.0
         self._life = life
         self._messages: dict[int, bytes] = {}  # those still to be sent, whose callers want them
-        self.child = Child(setup, self._cwd, show_progress)
+        # For a restart: the file of each adapter that was loaded later, or None if it was unloaded.
+        self.adapters: dict[str, Path | None] = {}
+        self.child = Child(setup + wire.frame({}), self._cwd, show_progress)
         life.on_close.append(lambda: self.child.ask_to_end() if patience else self.child.kill())
         life.on_free.append(lambda: self.child.reap(patience))
         self._lane = SerialExecutor(life, "requests")
@@ -48,9 +52,8 @@ class Supervisor:
         reply.watch(functools.partial(self._messages.pop, number, None))
         return number
 
-    def call(self, method: str, *arguments: Any) -> Future[Any]:
+    def call(self, future: Future[Any], method: str, *arguments: Any) -> Future[Any]:
         """Call a method of the child's dispatcher."""
-        future: Future[Any] = Future()
         self._queue(future, "call", method, arguments)
         return future
 
@@ -97,8 +100,8 @@ class Supervisor:
         restart_at = time.monotonic() + self._delay
         self._wait_until(lambda: time.monotonic() >= restart_at)
         self._life.check()
-        self.child = Child(self._setup, self._cwd, False)
-        self._wait_until(lambda: self.child.ready.done)
+        self.child = Child(self._setup + wire.frame(self.adapters.copy()), self._cwd, False)
+        relay.wait_until_ready(self._life, self.child, None)
         if self.child.ready.error:
             self.child.reap()
 

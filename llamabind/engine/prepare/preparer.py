@@ -64,6 +64,7 @@ class Preparer:
 
     def prepare(self, request: Request, reply: Reply) -> Task | None:
         """The request's task, or None if the reply needs no model."""
+        request = model_settings.with_messages(request, self._weights.metadata)
         options, stop = request.options, StopFlag()
         reply.watch(stop.set)
         if request.parse_special is None:
@@ -153,7 +154,7 @@ class Preparer:
         return Prompt(self._vocab.begin(tokens) if tokens else tokens)
 
     def _scope(self, options: Options) -> Scope:
-        blend = self._weights.adapters.blend(options.adapter)
+        blend = tuple(options.adapter.items())  # the dispatcher has replaced each name by its key
         if options.cache is False:
             return Scope(object(), blend)
         name = "" if options.cache is True else options.cache
