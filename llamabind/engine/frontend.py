@@ -367,7 +367,8 @@ class Frontend(Handle):
         reply.echoes = request.kind == "score"
         reply.watch(lambda: sources)  # while they live, no other object has their ids
         last_check = functools.partial(checked_result, request.options, request.parse)
-        validates = bool(request.parse or request.options.constraint or request.options.tools)
+        options = request.options
+        validates = bool(request.parse or options.tools or (options.regex and options.stop))
         generation = Generation(self, dispatcher.life, reply, last_check, validates=validates)
         if dispatcher.tracer:
             tracing.follow(dispatcher.tracer, dispatcher.facts.name, request, reply)
