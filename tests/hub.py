@@ -20,6 +20,11 @@ class Handler(BaseHTTPRequestHandler):
         if self.server.failures:
             status, headers = self.server.failures.pop()
             self.reply(status, b"{}", headers)
+        elif path == "/xet-token":
+            access = {"X-Xet-Access-Token": "token", "X-Xet-Token-Expiration": "9999999999"}
+            self.reply(200, b"{}", access | {"X-Xet-Cas-Url": self.server.env["HF_ENDPOINT"]})
+        elif "/reconstruction" in path:
+            self.server.ended.wait()
         elif not match or not (folder := self.server.root / match[1]).is_dir():
             self.reply(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         elif match[2] not in (None, "main", self.server.commit):
@@ -39,6 +44,9 @@ class Handler(BaseHTTPRequestHandler):
                 "X-Repo-Commit": self.server.commit,
                 "ETag": f'"{hashlib.sha256(data).hexdigest()}"',
             }
+            if self.server.has_stalled_xet:
+                headers["X-Xet-Hash"] = hashlib.sha256(data).hexdigest()
+                headers["X-Xet-Refresh-Route"] = self.server.env["HF_ENDPOINT"] + "/xet-token"
             if resumed := re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", "")):
                 headers["Content-Range"] = f"bytes {resumed[1]}-{len(data) - 1}/{len(data)}"
                 self.reply(206, data[int(resumed[1]) :], headers)
@@ -64,7 +72,7 @@ def serve(root):
     """Yields the server, with `requests`, its `commit`, the `failures` to answer next, and an `env` to reach it."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.root, server.requests, server.failures = root, [], []
-        server.commit = COMMIT
+        server.commit, server.has_stalled_xet, server.ended = COMMIT, False, threading.Event()
         server.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(root / "home"),
@@ -76,4 +84,5 @@ def serve(root):
         try:
             yield server
         finally:
+            server.ended.set()
             server.shutdown()

@@ -44,11 +44,11 @@ def download(fetch: Callable[[Any], str], progress: ProgressOption, before: int)
     def stop() -> None:
         nonlocal is_stopped
         is_stopped = True
-        if len(bars) > 1:
+        if len(bars) > 1:  # only what the library does on Ctrl-C can stop Xet
             with suppress(ImportError):  # with an older library, the file is completed first
                 from huggingface_hub.utils._xet import abort_xet_session
 
-                abort_xet_session()  # as the library does on Ctrl-C
+                abort_xet_session()  # type: ignore[no-untyped-call]
 
     path = Path(watch(lambda: fetch(Counter), tick, stop))
     if bars:

@@ -129,6 +129,7 @@ def bar_class(progress: ProgressOption) -> Any:
         monitor_interval = 0  # no background thread
 
         def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": not shows_bar(progress)})
+            options["disable"] = not shows_bar(progress)
+            super().__init__(*args, **options)
 
     return Bar
