@@ -145,7 +145,7 @@ def test_without_standard_streams(server, streams):
         sys.stderr = eval(sys.argv[1])
         for progress in (True, None):
             with lb.IsolatedEngine("acme/tiny", progress=progress, threads=1) as llm:
-                results = list(llm.map(["Hi"], max_tokens=1, progress=progress, return_exceptions=True))
+                results = list(llm.map(["Hi"], max_tokens=1, progress=progress, return_errors=True))
         lb.Model("acme/raw:Q4_0", progress=True).close()
         from llamabind.cli import main
         main(["inspect", "acme/tiny"], standalone_mode=False)
