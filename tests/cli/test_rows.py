@@ -116,3 +116,10 @@ def test_lines_for_embeddings_are_answered(tmp_path):
         expected = embedder.embed(["Hi", "A cat", "A dog"])
     np.testing.assert_allclose(one["embeddings"] + two["embeddings"], expected, atol=0.01)
     assert "error" in refused
+
+
+def test_a_line_for_embeddings_can_ask_for_truncation(tmp_path):
+    bodies = [{"input": "cat " * 600} | more for more in ({}, {"truncate_prompt_tokens": -1})]
+    lines = [json.dumps({"url": "/v1/embeddings", "body": body}) for body in bodies]
+    run("batch", MINILM, "-", "-o", tmp_path / "out", input="\n".join(lines))
+    assert ["error" in record for record in records(tmp_path / "out")] == [True, False]

@@ -33,10 +33,12 @@ def _answer(embedder: lb.Embedder, line: Line, record: Record) -> None:
     record["id"] = record["custom_id"] = given.take("custom_id")
     if given.take("url") != "/v1/embeddings":
         raise given.refuse("url", "must be /v1/embeddings, as on the first line")
-    body, not_applied = sift(given.take("body", dict, REQUIRED), openai_tables.EMBEDDINGS)
+    sent = given.take("body", dict, REQUIRED)
+    body, not_applied = sift(sent, openai_tables.EMBEDDINGS)
     fields = Fields(body, "body")
     texts = fields.take("input", str | list, REQUIRED)
-    options = embedding_input.options(fields, embedder, not_applied.extend)
+    truncate = embedding_input.asks_to_truncate(sent)
+    options = embedding_input.options(fields, embedder, not_applied.extend, truncate)
     vectors = embedder.embed([texts] if isinstance(texts, str) else texts, **options)
     record["embeddings"] = vectors.tolist()
     if fields.take("encoding_format", str, "float") != "float":

@@ -23,6 +23,11 @@ def texts(fields: Fields, key: str, given: str | Iterable[Any]) -> list[str]:
     return found
 
 
+def asks_to_truncate(body: Mapping[str, Any]) -> bool:
+    """In vLLM, -1 asks for a cut at the model's limit."""
+    return bool(body.get("truncate_prompt_tokens") == -1)
+
+
 def options(
     fields: Fields,
     embedder: "lb.Embedder",

@@ -80,8 +80,8 @@ def _fit(encoder: Encoder, texts: list[str], truncate: bool) -> list[str]:
 
 
 def _truncates(call: Call) -> bool:
-    """The default for the field `truncate`. In vLLM, -1 asks for a cut at the model's limit."""
-    return call.entry.truncate or call.body.get("truncate_prompt_tokens") == -1
+    """The default for the field `truncate`."""
+    return call.entry.truncate or embedding_input.asks_to_truncate(call.body)
 
 
 async def embed(call: Call, fields: Fields, texts: list[str]) -> tuple[list[Any], int]:
