@@ -40,7 +40,8 @@ def command(
         with llm.generate(prompt, **options) as generation:
             for chunk in generation:
                 write(chunk.text)
-        result = generation.result()
+        result, max_length = generation.result(), llm.max_length
     write("\n")
-    if result.finish_reason == "length" and result.usage.completion_tokens != max_tokens:
+    length = result.usage.prompt_tokens + result.usage.completion_tokens
+    if result.finish_reason == "length" and length >= max_length:
         click.secho("[The context is full. See --n-ctx.]", err=True, dim=True)
