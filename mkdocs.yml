@@ -36,6 +36,7 @@ nav:
       - docs/structured.md
       - docs/tools.md
       - docs/cache.md
+      - docs/scheduling.md
       - docs/determinism.md
       - docs/embeddings.md
       - docs/multimodal.md
@@ -44,6 +45,7 @@ nav:
       - docs/core.md
       - docs/commands.md
       - docs/server.md
+      - docs/ollama.md
       - docs/frameworks.md
       - docs/recipes.md
       - docs/testing.md

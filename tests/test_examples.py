@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import llamabind as lb
+from tests import ollama_store
 from tests.chat.test_images import SMOLVLM, square
 from tests.chat.test_tools import QWEN
 from tests.support import (
@@ -91,6 +92,9 @@ def check_program(code, expected, capsys, tmp_path, monkeypatch):
     if SMOLVLM in code:
         skip_unless_served(SMOLVLM)
     monkeypatch.chdir(tmp_path)
+    if "ollama://smollm2" in code:
+        ollama_store.add(tmp_path, "smollm2/135m", model=lb.inspect(f"{SMOL}:Q8_0").path)
+        monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
     pair = [np.full(shape, 0.01, np.float32) for shape in [(4, 576), (1536, 4)]]
     write_adapter(tmp_path / "adapter.gguf", "llama", {"blk.0.ffn_up.weight": pair})
     exec(code, {"__name__": "__main__"})

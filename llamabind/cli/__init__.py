@@ -46,8 +46,11 @@ def _drop_unwritten_output() -> None:
 def main(verbose: bool) -> None:
     """Run GGUF language models through llama.cpp.
 
-    MODEL is a GGUF file, a folder of safetensors, or a hub name: owner/repo[:Q4_K_M].
+    MODEL is a GGUF file, a folder of safetensors, a hub name (owner/repo[:Q4_K_M]) or ollama://name:tag.
     """
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # as under pythonw
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
     logger, handler = logging.getLogger("llamabind"), logging.StreamHandler()
     if verbose:
         logger.setLevel(logging.INFO)

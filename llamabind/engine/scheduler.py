@@ -24,9 +24,8 @@ class StepSizes(NamedTuple):
     """The most tokens in one step, of all prompts together."""
 
     alone: int
-    beside_streams: (
-        int  # while someone is reading a stream; also for background work beside any other
-    )
+    # While someone is reading a stream. It also limits background work beside any other.
+    beside_streams: int
     # Don't batch a prefill with decodes that hold more KV cells than this.
     max_mixed_cells: int | None = None
     parallel_masks: bool = False  # on the CPU, they would compete with ggml's spinning threads

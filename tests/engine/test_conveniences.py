@@ -134,7 +134,8 @@ def test_each_request_has_a_span_under_the_caller_s(traced, kind):
     assert done.attributes["gen_ai.usage.input_tokens"] == result.usage.prompt_tokens
     assert done.attributes["gen_ai.usage.output_tokens"] == 3
     assert done.attributes["gen_ai.response.finish_reasons"] == ("length",)
-    assert (cancelled.attributes["error.type"], cancelled.status.is_ok) == ("CancelledError", False)
+    assert cancelled.status.is_unset
+    assert "error.type" not in cancelled.attributes
     assert "secret" not in done.to_json() + cancelled.to_json()
 
 

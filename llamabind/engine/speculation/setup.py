@@ -13,7 +13,8 @@ from llamabind.backend.weights import Kind, Weights
 from llamabind.engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
 from llamabind.engine.speculation.heads import LONGEST, HeadsDrafter
 from llamabind.errors import InvalidInputError
-from llamabind.files.header import Header, read_model
+from llamabind.files.header import Header
+from llamabind.files.progress import ProgressOption
 from llamabind.files.source import Source, locate
 from llamabind.runtime.lifetime import Lifetime
 
@@ -33,11 +34,11 @@ def checked(speculate: Speculate) -> Source | None:
     return speculate
 
 
-def find_draft(speculate: Source | None, progress: bool | None) -> list[Header]:
+def find_draft(speculate: Source | None, progress: ProgressOption) -> list[Header]:
     """The files of the draft model, if `speculate` names one."""
     if speculate is None or speculate in ("auto", "ngram", "mtp"):
         return []
-    return read_model(locate(speculate, None, progress).path(progress))
+    return locate(speculate, None, progress).headers(progress)
 
 
 def earlier_states(speculate: Source | None) -> int:

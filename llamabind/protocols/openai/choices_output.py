@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import llamabind as lb
-from llamabind.protocols.answers import event, timings
+from llamabind.protocols.answers import event, logprob, timings
 from llamabind.protocols.engine_call import Head
 from llamabind.protocols.openai.content_tokens import ContentTokens
 
@@ -101,7 +101,7 @@ class ChatWriter(_ChoicesWriter):
             message["function_call"] = calls[0]["function"]
         if not self._has_logprobs or item == lb.Chunk():
             return {key: message, "logprobs": None}
-        entries = [functools.partial(_logprob, entry) for entry in self._tokens[index].take(item)]
+        entries = [functools.partial(logprob, entry) for entry in self._tokens[index].take(item)]
         return {key: message, "logprobs": {"content": entries, "refusal": None}}
 
 
@@ -116,11 +116,6 @@ def _delta(chunk: lb.Chunk, named: set[int]) -> Json:
             entry["function"]["name"] = part.name
         delta.setdefault("tool_calls", []).append(entry)
     return delta
-
-
-def _logprob(entry: lb.Logprob, outer: bool = True) -> Json:
-    own = {"token": entry.text, "logprob": max(entry.logprob, -9999), "bytes": list(entry.piece)}
-    return own | {"top_logprobs": [_logprob(top, False) for top in entry.top]} if outer else own
 
 
 class CompletionWriter(_ChoicesWriter):
