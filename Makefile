@@ -130,7 +130,7 @@ sanitize: build/tiny/done
 	LLAMABIND_LIB_DIR=$(CURDIR)/build/sanitize/lib ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	$(BIN)/pytest tests/core/test_lifetime.py tests/backend/test_hazards.py tests/core/test_sampler.py \
-		tests/core/test_state.py tests/engine/cache/test_pool.py tests/chat/test_reasoning.py tests/engine/speculation/test_heads.py \
+		tests/core/test_state.py tests/engine/cache/test_prefix_cache.py tests/chat/test_reasoning.py tests/engine/speculation/test_mtp.py \
 		tests/engine/test_harm.py tests/engine/test_machine.py tests/engine/prepare/test_bounds.py \
 		tests/embed/test_reranker.py tests/kernels -k 'not memory_threads_and_files_flat and not a_thousand_names'
 

@@ -77,9 +77,9 @@ def between_steps(llm: lb.Engine) -> None:
         nonlocal ended
         if len(spans) == 32:
             gaps.append(time.perf_counter() - ended)
-        drawn = step(spans)
+        sampled = step(spans)
         ended = time.perf_counter()
-        return drawn
+        return sampled
 
     runner.step = timed
     print("\nPython's time in a step of 32 streams")

@@ -31,7 +31,7 @@ function(try_part part)
 endfunction()
 
 # No other native file calls these. llamabind/capi/_parts.py says what each is for.
-set(optional fit heads layers media)
+set(optional fit layers media mtp)
 
 # Any other file would stop the build, but only after minutes of compiling llama.cpp.
 file(GLOB sources RELATIVE "${PROJECT_SOURCE_DIR}/native" "${PROJECT_SOURCE_DIR}/native/*.cpp")

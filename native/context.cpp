@@ -209,7 +209,7 @@ int32_t lb_queue(lb_context * context, lb_span span, const llama_token * tokens)
 }
 
 int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_spans, const llama_token * tokens,
-                lb_draw * draws, int32_t n_draws, float * logits) {
+                lb_sample_request * requests, int32_t n_requests, float * logits) {
     const int32_t status = lb::guard([&] {
         context->outputs.clear();
         llama_batch_ext_clear(context->batch.get());
@@ -240,8 +240,8 @@ int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_spans, co
         context->outputs.clear();
         return status;
     }
-    for (lb_draw * draw = draws; draw != draws + n_draws; draw++) {
-        lb_draw_from(draw, lb_logits(context, draw->output), context->n_vocab);
+    for (lb_sample_request * request = requests; request != requests + n_requests; request++) {
+        lb_sample_from(request, lb_logits(context, request->output), context->n_vocab);
     }
     return LB_OK;
 }

@@ -6,7 +6,7 @@
 #include "kernels/annotations.h"
 #include "llama-model.h"
 
-bool lb_has_heads(const llama_model * model) {
+bool lb_has_mtp(const llama_model * model) {
     // An architecture that cannot run its heads does not load them.
     const auto & tensors = model->tensors_by_name;
     return std::any_of(tensors.begin(), tensors.end(), [](const auto & entry) {

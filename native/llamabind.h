@@ -144,7 +144,7 @@ typedef struct lb_logprob {
 } lb_logprob;
 
 // One use of a row of logits: choose a token, read log-probabilities, or both.
-typedef struct lb_draw {
+typedef struct lb_sample_request {
     int32_t          output;  // which of the step's outputs
     lb_sampler *     sampler; // NULL takes `token` as given, or the likeliest if that is negative
     const uint32_t * mask;    // a bit for each allowed token, or NULL
@@ -154,9 +154,9 @@ typedef struct lb_draw {
     llama_token      token;   // out
     float            logprob; // out
     int32_t          status;  // out; the reason is in lb_sampler_error()
-} lb_draw;
+} lb_sample_request;
 
-LB_API void lb_draw_from(lb_draw * draw, const float * logits, int32_t n_logits);
+LB_API void lb_sample_from(lb_sample_request * request, const float * logits, int32_t n_logits);
 
 // context.cpp
 
@@ -185,7 +185,7 @@ LB_API bool lb_reads_whole_cache(const lb_context * context);
 // Unless `logits` is NULL, every output is copied there. It checks a row of logits for each span,
 // so callers leave room for one even where they want none.
 LB_API int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_spans,
-                       const llama_token * tokens, lb_draw * draws, int32_t n_draws, float * logits);
+                       const llama_token * tokens, lb_sample_request * requests, int32_t n_requests, float * logits);
 // Starts a span that has no outputs, and does not wait for the GPUs. Nothing has checked it until an
 // lb_step of the same sequence has followed.
 LB_API int32_t lb_queue(lb_context * context, lb_span span, const llama_token * tokens);
@@ -200,21 +200,21 @@ LB_API int32_t lb_set_adapters(lb_context * context, struct llama_adapter_lora *
 
 // heads.cpp, and layers.cpp for the first
 
-typedef struct lb_heads lb_heads;
+typedef struct lb_mtp lb_mtp;
 
 // Tells our CPU kernels that the model never generates, so that they may multiply it in their quickest way.
 LB_API void       lb_mark_encoder(struct llama_model * model);
-LB_API bool       lb_has_heads(const struct llama_model * model);
+LB_API bool     lb_has_mtp(const struct llama_model * model);
 // `own` is a context of type MTP. Each draft computes `length` tokens.
-LB_API lb_heads * lb_heads_new(lb_context * target, lb_context * own, int32_t length);
-LB_API void       lb_heads_free(lb_heads * heads);
+LB_API lb_mtp * lb_mtp_new(lb_context * target, lb_context * own, int32_t length);
+LB_API void     lb_mtp_free(lb_mtp * mtp);
 // Runs the heads over the step that the target has just made.
-LB_API int32_t lb_heads_follow(lb_heads * heads, const lb_span * spans, int32_t n_spans, const llama_token * tokens);
+LB_API int32_t lb_mtp_follow(lb_mtp * mtp, const lb_span * spans, int32_t n_spans, const llama_token * tokens);
 // Guesses what follows `last`, which is not evaluated yet, and returns how many tokens it wrote.
-LB_API int32_t lb_heads_draft(lb_heads * heads, llama_seq_id seq, llama_pos pos, llama_token last,
+LB_API int32_t lb_mtp_draft(lb_mtp * mtp, llama_seq_id seq, llama_pos pos, llama_token last,
                               llama_token * out, int32_t capacity);
 // Says how many tokens of the last draft stay.
-LB_API int32_t lb_heads_accept(lb_heads * heads, llama_seq_id seq, int32_t n);
+LB_API int32_t lb_mtp_accept(lb_mtp * mtp, llama_seq_id seq, int32_t n);
 
 // embed.cpp
 

@@ -124,7 +124,7 @@ struct lb_sampler {
 
     // Runs the steps ahead of a top-k on a shortlist that must hold its result: the tokens whose
     // logits they change, and the best k of the rest. Returns how many steps ran, or -1.
-    int run_on_shortlist(const lb_draw & draw, const float * logits, int32_t n, llama_token_data_array & array,
+    int run_on_shortlist(const lb_sample_request & request, const float * logits, int32_t n, llama_token_data_array & array,
                          lb::budget & budget) {
         std::vector<llama_token> changed;
         size_t                   spare = 0;
@@ -134,7 +134,7 @@ struct lb_sampler {
                 return -1;
             } else if (top->kind == LB_STEP_RECENT) {
                 changed.insert(changed.end(), history.end() - std::min(top->reach, history.size()), history.end());
-            } else if (top->kind == LB_STEP_GRAMMAR && draw.grammar) {
+            } else if (top->kind == LB_STEP_GRAMMAR && request.grammar) {
                 spare = grammar_spare;
             }
             changed.insert(changed.end(), top->listed.begin(), top->listed.end());
@@ -145,33 +145,33 @@ struct lb_sampler {
             return -1;
         }
         const auto is_changed = [&](const llama_token_data & c) { return std::binary_search(changed.begin(), changed.end(), c.id); };
-        lb::top_tokens(logits, n, draw.mask, top->reach + changed.size() + spare, candidates);
+        lb::top_tokens(logits, n, request.mask, top->reach + changed.size() + spare, candidates);
         candidates.erase(std::remove_if(candidates.begin(), candidates.end(), is_changed), candidates.end());
         for (const llama_token token : changed) {
-            if (token < n && lb::allowed(draw.mask, token)) {
+            if (token < n && lb::allowed(request.mask, token)) {
                 candidates.push_back({token, logits[token], 0});
             }
         }
         array = {candidates.data(), candidates.size(), -1, false};
-        std::for_each(steps.begin(), top, [&](const step & step) { apply(step, array, draw.grammar, budget); });
+        std::for_each(steps.begin(), top, [&](const step & step) { apply(step, array, request.grammar, budget); });
         const size_t left = array.size - std::count_if(array.data, array.data + array.size, is_changed);
         return spare && left < top->reach ? -1 : int(top - steps.begin());
     }
 
-    llama_token choose(const lb_draw & draw, const float * logits, int32_t n, lb::budget & budget) {
+    llama_token choose(const lb_sample_request & request, const float * logits, int32_t n, lb::budget & budget) {
         llama_token_data_array array;
-        int                    done = run_on_shortlist(draw, logits, n, array, budget);
+        int                    done = run_on_shortlist(request, logits, n, array, budget);
         if (done < 0) {
             candidates.clear();
             for (llama_token token = 0; token < n; token++) {
-                if (logits[token] > -INFINITY && lb::allowed(draw.mask, token)) {
+                if (logits[token] > -INFINITY && lb::allowed(request.mask, token)) {
                     candidates.push_back({token, logits[token], 0});
                 }
             }
             array = {candidates.data(), candidates.size(), -1, false};
             done  = 0;
         }
-        std::for_each(steps.begin() + done, steps.end(), [&](const step & step) { apply(step, array, draw.grammar, budget); });
+        std::for_each(steps.begin() + done, steps.end(), [&](const step & step) { apply(step, array, request.grammar, budget); });
         if (array.selected < 0 || size_t(array.selected) >= array.size) {
             throw lb::failure(LB_INVALID, "sampling ruled out every token. Loosen the grammar, constraint or logit bias.");
         }
@@ -302,31 +302,31 @@ int32_t lb_sampler_reset_grammars(lb_sampler * sampler) {
 
 const char * lb_sampler_error(const lb_sampler * sampler) { return sampler->error.c_str(); }
 
-void lb_draw_from(lb_draw * draw, const float * logits, int32_t n) {
-    draw->status = lb::guard([&] {
+void lb_sample_from(lb_sample_request * request, const float * logits, int32_t n) {
+    request->status = lb::guard([&] {
         std::vector<llama_token_data> best;
         if (!logits || std::isnan(logits[0])) {
             throw lb::failure(LB_FAILED, "the model gave no usable logits; its weights may be damaged");
         }
-        if (draw->n_top >= 0 || !draw->sampler) {
-            lb::top_tokens(logits, n, nullptr, std::max(draw->n_top, 1), best);
+        if (request->n_top >= 0 || !request->sampler) {
+            lb::top_tokens(logits, n, nullptr, std::max(request->n_top, 1), best);
         }
-        if (draw->sampler) {
+        if (request->sampler) {
             lb::budget budget = token_budget();
-            draw->token       = draw->sampler->choose(*draw, logits, n, budget);
-            draw->sampler->accept(draw->token, draw->grammar, true, budget);
-        } else if (draw->token < 0) {
-            draw->token = best.at(0).id;
+            request->token       = request->sampler->choose(*request, logits, n, budget);
+            request->sampler->accept(request->token, request->grammar, true, budget);
+        } else if (request->token < 0) {
+            request->token = best.at(0).id;
         }
-        if (draw->n_top >= 0) {
+        if (request->n_top >= 0) {
             const float shift = lb::log_normalizer(logits, n, best.at(0).logit);
-            draw->logprob     = logits[draw->token] - shift;
-            for (int32_t i = 0; i < draw->n_top; i++) {
-                draw->top[i] = size_t(i) < best.size() ? lb_logprob{best[i].id, best[i].logit - shift} : lb_logprob{-1, 0};
+            request->logprob     = logits[request->token] - shift;
+            for (int32_t i = 0; i < request->n_top; i++) {
+                request->top[i] = size_t(i) < best.size() ? lb_logprob{best[i].id, best[i].logit - shift} : lb_logprob{-1, 0};
             }
         }
     }, LB_INVALID);
-    if (draw->status != LB_OK && draw->sampler) {
-        draw->sampler->error = lb_error();
+    if (request->status != LB_OK && request->sampler) {
+        request->sampler->error = lb_error();
     }
 }

@@ -127,10 +127,10 @@ def fresh_logprobs(model, prompt, tokens):
 
 def engine_logprob(logits, token):
     """A token's log-probability, rounded as the engine rounds it."""
-    draw = ffi.new("lb_draw *", {"token": token, "n_top": 0})
-    lib.lb_draw_from(draw, ffi.from_buffer("float[]", logits), len(logits))
-    assert draw.status == lib.LB_OK
-    return draw.logprob
+    sample_request = ffi.new("lb_sample_request *", {"token": token, "n_top": 0})
+    lib.lb_sample_from(sample_request, ffi.from_buffer("float[]", logits), len(logits))
+    assert sample_request.status == lib.LB_OK
+    return sample_request.logprob
 
 
 def rewrite_gguf(source, target, metadata=None, tensors=None, **options):

@@ -20,7 +20,7 @@ from llamabind.runtime import native
 T = TypeVar("T")
 AdapterChoice: TypeAlias = str | Mapping[str, float] | None
 # Adapters by their content and not their name, with their scales: what a KV cache depends on.
-Blend: TypeAlias = tuple[tuple[str, float], ...]
+AdapterSet: TypeAlias = tuple[tuple[str, float], ...]
 
 
 def find(sources: Mapping[str, Source] | None, progress: ProgressOption) -> dict[str, Header]:
@@ -137,16 +137,16 @@ class Adapters:
         while self._reserving - {threading.get_ident()}:
             time.sleep(0.001)
 
-    def resolve(self, saved: Blend) -> Blend:
+    def resolve(self, saved: AdapterSet) -> AdapterSet:
         """A saved blend under today's ids. Earlier releases' ids lack the digest at the end."""
         ids = {key.rpartition("/")[0]: key for key in list(self.raw)}
         return tuple(sorted((ids.get(key, key), scale) for key, scale in saved))
 
-    def blend(self, choice: AdapterChoice) -> Blend:
-        return blend_of(choice, self.ids.copy())
+    def adapter_set(self, choice: AdapterChoice) -> AdapterSet:
+        return adapter_set_of(choice, self.ids.copy())
 
 
-def blend_of(choice: AdapterChoice, ids: Mapping[str, str]) -> Blend:
+def adapter_set_of(choice: AdapterChoice, ids: Mapping[str, str]) -> AdapterSet:
     totals: dict[str, float] = {}
     for name, scale in check_choice(choice, ids).items():
         totals[ids[name]] = totals.get(ids[name], 0) + scale

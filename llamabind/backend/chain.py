@@ -133,13 +133,15 @@ class Chain:
     def reset(self) -> None:
         native.check(lib.lb_sampler_reset(self.raw), "reset the sampler")
 
-    def draw(self, logits: NDArray[np.float32]) -> int:
-        draw = ffi.new("lb_draw *", {"sampler": self.raw, "grammar": True, "n_top": -1})
+    def sample(self, logits: NDArray[np.float32]) -> int:
+        sample_request = ffi.new(
+            "lb_sample_request *", {"sampler": self.raw, "grammar": True, "n_top": -1}
+        )
         self._raised.clear()  # a Ctrl-C may have kept the last draw from `error`
-        lib.lb_draw_from(draw, ffi.from_buffer("float[]", logits), len(logits))
-        if draw.status != lib.LB_OK:
-            raise self.error(draw.status)
-        return int(draw.token)
+        lib.lb_sample_from(sample_request, ffi.from_buffer("float[]", logits), len(logits))
+        if sample_request.status != lib.LB_OK:
+            raise self.error(sample_request.status)
+        return int(sample_request.token)
 
     def error(self, status: int) -> BaseException:
         """What a draw with this chain failed with."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llamabind.backend.memory_estimate import default_n_ctx
-from llamabind.backend.offload import Planner, Traits, read_traits
+from llamabind.backend.offload import OffloadPlanner, Traits, read_traits
 from llamabind.backend.placement import Placement
 from llamabind.backend.settings import CELL_BLOCK, DEFAULT_N_CTX, MAX_N_CTX, MAX_SEQUENCES, Settings
 from llamabind.capi import _loader
@@ -45,7 +45,7 @@ class Demand(NamedTuple):
     settings: Settings = Settings()
     serving: Serving | None = None  # None for a context that is not an engine's
     draft: Sequence[Header] = ()
-    heads: bool = False
+    mtp: bool = False
 
 
 class Sizes(NamedTuple):
@@ -78,18 +78,20 @@ def place(
     if (traits := read_traits(headers, placement)) is None:
         return None  # loading will say what is wrong with the file
     placement.check_cache(demand.settings.kv_type)
-    planner = Planner(headers, placement, demand.draft, demand.heads, find_projector)
+    planner = OffloadPlanner(headers, placement, demand.draft, demand.mtp, find_projector)
     return _on_gpus(planner, traits, demand)
 
 
 def size(headers: Sequence[Header], placement: Placement, demand: Demand, traits: Traits) -> Sizes:
     """After loading: size the demand for the memory that is free."""
     if placement.gpus and _loader.has_part("fit") and not placement.splits_tensors:
-        return _on_gpus(Planner(headers, placement, demand.draft, demand.heads), traits, demand)
+        return _on_gpus(
+            OffloadPlanner(headers, placement, demand.draft, demand.mtp), traits, demand
+        )
     return _candidates(placement, traits, demand)[0]
 
 
-def _on_gpus(planner: Planner, traits: Traits, demand: Demand) -> Sizes:
+def _on_gpus(planner: OffloadPlanner, traits: Traits, demand: Demand) -> Sizes:
     candidates = _candidates(planner.placement, traits, demand)
     least = candidates[-1].settings
     if demand.serving and least.n_ctx is None and not planner.placement.is_remote:
@@ -144,7 +146,7 @@ def _candidates(placement: Placement, traits: Traits, demand: Demand) -> list[Si
     return candidates
 
 
-def _n_ctx(planner: Planner, settings: Settings, parallel: int) -> int | None:
+def _n_ctx(planner: OffloadPlanner, settings: Settings, parallel: int) -> int | None:
     """The longest useful context that leaves half of the GPUs' spare memory for other models.
 
     It is None if that is no longer than the CPU's default.
@@ -169,7 +171,7 @@ def _n_ctx(planner: Planner, settings: Settings, parallel: int) -> int | None:
     return n_ctx if n_ctx > shortest else None
 
 
-def _with_ubatch(planner: Planner, settings: Settings) -> Settings:
+def _with_ubatch(planner: OffloadPlanner, settings: Settings) -> Settings:
     """With experts in RAM, the largest micro-batch that costs no layer."""
     has_experts = planner.headers[0].key("expert_count")
     if settings.n_ubatch is None and has_experts and planner.placement.has_experts_in_ram:

@@ -10,7 +10,7 @@ import io
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from llamabind.backend.projector import Encoder
+from llamabind.backend.projector import MediaEncoder
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError
 from llamabind.runtime import native
@@ -32,7 +32,7 @@ class Block(NamedTuple):
 _Expanded = tuple[list[int], dict[int, Block]]
 
 
-def expand(encoder: Encoder, data: bytes, audio: bool, blocks: dict[int, Block]) -> list[int]:
+def expand(encoder: MediaEncoder, data: bytes, audio: bool, blocks: dict[int, Block]) -> list[int]:
     """The tokens of an image or a sound. Its blocks go into `blocks`, under their first token."""
     tokens, own = _tokenize(encoder, data, audio)
     limit = encoder.max_image_tokens
@@ -46,7 +46,9 @@ def _size(blocks: dict[int, Block]) -> int:
     return sum(block.length for block in blocks.values())
 
 
-def _scale_down(encoder: Encoder, data: bytes, blocks: dict[int, Block], limit: int) -> _Expanded:
+def _scale_down(
+    encoder: MediaEncoder, data: bytes, blocks: dict[int, Block], limit: int
+) -> _Expanded:
     """For an image that mtmd left over the limit."""
     fewest, tile = _size(blocks), min(block.length for block in blocks.values())
     if len(blocks) > 1 and limit >= 2 * tile and encoder.with_limit:
@@ -85,7 +87,7 @@ def _ever_smaller(data: bytes) -> Iterator[bytes]:
             yield bitmap(ImageOps.pad(image, size, color="white"))
 
 
-def _tokenize(encoder: Encoder, data: bytes, audio: bool) -> _Expanded:
+def _tokenize(encoder: MediaEncoder, data: bytes, audio: bool) -> _Expanded:
     blocks: dict[int, Block] = {}
     raw = encoder.raw
     chunks = lib.lb_media_chunks(raw, data, len(data), audio, MAX_PIXELS, MAX_SECONDS)

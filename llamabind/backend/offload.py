@@ -37,7 +37,7 @@ class Traits(NamedTuple):
         return cls(recurrent, lib.llama_model_n_swa(raw))
 
 
-class Planner:
+class OffloadPlanner:
     """Measures contexts against the GPUs' free memory, and places the layers beside one."""
 
     def __init__(
@@ -45,12 +45,12 @@ class Planner:
         headers: Sequence[Header],
         placement: Placement,
         draft: Sequence[Header],
-        heads: bool,
+        mtp: bool,
         find_projector: Callable[[], Path | None] | None = None,
     ) -> None:
         """Without `find_projector` the model is loaded already, so its layers stay where they are."""
         self.headers, self.placement = headers, placement
-        self._draft, self._heads, self._is_loaded = draft, heads, find_projector is None
+        self._draft, self._mtp, self._is_loaded = draft, mtp, find_projector is None
         self.free = placement.free_memory()
         self.room = {name: free - MARGIN for name, free in self.free.items()}
         with contextlib.suppress(Error):  # one that cannot be had fails at the first image
@@ -116,9 +116,9 @@ class Planner:
     def _drafter_bytes(self, settings: Settings) -> Counter[str]:
         """What a draft model or the prediction heads will take on each device."""
         needed: Counter[str] = Counter()
-        params = self._params(dataclasses.replace(settings, earlier_states=0, heads=self._heads))
+        params = self._params(dataclasses.replace(settings, earlier_states=0, mtp=self._mtp))
         with contextlib.suppress(Error):  # making the drafter will say what is wrong
-            if self._heads:
+            if self._mtp:
                 for name, use in measure(self.headers, self.placement, params).items():
                     needed[name] += use.kv_cache + use.compute  # the weights are the model's own
             elif self._draft:

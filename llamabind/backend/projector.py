@@ -20,13 +20,15 @@ from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import when_free
 
 
-class Encoder(NamedTuple):
+class MediaEncoder(NamedTuple):
     """A loaded projector."""
 
     raw: Any
     fingerprint: str  # of all that decides what an image becomes
     max_image_tokens: int | None = None  # the user's limit, which only some projectors can scale to
-    with_limit: Callable[[int], "Encoder"] | None = None  # the same projector, for another limit
+    with_limit: Callable[[int], "MediaEncoder"] | None = (
+        None  # the same projector, for another limit
+    )
 
 
 def _params(placement: Placement, limit: int | None = None) -> Any:
@@ -56,9 +58,9 @@ class Projector:
         self._lock = threading.Lock()
         self._header: Header | None = None
         self._tokens_at_once = 0
-        self.loaded: dict[tuple[int, int | None], Encoder] = {}
+        self.loaded: dict[tuple[int, int | None], MediaEncoder] = {}
 
-    def open(self, threads: int, n_ubatch: int, max_image_tokens: int | None) -> Encoder:
+    def open(self, threads: int, n_ubatch: int, max_image_tokens: int | None) -> MediaEncoder:
         """The encoder for a context of these sizes. Callers keep the model alive."""
         with when_free(self._lock):
             header = self._header = self._header or self._read()
@@ -87,7 +89,7 @@ class Projector:
         self._tokens_at_once = needs(path, self._placement).tokens_at_once
         return header
 
-    def _load(self, header: Header, threads: int, limit: int | None) -> Encoder:
+    def _load(self, header: Header, threads: int, limit: int | None) -> MediaEncoder:
         params, identity = _params(self._placement, limit), Identity([header])
         name = f"{fingerprint([header])} {identity.digest} {identity.metadata}"
         params.n_threads = threads
@@ -101,4 +103,4 @@ class Projector:
         if not raw:
             raise native.load_error(f"the projector {header.path}")
         self._life.on_free.append(lambda: lib.mtmd_free(raw))
-        return Encoder(raw, name)
+        return MediaEncoder(raw, name)

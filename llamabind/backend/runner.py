@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from llamabind.backend.adapters import Blend
+from llamabind.backend.adapters import AdapterSet
 from llamabind.backend.chain import Chain
 from llamabind.backend.media import Block
 from llamabind.backend.settings import Settings
@@ -24,7 +24,7 @@ from llamabind.runtime.threads import when_free
 _WARM_UP_TOKENS = 64  # enough for the kernels of a batch
 
 
-class PoolFull(Exception):
+class KVCacheFull(Exception):
     """The step did not fit in the KV cache, and added nothing."""
 
 
@@ -36,7 +36,7 @@ class NotFinite(NativeError):
     """The step ran to its end, and gave NaN or infinities. They are gone from the cache."""
 
 
-class Draw(NamedTuple):
+class SampleRequest(NamedTuple):
     """One use of a row of logits. `n_top` asks for a log-probability, and that many alternatives."""
 
     token: int | None = None
@@ -46,22 +46,24 @@ class Draw(NamedTuple):
     n_top: int | None = None
 
     @classmethod
-    def likeliest(cls) -> "Draw":
+    def likeliest(cls) -> "SampleRequest":
         return cls()
 
     @classmethod
-    def given(cls, token: int, n_top: int | None) -> "Draw":
+    def given(cls, token: int, n_top: int | None) -> "SampleRequest":
         return cls(token, n_top=n_top)
 
     @classmethod
-    def sampled(cls, chain: Chain, mask: bytes | None, grammar: bool, n_top: int | None) -> "Draw":
+    def sampled(
+        cls, chain: Chain, mask: bytes | None, grammar: bool, n_top: int | None
+    ) -> "SampleRequest":
         return cls(None, chain, mask, grammar, n_top)
 
 
-class Drawn(NamedTuple):
-    """What came of a `Draw`. With an `error`, the token means nothing."""
+class Sampled(NamedTuple):
+    """What came of a `SampleRequest`. With an `error`, the token means nothing."""
 
-    row: int  # among the step's logits, for `Runner.draw`
+    row: int  # among the step's logits, for `Runner.sample`
     token: int
     logprob: float | None = None
     top: Sequence[tuple[int, float]] = ()
@@ -75,7 +77,7 @@ class Span(NamedTuple):
     pos: int
     tokens: list[int]
     n_outputs: int
-    draws: Sequence[Draw] = ()
+    sample_requests: Sequence[SampleRequest] = ()
 
 
 def packed(spans: Sequence[Span]) -> tuple[list[tuple[int, ...]], int, list[int]]:
@@ -84,39 +86,47 @@ def packed(spans: Sequence[Span]) -> tuple[list[tuple[int, ...]], int, list[int]
     return shapes, len(shapes), [token for span in spans for token in span.tokens]
 
 
-class _NativeDraws:
+class _NativeSampleRequests:
     """Draws as the shim's array, with the buffers that it points to."""
 
-    def __init__(self, wanted: Sequence[tuple[int, Draw]]) -> None:
+    def __init__(self, wanted: Sequence[tuple[int, SampleRequest]]) -> None:
         self._wanted = wanted
-        self._fields = [self._describe(row, draw) for row, draw in wanted]
-        self.raw = ffi.new("lb_draw[]", self._fields)
+        self._fields = [self._describe(row, sample_request) for row, sample_request in wanted]
+        self.raw = ffi.new("lb_sample_request[]", self._fields)
 
     @staticmethod
-    def _describe(row: int, draw: Draw) -> dict[str, Any]:
+    def _describe(row: int, sample_request: SampleRequest) -> dict[str, Any]:
         return {
             "output": row,
-            "sampler": draw.chain.raw if draw.chain else ffi.NULL,
-            "mask": ffi.NULL if draw.mask is None else ffi.from_buffer("uint32_t[]", draw.mask),
-            "grammar": draw.grammar,
-            "token": -1 if draw.token is None else draw.token,
-            "n_top": -1 if draw.n_top is None else draw.n_top,
-            "top": ffi.new("lb_logprob[]", draw.n_top) if draw.n_top else ffi.NULL,
+            "sampler": sample_request.chain.raw if sample_request.chain else ffi.NULL,
+            "mask": ffi.NULL
+            if sample_request.mask is None
+            else ffi.from_buffer("uint32_t[]", sample_request.mask),
+            "grammar": sample_request.grammar,
+            "token": -1 if sample_request.token is None else sample_request.token,
+            "n_top": -1 if sample_request.n_top is None else sample_request.n_top,
+            "top": ffi.new("lb_logprob[]", sample_request.n_top)
+            if sample_request.n_top
+            else ffi.NULL,
         }
 
-    def results(self) -> list[Drawn]:
+    def results(self) -> list[Sampled]:
         return [self._result(*pair, raw) for pair, raw in zip(self._wanted, self.raw, strict=True)]
 
     @staticmethod
-    def _result(row: int, draw: Draw, raw: Any) -> Drawn:
+    def _result(row: int, sample_request: SampleRequest, raw: Any) -> Sampled:
         if raw.status != lib.LB_OK:
             unusable = NativeError("The model gave no usable logits; its weights may be damaged.")
-            return Drawn(row, 0, error=draw.chain.error(raw.status) if draw.chain else unusable)
-        if draw.n_top is None:
-            return Drawn(row, raw.token)
-        best = [raw.top[i] for i in range(draw.n_top)]
+            return Sampled(
+                row,
+                0,
+                error=sample_request.chain.error(raw.status) if sample_request.chain else unusable,
+            )
+        if sample_request.n_top is None:
+            return Sampled(row, raw.token)
+        best = [raw.top[i] for i in range(sample_request.n_top)]
         top = [(entry.token, entry.logprob) for entry in best if entry.token >= 0]
-        return Drawn(row, raw.token, raw.logprob, top)
+        return Sampled(row, raw.token, raw.logprob, top)
 
 
 class Runner:
@@ -127,7 +137,7 @@ class Runner:
     ) -> None:
         """Partners take turns on one thread pool, since an idle pool spins for a while."""
         self.weights = weights
-        self.blend: Blend = ()
+        self.adapter_set: AdapterSet = ()
         self._may_reserve = True  # whether llama.cpp may reserve its graphs in the next step
         self._holder = holder = object()
         life.on_free.append(lambda: weights.adapters.keep(holder, ()))
@@ -181,26 +191,28 @@ class Runner:
         """A context that generates."""
         weights.require(Kind.GENERATOR)
         runner = cls(life, weights, weights.plan(settings), partner)
-        runner.adapt(settings.blend)
+        runner.adapt(settings.adapter_set)
         return runner
 
     def step(
         self, spans: Sequence[Span], logits: NDArray[np.float32] | None = None
-    ) -> list[list[Drawn]]:
+    ) -> list[list[Sampled]]:
         """Run one batch, and make each span's draws. With `logits`, every row is copied there.
 
-        After a failure other than `PoolFull`, see `must_clear_kv`.
+        After a failure other than `KVCacheFull`, see `must_clear_kv`.
         """
-        wanted: list[tuple[int, Draw]] = []
+        wanted: list[tuple[int, SampleRequest]] = []
         row = 0
         for span in spans:
-            wanted += enumerate(span.draws, row)
+            wanted += enumerate(span.sample_requests, row)
             row += span.n_outputs
-        draws = _NativeDraws(wanted)
+        sample_requests = _NativeSampleRequests(wanted)
         out = ffi.NULL if logits is None else ffi.from_buffer("float[]", logits)
-        self._run(lambda: lib.lb_step(self.context, *packed(spans), draws.raw, len(wanted), out))
-        drawn = iter(draws.results())
-        return [[next(drawn) for _ in span.draws] for span in spans]
+        self._run(
+            lambda: lib.lb_step(self.context, *packed(spans), sample_requests.raw, len(wanted), out)
+        )
+        sampled = iter(sample_requests.results())
+        return [[next(sampled) for _ in span.sample_requests] for span in spans]
 
     def _run(self, call: Callable[[], int]) -> None:
         self.check(self.weights.adapters.reserving(call) if self._may_reserve else call())
@@ -214,14 +226,16 @@ class Runner:
             self.step([Span(0, length, [0], 1)])
         self.truncate(0, 0)
 
-    def draw(self, row: int, draw: Draw) -> Drawn:
+    def sample(self, row: int, sample_request: SampleRequest) -> Sampled:
         """Another draw from a row of the last step. Raises its error."""
-        draws = _NativeDraws([(row, draw)])
-        lib.lb_draw_from(draws.raw, lib.lb_logits(self.context, row), self.weights.vocab.size)
-        [drawn] = draws.results()
-        if drawn.error:
-            raise drawn.error
-        return drawn
+        sample_requests = _NativeSampleRequests([(row, sample_request)])
+        lib.lb_sample_from(
+            sample_requests.raw, lib.lb_logits(self.context, row), self.weights.vocab.size
+        )
+        [sampled] = sample_requests.results()
+        if sampled.error:
+            raise sampled.error
+        return sampled
 
     def queue(self, span: Span) -> None:
         """Start a span with no outputs, without waiting for the GPU. A `step` of its sequence must follow."""
@@ -249,22 +263,22 @@ class Runner:
             lambda: lib.lb_media_step(self.context, block.projector, batch, block.raw, seq, pos)
         )
 
-    def adapt(self, blend: Blend) -> None:
-        if blend == self.blend:
+    def adapt(self, adapter_set: AdapterSet) -> None:
+        if adapter_set == self.adapter_set:
             return
-        adapters, keys = self.weights.adapters, [key for key, _ in blend]
+        adapters, keys = self.weights.adapters, [key for key, _ in adapter_set]
         # The context refers to the old ones until it has the new.
-        adapters.keep(self._holder, keys + [key for key, _ in self.blend])
-        raw, scales = [adapters.raw[key] for key in keys], [scale for _, scale in blend]
+        adapters.keep(self._holder, keys + [key for key, _ in self.adapter_set])
+        raw, scales = [adapters.raw[key] for key in keys], [scale for _, scale in adapter_set]
         self._may_reserve = True
-        self.check(lib.lb_set_adapters(self.context, raw, scales, len(blend)))
-        self.blend = blend
+        self.check(lib.lb_set_adapters(self.context, raw, scales, len(adapter_set)))
+        self.adapter_set = adapter_set
         adapters.keep(self._holder, keys)
 
     def check(self, status: int) -> None:
         if status in (lib.LB_FULL, lib.LB_ABORTED):
             native.sync_logs(logging.DEBUG)  # llama.cpp warns of what is routine for us
-            raise PoolFull if status == lib.LB_FULL else Stopped
+            raise KVCacheFull if status == lib.LB_FULL else Stopped
         if status == lib.LB_NOT_FINITE:
             raise NotFinite(
                 "The model gave no usable logits: its values are not finite. Lower the scale of "
@@ -316,7 +330,7 @@ class Runner:
 
         Otherwise each of those is to be truncated to what it held. A recurrent state cannot be, and is lost.
         """
-        return self.moves_idle_states(seqs) and not isinstance(error, NotFinite | PoolFull)
+        return self.moves_idle_states(seqs) and not isinstance(error, NotFinite | KVCacheFull)
 
     def clear(self) -> None:
         """Empty the pool. Truncating each sequence would leave a broken step's notes on the free

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from llamabind import checks
-from llamabind.backend.adapters import Blend
+from llamabind.backend.adapters import AdapterSet
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError
 from llamabind.runtime import host
@@ -48,8 +48,8 @@ class Settings:
     flash_attention: bool | None = None
     rope_scaling: RopeScaling | None = None
     rope_freq_base: float | None = None
-    blend: Blend = ()
-    heads: bool = False  # a context for the prediction heads alone
+    adapter_set: AdapterSet = ()
+    mtp: bool = False  # a context for the prediction heads alone
     earlier_states: int = 0  # for each sequence of a recurrent model to keep
     n_outputs: int | None = None  # rows of logits in one step
 
@@ -81,7 +81,7 @@ class Settings:
         params.n_outputs_max = min(self.n_outputs or max(self.n_seq, 64), params.n_batch)
         params.n_threads = params.n_threads_batch = self.threads or host.default_threads()
         params.type_k = params.type_v = getattr(lib, f"GGML_TYPE_{self.kv_type.upper()}")
-        if self.heads:
+        if self.mtp:
             params.ctx_type = lib.LLAMA_CONTEXT_TYPE_MTP
         params.n_rs_seq = self.earlier_states
         params.kv_unified = True
@@ -100,4 +100,4 @@ class Settings:
     def cache_format(self) -> list[object]:
         """The options that change what a KV cache holds for the same tokens."""
         scaling = self.rope_scaling and dataclasses.astuple(self.rope_scaling)
-        return [self.kv_type, self.flash_attention, scaling, self.rope_freq_base, *self.blend]
+        return [self.kv_type, self.flash_attention, scaling, self.rope_freq_base, *self.adapter_set]

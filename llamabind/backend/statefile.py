@@ -31,7 +31,7 @@ _DIGEST = 32
 Blob = NDArray[np.uint8]
 
 
-class State(NamedTuple):
+class SavedState(NamedTuple):
     """A saved file that has passed its checks."""
 
     header: dict[str, Any]
@@ -75,7 +75,7 @@ def write(
         ) from error
 
 
-def read(path: Path, weights: Weights, settings: object, kind: str) -> State:
+def read(path: Path, weights: Weights, settings: object, kind: str) -> SavedState:
     header, blobs = _parse(path)
     if header.get("model") != weights.fingerprint:
         raise InvalidInputError(f"{path} was saved from another model. Load it with that one.")
@@ -93,7 +93,7 @@ def read(path: Path, weights: Weights, settings: object, kind: str) -> State:
         and len(blobs) >= len(sequences)
         and belongs_to(weights, path, header)
     )
-    return State(header, sequences, blobs, current)
+    return SavedState(header, sequences, blobs, current)
 
 
 def belongs_to(weights: Weights, path: Path, header: dict[str, Any]) -> bool:

@@ -81,8 +81,8 @@ class Weights:
         if self._sizes and placement.params.n_gpu_layers >= 0:
             n_ctx = self._sizes.settings.n_ctx or default_n_ctx(headers[0])
             offload.report(headers[0].path.name, placement, self.layer_devices(), n_ctx)
-        self.has_heads: bool = placement.params.load_mtp
-        if self.has_heads and not lib.lb_has_heads(self.raw):
+        self.has_mtp: bool = placement.params.load_mtp
+        if self.has_mtp and not lib.lb_has_mtp(self.raw):
             raise InvalidInputError(
                 f"{headers[0].path.name} has no prediction heads that llama.cpp can run. Use a GGUF "
                 "that was converted with them, or speculate='ngram' in place of 'mtp'."

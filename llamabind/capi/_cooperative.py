@@ -14,7 +14,7 @@ from typing import Any
 from llamabind.capi._loader import ffi
 
 _LONG = """
-    lb_adapter_load lb_context_new lb_embed lb_fit lb_gguf_open lb_heads_draft lb_heads_follow
+    lb_adapter_load lb_context_new lb_embed lb_fit lb_gguf_open lb_mtp_draft lb_mtp_follow
     lb_measure lb_media_chunks lb_media_encode lb_media_step lb_model_load lb_pieces lb_projector_new
     lb_quantize lb_queue lb_render lb_sampler_add_grammar lb_step lb_templates_new lb_tokenize
     llama_state_seq_get_data_ext llama_state_seq_set_data_ext

@@ -10,11 +10,11 @@ PARTS = {
         "estimating memory and fitting a model to the GPUs with no gpu_layers=",
         ("lb_measure", "lb_fit"),
     ),
-    "heads": ("speculating with prediction heads", ("lb_heads_",)),
+    "mtp": ("speculating with prediction heads", ("lb_mtp_",)),
     "kernels": ("llamabind's CPU kernels", ()),
     "layers": (
         "finding a model's layers and prediction heads",
-        ("lb_layer_devices", "lb_has_heads", "lb_mark_encoder"),
+        ("lb_layer_devices", "lb_has_mtp", "lb_mark_encoder"),
     ),
     "media": ("images and audio", ("lb_projector_", "lb_media_")),
 }

@@ -224,7 +224,7 @@ class Context(Handle):
         return sampler
 
     def _sample(self, sampler: Sampler, index: int) -> int:
-        return sampler._life.run(lambda: sampler._chain.draw(self._row(index)), alone=True)
+        return sampler._life.run(lambda: sampler._chain.sample(self._row(index)), alone=True)
 
     def _generate(
         self, prompt: list[int], sampler: Sampler, limit: int, edits: int

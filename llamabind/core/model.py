@@ -235,7 +235,7 @@ class Model(Handle):
             flash_attention,
             rope_scaling,
             rope_freq_base,
-            self._open.adapters.blend(adapter),
+            self._open.adapters.adapter_set(adapter),
         )
         return Context(self, self._open, settings)
 

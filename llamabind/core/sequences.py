@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from llamabind.backend.runner import PoolFull, Runner, Span, Stopped
-from llamabind.backend.statefile import State
+from llamabind.backend.runner import KVCacheFull, Runner, Span, Stopped
+from llamabind.backend.statefile import SavedState
 from llamabind.errors import BackendError, ContextOverflowError, InvalidInputError, NativeError
 from llamabind.tokens import common_length, distinct_cells
 
@@ -72,14 +72,14 @@ class Sequences:
             for batch in self._batches(self._spans(parts)):
                 self.runner.step(batch, logits=logits[row:])
                 row += sum(span.n_outputs for span in batch)
-        except (PoolFull, Stopped, NativeError, BackendError) as error:
+        except (KVCacheFull, Stopped, NativeError, BackendError) as error:
             if self.runner.must_clear_kv(error, ends):
                 self.recover()
             for seq in ends:
                 kept = 0 if self.runner.recurrent else self.cached[seq]
                 self.cached[seq] = self.runner.truncate(seq, kept)
             self._unsettled = ()
-            if isinstance(error, PoolFull):
+            if isinstance(error, KVCacheFull):
                 raise self._overflow(parts) from None
             raise
         for seq, end in ends.items():
@@ -186,7 +186,7 @@ class Sequences:
             self.cached[target] = self.runner.truncate(target, end)
         self._unsettled = ()
 
-    def restore(self, state: State) -> None:
+    def restore(self, state: SavedState) -> None:
         """Take on saved state, which the caller has checked for room."""
         n_seq = self.runner.n_seq
         tokens = state.sequences + [[] for _ in range(len(state.sequences), n_seq)]

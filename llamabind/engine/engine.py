@@ -24,7 +24,7 @@ from llamabind.engine import sizes
 from llamabind.engine.adapter_table import AdapterTable
 from llamabind.engine.cache import persistence
 from llamabind.engine.cache.limits import TierLimits
-from llamabind.engine.cache.pool import Slot
+from llamabind.engine.cache.prefix_cache import Slot
 from llamabind.engine.cache.saved import MIN_TOKENS
 from llamabind.engine.dispatcher import Dispatcher, Facts, Intake, Method
 from llamabind.engine.frontend import Frontend
@@ -183,7 +183,7 @@ class LocalDispatcher(Dispatcher):
 
     def _evaluate_again(self, saved: Slot) -> None:
         tokens, reply = persistence.computable(self.worker.runner, saved), Reply()
-        if not (tokens and self._adapters.bind_saved(reply, saved.scope.blend)):
+        if not (tokens and self._adapters.bind_saved(reply, saved.scope.adapter_set)):
             return
         # Scoring a token that might follow leaves all of them in the cache.
         task = ScoreTask([*tokens, 0], len(tokens), saved.scope, reply, self._vocab)
@@ -272,7 +272,7 @@ class Engine(Frontend):
         draft = speculation.find_draft(speculate, check_progress(load.get("progress")))
         drafts_on_gpu = speculate not in (None, "auto")
         serving = Serving(max_parallel, drafts_on_gpu, speculation.earlier_states(speculate))
-        demand = Demand(settings, serving, draft, heads=speculate == "mtp")
+        demand = Demand(settings, serving, draft, mtp=speculate == "mtp")
         owns_model = not isinstance(model_or_source, Model)
         setup = _Setup(demand, chat_template, speculate, tiers, max_image_tokens, owns_model)
 

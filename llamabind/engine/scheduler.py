@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
-from llamabind.engine.cache.pool import Cache, Scope, Slot
+from llamabind.engine.cache.prefix_cache import PrefixCache, Scope, Slot
 from llamabind.engine.requests.fair_queue import FairQueue, Ticket
 from llamabind.tokens import common_length, distinct_cells
 
@@ -97,7 +97,7 @@ class Scheduler(Generic[J]):
     """The queue of jobs, and those that share the steps."""
 
     def __init__(
-        self, cache: Cache, n_ctx: int, max_parallel: int, n_batch: int, n_outputs: int
+        self, cache: PrefixCache, n_ctx: int, max_parallel: int, n_batch: int, n_outputs: int
     ) -> None:
         self.cache = cache
         self.queue: FairQueue[J] = FairQueue()
@@ -105,7 +105,7 @@ class Scheduler(Generic[J]):
         self._n_ctx, self._max_parallel = n_ctx, max_parallel
         self._n_batch, self._n_outputs = n_batch, n_outputs
         # Loads a longer prefix of a job from RAM or disk. It returns False while that is being read.
-        self.recall: Callable[[J, int], bool] = lambda job, in_pool: True
+        self.recall: Callable[[J, int], bool] = lambda job, in_kv_cache: True
         self._too_large: J | None = None  # a waiting job that cannot fit until an active one ends
         self._turns: list[Hashable] = []  # blends of adapters; the first has the turn
         self._steps = 0
@@ -228,15 +228,17 @@ class Scheduler(Generic[J]):
 
     def _in_turn(self, jobs: list[J]) -> list[J]:
         """The jobs of one blend of adapters. Blends take turns, since a step can have only one."""
-        blends = dict.fromkeys(job.scope.blend for job in jobs)
-        self._turns = [blend for blend in self._turns if blend in blends]
-        self._turns += [blend for blend in blends if blend not in self._turns]
+        adapter_sets = dict.fromkeys(job.scope.adapter_set for job in jobs)
+        self._turns = [adapter_set for adapter_set in self._turns if adapter_set in adapter_sets]
+        self._turns += [
+            adapter_set for adapter_set in adapter_sets if adapter_set not in self._turns
+        ]
         if len(self._turns) < 2:
             return jobs
         self._steps += 1
         if self._steps % TURN == 0:
             self._turns.append(self._turns.pop(0))
-        return [job for job in jobs if job.scope.blend == self._turns[0]]
+        return [job for job in jobs if job.scope.adapter_set == self._turns[0]]
 
     def _prefills_or_decodes(self, jobs: list[J], most_cells: int) -> list[J]:
         """Prefills and long decodes alternate, so that neither attends to the other's KV cells."""
@@ -276,14 +278,14 @@ class Scheduler(Generic[J]):
         match = self.cache.match(job.tokens, job.first_logit, job.scope)  # slots may have changed
         job.lead = self._find_lead(job, match.usable + MIN_SHARED_PREFIX)
         if job.lead:
-            if self.cache.pool.needs_checkpoints:
+            if self.cache.kv_cache.needs_checkpoints:
                 job.lead.job.checkpoints_due.add(job.lead.length)
             return False
         job.slot = self.cache.take(match.slot, match.usable, job.scope, job.scratch)
         if not job.slot:
             return False
         job.reused = job.evaluated
-        if self.cache.pool.needs_checkpoints:
+        if self.cache.kv_cache.needs_checkpoints:
             places = [job.first_logit, job.first_logit - TAIL]
             if match.common >= MIN_SHARED_PREFIX:
                 places.append(match.common)  # where two prompts were seen to part

@@ -10,10 +10,18 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import TypeVar
 
-from llamabind.backend.runner import Draw, Drawn, NotFinite, PoolFull, Runner, Span, Stopped
+from llamabind.backend.runner import (
+    KVCacheFull,
+    NotFinite,
+    Runner,
+    Sampled,
+    SampleRequest,
+    Span,
+    Stopped,
+)
 from llamabind.backend.settings import CELL_BLOCK
 from llamabind.engine.cache.disk import Disk
-from llamabind.engine.cache.pool import Cache
+from llamabind.engine.cache.prefix_cache import PrefixCache
 from llamabind.engine.cache.ram import Ram
 from llamabind.engine.cache.tier_manager import TierManager
 from llamabind.engine.replies.reply import Reply, Status
@@ -51,7 +59,7 @@ class Worker:
         disk: Disk | None,
     ) -> None:
         self.runner, self._steps = runner, steps
-        self.cache = Cache(drafter.pool(runner) if drafter else runner, n_scratch)
+        self.cache = PrefixCache(drafter.kv_cache(runner) if drafter else runner, n_scratch)
         self.scheduler: Scheduler[Task] = Scheduler(
             self.cache, runner.n_ctx, max_parallel, runner.n_batch, runner.n_outputs
         )
@@ -143,18 +151,18 @@ class Worker:
 
     def step(self) -> None:
         began = time.monotonic()
-        plan, draws = self._schedule(began)
+        plan, sample_requests = self._schedule(began)
         if not plan:
             if self.tiers.disk and self.tiers.disk.is_reading:
                 with contextlib.suppress(queue.Empty):
                     self._inbox.get(timeout=0.05)()  # not for long: a request may be cancelled
             return
         drafts = self.speculator.drafts(plan) if self.speculator else {}
-        drawn = self._evaluate(plan, draws, drafts)
-        if drawn is None:
+        sampled = self._evaluate(plan, sample_requests, drafts)
+        if sampled is None:
             return
-        for (task, part), its_draws in zip(plan.items(), drawn, strict=True):
-            self._record(task, part, its_draws, drafts.get(task))
+        for (task, part), its_tokens in zip(plan.items(), sampled, strict=True):
+            self._record(task, part, its_tokens, drafts.get(task))
         generated = sum(map(self._collect, plan))
         self._recent.append((generated, max(time.monotonic() - began, 1e-6)))
         self._sweep()
@@ -165,7 +173,7 @@ class Worker:
         if not task.reply.done:
             self.scheduler.add(task)
 
-    def _schedule(self, now: float) -> tuple[Plan, dict[Task, list[Draw]]]:
+    def _schedule(self, now: float) -> tuple[Plan, dict[Task, list[SampleRequest]]]:
         """The slices of the next step, and what each task will draw from its logits."""
         while not self._inbox.empty():
             self._inbox.get()()
@@ -178,16 +186,18 @@ class Worker:
             matchers = [t.masking for t, part in plan.items() if part.n_outputs and t.masking]
             if len(matchers) > 1:
                 matchers[0].compute_masks(matchers)
-        draws = {}
+        sample_requests = {}
         for task, part in list(plan.items()):
             self._count(task)
             task.reply.note_evaluated(part.start)  # at first, its cached prefix
             try:
-                draws[task] = task.draws(part.n_outputs) if part.n_outputs else []
+                sample_requests[task] = (
+                    task.sample_requests(part.n_outputs) if part.n_outputs else []
+                )
             except Exception as error:
                 task.reply.fail(error)
                 del plan[task]
-        return plan, draws
+        return plan, sample_requests
 
     def _evict_idle(self) -> bool:
         """Move idle prefixes to RAM once every task has taken its own. Returns whether a task's moved too."""
@@ -223,8 +233,11 @@ class Worker:
     # Run.
 
     def _evaluate(
-        self, plan: Plan, draws: dict[Task, list[Draw]], drafts: dict[Task, Draft]
-    ) -> list[list[Drawn]] | None:
+        self,
+        plan: Plan,
+        sample_requests: dict[Task, list[SampleRequest]],
+        drafts: dict[Task, Draft],
+    ) -> list[list[Sampled]] | None:
         """What each task drew. After a step that did not work: None, and all is ready for another."""
         seqs = [task.seq for task in plan]
         self.runner.stop.clear()
@@ -234,8 +247,8 @@ class Worker:
             self._running = list(plan)
             self._stop_if_unwanted()
         try:
-            return self._run_evicting(plan, draws, drafts)
-        except PoolFull:
+            return self._run_evicting(plan, sample_requests, drafts)
+        except KVCacheFull:
             self._make_room(bool(drafts))
         except DeviceLostError:
             raise
@@ -256,10 +269,13 @@ class Worker:
         return None
 
     def _run_evicting(
-        self, plan: Plan, draws: dict[Task, list[Draw]], drafts: dict[Task, Draft]
-    ) -> list[list[Drawn]]:
+        self,
+        plan: Plan,
+        sample_requests: dict[Task, list[SampleRequest]],
+        drafts: dict[Task, Draft],
+    ) -> list[list[Sampled]]:
         first, part = next(iter(plan.items()))
-        self.runner.adapt(first.scope.blend)
+        self.runner.adapt(first.scope.adapter_set)
         while True:
             try:
                 if part.start in first.blocks:
@@ -268,33 +284,36 @@ class Worker:
                 if self._steps.on_gpu and self._can_queue(first, part.end):
                     plan[first] = self._run_queued(first, part)
                     return [[]]
-                return self._run_tokens(plan, draws, drafts)
-            except PoolFull:
+                return self._run_tokens(plan, sample_requests, drafts)
+            except KVCacheFull:
                 if not self.cache.evict():
                     raise
 
     def _run_tokens(
-        self, plan: Plan, draws: dict[Task, list[Draw]], drafts: dict[Task, Draft]
-    ) -> list[list[Drawn]]:
+        self,
+        plan: Plan,
+        sample_requests: dict[Task, list[SampleRequest]],
+        drafts: dict[Task, Draft],
+    ) -> list[list[Sampled]]:
         spans = []
         for task, (start, end, n_outputs) in plan.items():
             guess = drafts[task].tokens if task in drafts else []
             tokens, rows = task.tokens[start:end] + guess, n_outputs + len(guess)
-            spans.append(Span(task.seq, task.position(start), tokens, rows, draws[task]))
+            spans.append(Span(task.seq, task.position(start), tokens, rows, sample_requests[task]))
         began = time.perf_counter()
-        drawn = self.runner.step(spans)
+        sampled = self.runner.step(spans)
         seconds = time.perf_counter() - began
         self.tiers.note_step(sum(len(span.tokens) for span in spans), seconds)
         if self.speculator:
             self.speculator.follow(spans, seconds, all(task.decoding for task in plan))
-        return drawn
+        return sampled
 
     def _can_queue(self, task: Task, end: int) -> bool:
         """Whether more of a prompt can follow its first `end` tokens before anything reads the result."""
         alone = len(self.scheduler.active) == 1 and self._inbox.empty() and not self.speculator
         task.reply.expire(time.monotonic())
         plain = not (
-            task.scope.blend or task.over or end in task.blocks or end in task.checkpoints_due
+            task.scope.adapter_set or task.over or end in task.blocks or end in task.checkpoints_due
         )
         return alone and plain and end < task.first_logit
 
@@ -311,7 +330,7 @@ class Worker:
                     self.runner.step([span])
                     break
                 self.runner.queue(span)
-            except PoolFull:
+            except KVCacheFull:
                 if not self.cache.evict():
                     self.cache.repair(task.slot)
                     raise
@@ -329,7 +348,7 @@ class Worker:
             self.runner.encode([task.media[task.tokens[start]] for start in starts])
         try:
             self.runner.step_block(task.seq, task.position(part.start), block)
-        except PoolFull:
+        except KVCacheFull:
             if block.length <= self.runner.n_batch:
                 raise
             # Its first batches went in, so the step must be taken back and planned again.
@@ -354,18 +373,18 @@ class Worker:
 
     # Record.
 
-    def _record(self, task: Task, part: Slice, drawn: list[Drawn], draft: Draft | None) -> None:
+    def _record(self, task: Task, part: Slice, sampled: list[Sampled], draft: Draft | None) -> None:
         n_read = 0
         try:
             self.scheduler.record(task, part)
             task.reply.note_evaluated(part.end)
-            for each in drawn:
+            for each in sampled:
                 if each.error:
                     raise each.error
-            if drawn and not task.over:
-                task.record(drawn, self.runner.draw)
+            if sampled and not task.over:
+                task.record(sampled, self.runner.sample)
             if draft:
-                n_read = self._follow_draft(task, part, drawn[-1].row, draft)
+                n_read = self._follow_draft(task, part, sampled[-1].row, draft)
         except BaseException as error:  # whatever a sampler function raised
             task.reply.fail(error)
         if draft and self.speculator:
@@ -378,8 +397,8 @@ class Worker:
             written = task.tokens[part.end :]
             if written != draft.tokens[: len(written)]:
                 break
-            [draw], n_read = task.draws(1), len(written)
-            task.record([self.runner.draw(row + n_read, draw)], self.runner.draw)
+            [sample_request], n_read = task.sample_requests(1), len(written)
+            task.record([self.runner.sample(row + n_read, sample_request)], self.runner.sample)
         return n_read
 
     def _sweep(self) -> None:

@@ -13,7 +13,7 @@ from llamabind import checks
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import ModelLoadError
 from llamabind.files.progress import ProgressOption, conversion_pass, report, watch
-from llamabind.files.repository import Folder, HubRepository, UnavailableError, files_in
+from llamabind.files.repository import HubRepository, ModelFolder, UnavailableError, files_in
 from llamabind.files.storage import cache_path, remove, replacing, scratch_beside
 from llamabind.runtime import host, native
 
@@ -40,7 +40,7 @@ def check_type(name: object) -> str:
     return checks.choice("The quantization", upper, FLOAT_TYPES + QUANTIZED_TYPES)
 
 
-def weight_files(repository: Folder) -> list[str]:
+def weight_files(repository: ModelFolder) -> list[str]:
     files = repository.files
     whole = [f for f in files if f == "model.safetensors"]
     whole = whole or [f for f in files if re.fullmatch(r"model-\d+-of-\d+\.safetensors", f)]
@@ -49,7 +49,7 @@ def weight_files(repository: Folder) -> list[str]:
     return [ADAPTER] if {ADAPTER, "adapter_config.json"} <= set(files) else []
 
 
-def sees_images(repository: Folder) -> bool:
+def sees_images(repository: ModelFolder) -> bool:
     """Or hears audio. Later releases of transformers write the second file in place of the first."""
     return not {"preprocessor_config.json", "processor_config.json"}.isdisjoint(repository.files)
 
@@ -70,7 +70,7 @@ def place(name: str, version: object, kind: str, projector: bool, converter: int
     return cache_path("models", label, converter, version, kind)
 
 
-def _inputs(repository: Folder) -> list[str]:
+def _inputs(repository: ModelFolder) -> list[str]:
     data = [f for f in repository.files if _READ.fullmatch(f) and not _SNAPSHOT.match(f)]
     weights = weight_files(repository)
     if weights == [ADAPTER] and not isinstance(repository, HubRepository):
@@ -81,7 +81,7 @@ def _inputs(repository: Folder) -> list[str]:
     return data + weights
 
 
-def _earlier(repository: Folder, kind: str, projector: bool) -> tuple[int, Path] | None:
+def _earlier(repository: ModelFolder, kind: str, projector: bool) -> tuple[int, Path] | None:
     """The newest conversion under a key that names this source, and its converter's version.
 
     Before version 4, the key of a local folder had only the sizes and times of some of its files.
@@ -106,7 +106,7 @@ def is_converted(repository: HubRepository, kind: str) -> bool:
     return _earlier(repository, kind, False) is not None
 
 
-def _is_untouched_since(repository: Folder, converted: Path) -> bool:
+def _is_untouched_since(repository: ModelFolder, converted: Path) -> bool:
     """By the files' change times, which a program cannot set back as it can modification times."""
     if isinstance(repository, HubRepository):
         return True
@@ -115,13 +115,13 @@ def _is_untouched_since(repository: Folder, converted: Path) -> bool:
     return changed < converted.stat().st_mtime_ns
 
 
-def _place_now(repository: Folder, kind: str, projector: bool) -> Path:
+def _place_now(repository: ModelFolder, kind: str, projector: bool) -> Path:
     version = repository.version(_inputs(repository))
     return place(repository.name, version, kind, projector, CONVERTER_VERSION)
 
 
 def cached(
-    repository: Folder, kind: str, progress: ProgressOption, projector: bool = False
+    repository: ModelFolder, kind: str, progress: ProgressOption, projector: bool = False
 ) -> Path:
     """The converted file, made by whichever process asks first."""
     path = _place_now(repository, kind, projector)
@@ -164,13 +164,13 @@ def projector_type(kind: str) -> str:
     return "F16" if kind in FLOAT_TYPES else "Q8_0"
 
 
-def cached_projector(repository: Folder, kind: str, progress: ProgressOption) -> Path:
+def cached_projector(repository: ModelFolder, kind: str, progress: ProgressOption) -> Path:
     """The projector for the model's conversion of this type."""
     is_quantized = cached(repository, kind, progress).with_name(_QUANTIZED_PROJECTOR).exists()
     return cached(repository, "Q8_0" if is_quantized else "F16", progress, True)
 
 
-def _changed_since(repository: Folder, version: int) -> bool:
+def _changed_since(repository: ModelFolder, version: int) -> bool:
     """Whether an earlier version of the converter left something out of this model."""
     from llamabind.files.converter import generation_config, sentence_config
     from llamabind.files.converter.checkpoint import Checkpoint
@@ -188,7 +188,7 @@ def _changed_since(repository: Folder, version: int) -> bool:
 
 
 def _convert_once(
-    repository: Folder, path: Path, kind: str, progress: ProgressOption, projector: bool
+    repository: ModelFolder, path: Path, kind: str, progress: ProgressOption, projector: bool
 ) -> Path:
     from filelock import FileLock
 
@@ -212,7 +212,11 @@ def _convert_once(
 
 
 def from_safetensors(
-    repository: Folder, path: Path, kind: str, progress: ProgressOption, projector: bool = False
+    repository: ModelFolder,
+    path: Path,
+    kind: str,
+    progress: ProgressOption,
+    projector: bool = False,
 ) -> None:
     with _writing(path):
         if kind in FLOAT_TYPES or projector:
@@ -227,7 +231,7 @@ def from_safetensors(
 
 
 def _write(
-    repository: Folder, path: Path, kind: str | None, progress: ProgressOption, projector: bool
+    repository: ModelFolder, path: Path, kind: str | None, progress: ProgressOption, projector: bool
 ) -> None:
     from llamabind.files import upstream
     from llamabind.files.converter import write_gguf

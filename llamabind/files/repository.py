@@ -31,7 +31,7 @@ class UnavailableError(ModelLoadError):
     """The hub or the disk failed. Nothing is known to be wrong with the model."""
 
 
-class Folder:
+class ModelFolder:
     """The files of a local folder, and of the folders directly within it."""
 
     def __init__(self, path: Path) -> None:
@@ -56,7 +56,7 @@ def files_in(path: Path) -> list[str]:
     return sorted(p.relative_to(path).as_posix() for p in found if p.is_file())
 
 
-class HubRepository(Folder):
+class HubRepository(ModelFolder):
     """The files of a repository on the hub, each downloaded when it is asked for.
 
     With no revision it is at the commit that the hub cache's `refs/main` names. With `latest`, or
@@ -94,7 +94,7 @@ class HubRepository(Folder):
         """What the cache holds of a commit."""
         other = copy.copy(self)
         other.path = self._cache / "snapshots" / commit
-        other.files, other.is_partial = Folder(other.path).files, True
+        other.files, other.is_partial = ModelFolder(other.path).files, True
         return other
 
     def has_weights(self) -> bool:

@@ -17,7 +17,7 @@ from llamabind.files import conversion, file_selection, names, ollama
 from llamabind.files.header import Header, read_header, read_model, shard_names
 from llamabind.files.progress import ProgressOption, cancellable
 from llamabind.files.progress import check as check_progress
-from llamabind.files.repository import Folder, HubRepository, UnavailableError
+from llamabind.files.repository import HubRepository, ModelFolder, UnavailableError
 from llamabind.files.storage import stamp
 
 Source: TypeAlias = str | os.PathLike[str]
@@ -28,7 +28,7 @@ _URL = re.compile(r"([a-z][a-z0-9+.-]+)://", re.I)
 class Located:
     """A model that has been found, but not yet downloaded or converted."""
 
-    repository: Folder | None
+    repository: ModelFolder | None
     gguf: str | None  # None for safetensors
     quantization: str | None = None
     stored: ollama.Stored | None = None  # for a model in Ollama's store
@@ -52,7 +52,7 @@ class Located:
             raise ModelLoadError(f"A shard is missing: {self.repository.name} has no {missing[0]}.")
         return [self.repository.fetch(name) for name in wanted]
 
-    def _weight_files(self, repository: Folder) -> list[str]:
+    def _weight_files(self, repository: ModelFolder) -> list[str]:
         return shard_names(self.gguf) if self.gguf else conversion.weight_files(repository)
 
     def is_at_hand(self, hub: HubRepository) -> bool:
@@ -183,7 +183,7 @@ def locate(
                 "the Hugging Face hub or an ollama:// name, so download the file first and give its path."
             )
         path, selector = _folder_with_selector(source) or (path, "")
-    return _choose(Folder(path), selector) if os.path.isdir(path) else Located(None, str(path))
+    return _choose(ModelFolder(path), selector) if os.path.isdir(path) else Located(None, str(path))
 
 
 def _on_hub(repository: HubRepository, selector: str) -> Located:
@@ -231,7 +231,7 @@ def _earlier(hub: HubRepository, selector: str, wanted: Located | None = None) -
     return None
 
 
-def _choose(repository: Folder, selector: str) -> Located:
+def _choose(repository: ModelFolder, selector: str) -> Located:
     matches = file_selection.matching(repository.files, selector)
     if len(matches) == 1:
         return Located(repository, matches[0])

@@ -23,7 +23,7 @@ from llamabind.files.converter import generation_config, sentence_config
 from llamabind.files.converter.checkpoint import Checkpoint
 from llamabind.files.names import parse
 from llamabind.files.progress import watch
-from llamabind.files.repository import Folder, HubRepository
+from llamabind.files.repository import HubRepository, ModelFolder
 from llamabind.files.storage import if_abandoned, scratch_beside
 
 _DATA = (".json", ".txt", ".model", ".tiktoken", ".jinja")
@@ -40,7 +40,7 @@ def _is_installed() -> bool:
 
 
 def convert_model(
-    repository: Folder,
+    repository: ModelFolder,
     weights: list[str],
     path: Path,
     kind: str | None,
@@ -91,7 +91,7 @@ def _copy_with(settings: dict[str, object], source: Path, path: Path) -> None:
 
 
 def convert_adapter(
-    repository: Folder, path: Path, kind: str | None, tick: Callable[[], None]
+    repository: ModelFolder, path: Path, kind: str | None, tick: Callable[[], None]
 ) -> None:
     if not _is_installed():
         raise ModelLoadError(f"{repository.name} is a PEFT adapter. Convert it with {_ADVICE}")
@@ -116,10 +116,10 @@ def convert_adapter(
         _run("convert_lora_to_gguf.py", repository.name, staged, path, kind, options, tick)
 
 
-def _base_of(adapter: Folder, config: dict[str, object]) -> Folder:
+def _base_of(adapter: ModelFolder, config: dict[str, object]) -> ModelFolder:
     base = str(config.get("base_model_name_or_path") or "")
     if base and os.path.isfile(os.path.join(base, "config.json")):
-        return Folder(Path(base).absolute())
+        return ModelFolder(Path(base).absolute())
     if name := parse(base):
         return HubRepository(name.repository, None, False)
     raise ModelLoadError(
@@ -128,7 +128,7 @@ def _base_of(adapter: Folder, config: dict[str, object]) -> Folder:
     )
 
 
-def _stage(repository: Folder, files: Iterable[str], folder: Path) -> None:
+def _stage(repository: ModelFolder, files: Iterable[str], folder: Path) -> None:
     for file in files:
         source, link = repository.fetch(file).resolve(), folder / file
         link.parent.mkdir(parents=True, exist_ok=True)

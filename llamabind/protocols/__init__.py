@@ -9,7 +9,7 @@ from llamabind.protocols.engine_call import EngineCall
 from llamabind.protocols.fields import Fields
 from llamabind.protocols.ollama import ollama_input, ollama_output, ollama_tables
 from llamabind.protocols.openai import choices_input, openai_tables, responses_input
-from llamabind.protocols.rules import Table, sift, with_foreign_fields_refused
+from llamabind.protocols.rules import Table, apply_rules, with_foreign_fields_refused
 
 ROUTES: dict[str, tuple[Table, Callable[[Fields], EngineCall]]] = {
     "/v1/chat/completions": (openai_tables.CHAT, choices_input.chat),
@@ -34,7 +34,7 @@ _TABLES |= _ollama_tables()
 
 def read(route: str, body: dict[str, Any]) -> EngineCall:
     """What a request asks of the engine. Raises `Problem` for what cannot be honoured."""
-    body, not_applied = sift(body, _TABLES[route])
+    body, not_applied = apply_rules(body, _TABLES[route])
     fields = Fields(body)
     call = (_OLLAMA_READERS.get(route) or ROUTES[route][1])(fields)
     call.not_applied[:0] = not_applied

@@ -89,15 +89,17 @@ def with_foreign_fields_refused(tables: Mapping[str, Table]) -> dict[str, Table]
     return {route: foreign | table for route, table in tables.items()}
 
 
-def sift(body: dict[str, Any], table: Mapping[str, Rule]) -> tuple[dict[str, Any], list[str]]:
+def apply_rules(
+    body: dict[str, Any], table: Mapping[str, Rule]
+) -> tuple[dict[str, Any], list[str]]:
     """The body with only what is honoured, and the names of what is not applied."""
     unapplied: dict[str, None] = {}
-    return _sift(body, table, "", unapplied), list(unapplied)
+    return _apply_rule(body, table, "", unapplied), list(unapplied)
 
 
-def _sift(value: Any, rule: Rule, name: str, unapplied: dict[str, None]) -> Any:
+def _apply_rule(value: Any, rule: Rule, name: str, unapplied: dict[str, None]) -> Any:
     if isinstance(rule, History):
-        _sift(value, rule.keys, name, unapplied)
+        _apply_rule(value, rule.keys, name, unapplied)
     if isinstance(rule, Simple | History):
         return value
     if isinstance(rule, NotApplied | Refused):
@@ -109,7 +111,7 @@ def _sift(value: Any, rule: Rule, name: str, unapplied: dict[str, None]) -> Any:
                 unapplied[name] = None
         return _GONE
     if isinstance(value, list):
-        items = (_sift(v, rule, name, unapplied) if isinstance(v, dict) else v for v in value)
+        items = (_apply_rule(v, rule, name, unapplied) if isinstance(v, dict) else v for v in value)
         return [item for item in items if item is not _GONE]
     if not isinstance(
         value, dict
@@ -123,12 +125,12 @@ def _sift(value: Any, rule: Rule, name: str, unapplied: dict[str, None]) -> Any:
             raise Problem(400, f"{name} needs a type, as a string.", param=name)
         own = rule.rule_for(kind) or rule.unknown
         if isinstance(own, Mapping):
-            return _sift(value | {"type": kind}, {"type": HONOURED, **own}, name, unapplied)
+            return _apply_rule(value | {"type": kind}, {"type": HONOURED, **own}, name, unapplied)
         shown = name if isinstance(own, History) else f"{name}:{kind[:64]}"
-        return _sift(value, own, shown, unapplied)
+        return _apply_rule(value, own, shown, unapplied)
     kept = {}
     for key, item in value.items():
         if item is not None:
             inner = f"{name}.{key[:64]}" if name else key[:64]
-            kept[key] = _sift(item, rule.get(key, NOT_APPLIED), inner, unapplied)
+            kept[key] = _apply_rule(item, rule.get(key, NOT_APPLIED), inner, unapplied)
     return {key: item for key, item in kept.items() if item is not _GONE}

@@ -10,8 +10,8 @@ from llamabind.backend.runner import Runner
 from llamabind.capi._library import lib
 from llamabind.engine.scheduler import CPU_STEPS
 from llamabind.runtime import devices
-from tests.engine.cache.test_pool import error_of
-from tests.engine.speculation.test_heads import counting_model
+from tests.engine.cache.test_prefix_cache import error_of
+from tests.engine.speculation.test_mtp import counting_model
 from tests.gpu.stand_in import GPU
 from tests.support import (
     TOLERANCE,

@@ -7,14 +7,14 @@ import click
 import pytest
 
 from llamabind.cli.batch.reader import Line
-from llamabind.cli.batch.writer import Output
+from llamabind.cli.batch.writer import BatchOutput
 from tests.support import python_command
 
 pytestmark = pytest.mark.posix
 
 
 def opened(path):
-    return Output(path, iter([Line(1, "{}")]), "run", False)
+    return BatchOutput(path, iter([Line(1, "{}")]), "run", False)
 
 
 def test_every_name_of_an_output_is_refused_while_it_is_written(tmp_path):

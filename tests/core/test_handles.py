@@ -36,7 +36,7 @@ def test_a_clone_goes_on_as_the_original_would(shallow, steps):
     logits[30:110] = np.random.default_rng(0).normal(0, 1, 80)
 
     def drawn(sampler, count):
-        return [sampler._chain.draw(logits) for _ in range(count)]
+        return [sampler._chain.sample(logits) for _ in range(count)]
 
     with shallow.sampler(*steps) as original:
         drawn(original, 7)

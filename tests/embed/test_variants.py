@@ -5,7 +5,7 @@ import pytest
 
 import llamabind as lb
 from llamabind.files import conversion
-from llamabind.files.repository import Folder
+from llamabind.files.repository import ModelFolder
 from tests import checkpoints
 from tests.embed import variants
 from tests.embed.variants import CONFIG, GENERIC, MODEL, MODULE, OPTIONS, POOLING, TOKENIZER
@@ -83,7 +83,7 @@ REFUSED = {
 
 
 def changed_since(folder, version):
-    return conversion._changed_since(Folder(folder), version)
+    return conversion._changed_since(ModelFolder(folder), version)
 
 
 @pytest.mark.parametrize("named", REFUSED)

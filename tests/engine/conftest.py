@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 import llamabind as lb
-from llamabind.engine.speculation.planner import Planner
+from llamabind.engine.speculation.planner import DraftPlanner
 
 
 @pytest.fixture(scope="module")
@@ -15,7 +15,7 @@ def engine_class():
 @pytest.fixture
 def always(monkeypatch):
     """Draft whatever it costs."""
-    monkeypatch.setattr(Planner, "length", lambda self, kind, limit, *_: (min(limit, 5), 1.0))
+    monkeypatch.setattr(DraftPlanner, "length", lambda self, kind, limit, *_: (min(limit, 5), 1.0))
 
 
 def build(engine_class, model, **options):

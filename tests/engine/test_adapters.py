@@ -5,7 +5,7 @@ import pytest
 import llamabind as lb
 from tests import checkpoints
 from tests.core.test_context import TOKENS, assert_close, fresh_logits
-from tests.engine.cache.test_pool import checked, start
+from tests.engine.cache.test_prefix_cache import checked, start
 from tests.support import rewrite_gguf, tiny_path, write_adapter
 
 PROMPT = TOKENS[:40]

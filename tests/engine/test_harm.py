@@ -11,7 +11,7 @@ from llamabind.backend.runner import Stopped
 from llamabind.capi._library import ffi, lib
 from llamabind.engine.prepare.preparer import Preparer
 from llamabind.samplers import Greedy
-from tests.engine.cache.test_pool import P, cached, checked, start
+from tests.engine.cache.test_prefix_cache import P, cached, checked, start
 from tests.support import (
     MEMORY_KINDS,
     TOLERANCE,

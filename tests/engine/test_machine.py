@@ -26,10 +26,10 @@ from hypothesis.stateful import (
 import llamabind as lb
 from llamabind.engine.cache import tier_manager
 from llamabind.engine.cache.saved import Speed
-from llamabind.engine.speculation.planner import Planner
+from llamabind.engine.speculation.planner import DraftPlanner
 from llamabind.engine.tasks.choices import probabilities
-from tests.engine.cache.test_pool import error_of
-from tests.engine.speculation.test_heads import counting_model
+from tests.engine.cache.test_prefix_cache import error_of
+from tests.engine.speculation.test_mtp import counting_model
 from tests.engine.test_harm import Interposer
 from tests.support import (
     MEMORY_KINDS,
@@ -46,7 +46,7 @@ from tests.support import (
 
 LONGEST_PROMPT = 200
 LABELS = ["yes", "no", "it depends on the weather", "it depends on the tide", "perhaps not"]
-WITH_HEADS = "qwen35 with prediction heads"
+WITH_MTP = "qwen35 with prediction heads"
 WITH_EXPERTS = "llama with experts"
 ANY = st.integers(0, 999)
 
@@ -61,9 +61,9 @@ class Gate:
     def step(self, *arguments):
         while not (self.open or self.permits):
             time.sleep(0.0002)
-        drawn = self._step(*arguments)
+        sampled = self._step(*arguments)
         self.permits = max(0, self.permits - 1)
-        return drawn
+        return sampled
 
     @contextlib.contextmanager
     def opened(self):
@@ -81,9 +81,9 @@ class Asked(NamedTuple):
 
 
 class Requests(RuleBasedStateMachine):
-    def __init__(self, model, folder, compared, has_heads):
+    def __init__(self, model, folder, compared, has_mtp):
         super().__init__()
-        self.has_heads = has_heads
+        self.has_mtp = has_mtp
         self.model, self.folder, self.compared = model, folder, compared
         self.llm, self.asked, self.cancelled = None, [], set()
 
@@ -102,7 +102,7 @@ class Requests(RuleBasedStateMachine):
             self.model,
             n_ctx=n_ctx,
             max_parallel=parallel,
-            speculate="mtp" if self.has_heads else speculate,
+            speculate="mtp" if self.has_mtp else speculate,
             n_ubatch=n_ubatch,
             threads=1,
             cache_ram=None if tiers in ("ram", "both") else 0,
@@ -248,7 +248,7 @@ class Requests(RuleBasedStateMachine):
         return {
             slot.seq: (list(slot.tokens), slot.scope.name)
             for slot in slots
-            if 0 < len(slot.tokens) < 400 and not slot.scope.blend
+            if 0 < len(slot.tokens) < 400 and not slot.scope.adapter_set
         }
 
     def resume(self, tokens, scope, more):
@@ -320,20 +320,20 @@ class Requests(RuleBasedStateMachine):
 
 
 def run_machine(kind, folder, monkeypatch, examples, steps, **load):
-    lengths, has_heads = itertools.cycle([3, 3, 0, 3, 1, 0, 0]), kind == WITH_HEADS
+    lengths, has_mtp = itertools.cycle([3, 3, 0, 3, 1, 0, 0]), kind == WITH_MTP
     monkeypatch.setattr(
-        Planner, "length", lambda _, kind, limit, *rest: (min(limit, next(lengths)), 1.0)
+        DraftPlanner, "length", lambda _, kind, limit, *rest: (min(limit, next(lengths)), 1.0)
     )
     path = tiny_path("llama", "moe") if kind == WITH_EXPERTS else tiny_path(kind)
-    if has_heads:
+    if has_mtp:
         path = counting_model(tiny_path("qwen35"), folder / "m.gguf")
     adapter = random_adapter(folder / "a.gguf", path, "attn_v|ffn_up|ssm_in", 1e20)
     monkeypatch.setattr(Speed, "seconds", lambda self, size: 0.0)
     monkeypatch.setattr(tier_manager, "MIN_ON_DISK", 16)
     compared = Counter()
-    with lb.Model(path, adapters={"overflowing": adapter}, mtp=has_heads, **load) as model:
+    with lb.Model(path, adapters={"overflowing": adapter}, mtp=has_mtp, **load) as model:
         run_state_machine_as_test(
-            lambda: Requests(model, folder, compared, has_heads),
+            lambda: Requests(model, folder, compared, has_mtp),
             # Threads make a failure too unsteady to shrink.
             settings=settings(
                 max_examples=examples, stateful_step_count=steps, phases=[Phase.generate]
@@ -350,6 +350,6 @@ def test_briefly(kind, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("kind", [*MEMORY_KINDS, WITH_EXPERTS, WITH_HEADS])
+@pytest.mark.parametrize("kind", [*MEMORY_KINDS, WITH_EXPERTS, WITH_MTP])
 def test_at_length(kind, tmp_path, monkeypatch):
     run_machine(kind, tmp_path, monkeypatch, examples=40, steps=30)

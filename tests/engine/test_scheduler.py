@@ -6,10 +6,10 @@ from types import SimpleNamespace
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamabind.backend.runner import Draw, Drawn, PoolFull, Span
+from llamabind.backend.runner import KVCacheFull, Sampled, SampleRequest, Span
 from llamabind.backend.stopping import StopFlag
 from llamabind.chat.prompt.truncation import cuts
-from llamabind.engine.cache.pool import Scope
+from llamabind.engine.cache.prefix_cache import Scope
 from llamabind.engine.cache.ram import Ram
 from llamabind.engine.replies.reply import Reply
 from llamabind.engine.requests.fair_queue import Ticket
@@ -31,7 +31,7 @@ class PretendRunner:
             needs_checkpoints,
         )
         self.cells, self.state = [[] for _ in range(n_seq)], [()] * n_seq
-        self.stop, self.ids, self.blend = StopFlag(), itertools.count(), ()
+        self.stop, self.ids, self.adapter_set = StopFlag(), itertools.count(), ()
         self.steps = []  # the spans of each
 
     def step(self, spans):
@@ -39,22 +39,22 @@ class PretendRunner:
         assert 0 < size <= self.n_batch
         assert sum(max(1, span.n_outputs) for span in spans) <= self.n_outputs
         if len({cell for cells in self.cells for cell in cells}) + size > self.n_ctx:
-            raise PoolFull
+            raise KVCacheFull
         for seq, pos, tokens, _, _ in spans:
             assert pos == len(self.cells[seq]) == len(self.state[seq])
             self.cells[seq] += [(next(self.ids), token) for token in tokens]
             self.state[seq] += tuple(tokens)
         self.steps.append(spans)
-        return [[Drawn(0, 9) for _ in span.draws] for span in spans]
+        return [[Sampled(0, 9) for _ in span.sample_requests] for span in spans]
 
     def step_block(self, seq, pos, block):
         self.step([Span(seq, pos, block.tokens, 0)])
 
-    def draw(self, row, draw):
+    def sample(self, row, sample_request):
         raise AssertionError("no task here draws twice")
 
-    def adapt(self, blend):
-        self.blend = blend
+    def adapt(self, adapter_set):
+        self.adapter_set = adapter_set
 
     def moves_idle_states(self, seqs):
         return False
@@ -85,15 +85,18 @@ class Counting(Task):
     def begin(self):
         self.harness.started.append(self)
 
-    def draws(self, count):
-        return [Draw.likeliest()] * count
+    def sample_requests(self, count):
+        return [SampleRequest.likeliest()] * count
 
-    def record(self, drawn, redraw):
+    def record(self, sampled, resample):
         runner = self.harness.runner
         assert [token for _, token in runner.cells[self.seq]] == self.tokens
-        assert (list(runner.state[self.seq]), runner.blend) == (self.tokens, self.scope.blend)
+        assert (list(runner.state[self.seq]), runner.adapter_set) == (
+            self.tokens,
+            self.scope.adapter_set,
+        )
         self.first_logit, self.decoding, self.left = len(self.tokens), True, self.left - 1
-        self.tokens.append(drawn[0].token)
+        self.tokens.append(sampled[0].token)
         if not self.left:
             self.outcome = Outcome({"finish_reason": "length"})
 
@@ -106,8 +109,8 @@ class Harness:
         )
         self.jobs, self.started = [], []
 
-    def add(self, tokens, new=1, scope="", blend=(), **standing):
-        self.jobs.append(Counting(self, tokens, new, Scope(scope, blend)))
+    def add(self, tokens, new=1, scope="", adapter_set=(), **standing):
+        self.jobs.append(Counting(self, tokens, new, Scope(scope, adapter_set)))
         self.jobs[-1].ticket = Ticket(**standing)
         self.worker.submit(self.jobs[-1])
         return self.jobs[-1]
@@ -189,7 +192,7 @@ def test_a_growing_chat_keeps_its_cut_for_many_turns():
 
 def test_adapters_take_turns():
     harness = Harness()
-    jobs = [harness.add([i], new=100, blend=((str(i % 3), 1.0),)) for i in range(6)]
+    jobs = [harness.add([i], new=100, adapter_set=((str(i % 3), 1.0),)) for i in range(6)]
     for _ in range(30):
         assert len({job.scope for job in harness.step()}) == 1
     assert all(job.left <= 93 for job in jobs)

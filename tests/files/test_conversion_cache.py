@@ -9,7 +9,7 @@ import pytest
 import llamabind as lb
 from llamabind.files import conversion, identity
 from llamabind.files.converter import generation_config
-from llamabind.files.repository import Folder
+from llamabind.files.repository import ModelFolder
 from llamabind.files.storage import cache_path
 from tests import checkpoints
 from tests.files.test_convert import folder  # noqa: F401
@@ -100,7 +100,9 @@ def test_a_folder_that_changes_during_its_conversion_leaves_none(source, monkeyp
 
 def converted_by_version_3(source):
     """Put a conversion where that version did."""
-    files = [f for f in Folder(source).files if f.endswith((".json", ".jinja", ".safetensors"))]
+    files = [
+        f for f in ModelFolder(source).files if f.endswith((".json", ".jinja", ".safetensors"))
+    ]
     facts = [(f, (source / f).stat().st_size, (source / f).stat().st_mtime_ns) for f in files]
     path = cache_path("models", "model-F16.gguf", 3, (str(source.resolve()), facts), "F16")
     path.parent.mkdir(parents=True)

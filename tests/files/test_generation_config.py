@@ -7,7 +7,7 @@ import pytest
 
 import llamabind as lb
 from llamabind.files import conversion
-from llamabind.files.repository import Folder
+from llamabind.files.repository import ModelFolder
 from tests import checkpoints
 from tests.support import fresh_logprobs
 
@@ -41,7 +41,7 @@ def generated(folder, config=None, **options):
 
 
 def changed(folder, version=3):
-    return conversion._changed_since(Folder(folder), version)
+    return conversion._changed_since(ModelFolder(folder), version)
 
 
 @pytest.mark.parametrize("file", ["generation_config", "config"])

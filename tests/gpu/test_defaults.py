@@ -17,7 +17,7 @@ from llamabind.capi._library import ffi, lib
 from llamabind.files.header import read_model
 from llamabind.server.models import loading
 from tests.engine import test_machine
-from tests.engine.cache.test_pool import error_of
+from tests.engine.cache.test_prefix_cache import error_of
 from tests.gpu.stand_in import MODES
 from tests.support import (
     MEMORY_KINDS,

@@ -21,7 +21,7 @@ from llamabind.backend.settings import MAX_N_CTX, KVType
 from llamabind.backend.weights import Weights
 from llamabind.runtime import devices
 from tests.engine import test_machine
-from tests.engine.cache.test_pool import error_of
+from tests.engine.cache.test_prefix_cache import error_of
 from tests.support import (
     MEMORY_KINDS,
     PLAIN_TEMPLATE,

@@ -8,7 +8,7 @@ import pytest
 
 import llamabind as lb
 from llamabind.server import create_app
-from tests.engine.cache.test_pool import error_of
+from tests.engine.cache.test_prefix_cache import error_of
 from tests.gpu.stand_in import Fault
 from tests.support import (
     PLAIN_TEMPLATE,

@@ -12,8 +12,8 @@ import llamabind as lb
 from benchmarks import slices
 from llamabind.backend.determinism import WEIGHT_TYPES
 from llamabind.engine.cache.saved import Speed
-from llamabind.engine.speculation.planner import Planner
-from tests.engine.cache.test_pool import error_of
+from llamabind.engine.speculation.planner import DraftPlanner
+from tests.engine.cache.test_prefix_cache import error_of
 from tests.support import is_exact, prepared, random_adapter, rewrite_gguf, tiny_path, worker_of
 
 TINY = [("llama", "dense"), ("llama", "moe"), ("gemma2", "dense"), ("qwen35", "dense")]
@@ -151,7 +151,7 @@ def cases(folder, weight_types):
 
 if __name__ == "__main__":
     Speed.seconds = lambda self, size: 0.0  # so that the tiers always pay
-    Planner.length = lambda self, kind, limit, *rest: (min(limit, 5), 1.0)
+    DraftPlanner.length = lambda self, kind, limit, *rest: (min(limit, 5), 1.0)
     for name, found in cases(Path(sys.argv[1]), sys.argv[2:] or WEIGHT_TYPES):
         if found != 0:
             print(f"{name}: {found}", flush=True)

@@ -25,5 +25,5 @@ for cpu in cortex-a53 neoverse-n1 a64fx max; do
     echo "$cpu: $(QEMU_CPU=$cpu "$python" -m llamabind doctor | grep variant)"
     QEMU_CPU=$cpu "$python" tests/platforms/smoke.py
 done
-(($#)) || set -- tests/core/test_state.py tests/engine/cache/test_pool.py
+(($#)) || set -- tests/core/test_state.py tests/engine/cache/test_prefix_cache.py
 QEMU_CPU=neoverse-n1 "$python" -m pytest --tiny-only "$@"

@@ -21,7 +21,7 @@ _HINTS = {"cache_control", "prompt_cache_breakpoint", "citations", "annotations"
 _HINTS |= {"id", "index", "extras", "meta", "_meta", "parsed", "parsed_output"}
 
 
-class Content:
+class MessageContent:
     """The blocks of one message, sorted into what a chat template takes."""
 
     def __init__(self, role: str, copier: checks.Copier) -> None:

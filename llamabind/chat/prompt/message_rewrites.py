@@ -132,7 +132,7 @@ _WAYS = (
     Rewrite((without_system, alternate), plain=True),
 )
 # From the least change to the most.
-RESHAPINGS = (
+REWRITES = (
     AS_GIVEN,
     *_WAYS,
     *(way._replace(steps=(without_reasoning, *way.steps)) for way in _WAYS),

@@ -5,7 +5,7 @@ from typing import Any
 
 from llamabind import checks
 from llamabind.chat.prompt import attachments, call_pairing, provider_formats
-from llamabind.chat.prompt.content_blocks import Content
+from llamabind.chat.prompt.content_blocks import MessageContent
 from llamabind.errors import InvalidInputError
 
 Message = dict[str, Any]
@@ -53,7 +53,7 @@ def _messages(
     """Usually one. Results that are blocks of its content, as Anthropic's are, go before it."""
     given = provider_formats.plain(where, raw)
     role = checks.choice(f"The role of {where}", given["role"], ROLES)
-    content, name = Content(role, copier), f"The content of {where}"
+    content, name = MessageContent(role, copier), f"The content of {where}"
     if given["is_error"] and role == "tool":
         content.add_text(name, "Error:")
     content.add(name, given.get("content"))

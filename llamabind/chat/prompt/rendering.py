@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from llamabind.backend.escaping import Escaper, Part
 from llamabind.backend.media import Block, expand
-from llamabind.backend.projector import Encoder
+from llamabind.backend.projector import MediaEncoder
 from llamabind.backend.prompt_limit import QUICK, BoundedTokenizer, PromptOverLimitError
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.template import Format, Template
@@ -38,7 +38,7 @@ class Chat:
     """Makes prompts with a model's chat template, or with the one given in its place."""
 
     def __init__(
-        self, weights: Weights, source: str | None, open_encoder: Callable[[], Encoder]
+        self, weights: Weights, source: str | None, open_encoder: Callable[[], MediaEncoder]
     ) -> None:
         self._weights, self._source, self._open_encoder = weights, source, open_encoder
         self._compiled: list[Template] = []  # empty until it is first needed

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from llamabind.backend.template import Format
 from llamabind.chat.prompt import tool_rewrites
-from llamabind.chat.prompt.message_rewrites import AS_GIVEN, PLAIN_ID, RESHAPINGS, Messages, Rewrite
+from llamabind.chat.prompt.message_rewrites import AS_GIVEN, PLAIN_ID, REWRITES, Messages, Rewrite
 from llamabind.chat.prompt.messages import Message
 from llamabind.chat.tools.tool_parameters import simplified
 from llamabind.errors import InvalidInputError
@@ -131,7 +131,7 @@ class TemplateProbe:
         key = shape, ids, has_tools, plain, _digest(settings)
         if (known := self._reshapings.get(key)) is None:
             example = _example(shape, ids, has_tools)
-            ways = [way for way in RESHAPINGS if way.tidies or ids != "broken"]
+            ways = [way for way in REWRITES if way.tidies or ids != "broken"]
             ways = [way for way in ways if way.plain or not plain]
             known = next((way for way in ways if _shows_all(way, *example, render)), AS_GIVEN)
             if len(self._reshapings) >= MAX_SHAPES:

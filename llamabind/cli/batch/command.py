@@ -20,7 +20,7 @@ import llamabind as lb
 from llamabind.cli import text_files
 from llamabind.cli.batch.reader import Line, read_lines
 from llamabind.cli.batch.template import columns_of
-from llamabind.cli.batch.writer import Output, Record, is_output
+from llamabind.cli.batch.writer import BatchOutput, Record, is_output
 from llamabind.cli.shared import engine_options, given, projector_option, sampling_options, shown
 from llamabind.files.progress import bar_class
 
@@ -35,7 +35,7 @@ _OURS = {"line", "input", "run", "error", "text", "reasoning", "tool_calls", "lo
 _OURS |= {"finish_reason", "seed", "stop", "parsed", "choice_probs", "timings", "not_applied"}
 
 
-class _Job(NamedTuple):
+class _BatchJob(NamedTuple):
     """What the flags ask of every line."""
 
     template: str | None
@@ -100,7 +100,7 @@ def command(
     resume. A line that fails gets an "error".
     """
     defaults = {name: flags.pop(name) for name in ("max_tokens", "temperature", "seed", "schema")}
-    job = _Job(template, system, defaults)
+    job = _BatchJob(template, system, defaults)
     _check_flags(job)
     with ExitStack() as stack:
         _refuse_to_overwrite(output, source, model, flags)
@@ -110,7 +110,7 @@ def command(
         # This first pass finds every row that cannot be read, before any work.
         total = sum(1 for _ in read_lines(*reading, functools.partial(click.echo, err=True)))
         run = _run_of(model, job, flags)
-        out = stack.enter_context(Output(output, read_lines(*reading), run, overwrite))
+        out = stack.enter_context(BatchOutput(output, read_lines(*reading), run, overwrite))
         _check_resumed(out, keep)
         again = list(out.failures) if retry_failed else out.edited
         bar = stack.enter_context(bar_class(progress)(total=total, initial=out.done, unit="line"))
@@ -160,7 +160,7 @@ def _refuse_to_overwrite(output: Path, source: Path, model: str, flags: dict[str
 
 
 def _answerer(
-    model: str, first: Line, job: _Job, flags: dict[str, Any], stack: ExitStack
+    model: str, first: Line, job: _BatchJob, flags: dict[str, Any], stack: ExitStack
 ) -> Callable[[Iterable[Line]], Iterator[tuple[Line, Record]]]:
     """Load the model, as the kind that the first line needs."""
     from llamabind.cli.batch import embeddings
@@ -177,7 +177,7 @@ def _answerer(
     return lambda lines: _answers(llm, lines, job)
 
 
-def _check_flags(job: _Job) -> None:
+def _check_flags(job: _BatchJob) -> None:
     from llamabind.engine.requests import options
 
     options.check(given(job.defaults), 1)
@@ -195,7 +195,7 @@ def _spooled(source: Path, stack: ExitStack) -> Path:
     return copy
 
 
-def _run_of(model: str, job: _Job, flags: dict[str, Any]) -> str:
+def _run_of(model: str, job: _BatchJob, flags: dict[str, Any]) -> str:
     """A name for all that shapes the answers. Version 2 of the output has only its first half."""
     from llamabind.files.header import fingerprint
     from llamabind.files.identity import Identity
@@ -210,7 +210,7 @@ def _run_of(model: str, job: _Job, flags: dict[str, Any]) -> str:
     return "".join(hashlib.sha256(half).hexdigest()[:12] for half in halves)
 
 
-def _check_resumed(out: Output, keep: bool) -> None:
+def _check_resumed(out: BatchOutput, keep: bool) -> None:
     if out.foreign and not keep:
         raise click.ClickException(
             f"The output has {out.foreign} answers from another model or other options. "
@@ -221,7 +221,9 @@ def _check_resumed(out: Output, keep: bool) -> None:
         click.echo(note, err=True)
 
 
-def _answers(llm: "lb.Engine", lines: Iterable[Line], job: _Job) -> Iterator[tuple[Line, Record]]:
+def _answers(
+    llm: "lb.Engine", lines: Iterable[Line], job: _BatchJob
+) -> Iterator[tuple[Line, Record]]:
     """In the order of the input."""
     from llamabind.engine.mapping import Window
 
@@ -238,7 +240,7 @@ def _answers(llm: "lb.Engine", lines: Iterable[Line], job: _Job) -> Iterator[tup
         yield line, record | _fields_of(outcome)
 
 
-def _start(llm: "lb.Engine", line: Line, job: _Job) -> tuple[Record, "lb.Generation | None"]:
+def _start(llm: "lb.Engine", line: Line, job: _BatchJob) -> tuple[Record, "lb.Generation | None"]:
     from llamabind.cli.batch import requests
     from llamabind.protocols.problems import Problem
 

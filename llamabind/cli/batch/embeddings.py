@@ -9,7 +9,7 @@ from llamabind.cli.batch.writer import Record
 from llamabind.protocols.fields import REQUIRED, Fields
 from llamabind.protocols.openai import embedding_input, openai_tables
 from llamabind.protocols.problems import Problem
-from llamabind.protocols.rules import sift
+from llamabind.protocols.rules import apply_rules
 
 
 def is_for_embeddings(line: Line) -> bool:
@@ -34,7 +34,7 @@ def _answer(embedder: lb.Embedder, line: Line, record: Record) -> None:
     if given.take("url") != "/v1/embeddings":
         raise given.refuse("url", "must be /v1/embeddings, as on the first line")
     sent = given.take("body", dict, REQUIRED)
-    body, not_applied = sift(sent, openai_tables.EMBEDDINGS)
+    body, not_applied = apply_rules(sent, openai_tables.EMBEDDINGS)
     fields = Fields(body, "body")
     texts = fields.take("input", str | list, REQUIRED)
     truncate = embedding_input.asks_to_truncate(sent)

@@ -100,7 +100,9 @@ def _as_json(cells: dict[str, str]) -> str:
     return json.dumps(cells, ensure_ascii=False)
 
 
-def _check_columns(header: tables.Header, known: set[str], columns: Collection[str] | None) -> None:
+def _check_columns(
+    header: tables.TableHeader, known: set[str], columns: Collection[str] | None
+) -> None:
     listed = f"The columns, at line {header.start + 1}, are: {', '.join(header.names)[:2000]}."
     titles = "If the header is further down, remove the lines above it."
     if not columns and known.isdisjoint(PROMPTS):

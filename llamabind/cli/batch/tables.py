@@ -16,7 +16,7 @@ _MAX_TITLE_ROWS = 10
 _MAX_TOP_LINES = 1000  # in which the header is looked for, blank ones included
 
 
-class Header(NamedTuple):
+class TableHeader(NamedTuple):
     """A row at the top of a table, read with one separator."""
 
     start: int  # the index of its first line
@@ -54,7 +54,7 @@ class Row(NamedTuple):
     as_typed: dict[str, str]
 
 
-def find_header(lines: Iterable[str], wanted: Collection[str]) -> Header | None:
+def find_header(lines: Iterable[str], wanted: Collection[str]) -> TableHeader | None:
     """The first row with one of the `wanted` names, in lower case, if only titles are above it.
 
     Otherwise it is the row that looks most like a header, so that an error can list its columns.
@@ -65,10 +65,10 @@ def find_header(lines: Iterable[str], wanted: Collection[str]) -> Header | None:
     if top and (declared := re.match(r'"?sep=([^\r\n"])"?[,;\s]*$', top[0], re.I)):
         separators, top[0] = declared[1], ""
 
-    def named(row: Header) -> list[str]:
+    def named(row: TableHeader) -> list[str]:
         return [name for cell in row.cells if (name := cell.strip(PADDING).lower()) in wanted]
 
-    found: list[Header] = []
+    found: list[TableHeader] = []
     start = 0
     while start < len(top) and len(found) < _MAX_TITLE_ROWS + 2:  # the header, and a row below it
         if top[start].strip(PADDING + _SEPARATORS + '"'):
@@ -96,24 +96,24 @@ def find_header(lines: Iterable[str], wanted: Collection[str]) -> Header | None:
     return _likeliest(found) if found else None
 
 
-def _likeliest(rows: list[Header]) -> Header:
+def _likeliest(rows: list[TableHeader]) -> TableHeader:
     for row, below in itertools.zip_longest(rows, rows[1:]):
         if len(row.filled) > 1 or (len(row.cells) == 1 and below and below.start == row.end):
             return row
     return rows[0]
 
 
-def _reading(top: list[str], start: int, separator: str) -> Header:
+def _reading(top: list[str], start: int, separator: str) -> TableHeader:
     reader = csv.reader(top[start:], delimiter=separator, skipinitialspace=True)
     try:
         cells = next(reader)
     except csv.Error as error:
         raise _bad_quotes(start + 1, error) from None
     end = start + reader.line_num
-    return Header(start, end, separator, cells, "".join(top[start:end]))
+    return TableHeader(start, end, separator, cells, "".join(top[start:end]))
 
 
-def _are_titles(above: list[Header], header: Header, below: Header | None) -> bool:
+def _are_titles(above: list[TableHeader], header: TableHeader, below: TableHeader | None) -> bool:
     """Whether the rows `above` cannot be part of a table in which `header` is a row of data."""
     if not above:
         return True
@@ -123,7 +123,7 @@ def _are_titles(above: list[Header], header: Header, below: Header | None) -> bo
         # This could be one column of texts, in which the header is a word or a sentence.
         return is_set_off and len(above) == 1 and len(above[0].filled) == 1
 
-    def is_title(row: Header) -> bool:
+    def is_title(row: TableHeader) -> bool:
         if len(row.filled) <= 1:
             return True
         if row.is_spaced:  # a sentence with commas
@@ -134,7 +134,7 @@ def _are_titles(above: list[Header], header: Header, below: Header | None) -> bo
     return all(map(is_title, above))
 
 
-def rows(lines: Iterator[str], header: Header, wanted: Collection[str]) -> Iterator[Row]:
+def rows(lines: Iterator[str], header: TableHeader, wanted: Collection[str]) -> Iterator[Row]:
     """Each row that is not blank. One that could be read in two ways raises an error."""
     names = header.names
     needed = min(index for index, name in enumerate(names) if name.lower() in wanted)
@@ -156,7 +156,9 @@ def rows(lines: Iterator[str], header: Header, wanted: Collection[str]) -> Itera
         yield Row(number, *by_name)
 
 
-def _records(lines: Iterator[str], header: Header) -> Iterator[tuple[int, list[str], list[str]]]:
+def _records(
+    lines: Iterator[str], header: TableHeader
+) -> Iterator[tuple[int, list[str], list[str]]]:
     """Each record's first line, and its cells without and with their leading spaces."""
     taken: list[str] = []  # the lines of one record
 

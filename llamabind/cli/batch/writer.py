@@ -45,7 +45,7 @@ def _encode(record: Record) -> bytes:
     return text.encode(errors="backslashreplace") + b"\n"
 
 
-class Output:
+class BatchOutput:
     """Records in the order of the input. Opening it matches those in the file with their lines."""
 
     def __init__(self, path: Path, lines: Iterator[Line], run: str, overwrite: bool) -> None:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from llamabind.engine.cache.folder import File, Folder
+from llamabind.engine.cache.folder import File, PrefixFolder
 from llamabind.engine.cache.saved import Saved, Speed
 from llamabind.errors import BackendError
 from llamabind.runtime.threads import start_thread
@@ -19,7 +19,7 @@ _logger = logging.getLogger("llamabind")
 class Disk:
     """A folder's sequences. `wake` is called when a read or a write has ended."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: PrefixFolder) -> None:
         self.speed = Speed(5e8)
         self.wake: Callable[[], object] = lambda: None
         self._folder = folder

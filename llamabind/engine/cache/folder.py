@@ -22,8 +22,8 @@ from llamabind import checks
 from llamabind.backend import statefile
 from llamabind.backend.settings import Settings
 from llamabind.backend.weights import Weights
-from llamabind.engine.cache.pool import Scope
-from llamabind.engine.cache.saved import MAX_SEQUENCES, Content, Saved
+from llamabind.engine.cache.prefix_cache import Scope
+from llamabind.engine.cache.saved import MAX_SEQUENCES, Saved, SavedContent
 from llamabind.errors import InvalidInputError
 from llamabind.files.storage import SCRATCH_NAME, make_private_folder
 
@@ -40,7 +40,7 @@ class File(Saved):
     name: str = ""
 
 
-class Folder:
+class PrefixFolder:
     """One model's view of the folder. The limit is on the files of all models together."""
 
     def __init__(self, path: Path, limit: int, weights: Weights, settings: Settings) -> None:
@@ -93,7 +93,7 @@ class Folder:
                     continue
         return files
 
-    def read(self, file: File) -> Content:
+    def read(self, file: File) -> SavedContent:
         """Raises `InvalidInputError` if it is gone, damaged or not what it seemed."""
         path = self.path / file.name
         state = statefile.read(path, self._weights, self._format, "prefix")
@@ -103,7 +103,9 @@ class Folder:
             raise InvalidInputError(f"{path} is not what its name and header said.")
         with contextlib.suppress(OSError):
             os.utime(path)  # files go in the order of these times
-        return Content(state.blobs[0], dict(zip(file.checkpoints, state.blobs[1:], strict=True)))
+        return SavedContent(
+            state.blobs[0], dict(zip(file.checkpoints, state.blobs[1:], strict=True))
+        )
 
     def write(self, saved: Saved) -> None:
         assert saved.content
@@ -117,7 +119,7 @@ class Folder:
         header = {
             "kind": "prefix",
             "sequences": [saved.tokens],
-            "scope": saved.scope._asdict(),
+            "scope": saved.scope.to_json(),
             "checkpoints": saved.checkpoints,
         }
         blobs = [saved.content.state, *(saved.content.checkpoints[at] for at in saved.checkpoints)]

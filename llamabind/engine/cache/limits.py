@@ -34,7 +34,7 @@ class TierLimits(NamedTuple):
         in_ram = Ram(default_limit() if self.ram is None else self.ram)
         if self.folder is None:
             return in_ram, None
-        return in_ram, Disk(folder.Folder(self.folder, self.disk, weights, settings))
+        return in_ram, Disk(folder.PrefixFolder(self.folder, self.disk, weights, settings))
 
 
 def size(name: str, value: object) -> int:

@@ -1,4 +1,4 @@
-"""`save_cache` and `load_cache`. What is given the `Cache` must run on the worker's thread."""
+"""`save_cache` and `load_cache`. What is given the `PrefixCache` must run on the worker's thread."""
 
 import functools
 import itertools
@@ -12,12 +12,12 @@ from llamabind import checks
 from llamabind.backend import statefile
 from llamabind.backend.runner import Runner
 from llamabind.backend.settings import Settings
-from llamabind.engine.cache.pool import Cache, Scope, Slot
+from llamabind.engine.cache.prefix_cache import PrefixCache, Scope, Slot
 from llamabind.errors import InvalidInputError
 from llamabind.tokens import common_length
 
 
-def save(cache: Cache, runner: Runner, settings: Settings, path: Path) -> None:
+def save(cache: PrefixCache, runner: Runner, settings: Settings, path: Path) -> None:
     slots = [slot for slot in cache.slots if slot.tokens and not slot.scope.private]
     for slot in sorted(slots, key=lambda slot: slot.used):
         if not runner.needs_checkpoints and any(
@@ -35,7 +35,7 @@ def save(cache: Cache, runner: Runner, settings: Settings, path: Path) -> None:
         "kind": "cache",
         "sequences": [slot.tokens for slot in slots],
         "slots": [
-            {"scope": slot.scope._asdict(), "checkpoints": list(slot.checkpoints)} for slot in slots
+            {"scope": slot.scope.to_json(), "checkpoints": list(slot.checkpoints)} for slot in slots
         ],
     }
     statefile.write(path, runner.weights, settings.cache_format(), header, blobs)
@@ -46,7 +46,7 @@ def _covers(longer: Slot, slot: Slot) -> bool:
     return longer.scope == slot.scope and shared == len(slot.tokens)
 
 
-def read(runner: Runner, settings: Settings, path: Path) -> tuple[statefile.State, list[Slot]]:
+def read(runner: Runner, settings: Settings, path: Path) -> tuple[statefile.SavedState, list[Slot]]:
     """The saved slots, oldest first. Their `seq` is the index of their blob."""
     state = statefile.read(path, runner.weights, settings.cache_format(), "cache")
     extra, slots = iter(state.blobs[len(state.sequences) :]), []
@@ -60,14 +60,16 @@ def read(runner: Runner, settings: Settings, path: Path) -> tuple[statefile.Stat
             }
             scope = Scope.from_json(entry["scope"])
             if not state.current:
-                scope = scope._replace(blend=runner.weights.adapters.resolve(scope.blend))
+                scope = scope._replace(
+                    adapter_set=runner.weights.adapters.resolve(scope.adapter_set)
+                )
             slots.append(Slot(i, tokens, scope, dict(points)))
     except (KeyError, TypeError, ValueError, StopIteration):
         raise InvalidInputError(f"{path} is damaged. Save it again.") from None
     return state, slots
 
 
-def restore(cache: Cache, runner: Runner, state: statefile.State, saved: Slot) -> bool:
+def restore(cache: PrefixCache, runner: Runner, state: statefile.SavedState, saved: Slot) -> bool:
     """Put a saved slot back. If that cannot be done, the caller evaluates its tokens instead."""
     if not state.current or not 0 < len(saved.tokens) <= runner.max_length:
         return False

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from llamabind.engine.cache.pool import Scope, resumable
+from llamabind.engine.cache.prefix_cache import Scope, resumable
 from llamabind.tokens import common_length
 
 MIN_TOKENS = 16  # fewer than these are not worth a copy
@@ -12,7 +12,7 @@ MAX_SEQUENCES = 1024  # in a tier, since each request is compared with all of th
 _MEASURABLE = 1 << 20  # bytes; the time for less is mostly overhead
 
 
-class Content(NamedTuple):
+class SavedContent(NamedTuple):
     """llama.cpp's state of a sequence, and its checkpoints by their lengths."""
 
     state: Any
@@ -27,7 +27,7 @@ class Saved:
     scope: Scope
     checkpoints: list[int]
     size: int  # in bytes
-    content: Content | None = None
+    content: SavedContent | None = None
 
     def is_outdated_by(self, newer: "Saved") -> bool:
         shared = common_length(self.tokens, newer.tokens)

@@ -13,9 +13,9 @@ import numpy as np
 from llamabind.backend.runner import Runner
 from llamabind.engine.cache.disk import Disk
 from llamabind.engine.cache.folder import File
-from llamabind.engine.cache.pool import Cache, Slot
+from llamabind.engine.cache.prefix_cache import PrefixCache, Slot
 from llamabind.engine.cache.ram import Ram
-from llamabind.engine.cache.saved import MIN_TOKENS, Content, Saved, Speed, longest
+from llamabind.engine.cache.saved import MIN_TOKENS, Saved, SavedContent, Speed, longest
 from llamabind.errors import BackendError, NativeError
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _TIMED_STEP = 32  # tokens; a smaller step says little about a prompt's cost
 class TierManager:
     """Keeps what leaves the pool, and brings it back."""
 
-    def __init__(self, cache: Cache, runner: Runner, ram: Ram, disk: Disk | None) -> None:
+    def __init__(self, cache: PrefixCache, runner: Runner, ram: Ram, disk: Disk | None) -> None:
         self.ram, self.disk = ram, disk
         self._cache, self._runner, self._needs_checkpoints = cache, runner, runner.needs_checkpoints
         self._copying = Speed(2e9)
@@ -95,8 +95,8 @@ class TierManager:
         if not self.ram.limit:
             return False
         length = len(slot.tokens)
-        in_pool = self._cache.match(slot.tokens, length, slot.scope, but=slot).usable
-        new = min(length - in_pool, self._new_tokens(slot, self.ram.sequences))
+        in_kv_cache = self._cache.match(slot.tokens, length, slot.scope, but=slot).usable
+        new = min(length - in_kv_cache, self._new_tokens(slot, self.ram.sequences))
         if new < MIN_TOKENS:
             return False
         size = self._size(slot)  # it is copied twice, out and back
@@ -124,7 +124,7 @@ class TierManager:
         self._copying.record(len(state), time.perf_counter() - began)
         points = dict(slot.checkpoints)
         size = len(state) + sum(map(len, points.values()))
-        return Saved(list(slot.tokens), slot.scope, list(points), size, Content(state, points))
+        return Saved(list(slot.tokens), slot.scope, list(points), size, SavedContent(state, points))
 
     def _note_release(self, slot: Slot) -> None:
         if self.disk and not slot.scope.private and len(slot.tokens) >= MIN_ON_DISK:
@@ -155,9 +155,9 @@ class TierManager:
 
     # Into the pool.
 
-    def recall(self, job: "Job", in_pool: int) -> bool:
+    def recall(self, job: "Job", in_kv_cache: int) -> bool:
         """Put a longer prefix of the job into the pool, if one pays. False while it is being read."""
-        while best := self._best(job, in_pool):
+        while best := self._best(job, in_kv_cache):
             tier, saved = best
             if not (content := saved.content):
                 assert self.disk
@@ -166,7 +166,7 @@ class TierManager:
                 return False
             if isinstance(saved, File):  # its pages are the system's to keep
                 saved.content = None
-                content = Content(content.state, _copies(content))
+                content = SavedContent(content.state, _copies(content))
             elif tier == "ram":
                 self.ram.touch(saved)
             if self._cache.restore(saved.tokens, saved.scope, *content):
@@ -181,8 +181,8 @@ class TierManager:
             self.disk.discard(saved)
         return True
 
-    def _best(self, job: "Job", in_pool: int) -> tuple[str, Saved] | None:
-        if job.scratch or job.scope.private or job.first_logit - in_pool < MIN_TOKENS:
+    def _best(self, job: "Job", in_kv_cache: int) -> tuple[str, Saved] | None:
+        if job.scratch or job.scope.private or job.first_logit - in_kv_cache < MIN_TOKENS:
             return None
         tiers = {"ram": (self.ram.sequences, self._copying)}
         if self.disk:
@@ -196,11 +196,11 @@ class TierManager:
             saved, usable = longest(
                 fitting, job.tokens, job.first_logit, job.scope, self._needs_checkpoints
             )
-            if saved and (saving := self._saving(usable - in_pool, saved.size, speed)) > most:
+            if saved and (saving := self._saving(usable - in_kv_cache, saved.size, speed)) > most:
                 best, most = (tier, saved), saving
         return best
 
 
-def _copies(content: Content) -> dict[int, object]:
+def _copies(content: SavedContent) -> dict[int, object]:
     """Checkpoints that outlive their file."""
     return {at: np.array(data) for at, data in content.checkpoints.items()}

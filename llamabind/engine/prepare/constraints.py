@@ -28,7 +28,7 @@ _STRICT: Any = {"lenient": False, "coerce_one_of": False}
 _WORD_SLICES = ["[a-z]{1,30}", "[a-z ]{1,30}", "[a-zA-Z ]{1,30}"]
 
 
-class Matcher:
+class ConstraintMatcher:
     """One request's place in a constraint."""
 
     def __init__(
@@ -37,7 +37,7 @@ class Matcher:
         self._compiler, self._raw, self._numbers = compiler, raw, numbers
         self._next_mask: bytes | None = None
 
-    def compute_masks(self, matchers: Sequence["Matcher"]) -> None:
+    def compute_masks(self, matchers: Sequence["ConstraintMatcher"]) -> None:
         """Compute the next mask of each of one engine's matchers, in parallel."""
         masks = self._compiler.masks([matcher._raw for matcher in matchers])  # noqa: SLF001
         for matcher, mask in zip(matchers, masks, strict=True):
@@ -78,11 +78,11 @@ class Compiler:
         self._lock = threading.Lock()
         self._compile = functools.lru_cache(CACHED)(self._compile_anew)
 
-    def matcher(self, schema: Schema | None, regex: str | None) -> Matcher:
+    def matcher(self, schema: Schema | None, regex: str | None) -> ConstraintMatcher:
         compiled = self._compile(json.dumps(schema), regex)
         numbers = NumberWatch(self._digit_masks) if regex is None else None
         with self._lock:  # llguidance lets one thread at a time use an object
-            return Matcher(self, compiled.deep_copy(), numbers)
+            return ConstraintMatcher(self, compiled.deep_copy(), numbers)
 
     def masks(self, matchers: list[llg.LLMatcher]) -> list[bytes]:
         rows = llguidance.numpy.allocate_token_bitmask(len(matchers), self._weights.vocab.size)

@@ -12,7 +12,7 @@ from llamabind.backend.template import Format
 from llamabind.chat import reasoning
 from llamabind.chat.prompt.rendering import Chat, Prompt
 from llamabind.chat.reply.answer_plan import AnswerPlan
-from llamabind.engine.cache.pool import Scope
+from llamabind.engine.cache.prefix_cache import Scope
 from llamabind.engine.prepare import model_settings, sampling
 from llamabind.engine.prepare.answer import plan_answer, plan_text
 from llamabind.engine.replies.reply import Reply
@@ -154,12 +154,14 @@ class Preparer:
         return Prompt(self._vocab.begin(tokens) if tokens else tokens)
 
     def _scope(self, options: Options) -> Scope:
-        blend = tuple(options.adapter.items())  # the dispatcher has replaced each name by its key
+        adapter_set = tuple(
+            options.adapter.items()
+        )  # the dispatcher has replaced each name by its key
         if options.cache is False:
-            return Scope(object(), blend)
+            return Scope(object(), adapter_set)
         name = "" if options.cache is True else options.cache
         # A `cache` name cannot hold a NUL, so no name can pass for a salted one.
-        return Scope(f"{name}\0{options.cache_salt}" if options.cache_salt else name, blend)
+        return Scope(f"{name}\0{options.cache_salt}" if options.cache_salt else name, adapter_set)
 
     def _plan(self, request: Request, prompt: Prompt, stop: StopFlag) -> AnswerPlan:
         options, form = request.options, prompt.format

@@ -20,7 +20,7 @@ MAX_THREADS = 4
 
 
 @dataclass(eq=False)
-class _Job:
+class _Preparation:
     """`work` is dropped as soon as its request ends, and with it the request's memory."""
 
     work: Callable[[], None] | None
@@ -36,14 +36,16 @@ class PreparingThreads:
 
     def __init__(self, life: Lifetime, name: str) -> None:
         self._life, self._name = life, name
-        self._jobs: FairQueue[_Job] = FairQueue()
+        self._jobs: FairQueue[_Preparation] = FairQueue()
         self._signals: queue.SimpleQueue[bool] = (
             queue.SimpleQueue()
         )  # True for each job, False to end
         self._turn = threading.Lock()  # held by the one thread that waits for the next job
         self._latest = threading.Event(), 0.0  # the end of the job before, and when to pass it
         self._lock = threading.Lock()
-        self._copies: dict[int, deque[_Job]] = {}  # for each origin being prepared, its backlog
+        self._copies: dict[
+            int, deque[_Preparation]
+        ] = {}  # for each origin being prepared, its backlog
         self._threads = KEPT_THREADS
         life.on_close.append(lambda: self._signals.put(False))
         for _ in range(KEPT_THREADS):
@@ -51,7 +53,7 @@ class PreparingThreads:
 
     def put(self, work: Callable[[], None], reply: Reply, origin: int, ticket: Ticket) -> None:
         """Jobs of one `origin` run one after another, so that together they take one thread."""
-        job = _Job(work, origin, ticket)
+        job = _Preparation(work, origin, ticket)
         reply.watch(job.drop)
         with self._lock:
             self._jobs.add(job)
@@ -81,7 +83,7 @@ class PreparingThreads:
         finished.set()
         return True
 
-    def _take(self) -> _Job | None:
+    def _take(self) -> _Preparation | None:
         while self._signals.get():
             finished, deadline = self._latest
             finished.wait(max(0.0, deadline - time.monotonic()))
@@ -91,7 +93,7 @@ class PreparingThreads:
                 return job
         return None
 
-    def _claim(self, job: _Job) -> bool:
+    def _claim(self, job: _Preparation) -> bool:
         with self._lock:
             if job.origin in self._copies:
                 self._copies[job.origin].append(job)
@@ -103,7 +105,7 @@ class PreparingThreads:
                     self._threads += 1
             return True
 
-    def _next_copy(self, origin: int) -> _Job | None:
+    def _next_copy(self, origin: int) -> _Preparation | None:
         with self._lock:
             if self._copies[origin]:
                 return self._copies[origin].popleft()

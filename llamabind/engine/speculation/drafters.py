@@ -7,8 +7,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from types import MappingProxyType
 from weakref import WeakKeyDictionary
 
-from llamabind.backend.runner import Draw, PoolFull, Runner, Span, Stopped
-from llamabind.engine.cache.pool import Pool
+from llamabind.backend.runner import KVCacheFull, Runner, SampleRequest, Span, Stopped
+from llamabind.engine.cache.prefix_cache import KVCache
 from llamabind.engine.scheduler import CPU_STEPS
 from llamabind.engine.speculation.planner import LENGTHS
 from llamabind.engine.tasks.task import Task
@@ -33,7 +33,7 @@ class Drafter:
     def draft(self, task: Task, length: int) -> list[int]:
         raise NotImplementedError
 
-    def pool(self, target: Runner) -> Pool:
+    def kv_cache(self, target: Runner) -> KVCache:
         """What the prefix cache is to manage."""
         return target
 
@@ -108,7 +108,12 @@ class ModelDrafter(Drafter):
         try:
             while len(tokens) < len(task.tokens) + length:
                 tokens += self._step(seq, tokens)
-        except (PoolFull, Stopped, NativeError, BackendError):  # a draft is never worth failing for
+        except (
+            KVCacheFull,
+            Stopped,
+            NativeError,
+            BackendError,
+        ):  # a draft is never worth failing for
             for other, theirs in enumerate(self._held):
                 self._runner.truncate(other, 0)
                 theirs.clear()
@@ -118,14 +123,16 @@ class ModelDrafter(Drafter):
         """Evaluate more of the tokens. Once none is left, the answer is a guess at the next."""
         held, began = self._held[seq], time.perf_counter()
         new = tokens[len(held) : len(held) + self._most_at_once()]
-        draws = [Draw.likeliest()] if len(held) + len(new) == len(tokens) else []
-        [drawn] = self._runner.step([Span(seq, len(held), new, len(draws), draws)])
+        sample_requests = [SampleRequest.likeliest()] if len(held) + len(new) == len(tokens) else []
+        [sampled] = self._runner.step(
+            [Span(seq, len(held), new, len(sample_requests), sample_requests)]
+        )
         held += new
         if len(new) == 1:
             self._spent(time.perf_counter() - began)
-        if drawn and drawn[0].error:
-            raise drawn[0].error
-        return [guess.token for guess in drawn]
+        if sampled and sampled[0].error:
+            raise sampled[0].error
+        return [guess.token for guess in sampled]
 
     def _most_at_once(self) -> int:
         """The tokens to catch up on in one step."""

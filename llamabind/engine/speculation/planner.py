@@ -36,7 +36,7 @@ class Costs:
         return y0 + (y1 - y0) * (size - x0) / (x1 - x0)
 
 
-class Planner:
+class DraftPlanner:
     """Chooses the length of each draft."""
 
     def __init__(self, priors: Mapping[Hashable, float] | None = None) -> None:

@@ -11,7 +11,7 @@ from llamabind.backend.runner import Runner
 from llamabind.backend.settings import Settings
 from llamabind.backend.weights import Kind, Weights
 from llamabind.engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
-from llamabind.engine.speculation.heads import LONGEST, HeadsDrafter
+from llamabind.engine.speculation.mtp import LONGEST, MtpDrafter
 from llamabind.errors import InvalidInputError
 from llamabind.files.header import Header
 from llamabind.files.progress import ProgressOption
@@ -58,10 +58,10 @@ def drafter(
         return NgramDrafter()
     settings = dataclasses.replace(settings, earlier_states=0)
     if speculate == "mtp":
-        if not target.has_heads:
+        if not target.has_mtp:
             raise InvalidInputError("speculate='mtp' needs the model to be loaded with mtp=True.")
-        settings = dataclasses.replace(settings, n_ctx=runner.n_ctx, heads=True)
-        return HeadsDrafter(life, runner, Runner.for_text(life, target, settings, runner))
+        settings = dataclasses.replace(settings, n_ctx=runner.n_ctx, mtp=True)
+        return MtpDrafter(life, runner, Runner.for_text(life, target, settings, runner))
     settings = dataclasses.replace(settings, rope_scaling=None)
     demand = Demand(settings)
     weights = Weights(life, draft, target.placement.for_draft(), {}, lambda: None, demand)

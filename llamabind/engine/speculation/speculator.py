@@ -9,10 +9,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from llamabind.backend.runner import Runner, Span
-from llamabind.engine.cache.pool import Cache
+from llamabind.engine.cache.prefix_cache import PrefixCache
 from llamabind.engine.scheduler import Slice
 from llamabind.engine.speculation.drafters import Drafter
-from llamabind.engine.speculation.planner import Planner
+from llamabind.engine.speculation.planner import DraftPlanner
 from llamabind.engine.tasks.task import Task
 from llamabind.tokens import common_length
 
@@ -28,8 +28,8 @@ class Draft(NamedTuple):
 class Speculator:
     """The worker's side of speculation: whether to draft, and what to keep."""
 
-    def __init__(self, drafter: Drafter, cache: Cache, runner: Runner) -> None:
-        self.planner = Planner(drafter.priors)
+    def __init__(self, drafter: Drafter, cache: PrefixCache, runner: Runner) -> None:
+        self.planner = DraftPlanner(drafter.priors)
         self.accepted = 0
         self._drafter, self._cache, self._runner = drafter, cache, runner
         self._n_outputs, self._undoable = runner.n_outputs, runner.undoable
@@ -71,7 +71,7 @@ class Speculator:
                 continue
             drafts[task] = Draft(tokens, kind)
             size, expected, rows = size + len(tokens), expected + gain, rows - len(tokens)
-        if self._cache.pool.needs_checkpoints:
+        if self._cache.kv_cache.needs_checkpoints:
             self._take_checkpoints(plan, drafts)
         return drafts
 
@@ -83,7 +83,7 @@ class Speculator:
         undoable = self._undoable if self._runner.keeps_earlier_states(lengths.values()) else 0
         for task, draft in drafts.items():
             if lengths[task] > undoable:
-                state = self._cache.pool.snapshot(task.seq, partial=True)
+                state = self._cache.kv_cache.snapshot(task.seq, partial=True)
                 drafts[task] = draft._replace(state=state)
 
     def settle(self, task: Task, part: Slice, draft: Draft, n_read: int) -> None:
@@ -92,7 +92,7 @@ class Speculator:
         It drew from the logits of `n_read` drafted tokens. A task that is over keeps just those, so
         that the prefix cache holds what it would without drafts.
         """
-        slot, pool = task.slot, self._cache.pool
+        slot, kv_cache = task.slot, self._cache.kv_cache
         assert slot
         confirmed = common_length(task.tokens[part.end :], draft.tokens)
         self.planner.record(draft.kind, len(draft.tokens), confirmed)
@@ -104,7 +104,7 @@ class Speculator:
             return
         if draft.state is not None:
             del slot.tokens[part.start :]  # the next step evaluates the confirmed tokens again
-        restored = draft.state is None or pool.restore(slot.seq, draft.state, partial=True)
-        if not restored or not pool.truncate(slot.seq, task.position(len(slot.tokens))):
+        restored = draft.state is None or kv_cache.restore(slot.seq, draft.state, partial=True)
+        if not restored or not kv_cache.truncate(slot.seq, task.position(len(slot.tokens))):
             self._cache.clear(slot)
             self._undoable = 0  # this cost the whole sequence, so take checkpoints from now on

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llamabind.backend.chain import Chain
-from llamabind.backend.runner import Draw, Drawn
+from llamabind.backend.runner import Sampled, SampleRequest
 from llamabind.backend.vocab import Vocab
 from llamabind.engine.replies.results import Logprob
 from llamabind.engine.tasks.score import ScoreTask
@@ -76,15 +76,18 @@ class Chooser:
             )
 
     def weigh(
-        self, after: Task, draw: Callable[[Draw], Drawn], take: Callable[[Choice], Outcome]
+        self,
+        after: Task,
+        resample: Callable[[SampleRequest], Sampled],
+        take: Callable[[Choice], Outcome],
     ) -> Outcome:
         """Score the labels behind a task's tokens, and pass the choice to `take`.
 
-        `draw` reads the logits of a label's first token. Each longer label needs a task.
+        `resample` reads the logits of a label's first token. Each longer label needs a task.
         """
         self.check_room(len(after.tokens))
         firsts = {
-            token: after.logprob(draw(Draw.given(token, self._n_top)))
+            token: after.logprob(resample(SampleRequest.given(token, self._n_top)))
             for token in {tokens[0] for tokens in self._tokens}
         }
         scores = {i: [firsts[tokens[0]]] for i, tokens in enumerate(self._tokens)}
@@ -93,7 +96,7 @@ class Chooser:
 
         def proceed(at_once: int) -> Outcome:
             if not unfinished:
-                return take(self._draw(scores))
+                return take(self._pick(scores))
             count = min(at_once, len(unstarted))
             return Outcome(followers=[start(unstarted.popleft()) for _ in range(count)])
 
@@ -107,11 +110,11 @@ class Chooser:
 
         return proceed(AT_ONCE)
 
-    def _draw(self, scores: dict[int, list[Logprob]]) -> Choice:
+    def _pick(self, scores: dict[int, list[Logprob]]) -> Choice:
         totals = [sum(logprob.logprob for logprob in scores[i]) for i in range(len(scores))]
         shares = probabilities(self._tokens, totals)
         with np.errstate(divide="ignore"):
-            index = self._chain.draw(np.log(shares).astype(np.float32))
+            index = self._chain.sample(np.log(shares).astype(np.float32))
         return Choice(
             self._labels[index], scores[index], dict(zip(self._labels, shares, strict=True))
         )

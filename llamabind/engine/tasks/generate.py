@@ -8,17 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 from llamabind.backend.chain import Chain
-from llamabind.backend.runner import Draw, Drawn
+from llamabind.backend.runner import Sampled, SampleRequest
 from llamabind.backend.vocab import Vocab
 from llamabind.chat.reply.answer_plan import AnswerPlan
 from llamabind.chat.reply.phases import Matcher, Phase, Phases
 from llamabind.chat.reply.reply_parsers import Delta, parser_for
-from llamabind.engine.cache.pool import Scope
+from llamabind.engine.cache.prefix_cache import Scope
 from llamabind.engine.replies.reply import Reply
 from llamabind.engine.replies.results import Chunk, FinishReason, Logprob
 from llamabind.engine.requests.options import Options
 from llamabind.engine.tasks.choices import Choice, Chooser
-from llamabind.engine.tasks.task import Outcome, Redraw, Task
+from llamabind.engine.tasks.task import Outcome, Resample, Task
 from llamabind.errors import MalformedAnswerError
 from llamabind.text import StopFilter
 
@@ -76,19 +76,19 @@ class GenerateTask(Task):
                 self._chooser.check_room(len(self.tokens))
             self._append_forced()
 
-    def draws(self, count: int) -> list[Draw]:
-        return [self._draw()]  # only its last token is ever without a successor
+    def sample_requests(self, count: int) -> list[SampleRequest]:
+        return [self._sample_request()]  # only its last token is ever without a successor
 
-    def _draw(self) -> Draw:
+    def _sample_request(self) -> SampleRequest:
         phases, n_top = self._phases, self._options.logprobs
         if phases.forced:
-            return Draw.given(phases.forced[0], n_top)
+            return SampleRequest.given(phases.forced[0], n_top)
         if phases.undecided or self._choosing or not self._limit:
-            return Draw.likeliest()
+            return SampleRequest.likeliest()
         mask = phases.mask()
         if self._limit - self.room < self._options.min_tokens:  # no constraint goes with it
             mask = self._without_endings
-        return Draw.sampled(self._chain, mask, phases.grammar_applies, n_top)
+        return SampleRequest.sampled(self._chain, mask, phases.grammar_applies, n_top)
 
     @functools.cached_property
     def _without_endings(self) -> bytes:
@@ -97,8 +97,8 @@ class GenerateTask(Task):
             mask[token // 8] &= ~(1 << token % 8)
         return bytes(mask)
 
-    def record(self, drawn: list[Drawn], redraw: Redraw) -> None:
-        [latest] = drawn
+    def record(self, sampled: list[Sampled], resample: Resample) -> None:
+        [latest] = sampled
         if not self.decoding and not self._choosing:
             self.reply.first_token_at = time.monotonic()
         self.decoding = True
@@ -107,10 +107,10 @@ class GenerateTask(Task):
             return
         if self._phases.undecided:
             self._phases.decide(latest.token)
-            latest = redraw(latest.row, self._draw())
+            latest = resample(latest.row, self._sample_request())
         if self._chooser and self._choosing:
-            draw = functools.partial(redraw, latest.row)
-            self.outcome = self._chooser.weigh(self, draw, self._take_choice)
+            from_row = functools.partial(resample, latest.row)
+            self.outcome = self._chooser.weigh(self, from_row, self._take_choice)
         elif self._vocab.is_eog(latest.token):
             self._end_of_text()
         else:

@@ -3,12 +3,12 @@
 from collections import deque
 from typing import NamedTuple
 
-from llamabind.backend.runner import Draw, Drawn
+from llamabind.backend.runner import Sampled, SampleRequest
 from llamabind.backend.vocab import Vocab
-from llamabind.engine.cache.pool import Scope
+from llamabind.engine.cache.prefix_cache import Scope
 from llamabind.engine.replies.reply import Reply
 from llamabind.engine.replies.results import Chunk, Logprob
-from llamabind.engine.tasks.task import Outcome, Redraw, Task
+from llamabind.engine.tasks.task import Outcome, Resample, Task
 from llamabind.tokens import common_length
 
 MAX_KNOWN_TEXTS = 64
@@ -69,13 +69,16 @@ class ScoreTask(Task):
             self.logprobs = self._known.find(self.tokens, self._first, (self.scope, self._n_top))
             self.first_logit += len(self.logprobs)
 
-    def draws(self, count: int) -> list[Draw]:
+    def sample_requests(self, count: int) -> list[SampleRequest]:
         first = self.first_logit + 1  # a token's logits are those of the token before it
-        return [Draw.given(token, self._n_top) for token in self._targets[first : first + count]]
+        return [
+            SampleRequest.given(token, self._n_top)
+            for token in self._targets[first : first + count]
+        ]
 
-    def record(self, drawn: list[Drawn], redraw: Redraw) -> None:
-        self.logprobs += map(self.logprob, drawn)
-        self.first_logit += len(drawn)
+    def record(self, sampled: list[Sampled], resample: Resample) -> None:
+        self.logprobs += map(self.logprob, sampled)
+        self.first_logit += len(sampled)
         if self.first_logit == len(self.tokens):
             self.outcome = self._conclude()
 

@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from llamabind.backend.media import Block
-from llamabind.backend.runner import Draw, Drawn
+from llamabind.backend.runner import Sampled, SampleRequest
 from llamabind.backend.vocab import Vocab
 from llamabind.chat.reply.phases import Matcher
-from llamabind.engine.cache.pool import Scope
+from llamabind.engine.cache.prefix_cache import Scope
 from llamabind.engine.replies.reply import Reply, Status
 from llamabind.engine.replies.results import Logprob
 from llamabind.engine.scheduler import Job
 from llamabind.tokens import position
 
-Redraw = Callable[[int, Draw], Drawn]  # another draw from a row of the last step
+Resample = Callable[[int, SampleRequest], Sampled]  # another draw from a row of the last step
 
 
 class Outcome(NamedTuple):
@@ -70,16 +70,16 @@ class Task(Job):
     def pause(self) -> None:
         self.reply.move(Status.WAITING)
 
-    def draws(self, count: int) -> list[Draw]:
+    def sample_requests(self, count: int) -> list[SampleRequest]:
         """One for each of its next `count` rows of logits."""
         raise NotImplementedError
 
-    def record(self, drawn: list[Drawn], redraw: Redraw) -> None:
+    def record(self, sampled: list[Sampled], resample: Resample) -> None:
         raise NotImplementedError
 
-    def logprob(self, drawn: Drawn) -> Logprob:
+    def logprob(self, sampled: Sampled) -> Logprob:
         """The public form of a draw that asked for log-probabilities."""
-        assert drawn.logprob is not None
+        assert sampled.logprob is not None
         piece = self._vocab.piece
-        top = tuple(Logprob(token, piece(token, True), value) for token, value in drawn.top)
-        return Logprob(drawn.token, piece(drawn.token, True), drawn.logprob, top)
+        top = tuple(Logprob(token, piece(token, True), value) for token, value in sampled.top)
+        return Logprob(sampled.token, piece(sampled.token, True), sampled.logprob, top)

@@ -5,9 +5,9 @@ from pathlib import Path
 from llamabind.errors import Error, ModelLoadError
 from llamabind.files.converter import bert, llama, sentence_config, smolvlm
 from llamabind.files.converter.checkpoint import Checkpoint
-from llamabind.files.converter.output import Output
+from llamabind.files.converter.output import GgufOutput
 from llamabind.files.progress import ProgressOption
-from llamabind.files.repository import Folder
+from llamabind.files.repository import ModelFolder
 
 ARCHITECTURES = {
     name: family.describe for family in (llama, bert, smolvlm) for name in family.ARCHITECTURES
@@ -15,7 +15,7 @@ ARCHITECTURES = {
 
 
 def write_gguf(
-    repository: Folder,
+    repository: ModelFolder,
     weights: list[str],
     path: Path,
     kind: str | None,
@@ -34,7 +34,7 @@ def write_gguf(
         describe = (
             smolvlm.describe_projector if projector else ARCHITECTURES[checkpoint.architecture]
         )
-        output: Output = describe(checkpoint)
+        output: GgufOutput = describe(checkpoint)
         sentence_config.add_settings(output.writer, settings)
         output.write(path, kind, progress)
     except (Error, OSError):

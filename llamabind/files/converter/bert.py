@@ -6,7 +6,7 @@ import gguf
 
 from llamabind.files.converter.checkpoint import Checkpoint
 from llamabind.files.converter.encoder_tokenizer import add_encoder_vocabulary
-from llamabind.files.converter.output import Output
+from llamabind.files.converter.output import GgufOutput
 from llamabind.files.converter.sentence_config import labels, tokenizer_of
 from llamabind.files.converter.tokenizer_settings import EncoderTokenizer
 
@@ -34,7 +34,7 @@ _DISTILBERT_KEYS = {
 }
 
 
-def describe(checkpoint: Checkpoint) -> Output:
+def describe(checkpoint: Checkpoint) -> GgufOutput:
     config, is_roberta = checkpoint.config, checkpoint.architecture.startswith(_ROBERTAS)
     tokenizer = tokenizer_of(checkpoint)
     is_distilbert = checkpoint.architecture.startswith("Distil")
@@ -71,12 +71,12 @@ def _start(
     tokenizer: EncoderTokenizer,
     first_position: int,
     n_types: int,
-) -> Output:
+) -> GgufOutput:
     """Everything but the tensors, so that a refusal comes before their download."""
     variant = config.get("hidden_act", "gelu"), config.get("position_embedding_type", "absolute")
     if variant != ("gelu", "absolute"):
         raise checkpoint.unsupported(f"it is a BERT with {variant}")
-    output = Output(checkpoint, gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
+    output = GgufOutput(checkpoint, gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
     writer = output.writer
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"] - first_position)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from llamabind.capi import _loader
 from llamabind.errors import ModelLoadError
 from llamabind.files.header import SHARD, refuse_placeholder
-from llamabind.files.repository import Folder
+from llamabind.files.repository import ModelFolder
 
 MAX_JSON_BYTES = 100 << 20
 _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -51,7 +51,7 @@ class StoredTensor:
 class Checkpoint:
     """A model as transformers saves it."""
 
-    def __init__(self, repository: Folder, weights: list[str]) -> None:
+    def __init__(self, repository: ModelFolder, weights: list[str]) -> None:
         self.repository, self._weights = repository, weights
         self.config: dict[str, Any] = self.json("config.json")
         self.architecture = str((self.config.get("architectures") or ["not stated"])[0])

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from llamabind.files.converter import generation_config
 from llamabind.files.converter.checkpoint import Checkpoint, StoredTensor
-from llamabind.files.converter.output import Output
+from llamabind.files.converter.output import GgufOutput
 from llamabind.files.converter.sentence_config import add_settings
 from llamabind.files.converter.tokenizer import add_vocabulary
 
@@ -21,7 +21,7 @@ ARCHITECTURES = {
 }
 
 
-def describe(checkpoint: Checkpoint) -> Output:
+def describe(checkpoint: Checkpoint) -> GgufOutput:
     config, architecture = checkpoint.config, ARCHITECTURES[checkpoint.architecture]
     output = start(checkpoint, config, architecture)
     # A model that was saved without its head has no "model." in its names.
@@ -35,13 +35,15 @@ def _head_size(config: dict[str, Any]) -> int:
     return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
 
 
-def start(checkpoint: Checkpoint, config: dict[str, Any], architecture: gguf.MODEL_ARCH) -> Output:
+def start(
+    checkpoint: Checkpoint, config: dict[str, Any], architecture: gguf.MODEL_ARCH
+) -> GgufOutput:
     """Everything but the tensors, so that a refusal comes before their download."""
     if config.get("hidden_act", "silu") != "silu":
         raise checkpoint.unsupported(f"its activation is {config['hidden_act']}")
     heads = config["num_attention_heads"]
     head_size = _head_size(config)
-    output = Output(checkpoint, architecture, config["num_hidden_layers"])
+    output = GgufOutput(checkpoint, architecture, config["num_hidden_layers"])
     writer = output.writer
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(_context_length(config))
@@ -60,8 +62,8 @@ def start(checkpoint: Checkpoint, config: dict[str, Any], architecture: gguf.MOD
 
 
 def add_tensors(
-    output: Output, config: dict[str, Any], tensors: dict[str, StoredTensor], rotate: bool
-) -> Output:
+    output: GgufOutput, config: dict[str, Any], tensors: dict[str, StoredTensor], rotate: bool
+) -> GgufOutput:
     for stored_name, tensor in tensors.items():
         name = output.name(stored_name)
         rotated = rotate and (".attn_q." in name or ".attn_k." in name)
@@ -75,7 +77,9 @@ def _context_length(config: dict[str, Any]) -> Any:
     return min(config["max_position_embeddings"], window or config["max_position_embeddings"])
 
 
-def _add_rope(output: Output, checkpoint: Checkpoint, config: dict[str, Any], size: int) -> None:
+def _add_rope(
+    output: GgufOutput, checkpoint: Checkpoint, config: dict[str, Any], size: int
+) -> None:
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     base = rope.get("rope_theta") or config.get("rope_theta", 10000.0)
     kind = rope.get("rope_type") or rope.get("type") or "default"

@@ -46,7 +46,7 @@ class _Pending:
             file.write(gguf.quantize(values, gguf.GGMLQuantizationType[self.kind]).tobytes())
 
 
-class Output:
+class GgufOutput:
     """Collects metadata and tensors, and writes them as one GGUF."""
 
     def __init__(self, checkpoint: Checkpoint, architecture: gguf.MODEL_ARCH, layers: int) -> None:

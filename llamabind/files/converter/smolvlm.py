@@ -4,13 +4,13 @@ import gguf
 
 from llamabind.files.converter import llama
 from llamabind.files.converter.checkpoint import Checkpoint
-from llamabind.files.converter.output import Output
+from llamabind.files.converter.output import GgufOutput
 
 ARCHITECTURES = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
 _VISION = ("model.vision_model.", "model.connector.")
 
 
-def describe(checkpoint: Checkpoint) -> Output:
+def describe(checkpoint: Checkpoint) -> GgufOutput:
     config = {"vocab_size": checkpoint.config.get("vocab_size"), **checkpoint.config["text_config"]}
     output = llama.start(checkpoint, config, gguf.MODEL_ARCH.LLAMA)
     tensors = checkpoint.tensors()
@@ -22,7 +22,7 @@ def describe(checkpoint: Checkpoint) -> Output:
     return llama.add_tensors(output, config, text, rotate=True)
 
 
-def describe_projector(checkpoint: Checkpoint) -> Output:
+def describe_projector(checkpoint: Checkpoint) -> GgufOutput:
     # Keys that have transformers' default are left out of the config.
     config = {
         "hidden_size": 1152,
@@ -33,7 +33,7 @@ def describe_projector(checkpoint: Checkpoint) -> Output:
     config |= checkpoint.config["vision_config"]
     images = checkpoint.json("preprocessor_config.json")
     images = checkpoint.json("processor_config.json").get("image_processor", images)
-    output = Output(checkpoint, gguf.MODEL_ARCH.MMPROJ, config["num_hidden_layers"])
+    output = GgufOutput(checkpoint, gguf.MODEL_ARCH.MMPROJ, config["num_hidden_layers"])
     writer = output.writer
     writer.add_type(gguf.GGUFType.MMPROJ)
     writer.add_clip_has_vision_encoder(True)

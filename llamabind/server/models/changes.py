@@ -9,7 +9,7 @@ import llamabind as lb
 from llamabind import checks
 from llamabind.protocols.problems import Problem
 from llamabind.server.models.model_entry import Entry, configure
-from llamabind.server.models.model_queue import Ticket
+from llamabind.server.models.model_queue import ModelTicket
 from llamabind.server.models.registry import Registry
 from llamabind.server.threads import Threads
 
@@ -37,7 +37,7 @@ class Models:
         async with self._turn(name, *entry.aliases or ()):
             registry.start()
             registry.add(entry)
-            ticket = Ticket(entry)  # it keeps the model loaded until that has its name
+            ticket = ModelTicket(entry)  # it keeps the model loaded until that has its name
             try:
                 if name in registry.entries or (entry.spec or {}).get("preload", True):
                     await registry.acquire(ticket)

@@ -16,7 +16,7 @@ from typing import Any
 from llamabind.server.models.model_entry import Entry
 
 
-class State(Enum):
+class ModelState(Enum):
     """Where a request stands with its model."""
 
     OUTSIDE = auto()
@@ -24,12 +24,12 @@ class State(Enum):
     USING = auto()
 
 
-class Ticket:
+class ModelTicket:
     """A claim on a model: a request's, or else the server's own wish to have it loaded."""
 
     def __init__(self, entry: Entry, for_request: bool = True) -> None:
         self.entry, self.for_request = entry, for_request
-        self.state = State.OUTSIDE
+        self.state = ModelState.OUTSIDE
         self.model: Future[Any] = Future()
         self.model.set_running_or_notify_cancel()  # only `Turns.leave` withdraws a ticket
 
@@ -44,28 +44,28 @@ class Turns:
     def __init__(self, budget: int | None) -> None:
         self._budget = budget
         self.entries: list[Entry] = []  # also those that have no name yet, or none any more
-        self.waiting: list[Ticket] = []
+        self.waiting: list[ModelTicket] = []
 
-    def waiters(self, entry: Entry) -> list[Ticket]:
+    def waiters(self, entry: Entry) -> list[ModelTicket]:
         return [ticket for ticket in self.waiting if ticket.entry is entry]
 
-    def join(self, ticket: Ticket) -> None:
-        ticket.state = State.WAITING
+    def join(self, ticket: ModelTicket) -> None:
+        ticket.state = ModelState.WAITING
         self.waiting.append(ticket)
 
-    def leave(self, ticket: Ticket) -> None:
-        if ticket.state is State.WAITING:
+    def leave(self, ticket: ModelTicket) -> None:
+        if ticket.state is ModelState.WAITING:
             self.waiting.remove(ticket)
-        elif ticket.state is State.USING:
+        elif ticket.state is ModelState.USING:
             ticket.entry.users -= 1
             ticket.entry.last_used = time.monotonic()
-        ticket.state = State.OUTSIDE
+        ticket.state = ModelState.OUTSIDE
 
     def admit(self, entry: Entry) -> None:
         for ticket in self.waiters(entry):
             self.leave(ticket)
             if ticket.for_request:
-                ticket.state = State.USING
+                ticket.state = ModelState.USING
                 entry.users += 1
             ticket.model.set_result(entry.model)
 

@@ -20,7 +20,7 @@ from llamabind.protocols.problems import Problem
 from llamabind.runtime.threads import raisable
 from llamabind.server.models import loading
 from llamabind.server.models.model_entry import Entry, configure
-from llamabind.server.models.model_queue import Ticket, Turns
+from llamabind.server.models.model_queue import ModelTicket, Turns
 
 _logger = logging.getLogger("llamabind.server")
 LONGEST_WAIT = 300.0  # seconds that a request waits for busy models to make room
@@ -129,7 +129,7 @@ class Registry:
         with self._changed:
             return entry in self._turns.entries
 
-    async def acquire(self, ticket: Ticket) -> Any:
+    async def acquire(self, ticket: ModelTicket) -> Any:
         """The ticket's model, once it has its turn. However this ends, `release` the ticket."""
         with self._changed:
             if self._closing:
@@ -159,7 +159,7 @@ class Registry:
         finally:
             model.cancel()
 
-    def release(self, ticket: Ticket) -> None:
+    def release(self, ticket: ModelTicket) -> None:
         with self._changed:
             self._turns.leave(ticket)
             self._settle()
@@ -188,7 +188,7 @@ class Registry:
         for entry in self.entries.values():
             if entry.missing or entry.dead:
                 if all(ticket.for_request for ticket in self._turns.waiters(entry)):
-                    self._turns.join(Ticket(entry, for_request=False))
+                    self._turns.join(ModelTicket(entry, for_request=False))
             elif entry.unverified:
                 self._to_verify.add(entry)
         self._settle()

@@ -12,11 +12,11 @@ import llamabind as lb
 from llamabind.protocols.answers import dumps
 from llamabind.protocols.fields import REQUIRED, Fields
 from llamabind.protocols.problems import Problem
-from llamabind.protocols.rules import Table, sift
+from llamabind.protocols.rules import Table, apply_rules
 from llamabind.server.api_keys import ApiKeys
 from llamabind.server.metrics import Metrics
 from llamabind.server.models.model_entry import Entry
-from llamabind.server.models.model_queue import Ticket
+from llamabind.server.models.model_queue import ModelTicket
 from llamabind.server.models.registry import Registry
 from llamabind.server.routes.not_applied import Unapplied
 from llamabind.server.threads import Threads
@@ -62,7 +62,7 @@ class Call:
         self.name: str = Fields({"model": self.body.get("model")}).take("model", str, REQUIRED)
         self.parse_special = self._service.parse_special
         self._model: Any = None
-        self._ticket = Ticket(self._service.models.find(self.name))
+        self._ticket = ModelTicket(self._service.models.find(self.name))
         self._began = time.monotonic()
         self._started: list[lb.Generation] = []
         self._counted: list[
@@ -77,7 +77,7 @@ class Call:
 
     async def fields(self, table: Table) -> Fields:
         """The fields of the body that the table honours."""
-        body, unapplied = await self.convert(lambda: sift(self.body, table))
+        body, unapplied = await self.convert(lambda: apply_rules(self.body, table))
         self.unapplied.add(unapplied)
         return Fields(body)
 

@@ -8,9 +8,9 @@ import gguf
 import pytest
 
 import llamabind as lb
-from llamabind.engine.cache.folder import Folder
+from llamabind.engine.cache.folder import PrefixFolder
 from llamabind.files.header import fingerprint, read_model
-from tests.engine.cache.test_pool import cached, model, start  # noqa: F401
+from tests.engine.cache.test_prefix_cache import cached, model, start  # noqa: F401
 from tests.engine.cache.test_ram import crowd_out, prompt
 from tests.support import SMOL, rewrite_gguf, run_python, tiny_path, until
 
@@ -142,8 +142,10 @@ def test_streams_do_not_wait_for_the_disk(tiny, tmp_path, monkeypatch):
     stuck, freed = set(), threading.Event()
 
     def stall(name):
-        real = getattr(Folder, name)
-        monkeypatch.setattr(Folder, name, lambda *a: (stuck.add(name), freed.wait(20), real(*a))[2])
+        real = getattr(PrefixFolder, name)
+        monkeypatch.setattr(
+            PrefixFolder, name, lambda *a: (stuck.add(name), freed.wait(20), real(*a))[2]
+        )
 
     stall("read")
     stall("write")

@@ -4,7 +4,7 @@ import pytest
 import llamabind as lb
 from llamabind.engine.cache.saved import Speed
 from llamabind.runtime import host
-from tests.engine.cache.test_pool import cached, checked, model, start  # noqa: F401
+from tests.engine.cache.test_prefix_cache import cached, checked, model, start  # noqa: F401
 from tests.support import prepared, random_adapter, tiny_path, worker_of
 
 
@@ -81,9 +81,9 @@ def test_a_request_that_was_set_aside_is_not_evaluated_again(tiny):
         step = runner.step
 
         def counted(spans):
-            drawn = step(spans)
+            sampled = step(spans)
             evaluated.extend(token for span in spans for token in span.tokens)
-            return drawn
+            return sampled
 
         runner.step = counted
         prompts = [prompt(seed, 100) for seed in (0, 1)]

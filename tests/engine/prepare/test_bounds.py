@@ -115,7 +115,7 @@ def test_pruning_by_prefix_allows_the_same_tokens(quick, letters, written):
         )
         with quick.sampler(*steps) as sampler:
             sampler.accept(quick.tokenize(written) if written else [])
-            sampler._chain.draw(np.zeros(quick.n_vocab, np.float32))
+            sampler._chain.sample(np.zeros(quick.n_vocab, np.float32))
         return rows[0].nonzero()[0].tolist()
 
     gbnf = f'root ::= "A" ("nt" | {letters}*) | "é" [а-я ]* | " the" [a-z]+ | "Pari" "s"?'
@@ -131,7 +131,7 @@ def test_a_thousand_names_work_on_a_large_vocabulary():
         model.sampler(grammar, samplers.Dist(1)) as sampler,
     ):
         assert model.detokenize(
-            [sampler._chain.draw(np.zeros(model.n_vocab, np.float32))]
+            [sampler._chain.sample(np.zeros(model.n_vocab, np.float32))]
         ).istitle()
 
 

@@ -12,10 +12,10 @@ from llamabind.backend import determinism, system
 from llamabind.backend.runner import NotFinite
 from llamabind.cli.shared import engine_options
 from llamabind.cli.shared import given as given_options
-from llamabind.engine.cache.pool import Scope
+from llamabind.engine.cache.prefix_cache import Scope
 from llamabind.engine.replies.reply import Reply
 from llamabind.engine.speculation.drafters import NgramDrafter
-from llamabind.engine.speculation.planner import Planner
+from llamabind.engine.speculation.planner import DraftPlanner
 from llamabind.engine.tasks.task import Task
 from llamabind.samplers import Dist, Temperature
 from llamabind.testing import scripted_engine
@@ -174,7 +174,7 @@ def test_images_whose_positions_repeat_get_no_drafts():
 
 
 def test_many_streams_do_not_draft_once_each_token_has_its_own_cost():
-    planner = Planner()
+    planner = DraftPlanner()
     for size in (32, 64):
         planner.costs.record(size, size / 100)
     for _ in range(10):

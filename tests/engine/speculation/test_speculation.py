@@ -4,8 +4,8 @@ from collections import Counter
 import pytest
 
 import llamabind as lb
-from llamabind.engine.speculation.planner import Planner
-from tests.engine.cache.test_pool import P, checked, error_of, start
+from llamabind.engine.speculation.planner import DraftPlanner
+from tests.engine.cache.test_prefix_cache import P, checked, error_of, start
 from tests.support import MEMORY_KINDS, TOLERANCE, prepared, tiny_path, worker_of
 
 TEXT = "The keeper trimmed the lamp every evening and wrote the weather in a book. "
@@ -13,7 +13,7 @@ CPU_COSTS = {1: 15, 2: 35, 4: 47, 8: 55, 16: 88, 32: 150}
 
 
 def test_the_planner_drafts_long_or_not_at_all():
-    planner = Planner()
+    planner = DraftPlanner()
     for size, milliseconds in CPU_COSTS.items():
         planner.costs.record(size, milliseconds / 1000)
     for _ in range(10):
@@ -29,7 +29,7 @@ def test_the_planner_drafts_long_or_not_at_all():
 @pytest.mark.parametrize("drafter", ["ngram", "itself", "another"])
 def test_rejected_drafts_are_rolled_back(always, monkeypatch, kind, drafter):
     drafts = []  # how many tokens each had, and how many of them were right
-    monkeypatch.setattr(Planner, "record", lambda self, kind, *counts: drafts.append(counts))
+    monkeypatch.setattr(DraftPlanner, "record", lambda self, kind, *counts: drafts.append(counts))
     speculate = {"itself": tiny_path(kind), "another": tiny_path("gpt2")}.get(drafter, drafter)
     # Two tokens only, so that n-grams recur; and more than the pool holds.
     options = {"temperature": 1, "logit_bias": {5: 50, 6: 50}} if drafter == "ngram" else {}

@@ -15,7 +15,7 @@ MAX_CHECKPOINT_BYTES = 1 << 30
 MAX_CHECKPOINTS = 8  # in a slot
 
 
-class Pool(Protocol):
+class KVCache(Protocol):
     """The KV pool, as `Runner` offers it."""
 
     n_seq: int
@@ -33,17 +33,20 @@ class Scope(NamedTuple):
     """Only requests of equal scope share tokens."""
 
     name: Hashable = ""
-    blend: tuple[tuple[str, float], ...] = ()  # its LoRA adapters
+    adapter_set: tuple[tuple[str, float], ...] = ()  # its LoRA adapters
 
     @property
     def private(self) -> bool:
         """Whether it belongs to one request, and goes when that ends."""
         return not isinstance(self.name, str)
 
+    def to_json(self) -> dict[str, Any]:
+        return {"name": self.name, "blend": self.adapter_set}  # the stored formats fix these keys
+
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Scope":
-        blend = tuple((str(key), float(scale)) for key, scale in stored["blend"])
-        return cls(str(stored["name"]), blend)
+        adapter_set = tuple((str(key), float(scale)) for key, scale in stored["blend"])
+        return cls(str(stored["name"]), adapter_set)
 
 
 def resumable(wanted: int, held: int, checkpoints: Iterable[int]) -> int:
@@ -71,14 +74,14 @@ class Match(NamedTuple):
     common: int  # the most that any slot has in common with them, usable or not
 
 
-class Cache:
+class PrefixCache:
     """The slots. Idle ones keep their tokens until the least recently used is evicted."""
 
-    def __init__(self, pool: Pool, n_scratch: int = 0) -> None:
+    def __init__(self, kv_cache: KVCache, n_scratch: int = 0) -> None:
         """The last `n_scratch` slots keep no prefix, so that scratch work always finds one empty."""
-        self.pool = pool
-        self.slots = [Slot(seq) for seq in range(pool.n_seq)]
-        self._keeping = self.slots[: pool.n_seq - n_scratch]
+        self.kv_cache = kv_cache
+        self.slots = [Slot(seq) for seq in range(kv_cache.n_seq)]
+        self._keeping = self.slots[: kv_cache.n_seq - n_scratch]
         self._clock = itertools.count(1)
         self.on_evict: Callable[[Slot], None] = lambda slot: None  # before its tokens are evicted
         self.on_release: Callable[[Slot], None] = lambda slot: None
@@ -93,7 +96,7 @@ class Cache:
             if not length:
                 continue
             common = max(common, length)
-            if self.pool.needs_checkpoints:
+            if self.kv_cache.needs_checkpoints:
                 length = resumable(length, len(slot.tokens), slot.checkpoints)
             # Among equals, one that can be continued in place needs no copy.
             in_place = length == len(slot.tokens) and not slot.busy
@@ -130,22 +133,22 @@ class Cache:
 
     def _state_at(self, slot: Slot, length: int) -> Sized | None:
         """What a model that `needs_checkpoints` has overwritten since it held `length` of the slot's tokens."""
-        if not self.pool.needs_checkpoints:
+        if not self.kv_cache.needs_checkpoints:
             return None
         if length < len(slot.tokens):
             return slot.checkpoints[length]
         # Even at the end: shared cells would stay pinned in a sliding window's small pool.
-        state: Sized = self.pool.snapshot(slot.seq, partial=True)
+        state: Sized = self.kv_cache.snapshot(slot.seq, partial=True)
         return state
 
     def _rewind(self, source: Slot, slot: Slot, length: int, state: Sized | None) -> None:
-        pool = self.pool
+        kv_cache = self.kv_cache
         if slot is not source:
-            pool.share(source.seq, slot.seq)
+            kv_cache.share(source.seq, slot.seq)
         slot.tokens = source.tokens[:length]
         slot.checkpoints = {at: data for at, data in source.checkpoints.items() if at <= length}
-        restored = state is None or pool.restore(slot.seq, state, partial=True)
-        if not restored or not pool.truncate(slot.seq, position(slot.tokens, length)):
+        restored = state is None or kv_cache.restore(slot.seq, state, partial=True)
+        if not restored or not kv_cache.truncate(slot.seq, position(slot.tokens, length)):
             self.clear(slot)
 
     def release(self, slot: Slot) -> None:
@@ -160,10 +163,10 @@ class Cache:
         if not (slot := self.take(None, 0, scope)):
             return False
         try:
-            while not self.pool.restore(slot.seq, state):
+            while not self.kv_cache.restore(slot.seq, state):
                 if not self.evict():
                     return False
-            if self.pool.length(slot.seq) != position(tokens, len(tokens)):
+            if self.kv_cache.length(slot.seq) != position(tokens, len(tokens)):
                 self.clear(slot)
                 return False
             slot.tokens, slot.checkpoints = list(tokens), dict(checkpoints)
@@ -182,13 +185,13 @@ class Cache:
         self.clear(slot)
 
     def clear(self, slot: Slot) -> None:
-        self.pool.truncate(slot.seq, 0)
+        self.kv_cache.truncate(slot.seq, 0)
         slot.tokens, slot.checkpoints, slot.used = [], {}, 0
 
     def repair(self, slot: Slot) -> None:
         """Take back what a broken step added. A recurrent state returns to its last checkpoint."""
-        if not self.pool.recurrent:
-            if not self.pool.truncate(slot.seq, position(slot.tokens, len(slot.tokens))):
+        if not self.kv_cache.recurrent:
+            if not self.kv_cache.truncate(slot.seq, position(slot.tokens, len(slot.tokens))):
                 self.clear(slot)
         elif slot.checkpoints:
             latest = max(slot.checkpoints)
@@ -222,9 +225,9 @@ class Cache:
 
     def compact(self, slot: Slot) -> None:
         """Move the only sequence with tokens to the first cells. If that fails, it is left empty."""
-        state = self.pool.snapshot(slot.seq)
-        self.pool.truncate(slot.seq, 0)
-        if not self.pool.restore(slot.seq, state):
+        state = self.kv_cache.snapshot(slot.seq)
+        self.kv_cache.truncate(slot.seq, 0)
+        if not self.kv_cache.restore(slot.seq, state):
             self.clear(slot)
 
     def forget(self, scope: Scope) -> None:
@@ -233,7 +236,7 @@ class Cache:
                 self.clear(slot)
 
     def checkpoint(self, slot: Slot) -> None:
-        slot.checkpoints[len(slot.tokens)] = self.pool.snapshot(slot.seq, partial=True)
+        slot.checkpoints[len(slot.tokens)] = self.kv_cache.snapshot(slot.seq, partial=True)
         if len(slot.checkpoints) > MAX_CHECKPOINTS:
             second = sorted(slot.checkpoints)[1]  # the first is often a system prompt's
             del slot.checkpoints[second]

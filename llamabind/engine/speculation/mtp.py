@@ -8,9 +8,9 @@ import time
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from llamabind.backend.heads import Heads
+from llamabind.backend.mtp import MtpLayers
 from llamabind.backend.runner import Runner, Span
-from llamabind.engine.cache.pool import Pool
+from llamabind.engine.cache.prefix_cache import KVCache
 from llamabind.engine.speculation.drafters import Drafter
 from llamabind.engine.tasks.task import Task
 from llamabind.runtime.lifetime import Lifetime
@@ -18,14 +18,14 @@ from llamabind.runtime.lifetime import Lifetime
 LONGEST = 3  # upstream's default; each token costs a recurrent model another copy of its state
 
 
-class HeadsDrafter(Drafter):
+class MtpDrafter(Drafter):
     """Guesses with the model's own heads."""
 
     def __init__(self, life: Lifetime, target: Runner, own: Runner) -> None:
         self.longest, self._own = LONGEST, own
-        self._heads = Heads(life, target, own, LONGEST)
+        self._mtp = MtpLayers(life, target, own, LONGEST)
 
-    def pool(self, target: Runner) -> Pool:
+    def kv_cache(self, target: Runner) -> KVCache:
         return _Paired(target, self._own)
 
     def kind(self, task: Task) -> Hashable | None:
@@ -36,19 +36,19 @@ class HeadsDrafter(Drafter):
         assert task.slot
         began, seq, pos = time.perf_counter(), task.slot.seq, task.position(task.evaluated)
         self._align(seq, pos)
-        tokens = self._heads.draft(seq, pos, task.tokens[-1], length)
+        tokens = self._mtp.draft(seq, pos, task.tokens[-1], length)
         self._spent((time.perf_counter() - began) / length)
         return tokens
 
     def follow(self, spans: Sequence[Span]) -> None:
         for span in spans:
             self._align(span.seq, span.pos)
-        if not self._heads.follow(spans):
+        if not self._mtp.follow(spans):
             for span in spans:
                 self._own.truncate(span.seq, 0)
 
     def accept(self, seq: int, count: int) -> None:
-        self._heads.accept(seq, count)
+        self._mtp.accept(seq, count)
 
     def _align(self, seq: int, pos: int) -> None:
         """A sequence may start anywhere, but it may have no gap, as an image would leave."""
@@ -59,8 +59,8 @@ class HeadsDrafter(Drafter):
 class _Paired:
     """The model's pool, with the heads' sequences kept in step."""
 
-    def __init__(self, target: Runner, heads: Runner) -> None:
-        self._target, self._heads = target, heads
+    def __init__(self, target: Runner, mtp: Runner) -> None:
+        self._target, self._mtp = target, mtp
         self.n_seq, self.needs_checkpoints, self.recurrent = (
             target.n_seq,
             target.needs_checkpoints,
@@ -69,14 +69,14 @@ class _Paired:
 
     def share(self, source: int, target: int) -> None:
         self._target.share(source, target)
-        self._heads.share(source, target)
+        self._mtp.share(source, target)
 
     def length(self, seq: int) -> int:
         return self._target.length(seq)
 
     def truncate(self, seq: int, length: int) -> int:
         kept = self._target.truncate(seq, length)
-        self._heads.truncate(seq, kept)
+        self._mtp.truncate(seq, kept)
         return kept
 
     def snapshot(self, seq: int, *, partial: bool = False) -> Any:

@@ -10,27 +10,27 @@ from llamabind.runtime import native
 from llamabind.runtime.lifetime import Lifetime
 
 
-class Heads:
+class MtpLayers:
     """Upstream's driver for the heads. `own` is their context, and `target` the model's."""
 
     def __init__(self, life: Lifetime, target: Runner, own: Runner, longest: int) -> None:
-        self._raw = raw = lib.lb_heads_new(target.context, own.context, longest)
+        self._raw = raw = lib.lb_mtp_new(target.context, own.context, longest)
         if not raw:
             raise NativeError(f"Could not start the prediction heads: {native.reason()}")
-        life.on_free.append(lambda: lib.lb_heads_free(raw))
+        life.on_free.append(lambda: lib.lb_mtp_free(raw))
 
     def follow(self, spans: Sequence[Span]) -> bool:
         """Run over the step that the model has just made. Returns whether that worked."""
-        worked: bool = lib.lb_heads_follow(self._raw, *packed(spans)) == lib.LB_OK
+        worked: bool = lib.lb_mtp_follow(self._raw, *packed(spans)) == lib.LB_OK
         native.sync_logs(logging.DEBUG)
         return worked
 
     def draft(self, seq: int, pos: int, last: int, length: int) -> list[int]:
         """Guess what follows the token `last`, which is not evaluated yet."""
         tokens = ffi.new("llama_token[]", length)
-        count = lib.lb_heads_draft(self._raw, seq, pos, last, tokens, length)
+        count = lib.lb_mtp_draft(self._raw, seq, pos, last, tokens, length)
         native.sync_logs(logging.DEBUG)
         return list(ffi.unpack(tokens, count))
 
     def accept(self, seq: int, count: int) -> None:
-        lib.lb_heads_accept(self._raw, seq, count)
+        lib.lb_mtp_accept(self._raw, seq, count)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import llamabind as lb
-from llamabind.engine.speculation.planner import Planner
+from llamabind.engine.speculation.planner import DraftPlanner
 from llamabind.tokens import common_length
-from tests.engine.cache.test_pool import P, assert_history_shows, cached, checked, start
+from tests.engine.cache.test_prefix_cache import P, assert_history_shows, cached, checked, start
 from tests.support import prepared, rewrite_gguf, tiny_path, worker_of
 
 KINDS = {
@@ -66,7 +66,7 @@ def model(request, tmp_path_factory):
 
 @pytest.fixture
 def llm(model, monkeypatch):
-    monkeypatch.setattr(Planner, "length", lambda self, kind, limit, *_: (limit, 1.0))
+    monkeypatch.setattr(DraftPlanner, "length", lambda self, kind, limit, *_: (limit, 1.0))
     with lb.Engine(model, n_ctx=256, speculate="mtp") as llm:
         yield llm
 
@@ -100,7 +100,7 @@ def test_guesses_of_uneven_lengths_are_taken_back(model, llm, monkeypatch, seed)
     """Such a step takes a hybrid several passes, and a later one may move an earlier one's state."""
     chance = random.Random(seed)
     monkeypatch.setattr(
-        Planner, "length", lambda self, kind, limit, *_: (chance.choice([0, limit]), 1.0)
+        DraftPlanner, "length", lambda self, kind, limit, *_: (chance.choice([0, limit]), 1.0)
     )
     prompts = [P[i : i + 30] for i in range(8)]
 
