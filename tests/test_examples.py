@@ -34,8 +34,11 @@ from tests.support import (
 RELEASE = "66c1e73"
 EXAMPLES = ROOT / "examples"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-# A program, and the output that may follow it, in which "..." stands for any text.
-PROGRAM = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.S)
+# A program may be followed by its real output. Where that varies, as between CPUs, a comment comes
+# next with what every run must print, and "..." there stands for any text.
+PROGRAM = re.compile(
+    r"```python\n(.*?)```(?:\n\n```text\n(.*?)```(?:\n<!-- varies:\s(.*?)-->)?)?", re.S
+)
 BLOCKS = {
     f"{page.stem}-{i}": found
     for page in PAGES
@@ -60,7 +63,13 @@ def example(name, *args, stdin=""):
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_the_manual_s_code(name, capsys, tmp_path, monkeypatch):
-    check_program(*BLOCKS[name], capsys, tmp_path, monkeypatch)
+    code, shown, varying = BLOCKS[name]
+    printed = run_program(code, capsys, tmp_path, monkeypatch)
+    if varying:
+        assert_matches(shown, varying)
+        assert_matches(printed, varying)
+    elif shown:
+        assert printed == shown.strip()
 
 
 def released_programs():
@@ -74,7 +83,7 @@ def released_programs():
     except (OSError, subprocess.CalledProcessError):
         return []
     return [
-        pytest.param(*found, id=f"{Path(page).stem}-{i}")
+        pytest.param(*found[:2], id=f"{Path(page).stem}-{i}")
         for page in pages
         if page.endswith(".md")
         for i, found in enumerate(PROGRAM.findall(git("show", f"{RELEASE}:{page}")))
@@ -85,10 +94,15 @@ def released_programs():
 @pytest.mark.checkout
 @pytest.mark.parametrize(("code", "expected"), released_programs())
 def test_the_released_manual_s_code(code, expected, capsys, tmp_path, monkeypatch):
-    check_program(code, expected, capsys, tmp_path, monkeypatch)
+    assert_matches(run_program(code, capsys, tmp_path, monkeypatch), expected or "...")
 
 
-def check_program(code, expected, capsys, tmp_path, monkeypatch):
+def assert_matches(printed, expected):
+    pattern = ".*".join(map(re.escape, expected.strip().split("...")))
+    assert re.fullmatch(pattern, printed.strip(), re.S), printed
+
+
+def run_program(code, capsys, tmp_path, monkeypatch):
     if SMOLVLM in code:
         skip_unless_served(SMOLVLM)
     monkeypatch.chdir(tmp_path)
@@ -100,8 +114,7 @@ def check_program(code, expected, capsys, tmp_path, monkeypatch):
     exec(code, {"__name__": "__main__"})
     printed = capsys.readouterr().out.strip()
     assert bool(printed) == ("print(" in code)
-    pattern = ".*".join(map(re.escape, (expected or "...").strip().split("...")))
-    assert re.fullmatch(pattern, printed, re.S), printed
+    return printed
 
 
 def alone(prompt):
