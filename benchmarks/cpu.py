@@ -33,6 +33,12 @@ def field(model: Path, n_ctx: int = 2048, *options: object, driver: str = "llama
     }
 
 
+def with_python(model: Path, n_ctx: int = 2048, *options: object) -> Field:
+    """Also llama-cpp-python, on the same llama.cpp and at its best settings."""
+    python = partial(Library, "llama_cpp_python", model, n_ctx=n_ctx, flash_attn=True)
+    return field(model, n_ctx, *options) | {"llama-cpp-python": partial(python, n_threads=THREADS)}
+
+
 def without_server(contenders: Field) -> Field:
     return {name: start for name, start in contenders.items() if name != "llama-server"}
 
@@ -52,10 +58,7 @@ def limits() -> None:
 
 def one() -> None:
     model = gguf(MAIN)
-    contenders = field(model)
-    python = partial(Library, "llama_cpp_python", model, n_ctx=2048)
-    contenders["llama-cpp-python"] = partial(python, n_threads=THREADS, flash_attn=True)
-    others = programs(model, generate=32)
+    contenders, others = with_python(model), programs(model, generate=32)
     race("One stream, 32 tokens", contenders, lambda n: [request(1, 32, n)], others=others)
 
 
@@ -77,10 +80,11 @@ def steps() -> None:
 def prompt(source: str = MAIN) -> None:
     model, length = gguf(source), 128 if QUICK else 512
     others = programs(model, prompt=length)
+    title = f"A prompt of {length} tokens"
     if source != MAIN:
         others.pop("dasllama", None)
-    title = f"A prompt of {length} tokens, {model.stem}"
-    race(title, without_server(field(model)), lambda n: [request(length, 1, n)], others=others)
+        title += f", {source}"
+    race(title, with_python(model), lambda n: [request(length, 1, n)], others=others)
 
 
 def experts() -> None:
@@ -112,7 +116,7 @@ def deep() -> None:
 
 
 def streams(count: int = 4, tokens: int = 24) -> None:
-    contenders = field(gguf(MAIN), 4096, "-np", count, "-kvu")
+    contenders = with_python(gguf(MAIN), 4096, "-np", count, "-kvu")
     title = f"{count} streams, {tokens} tokens each"
     race(title, contenders, lambda n: [request(4, tokens, n, i) for i in range(count)])
 
@@ -160,10 +164,8 @@ def many_plain() -> None:
 
 def footprint() -> None:
     model, n_ctx = gguf(MAIN), 1024
-    contenders, cache_mib = (
-        entered(field(model, n_ctx)),
-        192,
-    )  # 24 layers of 4,096 halves a cell
+    contenders = entered(with_python(model, n_ctx))
+    cache_mib = 192  # 24 layers, with 4,096 F16 values in each cell
 
     def started(start: Callable[[], Contender]) -> float:
         began = time.perf_counter()

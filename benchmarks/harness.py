@@ -50,7 +50,8 @@ def compare(
 ) -> dict[str, float]:
     """Each contender returns its cost. Prints the medians, and each as a multiple of the first's.
 
-    Work that takes minutes is run `once`, with no round to warm up.
+    Work that takes minutes is run `once`, with no round to warm up. The multiples are also saved in
+    the JSON file that the environment variable RESULTS names.
     """
     costs: dict[str, list[float]] = {name: [] for name in contenders}
     for round_ in [1] if once else range(ROUNDS + 1):
@@ -62,10 +63,15 @@ def compare(
     medians = {name: statistics.median(values) for name, values in costs.items()}
     ours = next(iter(costs.values()))
     print(f"\n{title}")
+    ratios = {}
     for name, values in costs.items():
         ratio = statistics.median(theirs / mine for theirs, mine in zip(values, ours, strict=True))
+        ratios[name] = round(ratio, 2)
         spread = f"{min(values):.3f} to {max(values):.3f}"
         print(f"  {name:<44} {medians[name]:8.3f} {unit} ({spread})  x{ratio:.2f}", flush=True)
+    if file := os.environ.get("RESULTS"):
+        saved = json.loads(Path(file).read_text()) if Path(file).exists() else {}
+        Path(file).write_text(json.dumps(saved | {title: ratios}, indent=2) + "\n")
     return medians
 
 
