@@ -18,11 +18,11 @@
 
 namespace {
 
-constexpr double verdict_seconds = 0.1;  // of computing, over which waits are averaged
-constexpr double lasting_seconds = 0.2;  // of contention; a caller's own short bursts must not shrink the pool
-constexpr double trial_seconds   = 0.02; // for which a new pool spins, where the cores may be taken
+constexpr double sample_seconds  = 0.1;  // compute time over which waits are averaged
+constexpr double lasting_seconds = 0.2;  // how long contention must last, so that the caller's short bursts do not shrink the pool
+constexpr double trial_seconds   = 0.02; // how long a pool spins to measure contention on a busy machine
 constexpr double tolerated_loss  = 0.3;  // in cores
-constexpr double min_patience = 0.25, max_patience = 8;
+constexpr double min_check_interval = 0.25, max_check_interval = 8;
 
 double seconds_since(lb::adaptive_threadpool::clock::time_point then) {
     return std::chrono::duration<double>(lb::adaptive_threadpool::clock::now() - then).count();
@@ -38,7 +38,8 @@ template <class Function> Function * from_cpu_backend(const char * name) {
 std::shared_ptr<ggml_threadpool> new_pool(int threads, bool spins) {
     auto params = ggml_threadpool_params_default(threads);
 #if defined(__x86_64__) || defined(_M_X64)
-    // Idle threads spin for about 5 ms a unit. This bridges two steps; the default holds the cores long after the last.
+    // Idle threads spin for about 5 ms per unit. This covers the gap between two steps, while the default would keep the
+    // cores busy long after the last step.
     params.poll = 3;
 #endif
     params.poll = spins ? params.poll : 0;
@@ -81,7 +82,8 @@ double idle_seconds() {
     return ticks / sysconf(_SC_CLK_TCK);
 }
 
-// Whether there is a core for each thread, by the count of all that run now. In a container that is too high.
+// Whether there is a core for each thread, judging by the number of runnable threads. Inside a container, that number is
+// too high.
 bool cores_look_free(int threads) {
     cpu_set_t allowed;
     int       running = 1;
@@ -92,14 +94,15 @@ bool cores_look_free(int threads) {
     return sched_getaffinity(0, sizeof(allowed), &allowed) != 0 || running - 1 + threads <= CPU_COUNT(&allowed);
 }
 
-// ggml does not tell which threads a pool has, so each is asked by a graph of one op, which spins for `seconds`.
+// ggml does not expose a pool's threads, so this runs a graph of one op, in which each thread records its id and then spins
+// for `seconds`.
 std::vector<long> helper_ids(ggml_threadpool * pool, int threads, double seconds = 0) {
-    struct roll { std::vector<long> ids; lb::adaptive_threadpool::clock::time_point began; double seconds; };
-    roll                   call{std::vector<long>(threads), lb::adaptive_threadpool::clock::now(), seconds};
+    struct thread_probe { std::vector<long> ids; lb::adaptive_threadpool::clock::time_point began; double seconds; };
+    thread_probe           call{std::vector<long>(threads), lb::adaptive_threadpool::clock::now(), seconds};
     const ggml_context_ptr ctx(ggml_init({ggml_tensor_overhead() + ggml_graph_overhead_custom(2, false) + 1024, nullptr, false}));
     const ggml_custom_op_t note = [](ggml_tensor *, int ith, int, void * out) {
-        roll & call   = *static_cast<roll *>(out);
-        call.ids[ith] = own_id();
+        thread_probe & call = *static_cast<thread_probe *>(out);
+        call.ids[ith]       = own_id();
         while (seconds_since(call.began) < call.seconds) {}
     };
     ggml_cgraph *          graph = ggml_new_graph_custom(ctx.get(), 2, false);
@@ -108,7 +111,7 @@ std::vector<long> helper_ids(ggml_threadpool * pool, int threads, double seconds
     from_cpu_backend<void(ggml_backend_t, int)>("ggml_backend_set_n_threads")(cpu.get(), threads);
     from_cpu_backend<void(ggml_backend_t, ggml_threadpool *)>("ggml_backend_cpu_set_threadpool")(cpu.get(), pool);
     ggml_backend_graph_compute(cpu.get(), graph);
-    return {call.ids.begin() + 1, call.ids.end()}; // the first is whoever runs a step
+    return {call.ids.begin() + 1, call.ids.end()}; // the first is the calling thread
 }
 
 #else
@@ -129,7 +132,7 @@ std::vector<long> helper_ids(ggml_threadpool *, int, double = 0) { return {}; }
 
 namespace lb {
 
-adaptive_threadpool::adaptive_threadpool(int most, bool spins) : most(most), threads(most), wanted(most), workers(new_pool(most, spins)), patience(min_patience) {}
+adaptive_threadpool::adaptive_threadpool(int max_threads, bool spins) : max_threads(max_threads), threads(max_threads), wanted(max_threads), workers(new_pool(max_threads, spins)), idle_check_interval(min_check_interval) {}
 
 // A pool cannot run with fewer threads than it has, since the others would spin between the graphs.
 void adaptive_threadpool::resize(int count) {
@@ -140,8 +143,8 @@ void adaptive_threadpool::resize(int count) {
     } catch (const failure &) { // no thread can be started now
         wanted = threads;
     }
-    computed = caller_waited = contended_for = computed_since_look = 0;
-    looked_at   = clock::now();
+    computed = caller_waited = contended_for = computed_since_check = 0;
+    checked_at  = clock::now();
     idle_before = idle_seconds();
 }
 
@@ -153,29 +156,30 @@ double adaptive_threadpool::helper_waits() const {
     return sum;
 }
 
-void adaptive_threadpool::grow_if_idle(bool has_rested) {
-    const double passed = seconds_since(looked_at);
-    if (passed < patience) {
+void adaptive_threadpool::grow_if_idle(bool was_idle) {
+    const double passed = seconds_since(checked_at);
+    if (passed < idle_check_interval) {
         return;
     }
     const double idle = idle_seconds();
-    // While this pool rested, the cores that it already has were idle too.
-    const double resting = threads * std::max(0.0, 1 - computed_since_look / passed);
+    // Do not count the time for which this pool's own cores were idle.
+    const double resting = threads * std::max(0.0, 1 - computed_since_check / passed);
     const int    spare   = int((idle - idle_before) / passed - resting + tolerated_loss);
-    looked_at            = clock::now();
+    checked_at           = clock::now();
     idle_before          = idle;
-    computed_since_look  = 0;
-    if (has_rested && cores_look_free(most)) { // whoever used the cores meanwhile has finished
-        wanted  = most;
-        grew_at = looked_at;
-    } else if (spare > 0 || seconds_since(grew_at) > 4 * max_patience) { // some containers report no idle time
-        wanted  = std::min(most, threads + std::max(spare, 1));
-        grew_at = looked_at;
+    computed_since_check = 0;
+    if (was_idle && cores_look_free(max_threads)) { // whoever used the cores meanwhile has finished
+        wanted  = max_threads;
+        grew_at = checked_at;
+    } else if (spare > 0 || seconds_since(grew_at) > 4 * max_check_interval) { // some containers report no idle time
+        wanted  = std::min(max_threads, threads + std::max(spare, 1));
+        grew_at = checked_at;
     }
 }
 
-// One step with a thread too many can take seconds, since each of its barriers waits for the scheduler.
-void adaptive_threadpool::try_out(bool grows) {
+// Measures contention before a step. With one thread too many, a step can take seconds, because each of its barriers waits
+// for the OS scheduler.
+void adaptive_threadpool::measure_contention(bool grows) {
     helpers           = helper_ids(workers.get(), threads);
     const double had  = helper_waits() + waits_of(own_id());
     const auto   then = clock::now();
@@ -183,7 +187,7 @@ void adaptive_threadpool::try_out(bool grows) {
     helper_ids(workers.get(), threads, trial_seconds);
     const double seconds = seconds_since(then);
     const double lost    = (helper_waits() + waits_of(own_id()) - had) / seconds;
-    const double got     = double(std::clock() - used) / CLOCKS_PER_SEC / seconds; // cores, by the whole process
+    const double got     = double(std::clock() - used) / CLOCKS_PER_SEC / seconds; // cores used by the whole process
     // This process's other threads are often busy just as a request begins, and soon stop.
     shrink_by(grows ? lost : std::min(lost, threads - got));
     if (wanted != threads) {
@@ -194,24 +198,25 @@ void adaptive_threadpool::try_out(bool grows) {
 void adaptive_threadpool::shrink_by(double lost) {
     if (lost > tolerated_loss) {
         wanted = std::max(1, int(threads - lost + tolerated_loss / 2));
-        // Cores can look idle and still not be ours, as under a quota. So each failed try doubles the wait for the next.
-        patience = seconds_since(grew_at) < 2 ? std::min(max_patience, 2 * patience) : min_patience;
-        grew_at  = clock::now() - std::chrono::seconds(2);
+        // Cores can look idle and still be unavailable, for example under a CPU quota. So each failed attempt to grow
+        // doubles the wait before the next.
+        idle_check_interval = seconds_since(grew_at) < 2 ? std::min(max_check_interval, 2 * idle_check_interval) : min_check_interval;
+        grew_at             = clock::now() - std::chrono::seconds(2);
     }
 }
 
 void adaptive_threadpool::begin() {
-    // The helpers of a pool that has rested are asleep, and so are not counted as running.
-    const bool has_rested = seconds_since(step_ended) > lasting_seconds;
-    if (wanted == threads && threads < most) {
-        grow_if_idle(has_rested);
+    // The threads of an idle pool are asleep, so the system does not count them as running.
+    const bool was_idle = seconds_since(step_ended) > lasting_seconds;
+    if (wanted == threads && threads < max_threads) {
+        grow_if_idle(was_idle);
     }
     const bool grows = wanted > threads;
     if (wanted != threads) {
         resize(wanted);
     }
-    if (threads > 1 && (grows || (has_rested && !cores_look_free(threads)))) {
-        try_out(grows);
+    if (threads > 1 && (grows || (was_idle && !cores_look_free(threads)))) {
+        measure_contention(grows);
         helper_waits_before = helper_waits();
     }
     if (threads > 1) {
@@ -226,14 +231,14 @@ void adaptive_threadpool::begin() {
 
 void adaptive_threadpool::end() {
     const double seconds = seconds_since(step_began);
-    computed_since_look += seconds;
+    computed_since_check += seconds;
     step_ended = clock::now();
     if (threads == 1) {
         return;
     }
     computed += seconds;
     caller_waited += waits_of(own_id()) - caller_waits_before;
-    if (computed < verdict_seconds) {
+    if (computed < sample_seconds) {
         return;
     }
     const double waits = helper_waits();

@@ -40,7 +40,7 @@ void on_assertion(const char * message) {
         }
         throw failure(LB_INVALID, "llama.cpp cannot use these values (" + without_folder(message) + ")");
     }
-    // CUDA logs its cause first, and Python will not live to empty the queue.
+    // CUDA logs the cause before it aborts, and the process ends before Python can drain the log queue.
     fprintf(stderr, "%sllama.cpp aborted: %s\n", logged_errors().c_str(), message);
 }
 

@@ -1,13 +1,14 @@
-// llama.cpp asserts on what a file says. While it only reads files and builds graphs, those can be errors.
+// llama.cpp aborts on some invalid model files. While it only reads files and builds graphs, we can turn those aborts into
+// errors.
 #pragma once
 
 #include "guard.h"
 
 namespace lb {
 
-// While one of these lives, a failed ggml assertion on its thread throws lb::failure: LB_DEVICE if it
-// lies in a GPU's backend, else LB_INVALID.
-// Never hold one around computing: the other threads of the pool would wait for this one for good.
+// While this object exists, a failed ggml assertion on its thread throws lb::failure. The status is LB_DEVICE for an
+// assertion in a GPU backend, and otherwise LB_INVALID. Never hold one while computing a graph, because the pool's other
+// threads would wait for this one forever.
 class assertions_throw {
   public:
     assertions_throw();

@@ -14,7 +14,7 @@
 
 namespace {
 
-// No std::exception, so that upstream's handlers let it pass.
+// This does not derive from std::exception, so that upstream's handlers do not catch it.
 struct unwind {};
 
 thread_local lb::budget * current = nullptr;

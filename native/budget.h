@@ -1,6 +1,5 @@
-// A limit on the CPU time and the stack that upstream's grammars and templates spend on one input.
-// Their loops poll it (see redirect/count_turns.h). CPU time, so that a busy machine refuses no more
-// than an idle one.
+// A limit on the CPU time and the stack that upstream's grammars and templates spend on one input. Their loops poll it (see
+// redirect/count_turns.h). It counts CPU time, so that a busy machine accepts the same inputs as an idle one.
 #pragma once
 
 #include <chrono>
@@ -14,7 +13,7 @@ class budget {
     // The stack that work under a budget may use. Work that recurses on its input needs a thread with twice that.
     static constexpr size_t max_stack = 32 << 20;
 
-    // The reason for a refusal reads "`work` takes over ... `advice`". `stop` may be NULL.
+    // The error message starts with `work` and ends with `advice`. `stop` may be NULL.
     budget(int milliseconds, const char * work, const char * advice, const int32_t * stop = nullptr) :
         milliseconds(milliseconds), work(work), advice(advice), stop(stop) {}
 

@@ -39,7 +39,7 @@ common_chat_templates_inputs read_inputs(const common_json & request) {
     inputs.parallel_tool_calls = request.at("parallel").get<bool>();
     inputs.json_schema         = request.at("schema").get<std::string>();
     inputs.enable_thinking     = request.at("thinking").get<bool>();
-    inputs.reasoning_format    = COMMON_REASONING_FORMAT_DEEPSEEK; // which means: separate it
+    inputs.reasoning_format    = COMMON_REASONING_FORMAT_DEEPSEEK; // this format separates the reasoning from the content
     if (request.at("continue").get<bool>()) {
         inputs.continue_final_message = COMMON_CHAT_CONTINUATION_AUTO;
         inputs.add_generation_prompt  = false;
@@ -50,7 +50,7 @@ common_chat_templates_inputs read_inputs(const common_json & request) {
     return inputs;
 }
 
-// The grammar of tool calls alone. Upstream's for a required call lets any amount of prose come first.
+// A grammar that allows only tool calls. Upstream's grammar for a required call allows any amount of prose before it.
 std::string calls_grammar(common_peg_arena parser) {
     bool found = false;
     for (size_t id = 0; id < parser.size(); id++) {
@@ -162,7 +162,8 @@ int32_t lb_parse(const lb_parser * parser, const char * text, const llama_token 
         input.tokens.assign(tokens, tokens + size);
         common_chat_msg message;
         const auto      parse = [&] { message = common_chat_parse(input, partial, parser->params); };
-        // Only brackets nest, and a thread for each token would cost more than the parse.
+        // Only brackets make the parser recurse deeply, and starting a thread for every token would cost more than the
+        // parsing.
         const size_t brackets = std::count_if(text, text + size, [](char c) { return c == '[' || c == '{'; });
         brackets < 16 ? parse() : lb::on_stack(stack_for(brackets * 4), parse);
 

@@ -19,13 +19,14 @@
 
 namespace {
 
-// Past this scale an adapter may overflow the cache, and the logits need not show it: rounding for
-// a quantized matrix turns NaN into 0.
+// Above this scale, an adapter may overflow the KV cache. The logits may not show that, because quantizing the activations
+// turns NaN into 0.
 constexpr float max_trusted_scale = 8;
 
 constexpr int32_t compute_failed = -3; // a code of llama_process
 
-// llama.cpp clears a row of logits for every sequence. Linux gives zeros back for the rows that get used.
+// llama.cpp zeroes a row of logits for every sequence, which makes the memory resident. This releases those pages, and
+// Linux supplies zeroed ones again for the rows that are used.
 void release_logits([[maybe_unused]] const lb_context & context) {
 #ifdef __linux__
     const uintptr_t page  = sysconf(_SC_PAGESIZE);
@@ -38,7 +39,7 @@ void release_logits([[maybe_unused]] const lb_context & context) {
 #endif
 }
 
-// ggml names a tensor that it copies between devices after the one that gets it.
+// When ggml copies a tensor between devices, the copy's name starts with the destination's.
 bool copies_keys_to_cpu(ggml_cgraph * graph) {
     ggml_tensor ** nodes = ggml_graph_nodes(graph);
     return std::any_of(nodes, nodes + ggml_graph_n_nodes(graph), [](const ggml_tensor * node) {
@@ -67,7 +68,7 @@ int32_t fill(lb_context & context, const lb_span & span, const llama_token * tok
         const llama_pos pos = span.pos + i;
         index               = llama_batch_ext_add_token(context.batch.get(), span.seq, tokens[i]);
         if (index < 0) {
-            throw lb::failure(LB_INVALID, "the batch is too large, or names an unknown token or sequence");
+            throw lb::failure(LB_INVALID, "the batch is too large, or contains an unknown token or sequence");
         }
         llama_batch_ext_set_pos(context.batch.get(), index, &pos);
         if (i >= span.n_tokens - span.n_outputs) {
@@ -81,7 +82,7 @@ int32_t fill(lb_context & context, const lb_span & span, const llama_token * tok
     return index;
 }
 
-// NaN anywhere in a token's state reaches all of its logits, as NaN or, once rounded, as 0.
+// NaN anywhere in a token's state reaches all of its logits, either as NaN or, after quantization, as 0.
 bool is_usable(const float * row, int32_t n) {
     return row[0] < INFINITY && std::any_of(row, row + n, [](float logit) { return logit != 0; });
 }
@@ -139,11 +140,11 @@ void lb_context::compute(const std::function<int32_t()> & work, bool wait) {
             llama_synchronize(raw.get());
         }
         code = returned;
-    } catch (const std::system_error & error) { // Vulkan's way
+    } catch (const std::system_error & error) { // how Vulkan reports a failure
         lb::logged_errors() += error.what();
     }
-    // Metal's way is to log the failure when it is waited for, and to leave the last step's outputs in place.
-    // Other errors in the log of a step that returned 0 are ones that llama.cpp has recovered from.
+    // Metal only logs a failure, during synchronization, and leaves the previous step's outputs in place. If a step
+    // returned 0, any other error in its log is one that llama.cpp has recovered from.
     if (code == compute_failed || lb::logged_errors().find("error: command buffer") != std::string::npos) {
         device_error = "\n" + lb::logged_errors();
         throw lb::failure(LB_DEVICE, "");
@@ -213,21 +214,22 @@ int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_spans, co
     const int32_t status = lb::guard([&] {
         context->outputs.clear();
         llama_batch_ext_clear(context->batch.get());
-        std::vector<int32_t> silent; // the last token of each span that has no output
+        std::vector<int32_t> without_output; // the last token of each span that has no output
         for (int32_t i = 0; i < n_spans; tokens += spans[i++].n_tokens) {
             const int32_t last = fill(*context, spans[i], tokens);
             if (!spans[i].n_outputs && last >= 0) {
-                silent.push_back(last);
+                without_output.push_back(last);
             }
         }
-        // Those get a row too, or NaN in a prompt's first part would be found in another's step.
+        // Those tokens also get a row of logits. Otherwise NaN in an early chunk of a prompt would first show in another
+        // request's step.
         std::vector<int32_t> rows = context->outputs;
-        for (size_t i = 0; i < silent.size() && rows.size() < context->max_outputs; i++) {
-            llama_batch_ext_set_output_logits(context->batch.get(), silent[i], true);
-            rows.push_back(silent[i]);
+        for (size_t i = 0; i < without_output.size() && rows.size() < context->max_outputs; i++) {
+            llama_batch_ext_set_output_logits(context->batch.get(), without_output[i], true);
+            rows.push_back(without_output[i]);
         }
         std::vector<lb::new_cells> written;
-        for (int32_t i = 0; context->strong_adapters && i < n_spans; i++) {
+        for (int32_t i = 0; context->has_large_adapter_scale && i < n_spans; i++) {
             written.emplace_back(context->raw.get(), spans[i].seq);
         }
         context->process();
@@ -265,6 +267,6 @@ int32_t lb_set_adapters(lb_context * context, llama_adapter_lora ** adapters, fl
         if (llama_set_adapters_lora(context->raw.get(), adapters, n, scales) != 0) {
             throw lb::failure(LB_FAILED, "the adapters could not be applied");
         }
-        context->strong_adapters = std::any_of(scales, scales + n, [](float scale) { return std::abs(scale) > max_trusted_scale; });
+        context->has_large_adapter_scale = std::any_of(scales, scales + n, [](float scale) { return std::abs(scale) > max_trusted_scale; });
     });
 }

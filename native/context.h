@@ -10,7 +10,7 @@
 // Members are freed last to first, which is the order llama.cpp needs.
 struct lb_context {
     std::shared_ptr<lb::adaptive_threadpool> threadpool;
-    // The last is attached. ggml still touches the one before, in the first graph after a change.
+    // The last pool is the attached one. ggml still accesses the previous pool in the first graph after a change.
     std::vector<std::shared_ptr<ggml_threadpool>> pools;
 
     llama_context_ptr                raw;
@@ -20,18 +20,18 @@ struct lb_context {
     size_t                           max_outputs;
     int32_t                          n_vocab;
     std::vector<int32_t>             outputs; // the batch index of each output of the last step
-    bool                             strong_adapters = false;
-    bool                             attends_on_cpu  = false;
+    bool                             has_large_adapter_scale = false;
+    bool                             attends_on_cpu          = false;
     bool                             reads_whole_cache = false;
     std::string                      device_error; // why its GPU failed, after which nothing runs
 
-    // Has llama.cpp use the threads that the pool has now.
+    // Makes llama.cpp use the pool's current threads.
     void attach();
     // Runs the filled batch, or throws lb::failure.
     void process(bool wait = true);
-    // Runs `work`, which gives a code of llama_process, and may wait for the GPUs. Throws lb::failure.
+    // Runs `work`, which returns a llama_process code, and waits for the GPUs if `wait` is set. Throws lb::failure.
     void compute(const std::function<int32_t()> & work, bool wait = true);
-    // Clears what a step left in the cache that is not finite, and throws the lb::failure for it.
+    // Clears NaN and infinities from the KV cache, and throws lb::failure(LB_NOT_FINITE).
     [[noreturn]] void fail_not_finite();
     // Throws the lb::failure for a code of llama_process.
     static void check(int32_t code);

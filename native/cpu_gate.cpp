@@ -11,19 +11,19 @@
 
 namespace {
 
-struct queue {
+struct gate_queue {
     std::mutex              mutex;
     std::condition_variable changed;
     std::list<const void *> waiting;
     int32_t                 running = 0;
 };
 
-queue * shared = [] {
+gate_queue * shared = [] {
 #ifndef _WIN32
-    // The threads that held turns do not exist in a child.
-    pthread_atfork(nullptr, nullptr, [] { shared = new queue; });
+    // After a fork, the threads that were running or waiting do not exist in the child.
+    pthread_atfork(nullptr, nullptr, [] { shared = new gate_queue; });
 #endif
-    return new queue;
+    return new gate_queue;
 }();
 
 } // namespace

@@ -1,4 +1,4 @@
-// Pooled outputs, or each token's state, for a pack of sequences.
+// Pooled outputs, or each token's state, for a batch of sequences.
 #include <algorithm>
 
 #include "context.h"
@@ -34,7 +34,7 @@ int32_t lb_embed(lb_context * context, const lb_span * spans, int32_t n_spans, c
                 const int32_t index  = second ? add_with_segment(*context, span->seq, *tokens, segment)
                                               : llama_batch_ext_add_token(batch, span->seq, *tokens);
                 if (index < 0) {
-                    throw lb::failure(LB_INVALID, "the pack is too large, or names an unknown token or sequence");
+                    throw lb::failure(LB_INVALID, "the batch is too large, or contains an unknown token or sequence");
                 }
                 llama_batch_ext_set_pos(batch, index, &pos);
                 llama_batch_ext_set_output_embd(batch, index, true);

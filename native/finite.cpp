@@ -12,9 +12,9 @@ namespace {
 
 using lb::range;
 
-constexpr size_t values_at_once = 1 << 18; // each copy from a GPU waits for it
+constexpr size_t values_at_once = 1 << 18; // large, because each copy from a GPU synchronizes with it
 
-// Every kind of memory tells a writer of saved state where its data lies. This one only takes notes.
+// Every kind of llama.cpp memory tells a state writer where its data is. This writer records the ranges and copies nothing.
 struct range_list : llama_io_write_i {
     std::vector<range> ranges;
 
@@ -66,7 +66,7 @@ bool scan(const range & range, bool repair) {
         return true; // integers
     }
     // A state in F32 may use minus infinity as a mask of its own.
-    const auto is_sound = [&](float value) { return std::isfinite(value) || (is_f32 && value == -INFINITY); };
+    const auto is_valid = [&](float value) { return std::isfinite(value) || (is_f32 && value == -INFINITY); };
 
     bool               finite = true;
     std::vector<char>  bytes;
@@ -81,7 +81,7 @@ bool scan(const range & range, bool repair) {
             ggml_backend_tensor_get(range.tensor, bytes.data(), range.offset + done, bytes.size());
             type.to_float(bytes.data(), values.data(), int64_t(values.size()));
         }
-        if (std::all_of(values.begin(), values.end(), is_sound)) {
+        if (std::all_of(values.begin(), values.end(), is_valid)) {
             continue;
         }
         finite = false;
@@ -91,7 +91,7 @@ bool scan(const range & range, bool repair) {
         ggml_backend_tensor_get(range.tensor, bytes.data(), range.offset + done, bytes.size());
         for (size_t block = 0; block < n_blocks; block++) {
             const float * first = &values[block * type.blck_size];
-            if (!std::all_of(first, first + type.blck_size, is_sound)) {
+            if (!std::all_of(first, first + type.blck_size, is_valid)) {
                 std::fill_n(&bytes[block * type.type_size], type.type_size, 0);
             }
         }

@@ -1,7 +1,7 @@
-// NaN and infinities in a context's cache.
+// Finds and clears NaN and infinities in a context's KV cache.
 //
-// A mask cannot hide such a cell, since adding to it or multiplying it by 0 gives NaN. So one that
-// stays behind, even in no sequence, spoils the answers of every other.
+// The attention mask cannot hide such a cell, because adding to it or multiplying it by 0 gives NaN. So a cell that stays
+// behind corrupts the output of every sequence, even if it belongs to none of them.
 #pragma once
 
 #include <vector>
@@ -15,8 +15,8 @@ struct range {
     size_t        offset, size;
 };
 
-// Made before a step, it can check what the step wrote for a sequence. Reading every cell would copy
-// a GPU's whole cache to the host.
+// Create this before a step, to check afterwards only what the step wrote for a sequence. Checking every cell would copy a
+// GPU's whole KV cache to the host.
 class new_cells {
   public:
     new_cells(llama_context * context, llama_seq_id seq);
@@ -25,7 +25,7 @@ class new_cells {
   private:
     llama_context *    context;
     llama_seq_id       seq;
-    std::vector<range> lasting; // what the sequence held that no step overwrites
+    std::vector<range> lasting; // the sequence's earlier data, which no step overwrites
 };
 
 // Sets every such value to 0. Call it before the sequences that wrote them are removed.

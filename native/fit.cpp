@@ -1,4 +1,4 @@
-// What a model and a context would take, and how much fits on the GPUs, from upstream's own accounting.
+// Estimates the memory of a model and a context, and how much fits on the GPUs, with upstream's own accounting.
 #include "fit.h"
 
 #include "assertions.h"

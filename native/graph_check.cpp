@@ -1,5 +1,5 @@
-// What the CPU's kernels assert about a file's values, asked of the graph before any thread computes it.
-// Only the graph knows what a tensor or a number is used for, whatever the model's family.
+// The CPU kernels assert on some values that come from the model file. This checks those values in the graph, before any
+// thread computes it. Only the graph shows how a tensor or a number is used, whatever the model's architecture.
 #include <algorithm>
 #include <cstring>
 
@@ -8,10 +8,10 @@
 
 namespace {
 
-// Python knows a refusal by its first words.
-[[noreturn]] void refuse(const std::string & why) { throw lb::failure(LB_INVALID, "its header is wrong: " + why); }
+// Python recognizes this error by its first words.
+[[noreturn]] void reject_header(const std::string & why) { throw lb::failure(LB_INVALID, "its header is wrong: " + why); }
 
-// The file's tensor that `operand` is, or is a view of; else NULL.
+// Returns the weight tensor that `operand` is or is a view of, or NULL if there is none.
 const ggml_tensor * weight_of(const ggml_tensor * operand) {
     const ggml_tensor * base = operand->view_src ? operand->view_src : operand;
     const bool is_weight = base->buffer && ggml_backend_buffer_get_usage(base->buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
@@ -51,12 +51,12 @@ void check_rope(const ggml_tensor * node) {
     const int64_t   skipped  = node->op_params[15];
     const int64_t   head     = node->ne[0];
     if (rotated < 0 || rotated % 2 != 0 || skipped + rotated > head) {
-        refuse("RoPE cannot rotate " + std::to_string(rotated) + " of a head's " + std::to_string(head) + " dimensions");
+        reject_header("RoPE cannot rotate " + std::to_string(rotated) + " of a head's " + std::to_string(head) + " dimensions");
     }
     if (mode & GGML_ROPE_TYPE_MROPE) {
         const int64_t spatial = int64_t(sections[0]) + sections[1] + sections[2];
         if (*std::min_element(sections, sections + GGML_MROPE_SECTIONS) < 0 || spatial == 0 || spatial + sections[3] > head) {
-            refuse("RoPE's sections do not fit a head of " + std::to_string(head) + " dimensions");
+            reject_header("RoPE's sections do not fit a head of " + std::to_string(head) + " dimensions");
         }
     }
 }
@@ -65,8 +65,8 @@ void check_node(const ggml_tensor * node) {
     for (int i = 0; i < GGML_MAX_SRC; i++) {
         const ggml_tensor * weight = node->src[i] ? weight_of(node->src[i]) : nullptr;
         if (weight && !takes_type(node, i)) {
-            refuse(std::string(weight->name) + " has type " + ggml_type_name(weight->type) + ", which " +
-                   ggml_op_name(node->op) + " does not take");
+            reject_header(std::string(weight->name) + " has type " + ggml_type_name(weight->type) + ", which " +
+                   ggml_op_name(node->op) + " does not support");
         }
     }
     switch (node->op) {
@@ -79,7 +79,7 @@ void check_node(const ggml_tensor * node) {
             float epsilon;
             std::memcpy(&epsilon, node->op_params, sizeof epsilon);
             if (!(epsilon >= 0)) {
-                refuse("a norm's epsilon is negative or not a number");
+                reject_header("a norm's epsilon is negative or not a number");
             }
             break;
         }
@@ -116,9 +116,9 @@ ggml_cgraph * lb::check_graph(llama_context * context, const llama_context_param
         check_node(node);
         rotates = rotates || node->op == GGML_OP_ROPE;
     }
-    // The graph's positions would have no memory, and llama.cpp would still write them.
+    // Without a RoPE op, the tensor of positions is never allocated, but llama.cpp would still write to it.
     if (!rotates && declares_empty_rope(llama_get_model(context))) {
-        refuse("its RoPE rotates no dimensions");
+        reject_header("its RoPE rotates no dimensions");
     }
     return graph;
 }

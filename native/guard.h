@@ -15,17 +15,18 @@ struct failure : std::runtime_error {
     lb_status status;
 };
 
-// The errors logged on this thread during the current call. Often the only reason there is.
+// The errors logged on this thread during the current call. llama.cpp often gives no other reason for a failure.
 std::string & logged_errors();
 
-// Until it is replaced by NULL, the function sees what llama.cpp logs on this thread, and may throw.
+// The function receives what llama.cpp logs on this thread, and may throw. Pass NULL to remove it.
 void observe_log(const std::function<void(const char *)> * function);
 
 // Says that the current call loads a model with these parameters, for `loads_without_gpus`.
 void note_loading(const llama_model_params & params);
 bool loads_without_gpus();
 
-// Gives the current call LB_DEVICE if it fails, since llama.cpp catches what we throw, and returns NULL.
+// Makes the current call report LB_DEVICE if it fails. This is needed because llama.cpp catches our exception and returns
+// NULL.
 void blame_device();
 
 void begin_call();

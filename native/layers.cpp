@@ -1,4 +1,4 @@
-// What only a loaded model's own tensors tell. This is the one use of its private members.
+// Functions that need a loaded model's tensors. This is the only file that uses llama_model's private members.
 #include <algorithm>
 #include <cstdio>
 
@@ -7,7 +7,7 @@
 #include "llama-model.h"
 
 bool lb_has_mtp(const llama_model * model) {
-    // An architecture that cannot run its heads does not load them.
+    // An architecture that cannot run its MTP layers does not load them.
     const auto & tensors = model->tensors_by_name;
     return std::any_of(tensors.begin(), tensors.end(), [](const auto & entry) {
         return entry.first.find(".nextn.eh_proj") != std::string::npos;
@@ -16,7 +16,7 @@ bool lb_has_mtp(const llama_model * model) {
 
 void lb_mark_encoder(llama_model * model) {
     for (const auto & [name, tensor] : model->tensors_by_name) {
-        lb::kernels::mark_as_of_encoder(tensor);
+        lb::kernels::mark_encoder_weights(tensor);
     }
 }
 

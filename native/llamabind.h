@@ -23,15 +23,15 @@ extern "C" {
 
 enum lb_status {
     LB_OK         = 0,
-    LB_INVALID    = -1, // the input is at fault
+    LB_INVALID    = -1, // the input is invalid
     LB_FAILED     = -2, // the engine failed
     LB_FULL       = -3, // no room in the KV cache; nothing was added
     LB_ABORTED    = -4, // the caller's stop flag was set
-    LB_NOT_FINITE = -5, // the step ran whole and gave NaN or infinities, which are gone from the cache
+    LB_NOT_FINITE = -5, // the step produced NaN or infinities, which were then cleared from the KV cache
     LB_DEVICE     = -6, // a GPU or its driver failed
 };
 
-// A list of byte strings, each behind its uint32 length. Valid until this thread's next list.
+// A list of byte strings, each preceded by its uint32 length. It is valid until this thread makes its next list.
 typedef struct lb_fields {
     const char * data;
     size_t       size;
@@ -49,7 +49,7 @@ LB_API void            lb_log_start(void);
 // The address of the queue's length, which can be read without a call.
 LB_API const int32_t * lb_log_length(void);
 LB_API void            lb_log_level(int32_t lowest);
-// Empties the queue. Each field is a byte of level and then one line.
+// Empties the queue. Each field is one byte for the log level, followed by one line.
 LB_API lb_fields       lb_log_drain(void);
 
 // model.cpp
@@ -70,17 +70,17 @@ LB_API int32_t lb_quantize(const char * source, const char * target,
 
 // fit.cpp, devices.cpp and layers.cpp
 
-// What a model and context would allocate. Two fields for each place: the device's name, empty
-// for RAM, and three int64 (weights, cache, compute).
+// Measures what a model and context would allocate. There are two fields for each device: its name, which is empty for RAM,
+// and three int64 (weights, cache, compute).
 LB_API int32_t lb_measure(const char ** paths, size_t n_paths, const struct llama_model_params * model,
                           const struct llama_context_params * context, lb_fields * places);
 
-// Lowers what `model` puts on the GPUs until it fits beside such a context, with `margins` bytes free
-// on each. It points `model` at the last two arrays. All three have llama.cpp's maximum lengths.
+// Reduces what `model` offloads until it fits on the GPUs together with such a context, leaving `margins` bytes free on
+// each. It points `model` at the last two arrays. All three arrays must have llama.cpp's maximum lengths.
 LB_API int32_t lb_fit(const char ** paths, size_t n_paths, struct llama_model_params * model,
                       struct llama_context_params context, size_t * margins, float * tensor_split,
                       struct llama_model_tensor_buft_override * overrides);
-// CUDA makes its context here, which fails on a card that is taken or full.
+// CUDA creates its context in this call, so it fails if the GPU is busy or full.
 LB_API int32_t lb_device_memory(ggml_backend_dev_t device, size_t * free, size_t * total);
 // Whether a device can write keys and values of this type into a cache, and attend to them there.
 LB_API bool lb_device_can_cache(ggml_backend_dev_t device, enum ggml_type type);
@@ -89,14 +89,14 @@ LB_API lb_fields lb_layer_devices(const struct llama_model * model);
 
 // vocab.cpp
 
-// Shaped like llama_tokenize. A failure returns 0 and sets lb_error_status().
+// Works like llama_tokenize. On failure it returns 0 and sets lb_error_status().
 LB_API int32_t lb_tokenize(const struct llama_model * model, const char * text, int32_t size,
                            llama_token * tokens, int32_t capacity, bool add_special, bool parse_special);
-// Shaped like llama_detokenize, and fails like lb_tokenize.
+// Works like llama_detokenize, and fails in the same way as lb_tokenize.
 LB_API int32_t lb_detokenize(const struct llama_model * model, const llama_token * tokens, int32_t n,
                              char * text, int32_t capacity, bool special);
-// The bytes of every token, control tokens included, and each one's attributes, with this
-// bit added to those that end a generation.
+// lb_pieces returns the bytes and the attributes of every token, including control tokens. It adds this bit to the
+// attributes of tokens that end a generation.
 #define LB_ATTR_EOG 0x40000000
 LB_API int32_t lb_pieces(const struct llama_model * model, lb_fields * pieces, int32_t * attributes);
 
@@ -104,17 +104,17 @@ LB_API int32_t lb_pieces(const struct llama_model * model, lb_fields * pieces, i
 
 typedef struct lb_sampler lb_sampler;
 
-// What a step does to the candidates. It decides how much of the vocabulary a draw can skip.
+// What a step of the sampler chain does to the candidates. This decides how much of the vocabulary sampling can skip.
 enum lb_step_kind {
     LB_STEP_OTHER,
     LB_STEP_SCALE,   // keeps their order
     LB_STEP_TOP,     // keeps the best `reach`
     LB_STEP_RECENT,  // changes only the last `reach` accepted tokens
     LB_STEP_LISTED,  // changes only the `reach` tokens listed
-    LB_STEP_GRAMMAR, // removes some, each regardless of the others
+    LB_STEP_GRAMMAR, // removes candidates, and judges each one independently
 };
 
-// Edits `logits`, a row over the whole vocabulary. Returns false to fail the draw.
+// Edits `logits`, a row over the whole vocabulary. It returns false to make sampling fail.
 typedef bool (*lb_logits_callback)(const llama_token * history, size_t n_history, float * logits);
 
 LB_API lb_sampler * lb_sampler_new(const struct llama_model * model);
@@ -123,16 +123,16 @@ LB_API void         lb_sampler_free(lb_sampler * sampler);
 LB_API int32_t lb_sampler_add(lb_sampler * sampler, struct llama_sampler * step, enum lb_step_kind kind,
                               int32_t reach, const llama_token * listed);
 LB_API int32_t lb_sampler_add_callback(lb_sampler * sampler, lb_logits_callback callback);
-// With a pattern or a token, the grammar starts at the first of them.
+// If trigger patterns or tokens are given, the grammar is lazy: it applies only after the first trigger.
 LB_API int32_t lb_sampler_add_grammar(lb_sampler * sampler, const char * gbnf, const char * root,
                                       const char ** patterns, size_t n_patterns,
                                       const llama_token * tokens, size_t n_tokens);
-// Records tokens that were chosen elsewhere, in the grammars and in the other steps as asked.
+// Accepts tokens that were chosen elsewhere. The two flags say whether the grammars and the other steps see them.
 LB_API int32_t lb_sampler_accept(lb_sampler * sampler, const llama_token * tokens, size_t n,
                                  bool grammars, bool others);
 // Sets a bit for each token that the grammars allow next. `mask` starts as zeros.
 LB_API int32_t lb_sampler_allowed(lb_sampler * sampler, uint8_t * mask);
-// Gives a new sampler the state of one with the same steps.
+// Copies the state of `from` into a new sampler that has the same steps.
 LB_API int32_t lb_sampler_copy(lb_sampler * to, const lb_sampler * from);
 LB_API int32_t lb_sampler_reset(lb_sampler * sampler);
 LB_API int32_t lb_sampler_reset_grammars(lb_sampler * sampler);
@@ -170,57 +170,57 @@ typedef struct lb_span {
     int32_t      n_outputs;
 } lb_span;
 
-// While `*stop` is not zero, computation ends at the next graph node. Contexts take turns when
-// together they have more threads than `cpus`; with 0, this one does not wait. It shares the
-// threads of `partner`, if that is not NULL, and must then never run at the same time.
+// While `*stop` is not zero, computation ends at the next graph node. Contexts take turns when together they have more
+// threads than `cpus`, but a context with `cpus` of 0 never waits. If `partner` is not NULL, the new context shares its
+// threads, and the two must never run at the same time.
 LB_API lb_context * lb_context_new(struct llama_model * model, struct llama_context_params params,
                                    int32_t * stop, int32_t cpus, const lb_context * partner);
 LB_API void                   lb_context_free(lb_context * context);
 LB_API struct llama_context * lb_context_raw(lb_context * context);
-// Whether attention to a cache on a GPU is left to the CPU, which copies that cache in every step.
+// Whether attention falls back to the CPU although the KV cache is on a GPU, so that every step copies the cache.
 LB_API bool lb_attends_on_cpu(const lb_context * context);
 // Whether a GPU's attention reads or converts the cells of idle sequences too.
 LB_API bool lb_reads_whole_cache(const lb_context * context);
-// Fills a batch with the spans, whose tokens lie end to end, runs it and makes the draws.
-// Unless `logits` is NULL, every output is copied there. It checks a row of logits for each span,
-// so callers leave room for one even where they want none.
+// Fills a batch with the spans, whose tokens are concatenated in `tokens`. It then runs the batch and serves the sample
+// requests. Unless `logits` is NULL, every output is copied there. It checks one row of logits of each span for NaN, so
+// callers must leave room for a row even in a span with no outputs.
 LB_API int32_t lb_step(lb_context * context, const lb_span * spans, int32_t n_spans,
                        const llama_token * tokens, lb_sample_request * requests, int32_t n_requests, float * logits);
-// Starts a span that has no outputs, and does not wait for the GPUs. Nothing has checked it until an
-// lb_step of the same sequence has followed.
+// Starts computing a span that has no outputs, and does not wait for the GPUs. Its result is not checked until the next
+// lb_step of the same sequence.
 LB_API int32_t lb_queue(lb_context * context, lb_span span, const llama_token * tokens);
 // A row from the last step, or NULL.
 LB_API const float * lb_logits(lb_context * context, int32_t output);
 
-// Carries out the copies between sequences that some caches put off until the next step.
+// Performs the copies between sequences that some caches defer until the next step.
 LB_API int32_t lb_finish_copies(lb_context * context);
 // Replaces the context's LoRA adapters.
 LB_API int32_t lb_set_adapters(lb_context * context, struct llama_adapter_lora ** adapters, float * scales,
                                size_t n);
 
-// heads.cpp, and layers.cpp for the first
+// mtp.cpp and layers.cpp
 
 typedef struct lb_mtp lb_mtp;
 
-// Tells our CPU kernels that the model never generates, so that they may multiply it in their quickest way.
+// Tells our CPU kernels that the model never generates, so they may use the faster matmul formats for encoders.
 LB_API void       lb_mark_encoder(struct llama_model * model);
 LB_API bool     lb_has_mtp(const struct llama_model * model);
 // `own` is a context of type MTP. Each draft computes `length` tokens.
 LB_API lb_mtp * lb_mtp_new(lb_context * target, lb_context * own, int32_t length);
 LB_API void     lb_mtp_free(lb_mtp * mtp);
-// Runs the heads over the step that the target has just made.
+// Runs the MTP layers on the batch that the target has just evaluated.
 LB_API int32_t lb_mtp_follow(lb_mtp * mtp, const lb_span * spans, int32_t n_spans, const llama_token * tokens);
-// Guesses what follows `last`, which is not evaluated yet, and returns how many tokens it wrote.
+// Drafts the tokens that follow `last`, which is not evaluated yet, and returns how many it wrote.
 LB_API int32_t lb_mtp_draft(lb_mtp * mtp, llama_seq_id seq, llama_pos pos, llama_token last,
                               llama_token * out, int32_t capacity);
-// Says how many tokens of the last draft stay.
+// Reports how many tokens of the last draft were accepted.
 LB_API int32_t lb_mtp_accept(lb_mtp * mtp, llama_seq_id seq, int32_t n);
 
 // embed.cpp
 
-// Writes `width` values for each sequence, or without pooling for each token. The sequences start
-// afresh if the first span does. Unless `segment` is NULL, it is added to the
-// embedding of each span's last `n_outputs` tokens, which is how BERT tells two texts apart.
+// Writes `width` values for each sequence, or for each token if there is no pooling. The KV cache is cleared first if the
+// first span starts at position 0. Unless `segment` is NULL, it is added to the embeddings of each span's last `n_outputs`
+// tokens, which is how BERT tells two texts apart.
 LB_API int32_t lb_embed(lb_context * context, const lb_span * spans, int32_t n_spans,
                         const llama_token * tokens, const float * segment, float * out, int32_t width);
 
@@ -228,19 +228,19 @@ LB_API int32_t lb_embed(lb_context * context, const lb_span * spans, int32_t n_s
 
 typedef struct lb_projector_needs {
     uint64_t gpu_bytes;
-    int32_t  image_tokens;   // the most that an image is scaled to; -1 if it is not scaled so
-    int32_t  tokens_at_once; // the most that an image needs in one pass; 0 if it can be split
+    int32_t  image_tokens;   // the token limit that images are scaled to, or -1 if they have none
+    int32_t  tokens_at_once; // the most tokens that an image needs in one micro-batch, or 0 if it can be split
 } lb_projector_needs;
 
 // Allocates nothing. For a file that cannot be loaded, all figures are 0.
 LB_API lb_projector_needs lb_projector_measure(const char * path, struct mtmd_context_params params);
 LB_API mtmd_context * lb_projector_new(const char * path, const struct llama_model * model,
                                        struct mtmd_context_params params);
-// Decodes an image or a sound, and lays it out as chunks of tokens and of embeddings to be.
+// Decodes an image or audio, and splits it into chunks: text tokens, and media that has yet to be encoded.
 LB_API mtmd_input_chunks * lb_media_chunks(mtmd_context * projector, const unsigned char * data, size_t size,
                                            bool audio, uint64_t max_pixels, float max_seconds);
-// Encodes the first chunk, with as many of the next as the projector takes at once, and lowers `*n`
-// to their number. The chunks must outlive the batch's use.
+// Encodes the first chunk, and as many of the following ones as fit in the projector's batch. It sets `*n` to the number
+// encoded. The chunks must stay alive while the batch is in use.
 LB_API mtmd_batch * lb_media_encode(lb_context * context, mtmd_context * projector,
                                     const mtmd_input_chunk ** chunks, size_t * n);
 // Appends a chunk of that batch to a sequence.
@@ -252,14 +252,14 @@ LB_API int32_t lb_media_step(lb_context * context, mtmd_context * projector, mtm
 typedef struct lb_templates lb_templates;
 typedef struct lb_parser    lb_parser;
 
-// The names in a template's code, but for attributes. None, if its tags are broken.
+// The identifiers in a template's code, except for attribute names. The list is empty if the template cannot be tokenized.
 LB_API lb_fields      lb_template_variables(const char * source);
 // An empty `source` takes the model's own template. It gives up once `*stop` is not zero.
 LB_API lb_templates * lb_templates_new(const struct llama_model * model, const char * source, const int32_t * stop);
 LB_API void           lb_templates_free(lb_templates * templates);
-// Renders a JSON request, and returns the parser of its reply. The first field describes the
-// reply's format, in JSON. The rest are the prompt, each part behind a byte: 1 if it is input.
-// It gives up once `*stop` is not zero.
+// Renders a JSON request, and returns the parser for its reply. The first field describes the reply's format in JSON. The
+// other fields are the parts of the prompt, each preceded by a byte that is 1 if the part came from the request. It gives
+// up once `*stop` is not zero.
 LB_API lb_parser * lb_render(const lb_templates * templates, const char * request, const int32_t * stop,
                              lb_fields * out);
 LB_API void        lb_parser_free(lb_parser * parser);

@@ -21,7 +21,7 @@ void check_media(mtmd_context * projector, const unsigned char * data, size_t si
     mtmd_helper_media_meta meta;
     const auto wanted = audio ? MTMD_HELPER_MEDIA_TYPE_AUDIO : MTMD_HELPER_MEDIA_TYPE_IMAGE;
     if (mtmd_helper_get_media_meta(data, size, mtmd_helper_init_opt_default(), &meta) != 0 || meta.type != wanted) {
-        refuse(audio ? "it is not WAV, MP3 or FLAC. Convert it" : "it is not PNG, JPEG, BMP or GIF. Convert it");
+        refuse(audio ? "it is not WAV, MP3 or FLAC. Convert it to one of these formats" : "it is not PNG, JPEG, BMP or GIF. Convert it to one of these formats");
     } else if (!audio && (!meta.width || !meta.height || uint64_t(meta.width) * meta.height > max_pixels)) {
         refuse("it has " + std::to_string(meta.width) + " by " + std::to_string(meta.height) + " pixels, and the limit is " +
                std::to_string(max_pixels) + ". Scale it down");
@@ -38,7 +38,7 @@ lb_projector_needs lb_projector_measure(const char * path, mtmd_context_params p
     const lb::assertions_throw scope;
     lb_projector_needs         needs = {};
     lb::guard([&] {
-        params.warmup    = true; // which is what sizes the compute buffers
+        params.warmup    = true; // the warm-up is what sizes the compute buffers
         const auto usage = mtmd_get_memory_usage(path, params);
         for (const auto & [device, size] : usage.backend_mem_usage) {
             needs.gpu_bytes += device && ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_CPU ? size : 0;
@@ -71,7 +71,7 @@ mtmd_batch * lb_media_encode(lb_context * context, mtmd_context * projector, con
     return lb::guard_new([&] {
         llama_context * raw = context->raw.get();
         if (mtmd_decode_use_non_causal(projector, chunks[0]) && mtmd_input_chunk_get_n_tokens(chunks[0]) > llama_n_ubatch(raw)) {
-            throw lb::failure(LB_FAILED, "this model reads an image in one pass, and this one is over " +
+            throw lb::failure(LB_FAILED, "this model needs a whole image in one micro-batch, and this image has over " +
                                              std::to_string(llama_n_ubatch(raw)) + " tokens. Raise n_ubatch");
         }
         const lb::cpu_gate gate(llama_n_threads(raw), context->cpus, context->stop);
@@ -80,7 +80,7 @@ mtmd_batch * lb_media_encode(lb_context * context, mtmd_context * projector, con
         lb_context::check(*context->stop ? 2 : 0);
         size_t added = 0;
         while (added < *n && mtmd_batch_add_chunk(batch.get(), chunks[added]) == 0) {
-            added++; // the chunks of a batch have one size
+            added++; // a batch only takes chunks of the same size
         }
         *n = added;
         context->compute([&] {

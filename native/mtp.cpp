@@ -1,4 +1,4 @@
-// A model's multi-token-prediction heads, run by upstream's driver in a context of their own.
+// MTP (multi-token prediction). Upstream's speculative decoding runs a model's MTP layers in a context of their own.
 #include <algorithm>
 
 #include "context.h"
@@ -48,7 +48,7 @@ int32_t lb_mtp_follow(lb_mtp * mtp, const lb_span * spans, int32_t n_spans, cons
 
 int32_t lb_mtp_draft(lb_mtp * mtp, llama_seq_id seq, llama_pos pos, llama_token last, llama_token * out,
                        int32_t capacity) {
-    llama_tokens draft, prompt; // the heads read their cache, and not the prompt
+    llama_tokens draft, prompt; // the MTP layers read their own KV cache, and not the prompt
     auto &       request = common_speculative_get_draft_params(mtp->driver.get(), seq);
     lb::guard([&] {
         request.drafting = true;

@@ -10,20 +10,20 @@ namespace {
 
 constexpr int max_length = 3; // characters; they fit in 64 bits
 
-// The first whole characters of a candidate's text.
-struct head {
+// The first few complete characters of a candidate's text.
+struct token_prefix {
     size_t   index;
-    uint64_t characters = 0;
-    int      length     = 0;
-    bool     is_all     = false;
-    uint8_t  lead       = 0;     // the text's first byte, if that begins a longer character
-    bool     is_lead    = false; // whether that byte is all of the text
+    uint64_t characters     = 0;
+    int      length         = 0;
+    bool     is_whole_token = false;
+    uint8_t  lead           = 0;     // the text's first byte, if that is the lead byte of a multi-byte character
+    bool     is_lead        = false; // whether that byte is all of the text
 
     uint64_t first(int n) const { return characters >> 21 * (length - n); }
 };
 
-head head_of(const llama_vocab * vocab, llama_token token, size_t index) {
-    head          found{index};
+token_prefix prefix_of(const llama_vocab * vocab, llama_token token, size_t index) {
+    token_prefix  found{index};
     char          text[128];
     const int32_t size = llama_vocab_is_eog(vocab, token) ? 0 : llama_token_to_piece(vocab, token, text, sizeof text, 0, true);
     if (size > 0 && uint8_t(text[0]) >= 0xC2) {
@@ -46,39 +46,39 @@ head head_of(const llama_vocab * vocab, llama_token token, size_t index) {
         at += bytes;
         found.characters = found.characters << 21 | character;
         found.length++;
-        found.is_all = at == size;
+        found.is_whole_token = at == size;
     }
     return found;
 }
 
-void apply_to(llama_sampler * grammar, const std::vector<head> & heads, llama_token_data_array & array) {
+void apply_to(llama_sampler * grammar, const std::vector<token_prefix> & prefixes, llama_token_data_array & array) {
     std::vector<llama_token_data> some;
-    for (const head & head : heads) {
-        some.push_back(array.data[head.index]);
+    for (const token_prefix & prefix : prefixes) {
+        some.push_back(array.data[prefix.index]);
     }
     llama_token_data_array part = {some.data(), some.size(), -1, false};
     llama_sampler_apply(grammar, &part);
-    for (size_t i = 0; i < heads.size(); i++) {
-        array.data[heads[i].index].logit = some[i].logit;
+    for (size_t i = 0; i < prefixes.size(); i++) {
+        array.data[prefixes[i].index].logit = some[i].logit;
     }
 }
 
 // Most of a large vocabulary is in other scripts, whose thousands of characters begin with a few dozen bytes.
-void drop_refused_leads(llama_sampler * grammar, std::vector<head> & open, llama_token_data_array & array) {
-    std::vector<head> leads;
-    std::copy_if(open.begin(), open.end(), std::back_inserter(leads),
-                 [&](const head & head) { return head.is_lead && array.data[head.index].logit > -INFINITY; });
+void drop_refused_leads(llama_sampler * grammar, std::vector<token_prefix> & undecided, llama_token_data_array & array) {
+    std::vector<token_prefix> leads;
+    std::copy_if(undecided.begin(), undecided.end(), std::back_inserter(leads),
+                 [&](const token_prefix & prefix) { return prefix.is_lead && array.data[prefix.index].logit > -INFINITY; });
     apply_to(grammar, leads, array);
     bool is_refused[256] = {};
-    for (const head & head : leads) {
-        is_refused[head.lead] = array.data[head.index].logit == -INFINITY;
+    for (const token_prefix & prefix : leads) {
+        is_refused[prefix.lead] = array.data[prefix.index].logit == -INFINITY;
     }
-    for (const head & head : open) {
-        if (is_refused[head.lead]) {
-            array.data[head.index].logit = -INFINITY;
+    for (const token_prefix & prefix : undecided) {
+        if (is_refused[prefix.lead]) {
+            array.data[prefix.index].logit = -INFINITY;
         }
     }
-    open.erase(std::remove_if(open.begin(), open.end(), [&](const head & head) { return is_refused[head.lead]; }), open.end());
+    undecided.erase(std::remove_if(undecided.begin(), undecided.end(), [&](const token_prefix & prefix) { return is_refused[prefix.lead]; }), undecided.end());
 }
 
 // Within a string, say, a grammar allows nearly everything, and there is nothing to prune.
@@ -98,7 +98,7 @@ bool allows_most(llama_sampler * grammar, const llama_token_data_array & array) 
 namespace lb {
 
 pruning pruning_for(std::string_view gbnf) {
-    char closer = 0; // of the literal, class or comment that we are in
+    char closer = 0; // the character that closes the current literal, class or comment
     for (size_t i = 0; i < gbnf.size(); i++) {
         const char c = gbnf[i];
         if (!closer) {
@@ -120,41 +120,41 @@ void apply_shortest_first(llama_sampler * grammar, pruning way, const llama_voca
     if (allows_most(grammar, array)) {
         return llama_sampler_apply(grammar, &array);
     }
-    std::vector<head> open;
-    open.reserve(array.size);
+    std::vector<token_prefix> undecided;
+    undecided.reserve(array.size);
     for (size_t i = 0; i < array.size; i++) {
-        open.push_back(head_of(vocab, array.data[i].id, i));
+        undecided.push_back(prefix_of(vocab, array.data[i].id, i));
     }
     if (way == pruning::by_bytes) {
-        drop_refused_leads(grammar, open, array);
+        drop_refused_leads(grammar, undecided, array);
     }
     for (int length = 1; length <= max_length; length++) {
-        const auto        is_due = [&](const head & head) { return head.is_all && head.length == length; };
-        std::vector<head> due;
-        for (const head & head : open) {
-            if (is_due(head) && array.data[head.index].logit > -INFINITY) {
-                due.push_back(head);
+        const auto                is_due = [&](const token_prefix & prefix) { return prefix.is_whole_token && prefix.length == length; };
+        std::vector<token_prefix> due;
+        for (const token_prefix & prefix : undecided) {
+            if (is_due(prefix) && array.data[prefix.index].logit > -INFINITY) {
+                due.push_back(prefix);
             }
         }
         apply_to(grammar, due, array);
 
         std::unordered_set<uint64_t> refused;
-        for (const head & head : due) {
-            if (array.data[head.index].logit == -INFINITY) {
-                refused.insert(head.characters);
+        for (const token_prefix & prefix : due) {
+            if (array.data[prefix.index].logit == -INFINITY) {
+                refused.insert(prefix.characters);
             }
         }
         size_t kept = 0;
-        for (const head & head : open) {
-            if (head.length >= length && refused.count(head.first(length))) {
-                array.data[head.index].logit = -INFINITY;
-            } else if (!is_due(head)) {
-                open[kept++] = head;
+        for (const token_prefix & prefix : undecided) {
+            if (prefix.length >= length && refused.count(prefix.first(length))) {
+                array.data[prefix.index].logit = -INFINITY;
+            } else if (!is_due(prefix)) {
+                undecided[kept++] = prefix;
             }
         }
-        open.resize(kept);
+        undecided.resize(kept);
     }
-    apply_to(grammar, open, array);
+    apply_to(grammar, undecided, array);
 }
 
 } // namespace lb

@@ -1,5 +1,6 @@
-// Applying a grammar to many candidates. Upstream tries each one on each stack, which takes seconds
-// for a list of a thousand names. But where a token is refused, so is every token that begins with it.
+// Applies a grammar to many candidates quickly. Upstream tries every candidate on every parser stack, which takes seconds
+// for a grammar that lists a thousand names. But if a token is rejected, so is every token that starts with it, so this
+// tries the short tokens first.
 #pragma once
 
 #include <string_view>
@@ -8,7 +9,7 @@
 
 namespace lb {
 
-// Which beginnings of a token decide for it. None do if the grammar names a token by its id.
+// Whether a rejected prefix rules out the whole token. It does not if the grammar refers to a token by its id.
 enum class pruning { none, by_characters, by_bytes };
 
 pruning pruning_for(std::string_view gbnf);

@@ -4,7 +4,7 @@
 
 namespace lb {
 
-// Has later contexts send their graph to the model's RPC workers at every step.
+// Makes later contexts send their whole graph to the model's RPC workers at every step.
 void send_whole_graphs(const llama_model * model);
 
 // Throws lb::failure for a backend that was built for another ggml, as ggml's own loader refuses one.

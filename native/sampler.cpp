@@ -1,4 +1,4 @@
-// A chain of llama.cpp's samplers, run one step at a time so that none is given what makes it abort.
+// A chain of llama.cpp's samplers. We run its steps one at a time, so that none receives input that would make it abort.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -11,9 +11,9 @@
 
 namespace {
 
-constexpr size_t max_shortlist = 1024; // beyond this, the whole vocabulary is as quick
+constexpr size_t max_shortlist = 1024; // above this, using the whole vocabulary is just as fast
 constexpr size_t grammar_spare = 64;   // extra candidates, for a grammar to refuse
-constexpr size_t max_infill    = 3000; // candidates; that step compares each with each
+constexpr size_t max_infill    = 3000; // candidates; the infill sampler compares every pair of them
 constexpr int    token_ms      = 500;  // for all grammars over one token, while other requests wait
 constexpr int    compile_ms    = 800;
 
@@ -23,14 +23,14 @@ struct step {
     size_t                   reach;
     std::vector<llama_token> listed;
     lb_logits_callback       callback;
-    llama_sampler_ptr        unused   = nullptr; // a grammar as it began; upstream's reset would compile it again
+    llama_sampler_ptr        initial  = nullptr; // the grammar's initial state; upstream's reset would compile it again
     bool                     lazy     = false;
     lb::pruning              pruning  = lb::pruning::none;
-    bool                     recurses = false;   // a trigger pattern repeats, which std::regex does by recursion
+    bool                     recurses = false;   // a trigger pattern has a repetition, which std::regex matches by recursion
 
     void reset() {
-        if (unused) {
-            native.reset(llama_sampler_clone(unused.get()));
+        if (initial) {
+            native.reset(llama_sampler_clone(initial.get()));
         } else if (native) {
             llama_sampler_reset(native.get());
         }
@@ -53,7 +53,7 @@ bool permits(llama_sampler * grammar, llama_token token, lb::budget & budget) {
 void drop_impossible(llama_token_data_array & array) {
     const auto end = std::remove_if(array.data, array.data + array.size, [](const llama_token_data & candidate) {
         if (!(candidate.logit < INFINITY)) {
-            throw lb::failure(LB_INVALID, "a sampler step made a logit NaN or infinite. Use milder values.");
+            throw lb::failure(LB_INVALID, "a sampler step made a logit NaN or infinite. Use less extreme sampling settings.");
         }
         return candidate.logit == -INFINITY;
     });
@@ -77,7 +77,8 @@ void accept_in_grammar(step & grammar, llama_token token, lb::budget & budget) {
     try {
         grammar.recurses ? lb::on_stack(2 * lb::budget::max_stack, accept) : accept();
     } catch (...) {
-        // A grammar that has thrown aborts on its next use. Only one that ran out of time, with no trigger, is as it was.
+        // A grammar that has thrown aborts on its next use. The exception is one that has no trigger and only ran out of
+        // time, whose state is unchanged.
         if (grammar.lazy || !budget.spent()) {
             grammar.reset();
         }
@@ -100,7 +101,7 @@ struct lb_sampler {
             std::vector<float> row(n_vocab, -INFINITY);
             std::for_each_n(array.data, array.size, [&](const auto & c) { row[c.id] = c.logit; });
             if (!step.callback(history.data(), history.size(), row.data())) {
-                throw lb::failure(LB_INVALID, "a Python sampler step raised");
+                throw lb::failure(LB_INVALID, "a Python sampler step raised an exception");
             }
             std::for_each_n(array.data, array.size, [&](auto & c) { c.logit = row[c.id]; });
             array.sorted = false;
@@ -122,8 +123,8 @@ struct lb_sampler {
         }
     }
 
-    // Runs the steps ahead of a top-k on a shortlist that must hold its result: the tokens whose
-    // logits they change, and the best k of the rest. Returns how many steps ran, or -1.
+    // Runs the steps that precede a top-k on a shortlist that is certain to contain its result: the tokens whose logits
+    // those steps change, and the best k of the rest. Returns how many steps ran, or -1 if the whole vocabulary is needed.
     int run_on_shortlist(const lb_sample_request & request, const float * logits, int32_t n, llama_token_data_array & array,
                          lb::budget & budget) {
         std::vector<llama_token> changed;
@@ -236,7 +237,7 @@ int32_t lb_sampler_add_grammar(lb_sampler * sampler, const char * gbnf, const ch
             throw lb::failure(LB_INVALID, "");
         }
         step added = {llama_sampler_ptr(llama_sampler_clone(grammar.get())), LB_STEP_GRAMMAR, 0, {}, nullptr};
-        added.unused   = std::move(grammar);
+        added.initial  = std::move(grammar);
         added.lazy     = n_patterns || n_tokens;
         added.pruning  = lb::pruning_for(gbnf);
         added.recurses = std::any_of(patterns, patterns + n_patterns, [](const char * pattern) { return std::strpbrk(pattern, "*+{"); });

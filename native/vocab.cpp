@@ -7,7 +7,7 @@
 
 namespace {
 
-// std::regex recurses for each character of a match, at up to this much stack a byte.
+// std::regex recurses for each character of a match, and uses up to this much stack per byte.
 constexpr size_t stack_per_byte = 2048;
 constexpr size_t max_run        = 20'000;  // characters of one class
 constexpr size_t max_word       = 250'000; // bytes without a space
@@ -17,7 +17,8 @@ bool splits_with_regex(const llama_model * model) {
     if (llama_vocab_type(llama_model_get_vocab(model)) != LLAMA_VOCAB_TYPE_BPE) {
         return false;
     }
-    // Upstream splits these by hand, and has no call that says so. Any other name gets the limits.
+    // Upstream has hand-written splitters for these pre-tokenizers, but no call that says so. Any other is assumed to use
+    // std::regex, and gets the limits.
     char name[32] = "";
     llama_model_meta_val_str(model, "tokenizer.ggml.pre", name, sizeof name);
     for (const std::string_view by_hand : {"gpt-2", "smollm", "llama-bpe", "llama3", "qwen2", "qwen35"}) {

@@ -44,6 +44,6 @@ struct activation_kernel : kernel {
 
 } // namespace
 
-kernel & activation() { return only<activation_kernel>(); }
+kernel & activation() { return singleton<activation_kernel>(); }
 
 } // namespace lb::kernels

@@ -1,4 +1,5 @@
-// What the shim knows and a graph does not say. It is kept in fields that ggml leaves unused in a tensor that is no op.
+// Facts that the shim knows and that a graph does not record. They are stored in fields that ggml does not use in a leaf
+// tensor.
 #pragma once
 
 #include <cstring>
@@ -9,12 +10,12 @@ namespace lb::kernels {
 
 constexpr int32_t encoder_mark = 0x6c62656e, cache_mark = 0x6c626b76;
 
-inline void mark_as_of_encoder(ggml_tensor * weights) { weights->op_params[0] = encoder_mark; }
+inline void mark_encoder_weights(ggml_tensor * weights) { weights->op_params[0] = encoder_mark; }
 
-// mtmd keeps its tensors to itself, but those of an image's or audio's encoder can be told by their names.
-inline bool is_of_encoder(const ggml_tensor * weights) {
-    const bool is_of_projector = (weights->name[0] == 'v' || weights->name[0] == 'a') && std::strncmp(weights->name + 1, ".blk.", 5) == 0;
-    return weights->op == GGML_OP_NONE && (weights->op_params[0] == encoder_mark || is_of_projector);
+// mtmd does not expose its tensors, so those of an image or audio encoder are recognized by their names.
+inline bool is_encoder_weights(const ggml_tensor * weights) {
+    const bool is_projector_weights = (weights->name[0] == 'v' || weights->name[0] == 'a') && std::strncmp(weights->name + 1, ".blk.", 5) == 0;
+    return weights->op == GGML_OP_NONE && (weights->op_params[0] == encoder_mark || is_projector_weights);
 }
 
 // `positions` has the position of each cell's token. It goes into `extra`, which is never sent to an RPC worker.
@@ -23,7 +24,7 @@ inline void set_positions(ggml_tensor * keys, const int32_t * positions) {
     keys->extra        = const_cast<int32_t *>(positions);
 }
 
-// Null for keys that are no view of a KV cache.
+// Returns null if the keys are not a view of a KV cache.
 inline const int32_t * positions_of(const ggml_tensor * keys) {
     const ggml_tensor * cache = keys->view_src;
     const bool is_known = cache && cache->op == GGML_OP_NONE && cache->op_params[0] == cache_mark && keys->view_offs == 0 && keys->nb[1] == cache->nb[1];

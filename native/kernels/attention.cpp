@@ -1,7 +1,7 @@
 // FLASH_ATTN_EXT, reading each key and value once for all the queries that share it.
 //
-// A run is neighbouring tokens of one sequence. Its queries for one KV head are the rows of one matmul, over
-// the cells that they see. So the sequences of a mixed step do not pay for each other's cells.
+// The queries of a run, for one KV head, are the rows of one matmul over only the cells that they can see. So the sequences
+// in a batch do not pay for each other's cells. attention_cells.h defines runs, tiles and partitions.
 #include <tuple>
 
 #include "attention_item.h"
@@ -9,23 +9,23 @@
 namespace lb::kernels {
 namespace {
 
-constexpr int max_bytes = 2048; // of a cell's keys in one item, for two windows to fit the second cache
+constexpr int max_bytes = 2048; // of one cell's keys in a work item, so that two tiles fit in the L2 cache
 
-constexpr size_t max_kept = 8 << 20; // bytes of the sums of parts, which wait to be merged where threads share a query
-constexpr int    continues = -2;     // in place of a prefix, for a token that belongs to the run before it
+constexpr size_t max_kept = 8 << 20; // bytes of partition results that may wait to be merged, when threads share a query
+constexpr int    continues = -2;     // the entry in `prefixes` of a token that continues the previous run
 
-class schedule {
+class attention_op {
   public:
-    schedule(const ggml_tensor * op, int threads, arena & memory) :
+    attention_op(const ggml_tensor * op, int threads, arena & memory) :
         in(op),
         n_tokens(int(in.q->ne[1] * in.q->ne[3])),
-        max_parts(int(in.n_columns / (part_windows * window)) + 2),
-        n_kept(size_t(n_tokens) * in.q->ne[2] * max_parts),
+        max_partitions(int(in.n_columns / (partition_tiles * tile_cells)) + 2),
+        n_kept(size_t(n_tokens) * in.q->ne[2] * max_partitions),
         can_share(threads > 1 && n_kept * in.value_size * sizeof(float) <= max_kept),
         prefixes(memory.take<int>(n_tokens)),
-        runs(memory.take<run_of_tokens>(size_t(threads) * n_tokens)),
-        teams(memory.take<team>(size_t(threads) * n_tokens)),
-        kept_softmaxes(memory.take<softmax>(can_share ? n_kept : 0)),
+        runs(memory.take<token_run>(size_t(threads) * n_tokens)),
+        run_groups(memory.take<run_group>(size_t(threads) * n_tokens)),
+        kept_softmaxes(memory.take<online_softmax>(can_share ? n_kept : 0)),
         kept_values{memory.take<float>(can_share ? n_kept * in.value_size : 0), size_t(in.value_size)},
         scratch_bytes(scratch_size()),
         scratch(memory.take<char>(threads * scratch_bytes)) {}
@@ -33,27 +33,27 @@ class schedule {
     void run(const ggml_compute_params & thread) const {
         for (int i = thread.ith; i < n_tokens; i += thread.nth) {
             const int token = int(i % in.q->ne[1]), slice = int(i / in.q->ne[1]);
-            prefixes[i] = continues_the_last(token, slice) ? continues : prefix_of(token, slice);
+            prefixes[i] = continues_run(token, slice) ? continues : prefix_of(token, slice);
         }
         if (can_share) {
-            std::fill(kept_softmaxes + n_kept * thread.ith / thread.nth, kept_softmaxes + n_kept * (thread.ith + 1) / thread.nth, softmax());
+            std::fill(kept_softmaxes + n_kept * thread.ith / thread.nth, kept_softmaxes + n_kept * (thread.ith + 1) / thread.nth, online_softmax());
         }
         start_items(thread);
-        // Each thread finds the teams for itself, which saves a barrier.
-        team * const my_teams = teams + size_t(thread.ith) * n_tokens;
-        const int    n_teams  = find_teams(runs + size_t(thread.ith) * n_tokens, my_teams);
-        const int    largest  = std::max_element(my_teams, my_teams + n_teams, [](auto a, auto b) { return a.n_tokens < b.n_tokens; })->n_tokens;
-        const int    fitting  = std::clamp(max_bytes / int(ggml_row_size(in.k->type, in.key_size)), 1, in.max_rows / (largest * in.group));
-        const attention_split split(n_teams, in.kv_heads, fitting, can_share ? divide_up(in.n_columns, part_windows * window) : 1, thread.nth);
+        // Each thread computes the run groups for itself, which saves a barrier.
+        run_group * const my_groups = run_groups + size_t(thread.ith) * n_tokens;
+        const int         n_groups  = find_groups(runs + size_t(thread.ith) * n_tokens, my_groups);
+        const int         largest   = std::max_element(my_groups, my_groups + n_groups, [](auto a, auto b) { return a.n_tokens < b.n_tokens; })->n_tokens;
+        const int         fitting   = std::clamp(max_bytes / int(ggml_row_size(in.k->type, in.key_size)), 1, in.max_rows / (largest * in.gqa_ratio));
+        const attention_split split(n_groups, in.kv_heads, fitting, can_share ? divide_up(in.n_columns, partition_tiles * tile_cells) : 1, thread.nth);
 
-        arena         memory(scratch + thread.ith * scratch_bytes);
-        attender      worker(in, memory);
-        const results merged(in, memory);
-        for (int64_t i = thread.ith; i < int64_t(n_teams) * split.blocks * split.shares; i = next_item(thread)) {
+        arena                memory(scratch + thread.ith * scratch_bytes);
+        attention_worker     worker(in, memory);
+        const attention_sums merged(in, memory);
+        for (int64_t i = thread.ith; i < int64_t(n_groups) * split.blocks * split.shares; i = next_item(thread)) {
             const int block = int(i / split.shares % split.blocks), first = in.kv_heads * block / split.blocks;
             // The last tokens of a prompt see the most cells, so they go first.
-            const team & members = my_teams[n_teams - 1 - i / split.shares / split.blocks];
-            const item   work{members, first, in.kv_heads * (block + 1) / split.blocks - first, int(i % split.shares), split.shares};
+            const run_group &    members = my_groups[n_groups - 1 - i / split.shares / split.blocks];
+            const attention_item work{members, first, in.kv_heads * (block + 1) / split.blocks - first, int(i % split.shares), split.shares};
             split.shares == 1 ? attend_whole(worker, work, merged) : attend_share(worker, work);
         }
         if (split.shares > 1) {
@@ -63,28 +63,29 @@ class schedule {
     }
 
   private:
-    const operands        in;
-    const int             n_tokens; // of all slices
-    const int             max_parts;
-    const size_t          n_kept;
-    const bool            can_share;
-    int * const           prefixes;
-    run_of_tokens * const runs;
-    team * const          teams;
-    softmax * const       kept_softmaxes; // by query, and then by part
-    const matrix          kept_values;
-    const size_t          scratch_bytes;
-    char * const          scratch;
+    const attention_operands in;
+    const int                n_tokens; // of all slices
+    const int                max_partitions;
+    const size_t             n_kept;
+    const bool               can_share;
+    int * const              prefixes;
+    token_run * const        runs;
+    run_group * const        run_groups;
+    online_softmax * const   kept_softmaxes; // indexed by query, and then by partition
+    const matrix             kept_values;
+    const size_t             scratch_bytes;
+    char * const             scratch;
 
     size_t scratch_size() const {
         arena memory;
-        attender{in, memory};
-        results{in, memory};
+        attention_worker{in, memory};
+        attention_sums{in, memory};
         return memory.size();
     }
 
-    // The next token of a sequence sees one more cell, and under a sliding window one less, at another position.
-    bool continues_the_last(int token, int slice) const {
+    // The next token of a sequence sees one new cell. With a sliding window, it also loses one cell, at an earlier
+    // position.
+    bool continues_run(int token, int slice) const {
         if (token == 0 || !in.mask) {
             return token > 0;
         }
@@ -106,12 +107,13 @@ class schedule {
         return cell < 0 ? -1 : in.positions[cell];
     }
 
-    // Sequences that share the last cell of their first window share all those before it.
+    // Identifies a shared prefix by the last cell of its first tile. Sequences that share that cell share all the earlier
+    // ones.
     int prefix_of(int token, int slice) const {
         if (in.positions && in.mask && in.k->ne[3] == 1 && n_tokens > 1) {
             const uint16_t * row = in.mask_row(token, slice);
             for (int64_t column = 0; column < in.n_columns; column++) {
-                if (row[column] != masked && position_at(column, slice) == window - 1) {
+                if (row[column] != masked && position_at(column, slice) == tile_cells - 1) {
                     return in.cell_of(column, slice);
                 }
             }
@@ -119,9 +121,9 @@ class schedule {
         return -1;
     }
 
-    int find_teams(run_of_tokens * found, team * formed) const {
-        const int max_tokens = in.max_rows / in.group;
-        int       n_runs = 0, n_teams = 0;
+    int find_groups(token_run * found, run_group * formed) const {
+        const int max_tokens = in.max_rows / in.gqa_ratio;
+        int       n_runs = 0, n_groups = 0;
         for (int i = 0; i < n_tokens; i++) {
             if (prefixes[i] == continues && found[n_runs - 1].count < max_tokens) {
                 found[n_runs - 1].count++;
@@ -130,36 +132,36 @@ class schedule {
             }
         }
         std::sort(found, found + n_runs, [](auto a, auto b) { return std::tie(a.prefix, a.slice, a.first) < std::tie(b.prefix, b.slice, b.first); });
-        for (const run_of_tokens * run = found; run != found + n_runs; run++) {
-            team * const last = formed + std::max(n_teams - 1, 0);
-            if (n_teams > 0 && run->prefix >= 0 && run->prefix == last->runs->prefix && last->n_tokens + run->count <= max_tokens &&
-                last->n_runs < attender::largest_team(in)) {
+        for (const token_run * run = found; run != found + n_runs; run++) {
+            run_group * const last = formed + std::max(n_groups - 1, 0);
+            if (n_groups > 0 && run->prefix >= 0 && run->prefix == last->runs->prefix && last->n_tokens + run->count <= max_tokens &&
+                last->n_runs < attention_worker::max_runs_for(in)) {
                 last->n_runs++, last->n_tokens += run->count;
             } else {
-                formed[n_teams++] = {run, 1, run->count};
+                formed[n_groups++] = {run, 1, run->count};
             }
         }
-        return n_teams;
+        return n_groups;
     }
 
-    void attend_whole(attender & worker, const item & work, const results & merged) const {
-        const int n_rows = work.n_heads * work.members.n_tokens * in.group;
+    void attend_whole(attention_worker & worker, const attention_item & work, const attention_sums & merged) const {
+        const int n_rows = work.n_heads * work.members.n_tokens * in.gqa_ratio;
         std::fill_n(merged.values[0], n_rows * in.value_size, 0.0f);
-        std::fill_n(merged.softmaxes, n_rows, softmax());
-        worker.attend(work, [&](int, const results & part) {
+        std::fill_n(merged.softmaxes, n_rows, online_softmax());
+        worker.attend(work, [&](int, const attention_sums & partition) {
             for (int row = 0; row < n_rows; row++) {
-                merged.softmaxes[row].merge(merged.values[row], part.softmaxes[row], part.values[row], in.value_size);
+                merged.softmaxes[row].merge(merged.values[row], partition.softmaxes[row], partition.values[row], in.value_size);
             }
         });
-        attender::for_each_query(in, work, [&](int row, int slice, int token, int head) { finish(merged.softmaxes[row], merged.values[row], slice, token, head); });
+        attention_worker::for_each_query(in, work, [&](int row, int slice, int token, int head) { finish(merged.softmaxes[row], merged.values[row], slice, token, head); });
     }
 
-    void attend_share(attender & worker, const item & work) const {
-        worker.attend(work, [&](int index, const results & part) {
-            attender::for_each_query(in, work, [&](int row, int slice, int token, int head) {
-                const size_t at    = ((slice * in.q->ne[1] + token) * in.q->ne[2] + head) * max_parts + index;
-                kept_softmaxes[at] = part.softmaxes[row];
-                std::copy_n(part.values[row], in.value_size, kept_values[at]);
+    void attend_share(attention_worker & worker, const attention_item & work) const {
+        worker.attend(work, [&](int index, const attention_sums & partition) {
+            attention_worker::for_each_query(in, work, [&](int row, int slice, int token, int head) {
+                const size_t at    = ((slice * in.q->ne[1] + token) * in.q->ne[2] + head) * max_partitions + index;
+                kept_softmaxes[at] = partition.softmaxes[row];
+                std::copy_n(partition.values[row], in.value_size, kept_values[at]);
             });
         });
     }
@@ -167,17 +169,17 @@ class schedule {
     void merge_shares(const ggml_compute_params & thread, float * values) const {
         const int64_t heads = in.q->ne[2], queries = n_tokens * heads;
         for (int64_t query = queries * thread.ith / thread.nth; query < queries * (thread.ith + 1) / thread.nth; query++) {
-            softmax merged;
+            online_softmax merged;
             std::fill_n(values, in.value_size, 0.0f);
-            for (int64_t at = query * max_parts; at < (query + 1) * max_parts; at++) {
+            for (int64_t at = query * max_partitions; at < (query + 1) * max_partitions; at++) {
                 merged.merge(values, kept_softmaxes[at], kept_values[at], in.value_size);
             }
             finish(merged, values, int(query / heads / in.q->ne[1]), int(query / heads % in.q->ne[1]), int(query % heads));
         }
     }
 
-    __attribute__((noinline)) void finish(softmax merged, float * values, int slice, int token, int head) const {
-        if (in.sinks) { // a score that takes weight and has no value
+    __attribute__((noinline)) void finish(online_softmax merged, float * values, int slice, int token, int head) const {
+        if (in.sinks) { // an attention sink takes part in the softmax, but has no value
             const float sink = row_of<float>(in.sinks, 0)[head];
             merged.raise(sink, values, in.value_size);
             merged.total += expf(sink - merged.highest);
@@ -199,7 +201,7 @@ bool is_absent_or(const ggml_tensor * tensor, ggml_type type) {
 
 struct attention_kernel : kernel {
     bool accepts(const ggml_tensor * op) const override {
-        // The parameters are the scale, the soft cap, a wish for F32 and a hint. ALiBi's, number 1, must be 0.
+        // The parameters are the scale, the soft cap, the precision and a hint. Parameter 1 is ALiBi's bias, and must be 0.
         if (op->op != GGML_OP_FLASH_ATTN_EXT || !has_only(op, 6, {0, 2, 3, 4}) || ggml_is_empty(op)) {
             return false;
         }
@@ -208,25 +210,25 @@ struct attention_kernel : kernel {
                is_cache(k, q) && is_cache(v, q) && k->ne[1] == v->ne[1] && k->ne[2] == v->ne[2] && ggml_get_op_params_f32(op, 2) >= 0 &&
                is_absent_or(mask, GGML_TYPE_F16) && is_absent_or(op->src[4], GGML_TYPE_F32) && is_absent_or(lists, GGML_TYPE_I32) &&
                (!lists || lists->ne[1] == q->ne[3]) &&
-               (!mask || (mask->ne[0] >= operands(op).n_columns && mask->ne[1] >= q->ne[1] && mask->ne[2] == 1));
+               (!mask || (mask->ne[0] >= attention_operands(op).n_columns && mask->ne[1] >= q->ne[1] && mask->ne[2] == 1));
     }
 
     bool work_size(int threads, const ggml_tensor * op, size_t & size) override {
         arena memory;
-        schedule(op, threads, memory);
+        attention_op(op, threads, memory);
         size = memory.size();
         return true;
     }
 
     bool compute_forward(ggml_compute_params * thread, ggml_tensor * op) override {
         arena memory(thread->wdata);
-        schedule(op, thread->nth, memory).run(*thread);
+        attention_op(op, thread->nth, memory).run(*thread);
         return true;
     }
 };
 
 } // namespace
 
-kernel & attention() { return only<attention_kernel>(); }
+kernel & attention() { return singleton<attention_kernel>(); }
 
 } // namespace lb::kernels

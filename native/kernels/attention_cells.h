@@ -1,7 +1,14 @@
-// Which cells of the KV cache some tokens see, in the order of their positions.
+// Finds the cells of the KV cache that some tokens can see, in the order of their positions.
 //
-// Attention's sums follow this order, in windows and parts that begin at fixed positions. A cell that a token does
-// not see adds an exact zero. So its output depends neither on where its cells lie nor on the other tokens of the step.
+// The attention kernel uses these words:
+// - A run is consecutive tokens of one sequence in the batch.
+// - A run group is one or more runs that share a prefix, and are computed together so that its cells are read once.
+// - A tile is the cells at 64 consecutive positions, whose scores are computed at once.
+// - A partition is 8 tiles with a softmax of their own. Partitions are merged at the end, as in flash decoding.
+// - A slice is an index along the tensors' fourth dimension, which llama.cpp calls a stream.
+//
+// Sums follow the order of positions, and tiles and partitions begin at fixed positions. A masked cell adds exactly zero.
+// So a token's output depends neither on where its cells are in the cache, nor on the other tokens in the batch.
 #pragma once
 
 #include "annotations.h"
@@ -13,21 +20,21 @@ namespace lb::kernels {
 
 constexpr uint16_t masked = 0xfc00; // minus infinity, as a half
 
-struct operands {
+struct attention_operands {
     const ggml_tensor *op, *q, *k, *v, *mask, *sinks, *cell_lists;
-    const int          key_size, value_size, kv_heads, group; // `group` query heads share a KV head
-    const int          max_rows;                              // queries that a thread holds at once
-    const int64_t      n_columns;                             // of the mask
-    const int32_t *    positions;                             // of each cell, or null
+    const int          key_size, value_size, kv_heads, gqa_ratio; // the last is query heads per KV head
+    const int          max_rows;                                  // queries that a thread holds at once
+    const int64_t      n_columns;                                 // of the mask
+    const int32_t *    positions;                                 // of each cell, or null
 
-    explicit operands(const ggml_tensor * op) :
+    explicit attention_operands(const ggml_tensor * op) :
         op(op), q(op->src[0]), k(op->src[1]), v(op->src[2]), mask(op->src[3]), sinks(op->src[4]), cell_lists(op->src[5]),
-        key_size(int(k->ne[0])), value_size(int(v->ne[0])), kv_heads(int(k->ne[2])), group(int(q->ne[2] / kv_heads)),
-        max_rows(std::max(96, group)), n_columns(cell_lists ? cell_lists->ne[0] : k->ne[1]), positions(positions_of(k)) {}
+        key_size(int(k->ne[0])), value_size(int(v->ne[0])), kv_heads(int(k->ne[2])), gqa_ratio(int(q->ne[2] / kv_heads)),
+        max_rows(std::max(96, gqa_ratio)), n_columns(cell_lists ? cell_lists->ne[0] : k->ne[1]), positions(positions_of(k)) {}
 
     const uint16_t * mask_row(int64_t token, int64_t slice) const { return row_of<uint16_t>(mask, token, 0, slice % mask->ne[3]); }
 
-    // The cell that a column of the mask stands for. A list marks its padding with a negative one.
+    // The cell that a column of the mask refers to. A negative entry in a list of cells is padding.
     int32_t cell_of(int64_t column, int64_t slice) const { return cell_lists ? row_of<int32_t>(cell_lists, slice)[column] : int32_t(column); }
 
     // A cell of K or V. Several slices may share one cache.
@@ -36,22 +43,22 @@ struct operands {
     }
 };
 
-// Neighbouring tokens of one sequence.
-struct run_of_tokens {
+// Consecutive tokens of one sequence.
+struct token_run {
     int slice, first, count;
     int prefix; // a cell that all runs with the same prefix see, or -1
 };
 
-// The cells that some token of a run sees, by position. The others are -1.
+// The cells that any token of a run can see, indexed by position. Other positions hold -1.
 class cell_table {
   public:
-    int       first_window = 0, end_window = 0;
-    int32_t * columns = nullptr, * cells = nullptr; // from the first window on
+    int       first_tile = 0, end_tile = 0;
+    int32_t * columns = nullptr, * cells = nullptr; // both start at the first tile
 
-    static size_t capacity(const operands & in) { return in.n_columns + 2 * window; }
+    static size_t capacity(const attention_operands & in) { return in.n_columns + 2 * tile_cells; }
 
     // `memory` and `scratch` each hold twice the capacity.
-    void fill(const operands & in, const run_of_tokens & run, int32_t * memory, int32_t * scratch) {
+    void fill(const attention_operands & in, const token_run & run, int32_t * memory, int32_t * scratch) {
         columns = memory, cells = memory + capacity(in);
         int32_t *found_columns = scratch, *found_cells = scratch + capacity(in);
         int      count = 0;
@@ -69,21 +76,21 @@ class cell_table {
         }
     }
 
-    bool has(int index) const { return index >= first_window && index < end_window; }
+    bool has(int index) const { return index >= first_tile && index < end_tile; }
 
-    const int32_t * cells_in(int index) const { return cells + (index - first_window) * window; }
+    const int32_t * cells_in(int index) const { return cells + (index - first_tile) * tile_cells; }
 
-    const int32_t * columns_in(int index) const { return columns + (index - first_window) * window; }
+    const int32_t * columns_in(int index) const { return columns + (index - first_tile) * tile_cells; }
 
   private:
     void clear(int32_t first, int64_t end) {
-        first_window = first / window, end_window = int(divide_up(end, window));
-        std::fill_n(columns, (end_window - first_window) * window, -1);
-        std::fill_n(cells, (end_window - first_window) * window, -1);
+        first_tile = first / tile_cells, end_tile = int(divide_up(end, tile_cells));
+        std::fill_n(columns, (end_tile - first_tile) * tile_cells, -1);
+        std::fill_n(cells, (end_tile - first_tile) * tile_cells, -1);
     }
 
-    // This fails where positions repeat, as those of some models' images do, or have wide gaps.
-    bool sort_by_position(const operands & in, const int32_t * found_columns, const int32_t * found_cells, int count) {
+    // Returns false if positions repeat, as they do in some models' images, or have wide gaps.
+    bool sort_by_position(const attention_operands & in, const int32_t * found_columns, const int32_t * found_cells, int count) {
         const int32_t * const positions = in.positions;
         int32_t               lowest = INT32_MAX, highest = 0;
         for (int i = 0; i < count; i++) {
@@ -95,7 +102,7 @@ class cell_table {
         }
         clear(lowest, int64_t(highest) + 1);
         int32_t * const to_columns = columns, * const to_cells = cells;
-        const int32_t   start = first_window * window;
+        const int32_t   start = first_tile * tile_cells;
         int32_t         were_free = -1;
         for (int i = 0; i < count; i++) {
             const int32_t at = positions[found_cells[i]] - start;
@@ -105,8 +112,8 @@ class cell_table {
         return were_free < 0;
     }
 
-    // Which of the next 16 columns some token sees, a bit for each.
-    static uint32_t seen(const operands & in, const run_of_tokens & tokens, int64_t column) {
+    // Returns a bit for each of the next 16 columns, which is set if any of the tokens can see it.
+    static uint32_t seen(const attention_operands & in, const token_run & tokens, int64_t column) {
         const int count = int(std::min<int64_t>(16, in.n_columns - column));
         if (!in.mask) {
             return (1u << count) - 1;

@@ -1,4 +1,4 @@
-// The arithmetic of attention.cpp: scores, softmax and weighted sums, over one window of cells.
+// The arithmetic of attention.cpp: scores, softmax and weighted sums, over one tile of cells.
 #pragma once
 
 #include <algorithm>
@@ -6,12 +6,12 @@
 
 #define GGML_COMMON_DECL_CPP
 #include "ggml-common.h"
-#include "float_product.h"
+#include "float_matmul.h"
 #include "vec.h"
 
 namespace lb::kernels {
 
-constexpr int window = 64; // cells whose scores are held at once
+constexpr int tile_cells = 64; // cells whose scores are held at once
 
 // Converts one head of one cell.
 inline void to_floats(ggml_type type, const void * from, float * to, int size) {
@@ -41,8 +41,8 @@ inline void to_floats(ggml_type type, const void * from, float * to, int size) {
     }
 }
 
-// Writes 16 keys as columns of `turned`. Moving them as halves takes half the shuffles.
-template <class Keys> LB_INLINE void turn_sixteen(const Keys keys, int first, int size, half_matrix turned) {
+// Writes 16 keys as columns of `keys_t`. Transposing them as F16 needs half as many shuffles.
+template <class Keys> LB_INLINE void transpose_sixteen_keys(const Keys keys, int first, int size, half_matrix keys_t) {
     for (int k = 0; k < size; k += lanes) {
         __m256i pairs[lanes]; // of neighbouring keys' halves: of the first four of these eight dimensions, then of the others
         LB_UNROLL
@@ -56,13 +56,13 @@ template <class Keys> LB_INLINE void turn_sixteen(const Keys keys, int first, in
         transpose_halves(pairs + 4);
         LB_UNROLL
         for (int i = 0; i < lanes; i++) {
-            _mm256_storeu_si256(reinterpret_cast<__m256i *>(turned[k + i] + first), pairs[i]);
+            _mm256_storeu_si256(reinterpret_cast<__m256i *>(keys_t[k + i] + first), pairs[i]);
         }
     }
 }
 
-// Writes 8 keys as columns of `turned`.
-template <class Keys> LB_INLINE void turn_eight(const Keys keys, int first, int size, matrix turned) {
+// Writes 8 keys as columns of `keys_t`.
+template <class Keys> LB_INLINE void transpose_eight_keys(const Keys keys, int first, int size, matrix keys_t) {
     for (int k = 0; k < size; k += lanes) {
         __m256 square[lanes];
         LB_UNROLL
@@ -72,12 +72,12 @@ template <class Keys> LB_INLINE void turn_eight(const Keys keys, int first, int 
         transpose(square);
         LB_UNROLL
         for (int i = 0; i < lanes; i++) {
-            _mm256_storeu_ps(turned[k + i] + first, square[i]);
+            _mm256_storeu_ps(keys_t[k + i] + first, square[i]);
         }
     }
 }
 
-// It is 0 where the result would be near the subnormal floats, which are slow to multiply. NaN stays NaN.
+// exp(x), flushed to 0 near the subnormal floats, which are slow to multiply. NaN stays NaN.
 LB_INLINE __m256 exponential(__m256 x) {
     const __m256 least = _mm256_set1_ps(-60);
     return _mm256_and_ps(ggml_v_expf(_mm256_max_ps(least, x)), _mm256_cmp_ps(x, least, _CMP_NLT_UQ));
@@ -89,12 +89,13 @@ LB_INLINE __m256 soft_cap(__m256 x, float cap) {
     return cap * (power - 1) / (power + 1);
 }
 
-// One query's softmax so far. Its weights are relative to the highest score, and its values not yet divided by their total.
-struct softmax {
+// One query's online softmax. Its weights are relative to the highest score so far, and its values are not yet divided by
+// the total weight.
+struct online_softmax {
     float highest = -INFINITY;
     float total   = 0;
 
-    // Makes room for a score, by scaling down what has been summed.
+    // If `score` is a new maximum, rescales what has been accumulated.
     void raise(float score, float * values, int size) {
         if (score > highest) {
             const float factor = total == 0 ? 0 : expf(highest - score);
@@ -104,8 +105,8 @@ struct softmax {
         }
     }
 
-    // Adds a later part's sums.
-    __attribute__((noinline)) void merge(float * values, const softmax & other, const float * its_values, int size) {
+    // Adds the sums of a later partition.
+    __attribute__((noinline)) void merge(float * values, const online_softmax & other, const float * its_values, int size) {
         if (other.total != 0) {
             raise(other.highest, values, size);
             const float factor = other.highest == highest ? 1 : expf(other.highest - highest);

@@ -1,27 +1,28 @@
-// The products in AVX2. Another instruction set needs a file like this one, and an entry in hook.cpp.
-#include "float_product.h"
+// The matmuls in AVX2. Another instruction set needs a file like this one, and an entry in hook.cpp.
+#include "float_matmul.h"
 #include "matmul.h"
 
 namespace lb::kernels {
 namespace {
 
-// For small weights. A lane holds two sums of 16 bits. They may wrap around on the way, since only the end must fit.
-template <class Format> struct byte_pairs : plain_dot {
+// For weights of few bits. A lane holds two 16-bit accumulators. They may wrap around, since only the final sum must fit.
+template <class Format> struct byte_pair_dot : plain_dot {
     using sum = uint16x16;
-    static constexpr int capacity = 32767 / (2 * Format::largest * 127), tile = 4 / Format::sets;
+    static constexpr int capacity = 32767 / (2 * Format::largest * 127), tile = 4 / Format::scale_sets;
 
-    static LB_INLINE sum add_product(sum to, __m256i weights, __m256i activations) { return to + sum(_mm256_maddubs_epi16(weights, activations)); }
+    static LB_INLINE sum multiply_add(sum to, __m256i weights, __m256i activations) { return to + sum(_mm256_maddubs_epi16(weights, activations)); }
 
     static LB_INLINE int32x8 total(sum products) { return int32x8(_mm256_madd_epi16(__m256i(products), _mm256_set1_epi16(1))); }
 };
 
-// For the IQ types, whose weights are large but have few levels. The activations are scaled down until their sums cannot
-// overflow. For IQ4 that costs them up to a bit on ordinary data and two at worst. IQ2 and IQ3 rarely need it.
-template <class Format> struct limited_byte_pairs : byte_pairs<Format> {
+// For the IQ types, whose weights are large but have few levels. The activations are scaled down until the accumulators
+// cannot overflow. For IQ4, that costs up to one bit of precision on ordinary data, and two at worst. IQ2 and IQ3 rarely
+// need it.
+template <class Format> struct limited_byte_pair_dot : byte_pair_dot<Format> {
     static constexpr int  capacity    = 4;
     static constexpr bool limits_sums = true;
 
-    // By how much each lane's activations are too large, or 1. Each rounding may add a half to a magnitude.
+    // The factor by which each lane's activations are too large, or 1 if they fit. Rounding may add 0.5 to each magnitude.
     static LB_INLINE __m256 excess(const __m256i (&activations)[2 * capacity]) {
         constexpr int pair_limit = 32767 / (Format::zero + Format::largest) - 1, chain_limit = 32767 / Format::largest - capacity;
         __m256i       pairs = _mm256_setzero_si256(), chains[2] = {pairs, pairs};
@@ -37,15 +38,15 @@ template <class Format> struct limited_byte_pairs : byte_pairs<Format> {
     }
 };
 
-struct words : plain_dot {
+struct word_dot : plain_dot {
     using sum = uint32x8;
     static constexpr int tile = 4;
 
-    static LB_INLINE sum add_product(sum to, __m256i weights, __m256i activations) { return to + sum(_mm256_madd_epi16(weights, activations)); }
+    static LB_INLINE sum multiply_add(sum to, __m256i weights, __m256i activations) { return to + sum(_mm256_madd_epi16(weights, activations)); }
 };
 
 // For Q8_0. Both sides are widened to 16 bits, since two of their products would overflow.
-struct widened_bytes : words {
+struct widened_byte_dot : word_dot {
     static constexpr int  parts       = 2;
     static constexpr bool is_unsigned = false;
 
@@ -58,11 +59,11 @@ template <class Format> auto dot_for() {
     if constexpr (sizeof(typename Format::value) == 4) {
         return float_dot<lanes>();
     } else if constexpr (sizeof(typename Format::value) == 2) {
-        return words();
+        return word_dot();
     } else if constexpr (Format::largest == 128 && !Format::is_coarse) {
-        return widened_bytes();
+        return widened_byte_dot();
     } else {
-        return std::conditional_t<(Format::largest > 32), limited_byte_pairs<Format>, byte_pairs<Format>>();
+        return std::conditional_t<(Format::largest > 32), limited_byte_pair_dot<Format>, byte_pair_dot<Format>>();
     }
 }
 
@@ -70,10 +71,10 @@ template <class Format> struct avx2_dot : decltype(dot_for<Format>()) {};
 
 } // namespace
 
-kernel & avx2_matmul() { return only<matmul<avx2_dot>>(); }
+kernel & avx2_matmul() { return singleton<matmul_kernel<avx2_dot>>(); }
 
-const float_products avx2_float_products = products_of_size<8>;
+const float_matmuls avx2_float_matmuls = matmuls_of_size<8>;
 
-bool multiplies(const ggml_tensor * weights) { return formats::find(weights->type, [](auto *) {}); }
+bool has_matmul_for(const ggml_tensor * weights) { return formats::find(weights->type, [](auto *) {}); }
 
 } // namespace lb::kernels

@@ -1,5 +1,5 @@
-// The products in AVX-512 with VNNI. Only the panels use its whole width, since a step of few tokens waits for memory.
-#include "float_product.h"
+// The matmuls in AVX-512 with VNNI. Only the panels use 512-bit vectors, because a batch of few tokens is memory-bound.
+#include "float_matmul.h"
 #include "vnni.h"
 
 namespace lb::kernels {
@@ -7,12 +7,12 @@ namespace {
 
 template <class Format> struct avx512_dot : vnni<Format, 8> {};
 
-template <class Format> struct avx512_band : vnni<Format, 16> {};
+template <class Format> struct avx512_panel_dot : vnni<Format, 16> {};
 
 } // namespace
 
-kernel & avx512_matmul() { return only<matmul<avx512_dot, avx512_band>>(); }
+kernel & avx512_matmul() { return singleton<matmul_kernel<avx512_dot, avx512_panel_dot>>(); }
 
-const float_products avx512_float_products = products_of_size<16>;
+const float_matmuls avx512_float_matmuls = matmuls_of_size<16>;
 
 } // namespace lb::kernels

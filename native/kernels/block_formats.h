@@ -1,11 +1,11 @@
-// The types with a scale for each 32 weights and no codebook of several weights: Q4_0 and its relatives, and IQ4.
+// The types with one scale for every 32 weights and no vector codebook: Q4_0 and its relatives, and IQ4.
 #pragma once
 
 #include "format.h"
 
 namespace lb::kernels {
 
-// Takes eight runs of 16 bytes, whose low nibbles are their first 16 weights, and gives each run a lane.
+// Unpacks eight sub-blocks of 16 bytes, one into each lane. The low nibbles hold a sub-block's first 16 weights.
 LB_INLINE void nibbles_by_lane(const uint8_t * first, size_t stride, __m256i * out) {
     LB_UNROLL
     for (int i = 0; i < 4; i++) {
@@ -19,7 +19,7 @@ LB_INLINE void nibbles_by_lane(const uint8_t * first, size_t stride, __m256i * o
     }
 }
 
-// Replaces nibbles by their levels, raised by `zero`.
+// Replaces each nibble with its entry in `levels`, plus `zero`.
 LB_INLINE void look_up(const int8_t * levels, int zero, __m256i (&bytes)[8]) {
     const __m256i table = _mm256_add_epi8(_mm256_broadcastsi128_si256(load16(levels)), _mm256_set1_epi8(char(zero)));
     LB_UNROLL
@@ -28,7 +28,7 @@ LB_INLINE void look_up(const int8_t * levels, int zero, __m256i (&bytes)[8]) {
     }
 }
 
-// Bit i of a lane of `bits` is the fifth bit of its run's weight i.
+// Bit i of a lane of `bits` is the fifth bit of its sub-block's weight i.
 LB_INLINE void add_fifth_bits(__m256i bits, __m256i (&bytes)[8]) {
     const auto fifth = [](__m256i from) { return _mm256_min_epu8(from & _mm256_set1_epi32(int(0x80402010)), _mm256_set1_epi8(16)); };
     LB_UNROLL
@@ -58,7 +58,7 @@ struct q5_0 : format<GGML_TYPE_Q5_0, block_q5_0, QK5_0> {
     }
 };
 
-// Its levels are counted from the middle, so that more of their products fit 16 bits.
+// Its values are centred on zero, so that more of their products fit in a 16-bit accumulator.
 struct q5_1 : format<GGML_TYPE_Q5_1, block_q5_1, QK5_1> {
     static constexpr int  zero = 16, largest = 16;
     static constexpr bool has_minimums = true;
@@ -102,7 +102,8 @@ struct iq4_xs : format<GGML_TYPE_IQ4_XS, block_iq4_xs, QK_K> {
     LB_INLINE explicit iq4_xs(const block * from) {
         nibbles_by_lane(from->qs, 16, values);
         look_up(kvalues_iq4nl, zero, values);
-        // A run's scale is stored 32 too high, as a nibble of scales_l below two bits of scales_h.
+        // A sub-block's scale is stored with an offset of 32. Its low four bits are in scales_l, and its top two in
+        // scales_h.
         const __m256i high = _mm256_srli_epi32(fields_of<2>(from), 12);
         scales[0] = (as_floats(bits_of(fields_of<4>(from->scales_l), 0x0f) | bits_of(high, 0x30)) - 32) * broadcast_half(from->d);
     }

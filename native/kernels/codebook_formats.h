@@ -1,4 +1,5 @@
-// IQ2 and IQ3. They store an index into a codebook for the magnitudes of each 8 or 4 weights, and the signs apart.
+// IQ2 and IQ3. For every 8 or 4 weights, they store an index into a codebook of magnitudes. The signs are stored
+// separately.
 //
 // The entries are loaded one by one, because gather instructions are slower than that on many CPUs.
 // Signs and scales that take many dependent instructions are pinned before the loads, so that the two overlap.
@@ -9,30 +10,30 @@
 namespace lb::kernels {
 
 // Keeps the compiler from loading every index ahead of time, for which it has too few registers.
-template <class T> LB_INLINE const T * not_yet_read(const T * indices) {
+template <class T> LB_INLINE const T * delay_reads(const T * indices) {
     __asm__ volatile("" : "+r"(indices));
     return indices;
 }
 
-// A run has eight indices in a row, each for the magnitudes of four weights.
-template <int run = 0, class Index> LB_INLINE void look_up_fours(__m256i (&values)[8], const uint32_t * codebook, const Index * indices) {
-    indices = not_yet_read(indices);
+// A sub-block has eight consecutive indices, and each selects the magnitudes of four weights.
+template <int sub_block = 0, class Index> LB_INLINE void look_up_fours(__m256i (&values)[8], const uint32_t * codebook, const Index * indices) {
+    indices = delay_reads(indices);
     LB_UNROLL
     for (int i = 0; i < 8; i++) {
-        const __m256i four = broadcast_word(codebook + indices[8 * run + i]);
-        values[i]          = pinned(run == 0 ? four : _mm256_blend_epi32(values[i], four, 1 << run));
+        const __m256i four = broadcast_word(codebook + indices[8 * sub_block + i]);
+        values[i]          = pinned(sub_block == 0 ? four : _mm256_blend_epi32(values[i], four, 1 << sub_block));
     }
-    if constexpr (run < 7) {
-        look_up_fours<run + 1>(values, codebook, indices);
+    if constexpr (sub_block < 7) {
+        look_up_fours<sub_block + 1>(values, codebook, indices);
     }
 }
 
-// A run has four entries, each for eight weights. `entry(run, i)` points to one.
+// A sub-block has four entries, each for eight weights. `entry(sub_block, i)` points to one.
 template <class Entry> LB_INLINE void look_up_eights(__m256i (&values)[8], Entry entry) {
     LB_UNROLL
     for (int i = 0; i < 4; i++) {
-        const auto pair = [&](int run) __attribute__((always_inline)) {
-            return _mm_loadh_pi(__m128(_mm_loadl_epi64(reinterpret_cast<const __m128i *>(entry(run, i)))), reinterpret_cast<const __m64 *>(entry(run + 1, i)));
+        const auto pair = [&](int sub_block) __attribute__((always_inline)) {
+            return _mm_loadh_pi(__m128(_mm_loadl_epi64(reinterpret_cast<const __m128i *>(entry(sub_block, i)))), reinterpret_cast<const __m64 *>(entry(sub_block + 1, i)));
         };
         const __m256 first = _mm256_set_m128(pair(4), pair(0)), second = _mm256_set_m128(pair(6), pair(2));
         values[2 * i]     = pinned(__m256i(_mm256_shuffle_ps(first, second, 0x88)));
@@ -40,7 +41,7 @@ template <class Entry> LB_INLINE void look_up_eights(__m256i (&values)[8], Entry
     }
 }
 
-// Bit i of a lane of `signs` makes its run's weight i negative.
+// Bit i of a lane of `signs` makes its sub-block's weight i negative.
 LB_INLINE void apply_signs(__m256i signs, int zero, __m256i (&values)[8]) {
     LB_UNROLL
     for (int i = 0; i < 8; i++) {
@@ -50,13 +51,13 @@ LB_INLINE void apply_signs(__m256i signs, int zero, __m256i (&values)[8]) {
     }
 }
 
-// Each byte has seven signs. The eighth is the one that makes their number even.
+// Each byte holds seven sign bits. The eighth is a parity bit, which makes the number of set bits even.
 LB_INLINE __m256i with_parity(__m256i sevens) {
     const __m256i is_odd = twice(0x00808000, int(0x80000080), int(0x80000080), 0x00808000); // by nibble
     return sevens | _mm256_shuffle_epi8(is_odd, low_nibbles(sevens ^ _mm256_srli_epi16(sevens, 4)));
 }
 
-// IQ2_XXS and IQ3_XXS keep four times seven signs in a word, and the run's scale in its top four bits.
+// IQ2_XXS and IQ3_XXS pack four fields of seven sign bits into a word, with the sub-block's scale in the top four bits.
 LB_INLINE __m256i packed_signs(__m256i words) {
     const __m256i pairs = bits_of(words, 0x3fff) | bits_of(_mm256_slli_epi32(words, 2), 0x3fff0000);
     return pinned(with_parity(bits_of(pairs, 0x007f007f) | bits_of(_mm256_slli_epi32(pairs, 1), 0x7f007f00)));
@@ -64,7 +65,7 @@ LB_INLINE __m256i packed_signs(__m256i words) {
 
 LB_INLINE __m256 packed_scales(__m256i words, float unit, uint16_t half) { return pinned((as_floats(_mm256_srli_epi32(words, 28)) + 0.5f) * (unit * broadcast_half(half))); }
 
-// IQ2_XS and IQ2_S keep a run's two scales in one byte.
+// IQ2_XS and IQ2_S keep a sub-block's two scales in one byte.
 LB_INLINE void scales_in_nibbles(const uint8_t * bytes, uint16_t half, __m256 (&scales)[2]) {
     const __m256i both = byte_for_each(bytes);
     const __m256  unit = 0.25f * broadcast_half(half);
@@ -83,34 +84,34 @@ struct iq2_xxs : format<GGML_TYPE_IQ2_XXS, block_iq2_xxs, QK_K> {
     LB_INLINE explicit iq2_xxs(const block * from) {
         const __m256i signs = packed_signs(word_of_pairs<1>(from->qs));
         scales[0]           = packed_scales(word_of_pairs<1>(from->qs), 0.25f, from->d);
-        look_up_eights(values, [=](int run, int i) { return iq2xxs_grid + reinterpret_cast<const uint8_t *>(from->qs)[8 * run + i]; });
+        look_up_eights(values, [=](int sub_block, int i) { return iq2xxs_grid + reinterpret_cast<const uint8_t *>(from->qs)[8 * sub_block + i]; });
         apply_signs(signs, zero, values);
     }
 };
 
-// Each 16-bit word has an index of nine bits below seven signs.
+// Each 16-bit word holds an index in its low nine bits, and seven sign bits above it.
 struct iq2_xs : format<GGML_TYPE_IQ2_XS, block_iq2_xs, QK_K> {
-    static constexpr int sets = 2, zero = 43, largest = 43;
+    static constexpr int scale_sets = 2, zero = 43, largest = 43;
 
     LB_INLINE explicit iq2_xs(const block * from) {
         const auto sevens = [=](int at) { return _mm256_srli_epi16(load_halves(from->qs + at, from->qs + at + 16), 9); };
         const __m256i signs = pinned(with_parity(_mm256_packus_epi16(sevens(0), sevens(8))));
-        look_up_eights(values, [=](int run, int i) { return iq2xs_grid + (from->qs[4 * run + i] & 0x1ff); });
+        look_up_eights(values, [=](int sub_block, int i) { return iq2xs_grid + (from->qs[4 * sub_block + i] & 0x1ff); });
         apply_signs(signs, zero, values);
         scales_in_nibbles(from->scales, from->d, scales);
     }
 };
 
 struct iq2_s : format<GGML_TYPE_IQ2_S, block_iq2_s, QK_K> {
-    static constexpr int sets = 2, zero = 43, largest = 43;
+    static constexpr int scale_sets = 2, zero = 43, largest = 43;
 
     LB_INLINE explicit iq2_s(const block * from) {
         // Each index has its top two bits in qh. Joining them in vectors is slower, since each load must wait for the store.
         const uint64_t high = load_value<uint64_t>(from->qh);
-        look_up_eights(values, [=](int run, int i) {
-            const int      place = 8 * run + 2 * i;
+        look_up_eights(values, [=](int sub_block, int i) {
+            const int      place = 8 * sub_block + 2 * i;
             const uint64_t top   = place < 8 ? high << (8 - place) : high >> (place - 8);
-            return iq2s_grid + (from->qs[4 * run + i] | (top & 0x300));
+            return iq2s_grid + (from->qs[4 * sub_block + i] | (top & 0x300));
         });
         apply_signs(load32(from->qs + 32), zero, values);
         scales_in_nibbles(from->scales, from->d, scales);

@@ -1,6 +1,7 @@
 // SSM_CONV, the short convolution ahead of a delta net or a Mamba layer.
 //
-// Its input lies by channel and its output by token. So it is computed along the tokens, in squares that are then transposed.
+// The input has a row for each channel, and the output has a row for each token. So the kernel computes along the tokens,
+// in squares of 8 × 8 that it then transposes.
 #include "kernels.h"
 #include "simd.h"
 
@@ -16,7 +17,7 @@ LB_INLINE void convolve_square(const ggml_tensor * op, int64_t sequence, int64_t
         LB_UNROLL
         for (int i = 0; i < lanes; i++) {
             const __m256 weight = _mm256_set1_ps(row_of<float>(filters, channel + i)[tap]);
-            square[i]           = fused(load_floats(row_of<float>(inputs, channel + i, sequence) + token + tap), weight, square[i]);
+            square[i]           = fmadd(load_floats(row_of<float>(inputs, channel + i, sequence) + token + tap), weight, square[i]);
         }
     }
     transpose(square);
@@ -73,6 +74,6 @@ struct convolution_kernel : kernel {
 
 } // namespace
 
-kernel & convolution() { return only<convolution_kernel>(); }
+kernel & convolution() { return singleton<convolution_kernel>(); }
 
 } // namespace lb::kernels

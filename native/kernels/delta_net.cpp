@@ -1,9 +1,9 @@
 // GATED_DELTA_NET, with one pass over the state for each token.
 //
-// Each row of a head's state changes apart from the others:
+// Each row of a head's state is updated independently:
 //     row = decay × row;  change = (value - row · key) × beta;  row += change × key;  output = row · query
-// So a few rows go through all the tokens while they are in the first cache, and the pass that updates a row
-// also takes its product with the next key.
+// So a few rows go through all the tokens while they are in the L1 cache, and the loop that updates a row also computes its
+// dot product with the next key.
 #include <cmath>
 #include <cstring>
 
@@ -14,8 +14,8 @@
 namespace lb::kernels {
 namespace {
 
-constexpr int together  = 4;  // rows, whose two sums each fill one vector
-constexpr int item_rows = 32;
+constexpr int rows_at_once = 4; // two dot products for each of them fill one vector
+constexpr int item_rows    = 32;
 
 class recurrence {
   public:
@@ -49,7 +49,7 @@ class recurrence {
         const float * from    = static_cast<const float *>(state->data) + offset;
 
         float key_products[item_rows];
-        for (int64_t row = 0; row < n_rows; row += together) {
+        for (int64_t row = 0; row < n_rows; row += rows_at_once) {
             multiply(from + row * size, vector_of(k, sequence, head, 0), key_products + row);
         }
         for (int64_t token = 0; token < tokens; token++, from = latest) {
@@ -59,7 +59,7 @@ class recurrence {
             const float   decay    = expf(*row_of<float>(gate, head, token, sequence));
             const float   strength = *row_of<float>(beta, head, token, sequence), scale = 1 / sqrtf(float(size));
             float *       output   = outputs + ((sequence * tokens + token) * heads + head) * size + first_row;
-            for (int64_t row = 0; row < n_rows; row += together) {
+            for (int64_t row = 0; row < n_rows; row += rows_at_once) {
                 const __m128 changes = (_mm_loadu_ps(values + row) - _mm_loadu_ps(key_products + row) * decay) * strength;
                 const __m256 sums    = update(from + row * size, latest + row * size, decay, changes, key, query, next_key);
                 _mm_storeu_ps(output + row, _mm256_castps256_ps128(sums) * scale);
@@ -75,14 +75,14 @@ class recurrence {
         __m256 sums[lanes] = {};
         for (int64_t i = 0; i < size; i += lanes) {
             LB_UNROLL
-            for (int row = 0; row < together; row++) {
+            for (int row = 0; row < rows_at_once; row++) {
                 sums[row] = _mm256_fmadd_ps(load_floats(rows + row * size + i), load_floats(key + i), sums[row]);
             }
         }
         _mm_storeu_ps(products, _mm256_castps256_ps128(sum_each(sums)));
     }
 
-    // Returns the new rows' products with the query, and then with the next key.
+    // Returns the dot products of the updated rows with the query, followed by those with the next key.
     __attribute__((noinline)) __m256 update(const float * from, float * to, float decay, __m128 changes, const float * key, const float * query, const float * next_key) const {
         const int64_t width       = size;
         const __m256  decays      = _mm256_set1_ps(decay);
@@ -91,10 +91,10 @@ class recurrence {
         for (int64_t i = 0; i < width; i += lanes) {
             const __m256 of_query = load_floats(query + i), of_next = load_floats(next_key + i);
             LB_UNROLL
-            for (int row = 0; row < together; row++) {
-                const __m256 updated = _mm256_fmadd_ps(load_floats(from + row * width + i), decays, spread[row] * load_floats(key + i));
-                sums[row]            = _mm256_fmadd_ps(updated, of_query, sums[row]);
-                sums[together + row] = _mm256_fmadd_ps(updated, of_next, sums[together + row]);
+            for (int row = 0; row < rows_at_once; row++) {
+                const __m256 updated     = _mm256_fmadd_ps(load_floats(from + row * width + i), decays, spread[row] * load_floats(key + i));
+                sums[row]                = _mm256_fmadd_ps(updated, of_query, sums[row]);
+                sums[rows_at_once + row] = _mm256_fmadd_ps(updated, of_next, sums[rows_at_once + row]);
                 _mm256_storeu_ps(to + row * width + i, updated);
             }
         }
@@ -117,6 +117,6 @@ struct delta_net_kernel : kernel {
 
 } // namespace
 
-kernel & delta_net() { return only<delta_net_kernel>(); }
+kernel & delta_net() { return singleton<delta_net_kernel>(); }
 
 } // namespace lb::kernels

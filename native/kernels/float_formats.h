@@ -1,12 +1,12 @@
-// F32, F16 and BF16. Here a run is every eighth weight of a group, so decoding moves nothing between lanes.
+// F32, F16 and BF16. Here a sub-block is every eighth weight of a group, so decoding moves nothing between lanes.
 #pragma once
 
 #include "format.h"
 
 namespace lb::kernels {
 
-// Rounds 128 floats to 16-bit words, and returns each lane's scale. `load(i)` gives the floats from 8 × i on.
-// Multiplying words is about twice as fast as multiplying floats, and they keep more bits than a half does.
+// Quantizes 128 floats to 16-bit integers, and returns each lane's scale. `load(i)` returns the floats that start at 8 × i.
+// These integers multiply about twice as fast as floats, and keep more bits than F16 does.
 template <class Load> LB_INLINE __m256 round_to_words(Load load, __m256 ranges, __m256i * words) {
     constexpr float largest = 11585; // the 16 products of a lane then fit 31 bits
     const __m256    factor  = factor_for(ranges, largest);
@@ -23,7 +23,7 @@ template <ggml_type type> LB_INLINE __m256 widened(__m128i eight) {
     return type == GGML_TYPE_F16 ? _mm256_cvtph_ps(eight) : __m256(_mm256_slli_epi32(_mm256_cvtepu16_epi32(eight), 16));
 }
 
-// Rounding the weights costs more than one token's multiplications, so this is only for encoders.
+// Quantizing the weights costs more than multiplying one token, so only encoders use this format.
 template <ggml_type type_> struct as_words : format<type_, uint16_t, 1, int16_t> {
     LB_INLINE explicit as_words(const uint16_t * from) {
         __m256i most = _mm256_setzero_si256(); // as integers, magnitudes keep their order and NaN is the largest

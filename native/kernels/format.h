@@ -1,7 +1,10 @@
-// What every type of weights decodes into, and the steps that several types share.
+// The common form that every weight type is decoded into, and the decoding steps that several types share.
 //
-// A format's constructor decodes a group of one row's weights into vectors. Each 32-bit lane of those vectors
-// holds one run: the weights that meet activations of one scale. So a run's products add up within their lane.
+// The matmul kernels use these words:
+// - A group is the part of one row that a format's constructor decodes into vectors: 256 quantized weights, or 128 floats.
+// - A sub-block is the eighth of a group whose activations share one scale. Each 32-bit lane of the vectors belongs to one
+//   sub-block, so a sub-block's dot product accumulates within its lane.
+// - A scale set is the part of a sub-block whose weights share one scale. A sub-block has one or two of them.
 #pragma once
 
 #define GGML_COMMON_DECL_CPP
@@ -15,8 +18,8 @@ namespace lb::kernels {
 
 // A weight is (value - zero) × scale + minimum. These are the defaults, which a format overrides.
 //
-// A value is an unsigned byte, a signed 16-bit word or a float. With bytes, a run is 32 weights in a row, and
-// vector i has its weights from 4 × i on.
+// A value is an unsigned byte, a signed 16-bit word or a float. With bytes, a sub-block is 32 consecutive weights, and
+// vector i holds its four weights that start at 4 × i.
 template <ggml_type type_, class Block, int block_width, class Value = uint8_t> struct format {
     using block = Block;
     using value = Value;
@@ -24,17 +27,17 @@ template <ggml_type type_, class Block, int block_width, class Value = uint8_t> 
     static constexpr ggml_type type  = type_;
     static constexpr int       width = sizeof(Value) == 1 ? 256 : 128, blocks = width / block_width; // weights and blocks in a group
     static constexpr int       vectors = width * sizeof(Value) / 32;
-    static constexpr int       sets  = 1; // with 2, the last four vectors have scales of their own
+    static constexpr int       scale_sets = 1; // with 2, the last four vectors have scales of their own
     static constexpr bool      has_minimums = false;
     static constexpr int       zero = 0, largest = 0; // the most that a byte can differ from `zero`
-    // Whether an instruction set may round activations a little more than to 8 bits, to be faster.
+    // Whether an instruction set may trade a little of the activations' 8-bit precision for speed.
     static constexpr bool is_coarse = false;
 
     __m256i values[vectors];
-    __m256  scales[2], minimums[2]; // of each set
+    __m256  scales[2], minimums[2]; // one for each scale set
 };
 
-// Sixteen bytes from each of two places.
+// Loads 16 bytes from each of two addresses.
 LB_INLINE __m256i load_halves(const void * low, const void * high) { return _mm256_set_m128i(load16(high), load16(low)); }
 
 // The 32-bit word at this offset of each of eight blocks.
@@ -52,7 +55,7 @@ template <bool high = false> LB_INLINE __m256 halves_in(__m256i words) {
 // Eight unsigned bytes, one for each lane.
 LB_INLINE __m256i byte_for_each(const void * bytes) { return _mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i *>(bytes))); }
 
-// Lane i gets the bits of `word` from i × `step` on.
+// Lane i gets `word` shifted right by i × `step` bits.
 template <int step> LB_INLINE __m256i fields_of(const void * word) {
     return _mm256_srlv_epi32(broadcast_word(word), _mm256_setr_epi32(0, step, 2 * step, 3 * step, 4 * step, 5 * step, 6 * step, 7 * step));
 }

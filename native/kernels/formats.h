@@ -1,4 +1,4 @@
-// The types of weights that we multiply. To add one, write its format as format.h describes, and list it here.
+// The weight types that our matmul supports. To add one, write its format as format.h describes, and list it here.
 #pragma once
 
 #include "block_formats.h"
@@ -18,7 +18,8 @@ template <class... Formats> struct format_list {
 using formats = format_list<f32, f16, bf16, q4_0, q5_0, q5_1, q8_0, mxfp4, iq4_nl, iq4_xs, q2_k, q3_k, q4_k, q5_k, q6_k,
                             iq2_xxs, iq2_xs, iq2_s, iq3_xxs, iq3_s>;
 
-// An encoder always multiplies many tokens, and its output hardly feels a little more rounding. These come first for it.
+// An encoder always multiplies many tokens, and a little more rounding barely changes its output. For an encoder's weights,
+// these faster formats take precedence.
 using encoder_formats = format_list<as_words<GGML_TYPE_F16>, as_words<GGML_TYPE_BF16>, coarse_q8_0>;
 
 } // namespace lb::kernels

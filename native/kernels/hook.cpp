@@ -1,8 +1,8 @@
 // Puts our kernels in front of upstream's.
 //
-// ggml asks each extra buffer type whether it wants an op. cmake/kernels.cmake has it fetch the repacking
-// type from here, where that is wrapped: we answer first, and keep the weights that we multiply from being copied.
-// AMX's buffer type comes before that one, and keeps the weights that it wants unless the choice leaves it out.
+// ggml asks each extra buffer type whether it handles an op. cmake/kernels.cmake makes ggml get the repacking buffer type
+// from this file, which wraps it. The wrapper offers each op to our kernels first, and keeps the weights that they support
+// from being repacked. ggml asks AMX's buffer type even earlier, so that type is hidden unless the chosen kernels use AMX.
 #include <cpuid.h>
 
 #include <cstdlib>
@@ -10,7 +10,7 @@
 #include <iterator>
 
 #include "amx/amx.h"
-#include "float_product.h"
+#include "float_matmul.h"
 #include "ggml-backend.h"
 #include "kernels.h"
 #include "repack.h"
@@ -26,22 +26,23 @@ namespace {
 struct choice {
     const char * name;
     kernel & (*matmul)();
-    const float_products * for_attention;
-    bool                   has_amx = false;
+    const float_matmuls * for_attention;
+    bool                  has_amx = false;
 };
 
-// What this backend's instructions allow. The first is the default. AMX's matmuls are slower than ours, and copy the weights.
+// The kernels that this backend's instruction set allows. The first is the default. AMX's matmuls are slower than ours, and
+// they copy the weights.
 constexpr choice choices[] = {
 #ifdef LB_AVX512_VNNI
-    {"avx512", avx512_matmul, &avx512_float_products},
+    {"avx512", avx512_matmul, &avx512_float_matmuls},
 #endif
 #ifdef LB_AVX_VNNI
-    {"vnni", vnni_matmul, &avx2_float_products},
+    {"vnni", vnni_matmul, &avx2_float_matmuls},
 #endif
-    {"avx2", avx2_matmul, &avx2_float_products},
+    {"avx2", avx2_matmul, &avx2_float_matmuls},
     {"upstream", nullptr, nullptr, true},
 #ifdef LB_AMX
-    {"amx", avx512_matmul, &avx512_float_products, true},
+    {"amx", avx512_matmul, &avx512_float_matmuls, true},
 #endif
 };
 
@@ -69,7 +70,7 @@ class before_repacking : public ggml::cpu::extra_buffer_type {
     explicit before_repacking(void * repacking) : repacking(static_cast<extra_buffer_type *>(repacking)) {}
 
     bool supports_op(ggml_backend_dev_t device, const ggml_tensor * op) override {
-        return !multiplies(op->src[0]) && repacking->supports_op(device, op);
+        return !has_matmul_for(op->src[0]) && repacking->supports_op(device, op);
     }
 
     ggml::cpu::tensor_traits * get_tensor_traits(const ggml_tensor * op) override {
@@ -98,7 +99,7 @@ bool reads_best_in_order() {
     return is_zen5_or_later;
 }
 
-const float_products & chosen_products() { return *chosen().for_attention; }
+const float_matmuls & chosen_matmuls() { return *chosen().for_attention; }
 
 } // namespace lb::kernels
 
@@ -122,7 +123,7 @@ extern "C" {
 
 GGML_BACKEND_API const char * lb_kernels_in_use() { return lb::kernels::chosen().name; }
 
-// Null past the last.
+// Returns null if the index is past the last choice.
 GGML_BACKEND_API const char * lb_kernels_available(int index) {
     return index < lb::kernels::end_of_choices() - lb::kernels::choices ? lb::kernels::choices[index].name : nullptr;
 }

@@ -5,7 +5,7 @@
 
 namespace lb::kernels {
 
-// Bit r of each of 32 bytes belongs to run r. This gives those of one vector, moved to bit 4.
+// Bit r of each of the 32 bytes belongs to sub-block r. This returns the bits for one vector, moved to bit 4.
 LB_INLINE __m256i fifth_bits(const uint8_t * bytes, int vector) {
     return bits_of(_mm256_slli_epi16(fields_of<1>(bytes + 4 * vector), 4), 0x10101010);
 }
@@ -16,7 +16,7 @@ LB_INLINE __m256i words_at(__m256i first, __m256i second, int i) {
     return __m256i(i == 0 ? _mm256_shuffle_ps(a, b, 0x00) : i == 1 ? _mm256_shuffle_ps(a, b, 0x55) : i == 2 ? _mm256_shuffle_ps(a, b, 0xaa) : _mm256_shuffle_ps(a, b, 0xff));
 }
 
-// Sixteen bytes that take turns between the sets. Each goes to the top of its lane.
+// The 16 bytes alternate between the two scale sets. This moves each byte of one set to the top of its lane.
 LB_INLINE __m256i byte_of_set(__m128i bytes, int set) {
     const __m256i first = _mm256_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14);
     // In a shuffle, an index of 0x80 gives a zero byte.
@@ -26,18 +26,18 @@ LB_INLINE __m256i byte_of_set(__m128i bytes, int set) {
 
 // Each 16 weights have a scale in the low nibble of a byte, and a minimum in the high one.
 struct q2_k : format<GGML_TYPE_Q2_K, block_q2_K, QK_K> {
-    static constexpr int  sets = 2, largest = 3;
+    static constexpr int  scale_sets = 2, largest = 3;
     static constexpr bool has_minimums = true;
 
     LB_INLINE explicit q2_k(const block * from) {
         LB_UNROLL
-        for (int i = 0; i < 8; i++) { // each byte has two bits for each of four runs
+        for (int i = 0; i < 8; i++) { // each byte has two bits for each of four sub-blocks
             const __m256i bytes = load_halves(from->qs + i / 4 * 16, from->qs + i / 4 * 16 + 32);
             values[i]           = bits_of(_mm256_srlv_epi32(words_at(bytes, bytes, i % 4), twice(0, 2, 4, 6)), 0x03030303);
         }
         const __m256 halves = _mm256_cvtph_ps(_mm_set1_epi32(load_value<int32_t>(from->qs + sizeof(from->qs))));
         LB_UNROLL
-        for (int set = 0; set < sets; set++) {
+        for (int set = 0; set < scale_sets; set++) {
             const __m256i both = _mm256_srli_epi32(byte_of_set(load16(from->scales), set), 24);
             scales[set]   = as_floats(bits_of(both, 15)) * _mm256_moveldup_ps(halves);
             minimums[set] = as_floats(_mm256_srli_epi32(both, 4)) * -_mm256_movehdup_ps(halves);
@@ -46,13 +46,13 @@ struct q2_k : format<GGML_TYPE_Q2_K, block_q2_K, QK_K> {
 };
 
 struct q3_k : format<GGML_TYPE_Q3_K, block_q3_K, QK_K> {
-    static constexpr int sets = 2, zero = 4, largest = 4;
+    static constexpr int scale_sets = 2, zero = 4, largest = 4;
 
     LB_INLINE explicit q3_k(const block * from) {
         LB_UNROLL
-        for (int set = 0; set < sets; set++) {
-            // A byte of qs has two bits for each of four runs, and a byte of hmask has the third bit for all eight.
-            // Tables join them into bytes that have a nibble for each of two runs.
+        for (int set = 0; set < scale_sets; set++) {
+            // A byte of qs has two bits for each of four sub-blocks, and a byte of hmask has the third bit for all eight.
+            // Tables join them into bytes that have a nibble for each of two sub-blocks.
             const __m256i low  = load_halves(from->qs + 16 * set, from->qs + 16 * set + 32);
             const __m256i high = low_nibbles(_mm256_srlv_epi32(_mm256_broadcastsi128_si256(load16(from->hmask + 16 * set)), _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4)));
             const __m256i of_low = twice(0x03020100, 0x13121110, 0x23222120, 0x33323130);
@@ -63,19 +63,19 @@ struct q3_k : format<GGML_TYPE_Q3_K, block_q3_K, QK_K> {
                 values[4 * set + i] = low_nibbles(_mm256_srlv_epi32(words_at(first, second, i), twice(0, 4, 0, 4)));
             }
         }
-        // The scales are stored 32 too high: eight bytes of low nibbles, then four bytes with the top two bits.
+        // The scales are stored with an offset of 32: eight bytes of low nibbles, then four bytes with the top two bits.
         const __m128i low  = _mm_srlv_epi32(_mm_set1_epi64x(load_value<int64_t>(from->scales)), _mm_setr_epi32(0, 0, 4, 4));
         const __m128i high = _mm_srlv_epi32(_mm_set1_epi32(load_value<int32_t>(from->scales + 8)), _mm_setr_epi32(0, 2, 4, 6));
         const __m128i stored = (low & _mm_set1_epi8(15)) | (_mm_slli_epi16(high, 4) & _mm_set1_epi8(0x30));
         LB_UNROLL
-        for (int set = 0; set < sets; set++) {
+        for (int set = 0; set < scale_sets; set++) {
             const __m256i own = byte_of_set(_mm_sub_epi8(stored, _mm_set1_epi8(32)), set);
             scales[set]       = as_floats(_mm256_srai_epi32(own, 24)) * broadcast_half(from->d);
         }
     }
 };
 
-// Q4_K and Q5_K: each run has a 6-bit scale and a 6-bit minimum, and shares its bytes with a neighbour.
+// Q4_K and Q5_K: each sub-block has a 6-bit scale and a 6-bit minimum, and shares its bytes with a neighbour.
 template <ggml_type type_, class Block> struct with_minimums : format<type_, Block, QK_K> {
     static constexpr bool has_minimums = true, has_fifth_bit = type_ == GGML_TYPE_Q5_K;
     static constexpr int  largest = has_fifth_bit ? 31 : 15;
@@ -110,20 +110,20 @@ using q4_k = with_minimums<GGML_TYPE_Q4_K, block_q4_K>;
 using q5_k = with_minimums<GGML_TYPE_Q5_K, block_q5_K>;
 
 struct q6_k : format<GGML_TYPE_Q6_K, block_q6_K, QK_K> {
-    static constexpr int sets = 2, zero = 32, largest = 32;
+    static constexpr int scale_sets = 2, zero = 32, largest = 32;
 
     LB_INLINE explicit q6_k(const block * from) {
         LB_UNROLL
-        for (int set = 0; set < sets; set++) {
-            // In each half of the block, two runs share a byte of ql, and all four share a byte of qh.
+        for (int set = 0; set < scale_sets; set++) {
+            // In each half of the block, two sub-blocks share a byte of ql, and all four share a byte of qh.
             const uint8_t *ql = from->ql + 16 * set, *qh = from->qh + 16 * set;
             const __m256i  even = load_halves(ql, ql + 64), odd = load_halves(ql + 32, ql + 96), top = load_halves(qh, qh + 32);
-            __m256i * const runs = values + 4 * set;
-            runs[0] = low_nibbles(even) | bits_of(_mm256_slli_epi16(top, 4), 0x30303030);
-            runs[1] = low_nibbles(odd) | bits_of(_mm256_slli_epi16(top, 2), 0x30303030);
-            runs[2] = high_nibbles(even) | bits_of(top, 0x30303030);
-            runs[3] = high_nibbles(odd) | bits_of(_mm256_srli_epi16(top, 2), 0x30303030);
-            transpose_halves(runs);
+            __m256i * const sub_blocks = values + 4 * set;
+            sub_blocks[0] = low_nibbles(even) | bits_of(_mm256_slli_epi16(top, 4), 0x30303030);
+            sub_blocks[1] = low_nibbles(odd) | bits_of(_mm256_slli_epi16(top, 2), 0x30303030);
+            sub_blocks[2] = high_nibbles(even) | bits_of(top, 0x30303030);
+            sub_blocks[3] = high_nibbles(odd) | bits_of(_mm256_srli_epi16(top, 2), 0x30303030);
+            transpose_halves(sub_blocks);
             scales[set] = as_floats(_mm256_srai_epi32(byte_of_set(load16(from->scales), set), 24)) * broadcast_half(from->d);
         }
     }

@@ -1,4 +1,4 @@
-// Our own CPU kernels for x86. hook.cpp offers them each op before upstream's kernels see it.
+// Our own CPU kernels for x86. hook.cpp offers each op to them first, and upstream's kernels get the ops that they decline.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,7 @@ namespace lb::kernels {
 
 // Every thread of the pool calls a kernel's `compute_forward`.
 struct kernel : ggml::cpu::tensor_traits {
-    // Whether the kernel knows this op exactly. The answer depends on no tensor's data.
+    // Whether the kernel implements this op exactly. The answer must not depend on any tensor's data.
     virtual bool accepts(const ggml_tensor * op) const = 0;
 
     bool work_size(int /* threads */, const ggml_tensor *, size_t & size) override {
@@ -30,19 +30,20 @@ kernel & activation();
 kernel & mean();
 kernel & row_ops();
 
-// It is never destroyed, since threads may still compute at exit.
-template <class Kernel> kernel & only() {
+// The instance is never destroyed, because threads may still be computing when the process exits.
+template <class Kernel> kernel & singleton() {
     static kernel * const instance = new Kernel;
     return *instance;
 }
 
-// Whether our products read these weights, as they lie in the file.
-bool multiplies(const ggml_tensor * weights);
+// Whether our matmul supports this type of weights, which then needs no repacking.
+bool has_matmul_for(const ggml_tensor * weights);
 
-// Most cores read memory fastest from several places that lie far apart. AMD's Zen 5 is faster reading in order.
+// Most cores read memory fastest as several streams that are far apart. AMD's Zen 5 is faster with a single sequential
+// stream.
 bool reads_best_in_order();
 
-// An operand or a parameter that upstream adds later must make a kernel decline.
+// Whether the op uses only these operands and parameters. If upstream adds another later, the kernel must decline the op.
 inline bool has_only(const ggml_tensor * op, int n_operands, std::initializer_list<int> parameters) {
     for (int i = 0; i < int(GGML_MAX_OP_PARAMS / sizeof(int32_t)); i++) {
         if (op->op_params[i] != 0 && std::find(parameters.begin(), parameters.end(), i) == parameters.end()) {
@@ -75,7 +76,8 @@ class arena {
     size_t                  used = 0;
 };
 
-// Waits for all threads, after which each begins with the item of its own number and goes on with `next_item`.
+// A barrier that starts the distribution of work items. Each thread takes item `ith` first, and gets the rest from
+// `next_item`.
 inline void start_items(const ggml_compute_params & thread) {
     if (thread.ith == 0) {
         ggml_threadpool_chunk_set(thread.threadpool, thread.nth);

@@ -1,6 +1,7 @@
-// MUL_MAT and MUL_MAT_ID, on weights as they lie in the file, for any format and instruction set.
+// MUL_MAT and MUL_MAT_ID for any weight format and instruction set. The weights are read in the file's layout, with no
+// repacking. format.h defines groups and sub-blocks, and group.h defines partial sums.
 //
-// A column is one token's input to one matrix. A plain product is treated as one with a single expert.
+// A column is one token's input to one matrix. MUL_MAT is treated as MUL_MAT_ID with a single expert.
 #pragma once
 
 #include <cstring>
@@ -12,15 +13,15 @@
 
 namespace lb::kernels {
 
-template <class Format, class Dot, class Band> class product {
+template <class Format, class Dot, class PanelDot> class matmul_op {
     using token = activations<Format, Dot>;
-    using panel = kernels::panel<Format, Dot, Band>;
-    using split = product_split<panel::rows>;
+    using panel = kernels::panel<Format, Dot, PanelDot>;
+    using split = matmul_split<panel::rows>;
     static constexpr size_t group_bytes = Format::blocks * sizeof(typename Format::block);
     static constexpr int    look_ahead  = 320; // bytes
 
   public:
-    product(const ggml_tensor * op, arena & memory) :
+    matmul_op(const ggml_tensor * op, arena & memory) :
         op(op),
         matrices(op->src[0]),
         inputs(op->src[1]),
@@ -33,13 +34,13 @@ template <class Format, class Dot, class Band> class product {
         starts(memory.take<int64_t>(n_experts + 2)),
         sources(memory.take<int32_t>(ggml_nrows(op))),
         outputs(memory.take<float *>(ggml_nrows(op))),
-        rounded(memory.take<token>(n_inputs * n_groups)) {}
+        quantized(memory.take<token>(n_inputs * n_groups)) {}
 
     void run(const ggml_compute_params & thread) const {
         if (thread.ith == 0) {
             ids ? sort_by_expert() : list_columns();
         }
-        round_inputs(thread);
+        quantize_inputs(thread);
         start_items(thread);
         int64_t busy_experts = 0;
         for (int64_t expert = 0; expert < n_experts; expert++) {
@@ -65,19 +66,20 @@ template <class Format, class Dot, class Band> class product {
   private:
     const ggml_tensor *op, *matrices, *inputs, *ids;
     const int64_t      n_experts, n_inputs, n_groups;
-    // A row's last group ends with the row, so it may begin with weights of the one before. Their activations are 0.
+    // The last group is aligned to the end of the row, so it may overlap the previous one. The activations are 0 in the
+    // overlap.
     const int64_t   overlap;
     const bool      is_narrow;
     int64_t * const starts;  // each expert's first column
     int32_t * const sources; // each column's input, which several experts may share
     float ** const  outputs;
-    token * const   rounded; // by group, and then by input
+    token * const   quantized; // by group, and then by input
 
     int64_t overlap_of(int64_t group) const { return Format::blocks > 1 && group == n_groups - 1 ? overlap : 0; }
 
     size_t offset_of(int64_t group) const { return group == 0 ? 0 : group * group_bytes - overlap_of(group) * group_bytes / Format::width; }
 
-    // A row that is shorter than a group is copied to the end of one.
+    // A row that is shorter than a group is copied to the end of a zero-filled one.
     struct alignas(4) padding {
         char bytes[group_bytes];
     };
@@ -113,7 +115,7 @@ template <class Format, class Dot, class Band> class product {
                 }
             }
         };
-        // A counting sort. starts[e + 1] is expert e's cursor, and so ends up as the start of the next.
+        // A counting sort. starts[e + 1] is the cursor of expert e, so it ends up as the next expert's start.
         std::fill_n(starts, n_experts + 2, 0);
         for_each_choice([&](int32_t expert, int64_t, int64_t) { starts[expert + 2] += expert >= 0 ? 1 : 0; });
         std::partial_sum(starts, starts + n_experts + 2, starts);
@@ -129,7 +131,7 @@ template <class Format, class Dot, class Band> class product {
         });
     }
 
-    void round_inputs(const ggml_compute_params & thread) const {
+    void quantize_inputs(const ggml_compute_params & thread) const {
         const int64_t total = n_inputs * n_groups, n1 = inputs->ne[1], n2 = inputs->ne[2];
         for (int64_t i = total * thread.ith / thread.nth, end = total * (thread.ith + 1) / thread.nth; i < end;) {
             const int64_t input  = i / n_groups;
@@ -141,14 +143,14 @@ template <class Format, class Dot, class Band> class product {
                     std::copy_n(from, Format::width - zeros, std::fill_n(padded, zeros, 0.0f));
                     from = padded;
                 }
-                rounded[group * n_inputs + input].fill(from);
+                quantized[group * n_inputs + input].fill(from);
             }
         }
     }
 
     void multiply(int64_t expert, int64_t first_row, int64_t end_row, int64_t first_column, int n_columns) const {
         if (n_columns <= split::few_columns) {
-            const auto few = n_columns == 1 ? &product::multiply_few<true> : &product::multiply_few<false>;
+            const auto few = n_columns == 1 ? &matmul_op::multiply_few<true> : &matmul_op::multiply_few<false>;
             return (this->*few)(expert, first_row, end_row, first_column, n_columns);
         }
         for (int64_t row = first_row; row < end_row; row += panel::rows) {
@@ -156,16 +158,17 @@ template <class Format, class Dot, class Band> class product {
         }
     }
 
-    // Memory sets the pace here. Eight rows are multiplied at a time, and each is a stream of weights.
+    // For a few tokens, as in decoding, where memory bandwidth is the limit. It multiplies eight rows at a time, and reads
+    // the weights as eight sequential memory streams.
     template <bool is_one> __attribute__((noinline)) void multiply_few(int64_t expert, int64_t first_row, int64_t end_row, int64_t first_column, int n_columns) const {
         const int    n = is_one ? 1 : n_columns;
         const size_t stride = matrices->nb[1];
-        // Streams that lie far apart get an odd length, which keeps them out of each other's sets in the CPU's cache.
+        // Streams that are far apart get an odd number of rows, so that they map to different sets of the CPU cache.
         const bool    is_in_order = reads_best_in_order();
         const int64_t apart = is_in_order ? 1 : divide_up(end_row - first_row, lanes) | 1;
         const int64_t step = is_in_order ? lanes : 1, end = is_in_order ? end_row : first_row + apart;
         const size_t  fetches_apart = is_in_order ? group_bytes : apart * stride;
-        __m256        terms[split::few_columns][lanes] = {}; // by stream, and then by run
+        __m256        partials[split::few_columns][lanes] = {}; // indexed by column and stream, with a lane for each sub-block
         padding       spare[lanes] = {};
         for (int64_t row = first_row; row < end; row += step) {
             const int    streams = int(std::min<int64_t>(lanes, divide_up(end_row - row, apart)));
@@ -178,7 +181,7 @@ template <class Format, class Dot, class Band> class product {
                 const auto      of    = [&](int stream) __attribute__((always_inline)) { return whole_group(data + stream * apart * stride, spare[stream]); };
                 const token *   tokens[is_one ? 1 : split::few_columns];
                 for (int i = 0; i < n; i++) {
-                    tokens[i] = rounded + group * n_inputs + sources[first_column + i];
+                    tokens[i] = quantized + group * n_inputs + sources[first_column + i];
                 }
                 if constexpr (token::is_scaled) {
                     for (int stream = 0; stream < streams; stream++) {
@@ -186,7 +189,7 @@ template <class Format, class Dot, class Band> class product {
                         const weights<Format, Dot> decoded(of(stream));
 #pragma GCC unroll 1
                         for (int i = 0; i < n; i++) {
-                            terms[i][stream] = decoded.terms(*tokens[i]);
+                            partials[i][stream] = decoded.partials(*tokens[i]);
                         }
                     }
                 } else {
@@ -196,15 +199,15 @@ template <class Format, class Dot, class Band> class product {
                     }
                     for (int i = 0; i + 1 < n; i += 2) {
                         for (int half = 0; half < lanes; half += lanes / 2) {
-                            float_terms<lanes / 2, 2>(rows + half, tokens + i, terms + i, half, i == 0, fetch);
+                            float_partials<lanes / 2, 2>(rows + half, tokens + i, partials + i, half, i == 0, fetch);
                         }
                     }
                     if (n % 2) {
-                        float_terms<lanes, 1>(rows, tokens + n - 1, terms + n - 1, 0, n == 1, fetch);
+                        float_partials<lanes, 1>(rows, tokens + n - 1, partials + n - 1, 0, n == 1, fetch);
                     }
                 }
                 for (int i = 0; i < n; i++) {
-                    sums[i] = add_runs(sums[i], terms[i], *tokens[i]);
+                    sums[i] = add_sub_blocks(sums[i], partials[i], *tokens[i]);
                 }
             }
             for (int i = 0; i < n; i++) {
@@ -216,14 +219,14 @@ template <class Format, class Dot, class Band> class product {
         }
     }
 
-    // A run of floats is one long chain of dependent instructions, so eight chains take turns.
+    // With floats, a sub-block is one long dependency chain, so eight of them are interleaved to hide the FMA latency.
     template <int streams, int n, class Fetch>
-    static LB_INLINE void float_terms(const char * const * rows, const token * const * tokens, __m256 (*terms)[lanes], int first, bool fetches, Fetch fetch) {
+    static LB_INLINE void float_partials(const char * const * rows, const token * const * tokens, __m256 (*partials)[lanes], int first, bool fetches, Fetch fetch) {
         __m256 sums[n][streams] = {};
         LB_UNROLL
         for (int i = 0; i < Format::vectors; i++) {
             if (constexpr int every = Format::vectors / streams; i % every == 0 && fetches) {
-                fetch(first + i / every); // all at once, they would fill the CPU's queue of requests
+                fetch(first + i / every); // spread out, or the prefetches would fill the CPU's queue
             }
             const __m256 from_tokens[] = {pinned(__m256(tokens[0]->values[i])), n > 1 ? pinned(__m256(tokens[n - 1]->values[i])) : __m256{}};
             LB_UNROLL
@@ -231,27 +234,27 @@ template <class Format, class Dot, class Band> class product {
                 const __m256 from_row = pinned(Format::vector(rows[stream], i));
                 LB_UNROLL
                 for (int t = 0; t < n; t++) {
-                    sums[t][stream] = pinned(fused(from_row, from_tokens[t], sums[t][stream]));
+                    sums[t][stream] = pinned(fmadd(from_row, from_tokens[t], sums[t][stream]));
                 }
             }
         }
         LB_UNROLL
         for (int i = 0; i < n * streams; i++) {
-            terms[i / streams][first + i % streams] = sums[i / streams][i % streams];
+            partials[i / streams][first + i % streams] = sums[i / streams][i % streams];
         }
     }
 
-    // Transposed, the streams' terms add up in the same order as a panel's.
-    static LB_INLINE __m256 add_runs(__m256 sums, const __m256 (&by_stream)[lanes], const token & from) {
-        __m256 by_run[lanes];
+    // The transpose makes the partial sums add up in the same order as in a panel.
+    static LB_INLINE __m256 add_sub_blocks(__m256 sums, const __m256 (&by_stream)[lanes], const token & from) {
+        __m256 by_sub_block[lanes];
         LB_UNROLL
         for (int i = 0; i < lanes; i++) {
-            by_run[i] = by_stream[i];
+            by_sub_block[i] = by_stream[i];
         }
-        transpose(by_run);
+        transpose(by_sub_block);
         LB_UNROLL
-        for (int run = 0; run < lanes; run++) {
-            sums = token::add_term(sums, by_run[run], _mm256_broadcast_ss(reinterpret_cast<const float *>(&from.scale) + run));
+        for (int sub_block = 0; sub_block < lanes; sub_block++) {
+            sums = token::add_partial(sums, by_sub_block[sub_block], _mm256_broadcast_ss(reinterpret_cast<const float *>(&from.scale) + sub_block));
         }
         return sums;
     }
@@ -263,14 +266,14 @@ template <class Format, class Dot, class Band> class product {
         for (int64_t group = 0; group < n_groups; group++) {
             const char * data = row_of<char>(matrices, first_row, expert) + offset_of(group);
             const panel  transposed([&](int row) __attribute__((always_inline)) {
-                // The same place in the next panel, since the CPU cannot follow so many rows at once.
+                // Prefetch the same group of the next panel, since the hardware prefetcher cannot track this many rows.
                 prefetch<_MM_HINT_T1>(reinterpret_cast<uintptr_t>(data) + (row + panel::rows) * stride, group_bytes);
                 return whole_group(data + std::min(row, n_rows - 1) * stride, spare);
             });
-            const size_t first_run = token::has_bytes ? overlap_of(group) / 32 : 0; // those before it add nothing
-            for (int i = 0; i < n_columns; i += Band::tile) {
-                with_constant<Band::tile>(n_columns - i, [&](auto n) {
-                    // The outputs lie far apart. Written between the products, their cache misses cost little.
+            const size_t first_sub_block = token::has_bytes ? overlap_of(group) / 32 : 0; // the earlier ones are all overlap
+            for (int i = 0; i < n_columns; i += PanelDot::tile) {
+                with_constant<PanelDot::tile>(n_columns - i, [&](auto n) {
+                    // The outputs are far apart in memory. Writing them between tiles hides most of their cache misses.
                     float * const * const to      = outputs + first_column + i;
                     const bool            is_last = group == n_groups - 1;
                     for (int t = 0; t < n; t++) {
@@ -281,7 +284,7 @@ template <class Format, class Dot, class Band> class product {
                             prefetch(reinterpret_cast<uintptr_t>(to[t] + first_row), sizeof(sums[0]));
                         }
                     }
-                    transposed.template add_products<n>(rounded + group * n_inputs, sources + first_column + i, first_run, sums + i);
+                    transposed.template accumulate<n>(quantized + group * n_inputs, sources + first_column + i, first_sub_block, sums + i);
                     for (int t = 0; is_last && t < n; t++) {
                         if (n_rows == panel::rows) {
                             std::memcpy(to[t] + first_row, sums[i + t], sizeof(sums[0]));
@@ -295,9 +298,9 @@ template <class Format, class Dot, class Band> class product {
     }
 };
 
-// `Dot` gives an instruction set's arithmetic for each format, and `Band` the same for a panel's vectors, which may
-// be wider. Their names must be unique even in an unnamed namespace, or GCC merges this class with another set's.
-template <template <class> class Dot, template <class> class Band = Dot> class matmul : public kernel {
+// `Dot` is an instruction set's arithmetic for each format. `PanelDot` is the same for a panel, whose vectors may be wider.
+// Their names must be unique even in an unnamed namespace, or GCC merges this class with that of another instruction set.
+template <template <class> class Dot, template <class> class PanelDot = Dot> class matmul_kernel : public kernel {
   public:
     bool accepts(const ggml_tensor * op) const override {
         const bool has_experts = op->op == GGML_OP_MUL_MAT_ID;
@@ -305,8 +308,8 @@ template <template <class> class Dot, template <class> class Band = Dot> class m
             return false;
         }
         const ggml_tensor *matrices = op->src[0], *inputs = op->src[1], *ids = op->src[2];
-        // Parameters 0 and 3 are wishes for precision, which upstream's CPU kernels do not read either.
-        return multiplies(matrices) && has_only(op, has_experts ? 3 : 2, {0, 3}) && !matrices->extra &&
+        // Parameters 0 and 3 are precision hints, which upstream's CPU kernels also ignore.
+        return has_matmul_for(matrices) && has_only(op, has_experts ? 3 : 2, {0, 3}) && !matrices->extra &&
                !ggml_is_empty(matrices) && matrices->nb[1] == ggml_row_size(matrices->type, matrices->ne[0]) &&
                matrices->nb[0] == ggml_type_size(matrices->type) && matrices->ne[3] == 1 &&
                inputs->type == GGML_TYPE_F32 && inputs->nb[0] == sizeof(float) &&
@@ -316,25 +319,25 @@ template <template <class> class Dot, template <class> class Band = Dot> class m
 
     bool work_size(int /* threads */, const ggml_tensor * op, size_t & size) override {
         arena memory;
-        with_product(op, memory, [](const auto &) {});
+        with_matmul_op(op, memory, [](const auto &) {});
         size = memory.size();
         return true;
     }
 
     bool compute_forward(ggml_compute_params * thread, ggml_tensor * op) override {
         arena memory(thread->wdata);
-        with_product(op, memory, [&](const auto & product) { product.run(*thread); });
+        with_matmul_op(op, memory, [&](const auto & work) { work.run(*thread); });
         return true;
     }
 
   private:
-    template <class Use> static void with_product(const ggml_tensor * op, arena & memory, Use use) {
+    template <class Use> static void with_matmul_op(const ggml_tensor * op, arena & memory, Use use) {
         const auto with_format = [&](auto * format) {
             using Format = std::remove_pointer_t<decltype(format)>;
-            use(product<Format, Dot<Format>, Band<Format>>(op, memory));
+            use(matmul_op<Format, Dot<Format>, PanelDot<Format>>(op, memory));
         };
         const ggml_tensor * matrices = op->src[0];
-        if (!is_of_encoder(matrices) || !encoder_formats::find(matrices->type, with_format)) {
+        if (!is_encoder_weights(matrices) || !encoder_formats::find(matrices->type, with_format)) {
             formats::find(matrices->type, with_format);
         }
     }

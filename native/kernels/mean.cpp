@@ -1,6 +1,7 @@
 // The MUL_MAT by which llama.cpp averages each sequence's tokens: its input has a row of weights for each sequence.
 //
-// An ordinary matmul's order of sums would depend on where the sequence lies in the batch. This one starts at its first token.
+// In an ordinary matmul, the order of summation would depend on where the sequence is in the batch. This kernel always
+// starts at the sequence's first token.
 #include "kernels.h"
 #include "simd.h"
 
@@ -32,6 +33,6 @@ struct mean_kernel : kernel {
 
 } // namespace
 
-kernel & mean() { return only<mean_kernel>(); }
+kernel & mean() { return singleton<mean_kernel>(); }
 
 } // namespace lb::kernels

@@ -1,28 +1,30 @@
-// A group of weights from 16 or 32 rows, transposed so that each lane holds a row, for products with many tokens.
+// A packed panel: one group of weights from each of 16 or 32 rows, transposed so that each lane holds one row. Matmuls with
+// many tokens use it.
 //
-// Transposing costs about as much as two tokens. In return each load serves several products, and no lanes are summed.
+// Packing costs about as much as multiplying two tokens. In return, each load serves several tokens, and no horizontal sums
+// are needed.
 #pragma once
 
 #include "group.h"
 
 namespace lb::kernels {
 
-// A band is the rows that fill one vector.
-template <class Format, class Dot, class Band> class panel {
-    using plan  = chaining<Format, Dot>;
+// A panel is `row_vectors` vectors tall, and each vector holds `vector_rows` rows.
+template <class Format, class Dot, class PanelDot> class panel {
+    using plan  = accumulation_plan<Format, Dot>;
     using row   = weights<Format, Dot>;
     using token = activations<Format, Dot>;
-    using sum   = typename Band::sum;
-    static constexpr int band_rows = sizeof(sum) / sizeof(float);
+    using sum   = typename PanelDot::sum;
+    static constexpr int vector_rows = sizeof(sum) / sizeof(float);
 
-    using bytes = vector_of<long long, band_rows / 2>;
+    using bytes = vector_of<long long, vector_rows / 2>;
 
   public:
-    static constexpr int bands = 2, rows = bands * band_rows;
-    using floats               = vector_of<float, band_rows>;
-    using row_sums             = floats[bands];
+    static constexpr int row_vectors = 2, rows = row_vectors * vector_rows;
+    using floats                     = vector_of<float, vector_rows>;
+    using row_sums                   = floats[row_vectors];
 
-    // `address_of` gives the group's first byte in a row.
+    // `address_of(row)` returns the address of the group in that row.
     template <class Address> LB_INLINE explicit panel(Address address_of) {
         for (int part = 0; part < rows / lanes; part++) {
             row from[lanes];
@@ -47,7 +49,7 @@ template <class Format, class Dot, class Band> class panel {
             for (int i = 0; i < plan::vectors; i++) {
                 take(values[i], [i](const row & one) { return one.values[i]; });
             }
-            for (int set = 0; plan::is_scaled && set < Format::sets; set++) {
+            for (int set = 0; plan::is_scaled && set < Format::scale_sets; set++) {
                 take(scales[set], [set](const row & one) { return one.scales[set]; });
                 if constexpr (Format::has_minimums) {
                     take(minimums[set], [set](const row & one) { return one.minimums[set]; });
@@ -56,35 +58,35 @@ template <class Format, class Dot, class Band> class panel {
         }
     }
 
-    // Adds the terms of the runs from `first_run` on to the sums of n tokens.
-    template <int n> __attribute__((noinline, flatten)) void add_products(const token * all, const int32_t * chosen, size_t first_run, row_sums * __restrict sums) const {
+    // Adds the partial sums of the sub-blocks, starting at `first_sub_block`, to the accumulators of n tokens.
+    template <int n> __attribute__((noinline, flatten)) void accumulate(const token * all, const int32_t * chosen, size_t first_sub_block, row_sums * __restrict sums) const {
         const token * tokens[n];
         LB_UNROLL
         for (int t = 0; t < n; t++) {
             tokens[t] = all + chosen[t];
         }
 #pragma GCC unroll 1
-        for (size_t run = first_run; run < lanes; run++) {
-            if constexpr (!plan::has_bytes) { // these activations are too large to stay in the second cache
-                prefetch(reinterpret_cast<uintptr_t>(tokens[n - 1] + 1) + run * (n * sizeof(token) / lanes), n * sizeof(token) / lanes);
+        for (size_t sub_block = first_sub_block; sub_block < lanes; sub_block++) {
+            if constexpr (!plan::has_bytes) { // these activations are too large to stay in the L2 cache
+                prefetch(reinterpret_cast<uintptr_t>(tokens[n - 1] + 1) + sub_block * (n * sizeof(token) / lanes), n * sizeof(token) / lanes);
             }
-            floats terms[n][bands] = {};
+            floats partials[n][row_vectors] = {};
             LB_UNROLL
-            for (int set = 0; set < Format::sets; set++) {
-                decltype(Band::total(sum())) totals[n][bands] = {};
+            for (int set = 0; set < Format::scale_sets; set++) {
+                decltype(PanelDot::total(sum())) totals[n][row_vectors] = {};
                 LB_UNROLL
                 for (int c = 0; c < plan::chains_in_set; c++) {
-                    sum products[n][bands];
-                    multiply_chain(set * plan::chains_in_set + c, run, tokens, products);
-                    for_each<n>([&](int t, int band) {
-                        totals[t][band] = c == 0 ? Band::total(products[t][band]) : totals[t][band] + Band::total(products[t][band]);
+                    sum products[n][row_vectors];
+                    multiply_chain(set * plan::chains_in_set + c, sub_block, tokens, products);
+                    for_each<n>([&](int t, int v) {
+                        totals[t][v] = c == 0 ? PanelDot::total(products[t][v]) : totals[t][v] + PanelDot::total(products[t][v]);
                     });
                 }
-                for_each<n>([&](int t, int band) {
-                    const floats activations = Format::has_minimums ? broadcast_lane<floats>(tokens[t]->sums + set, run) : floats{};
-                    terms[t][band] = plan::add_set(set, terms[t][band], totals[t][band], floats(scales[set][run][band]), floats(minimums[set][run][band]), activations);
-                    if (set == Format::sets - 1) {
-                        sums[t][band] = plan::add_term(sums[t][band], terms[t][band], broadcast_lane<floats>(&tokens[t]->scale, run));
+                for_each<n>([&](int t, int v) {
+                    const floats activations = Format::has_minimums ? broadcast_lane<floats>(tokens[t]->sums + set, sub_block) : floats{};
+                    partials[t][v] = plan::add_scale_set(set, partials[t][v], totals[t][v], floats(scales[set][sub_block][v]), floats(minimums[set][sub_block][v]), activations);
+                    if (set == Format::scale_sets - 1) {
+                        sums[t][v] = plan::add_partial(sums[t][v], partials[t][v], broadcast_lane<floats>(&tokens[t]->scale, sub_block));
                     }
                 });
             }
@@ -92,28 +94,28 @@ template <class Format, class Dot, class Band> class panel {
     }
 
   private:
-    using transposed = bytes[lanes][bands]; // one of a row's vectors, by its lane
+    using transposed = bytes[lanes][row_vectors]; // one decoded vector of every row, indexed by its lane
 
-    alignas(sizeof(bytes)) transposed values[plan::vectors], scales[Format::sets], minimums[Format::sets];
+    alignas(sizeof(bytes)) transposed values[plan::vectors], scales[Format::scale_sets], minimums[Format::scale_sets];
 
     template <class To> static LB_INLINE To broadcast_lane(const void * vectors, size_t lane) {
-        return To(vector_of<int32_t, band_rows>{} + load_value<int32_t>(static_cast<const int32_t *>(vectors) + lane));
+        return To(vector_of<int32_t, vector_rows>{} + load_value<int32_t>(static_cast<const int32_t *>(vectors) + lane));
     }
 
     template <int n, class Visit> static LB_INLINE void for_each(Visit visit) {
         LB_UNROLL
-        for (int i = 0; i < n * bands; i++) {
-            visit(i / bands, i % bands);
+        for (int i = 0; i < n * row_vectors; i++) {
+            visit(i / row_vectors, i % row_vectors);
         }
     }
 
-    template <int n> LB_INLINE void multiply_chain(size_t c, size_t lane, const token * (&tokens)[n], sum (&sums)[n][bands]) const {
+    template <int n> LB_INLINE void multiply_chain(size_t c, size_t lane, const token * (&tokens)[n], sum (&sums)[n][row_vectors]) const {
         const size_t  first = c * plan::chain * lanes + lane; // in 32-bit words
-        const bytes * ours  = &values[0][0][0] + first * bands;
+        const bytes * ours  = &values[0][0][0] + first * row_vectors;
         LB_UNROLL
         for (int step = 0; step < plan::chain; step++) {
-            const int   word             = step * lanes;
-            const bytes from_rows[bands] = {pinned(ours[word * bands]), pinned(ours[word * bands + 1])};
+            const int   word                   = step * lanes;
+            const bytes from_rows[row_vectors] = {pinned(ours[word * row_vectors]), pinned(ours[word * row_vectors + 1])};
             LB_UNROLL
             for (int t = 0; t < n; t++) {
                 const bytes from_token = broadcast_lane<bytes>(tokens[t]->values, first + word);
@@ -122,8 +124,8 @@ template <class Format, class Dot, class Band> class panel {
                     start = broadcast_lane<sum>(tokens[t]->starts, c * lanes + lane);
                 }
                 LB_UNROLL
-                for (int band = 0; band < bands; band++) {
-                    sums[t][band] = pinned(Band::add_product(step == 0 ? start : sums[t][band], from_rows[band], from_token));
+                for (int v = 0; v < row_vectors; v++) {
+                    sums[t][v] = pinned(PanelDot::multiply_add(step == 0 ? start : sums[t][v], from_rows[v], from_token));
                 }
             }
         }

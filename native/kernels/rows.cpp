@@ -1,7 +1,7 @@
 // An encoder's small ops: NORM, and the PAD and the cast to F16 of its keys and values.
 //
-// Upstream sums and casts a value at a time, and deals out single rows, so that two cores keep writing next to each other.
-// Here each thread takes one range of rows.
+// Upstream sums and casts one value at a time. It also interleaves rows between threads, so that cores keep writing next to
+// each other. Here each thread takes one contiguous range of rows.
 #include <cmath>
 
 #include "kernels.h"
@@ -67,6 +67,6 @@ struct row_kernel : kernel {
 
 } // namespace
 
-kernel & row_ops() { return only<row_kernel>(); }
+kernel & row_ops() { return singleton<row_kernel>(); }
 
 } // namespace lb::kernels

@@ -47,8 +47,8 @@ LB_INLINE __m256i broadcast_word(const void * bytes) { return _mm256_set1_epi32(
 // The same four 32-bit words in both halves.
 LB_INLINE __m256i twice(int a, int b, int c, int d) { return _mm256_setr_epi32(a, b, c, d, a, b, c, d); }
 
-// Keeps a value in a register, and its place among the other pinned values. Otherwise the compiler reorders long
-// sums until it runs out of registers, or loads a value again for each use.
+// Forces a value into a register, and keeps its order relative to other pinned values. Otherwise the compiler reorders long
+// sums until it runs out of registers, or reloads a value for each use.
 template <class Vector> LB_INLINE Vector pinned(Vector value) {
     __asm__ volatile("" : "+v"(value));
     return value;
@@ -83,13 +83,13 @@ template <class Combine> LB_INLINE __m256 combine_each(const __m256 (&v)[lanes],
 LB_INLINE __m256 sum_each(const __m256 (&v)[lanes]) { return combine_each(v, [](__m256 a, __m256 b) { return a + b; }); }
 
 // a × b + c, with one rounding. Left to itself, a compiler might fuse these in one loop and not in another.
-LB_INLINE __m256 fused(__m256 a, __m256 b, __m256 c) { return _mm256_fmadd_ps(a, b, c); }
+LB_INLINE __m256 fmadd(__m256 a, __m256 b, __m256 c) { return _mm256_fmadd_ps(a, b, c); }
 
 #ifdef __AVX512F__
-LB_INLINE __m512 fused(__m512 a, __m512 b, __m512 c) { return _mm512_fmadd_ps(a, b, c); }
+LB_INLINE __m512 fmadd(__m512 a, __m512 b, __m512 c) { return _mm512_fmadd_ps(a, b, c); }
 #endif
 
-// What scales each range to `largest`. A range that is nearly 0 or NaN gets 0.
+// The factor that scales each range to `largest`. It is 0 for a range that is nearly 0 or is NaN.
 LB_INLINE __m256 factor_for(__m256 ranges, float largest) { return _mm256_and_ps(largest / ranges, _mm256_cmp_ps(ranges, _mm256_set1_ps(1e-33f), _CMP_GT_OQ)); }
 
 // Transposes the four words of each half of four vectors.
@@ -117,7 +117,7 @@ template <class Vector> LB_INLINE void transpose(Vector (&v)[lanes]) {
     }
 }
 
-// Calls `use` with the number as a type, for numbers from 1 to `most`.
+// Calls `use` with min(number, most) as a compile-time constant. The number is at least 1.
 template <int most, class Use> LB_INLINE void with_constant(int number, Use use) {
     if constexpr (most > 1) {
         if (number < most) {
@@ -127,7 +127,7 @@ template <int most, class Use> LB_INLINE void with_constant(int number, Use use)
     use(std::integral_constant<int, most>());
 }
 
-// Asks for the cache lines of these bytes. The address need not be valid.
+// Prefetches the cache lines of these bytes. The address need not be valid.
 template <auto hint = _MM_HINT_T0> LB_INLINE void prefetch(uintptr_t address, size_t bytes) {
     for (size_t i = 0; i < bytes; i += 64) {
         _mm_prefetch(reinterpret_cast<const char *>(address + i), hint);

@@ -1,4 +1,4 @@
-// The products in AVX-VNNI.
+// The matmuls in AVX-VNNI.
 #include "vnni.h"
 
 namespace lb::kernels {
@@ -8,6 +8,6 @@ template <class Format> struct vnni_dot : vnni<Format, 8> {};
 
 } // namespace
 
-kernel & vnni_matmul() { return only<matmul<vnni_dot>>(); }
+kernel & vnni_matmul() { return singleton<matmul_kernel<vnni_dot>>(); }
 
 } // namespace lb::kernels

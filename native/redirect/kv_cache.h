@@ -1,9 +1,9 @@
-// Included ahead of upstream's KV cache. To place a step of several passes, `prepare` tries each in
-// turn and then takes them back. In a sliding window, a pass also drops every cell older than one
-// that it overwrites. Those are not brought back, though the earlier passes have yet to read them.
-// So upstream's function gets another name, and ours puts all the cells back after it.
+// Included ahead of upstream's KV cache, to fix a bug in `prepare`. To place a batch of several micro-batches, it applies
+// each one in turn and then undoes them. With a sliding window, a micro-batch also evicts every cell older than one that it
+// overwrites. Upstream does not restore those cells, although the earlier micro-batches still have to read them. So this
+// header renames upstream's function, and our replacement calls it and then restores all the cells.
 //
-// Ours also shows our attention kernel the position of each cell, so that it can add them up in that order.
+// The replacement also gives our attention kernel the position of each cell, so that it can sum in the order of positions.
 #include <algorithm>
 #include <bitset>
 #include <iterator>
@@ -18,17 +18,18 @@
 #include "llama-graph.h"
 #include "llama-memory.h"
 
-// That file's own call is renamed too. Its argument is not const, so an overload leads it back to ours.
+// The macro also renames that file's own call. Its argument is not const, so an overload sends that call to our
+// replacement.
 #define prepare(...)                         \
-    prepare(__VA_ARGS__);                    \
-    slot_info_vec_t try_passes(__VA_ARGS__); \
-    slot_info_vec_t try_passes(std::vector<llama_ubatch> & ubatches) { return prepare(ubatches); }
+    prepare(__VA_ARGS__);                          \
+    slot_info_vec_t upstream_prepare(__VA_ARGS__); \
+    slot_info_vec_t upstream_prepare(std::vector<llama_ubatch> & ubatches) { return prepare(ubatches); }
 #include "llama-kv-cache.h"
 #undef prepare
 
 llama_kv_cache::slot_info_vec_t llama_kv_cache::prepare(const std::vector<llama_ubatch> & ubatches) {
     llama_kv_cells_vec before = n_swa > 0 && ubatches.size() > 1 ? v_cells : llama_kv_cells_vec();
-    slot_info_vec_t    places = try_passes(ubatches);
+    slot_info_vec_t    places = upstream_prepare(ubatches);
     std::move(before.begin(), before.end(), v_cells.begin());
     for (const kv_layer & layer : layers) {
         if (n_stream == 1 && layer.k && layer.k->buffer && ggml_backend_buffer_is_host(layer.k->buffer)) {
@@ -38,4 +39,4 @@ llama_kv_cache::slot_info_vec_t llama_kv_cache::prepare(const std::vector<llama_
     return places;
 }
 
-#define prepare try_passes
+#define prepare upstream_prepare

@@ -1,4 +1,4 @@
-"""How many items the kernels make for many cores, which cannot be timed on few."""
+"""How many work items the kernels make for many cores, since a small machine cannot time that."""
 
 import ctypes
 import shutil
@@ -16,8 +16,8 @@ pytestmark = pytest.mark.skipif(
 )
 SOURCE = """
 using namespace lb::kernels;
-extern "C" int product(int rows, int columns, int matrices, int threads) {
-    return matrices * product_split<PANEL_ROWS>(rows, columns, matrices, threads).items;
+extern "C" int matmul(int rows, int columns, int matrices, int threads) {
+    return matrices * matmul_split<PANEL_ROWS>(rows, columns, matrices, threads).items;
 }
 extern "C" int attention(int runs, int kv_heads, int cells, int threads) {
     const attention_split split(runs, kv_heads, 8, divide_up(cells, 512), threads);
@@ -40,14 +40,14 @@ def items(request, tmp_path_factory):
     ("rows", "columns", "matrices"),
     [(384, 512, 1), (1024, 256, 1), (4096, 1, 1), (4096, 4, 1), (704, 1, 8), (768, 16, 128)],
 )
-def test_each_thread_has_several_items_of_a_product(items, rows, columns, matrices):
+def test_each_thread_has_several_items_of_a_matmul(items, rows, columns, matrices):
     for threads in THREADS:
-        assert 2 * threads <= items.product(rows, columns, matrices, threads), threads
+        assert 2 * threads <= items.matmul(rows, columns, matrices, threads), threads
 
 
 @pytest.mark.parametrize(("runs", "kv_heads"), [(1, 8), (1, 2), (4, 8), (22, 8)])
 def test_each_thread_has_several_items_of_attention(items, runs, kv_heads):
-    """Parts of 512 cells fix the order of the sums, so a head cannot be split more finely."""
+    """Partitions of 512 cells fix the order of the sums, so a head cannot be split more finely."""
     finest = runs * kv_heads * 16384 // 512
     for threads in THREADS:
         assert min(2 * threads, finest) <= items.attention(runs, kv_heads, 16384, threads), threads
@@ -56,4 +56,4 @@ def test_each_thread_has_several_items_of_attention(items, runs, kv_heads):
 def test_little_work_is_not_split_up(items):
     assert items.attention(1, 8, 256, 64) == 8
     assert items.attention(1, 8, 16384, 1) == 1
-    assert items.product(16, 40, 1, 64) == 1
+    assert items.matmul(16, 40, 1, 64) == 1

@@ -1,11 +1,11 @@
-// Products of small matrices of floats, for attention.
+// Small float matmuls, for attention.
 #pragma once
 
 #include "simd.h"
 
 namespace lb::kernels {
 
-// A matrix, by its first element and the distance between its rows.
+// A view of a matrix: its first element, and its row stride in elements.
 template <class T> struct matrix_of {
     T *    data;
     size_t stride;
@@ -46,7 +46,7 @@ template <int rows, int vectors, int size, class B> LB_INLINE void add_tile(matr
         LB_UNROLL
         for (int i = 0; i < rows * vectors; i++) {
             floats & sum = sums[i / vectors][i % vectors];
-            sum          = fused(a[i / vectors][k] - floats{}, from_b[i % vectors], sum);
+            sum          = fmadd(a[i / vectors][k] - floats{}, from_b[i % vectors], sum);
         }
     }
     LB_UNROLL
@@ -57,10 +57,10 @@ template <int rows, int vectors, int size, class B> LB_INLINE void add_tile(matr
 }
 
 // c += a × b, where c has `n_rows` by `width` elements, in vectors of `size`. The width is a multiple of `lanes`.
-template <int size = lanes, class B> LB_INLINE void add_product(matrix a, const B b, int n_rows, int depth, int width, matrix c) {
+template <int size = lanes, class B> LB_INLINE void add_matmul(matrix a, const B b, int n_rows, int depth, int width, matrix c) {
     for (int row = 0; row < n_rows; row += 6) {
         with_constant<6>(n_rows - row, [&](auto rows) {
-            constexpr int vectors = size > lanes ? 4 : rows == 1 ? 8 : rows <= 3 ? 4 : 2; // enough sums to keep the multipliers busy
+            constexpr int vectors = size > lanes ? 4 : rows == 1 ? 8 : rows <= 3 ? 4 : 2; // enough accumulators to keep the FMA units busy
             int           column  = 0;
             for (; column + vectors * size <= width; column += vectors * size) {
                 add_tile<rows, vectors, size>(a.from(row), b, column, depth, c.from(row));
@@ -75,18 +75,18 @@ template <int size = lanes, class B> LB_INLINE void add_product(matrix a, const 
     }
 }
 
-// The same in each instruction set, and in the one that hook.cpp has chosen.
-struct float_products {
+// `add_matmul`, compiled for one instruction set. `chosen_matmuls` returns the version that hook.cpp has chosen.
+struct float_matmuls {
     void (*with_floats)(matrix a, matrix b, int n_rows, int depth, int width, matrix c);
     void (*with_halves)(matrix a, half_matrix b, int n_rows, int depth, int width, matrix c);
 };
 
-template <int size> constexpr float_products products_of_size = {
-    [](auto... arguments) { add_product<size>(arguments...); },
-    [](auto... arguments) { add_product<size>(arguments...); },
+template <int size> constexpr float_matmuls matmuls_of_size = {
+    [](auto... arguments) { add_matmul<size>(arguments...); },
+    [](auto... arguments) { add_matmul<size>(arguments...); },
 };
 
-extern const float_products avx2_float_products, avx512_float_products;
-const float_products &      chosen_products();
+extern const float_matmuls avx2_float_matmuls, avx512_float_matmuls;
+const float_matmuls &      chosen_matmuls();
 
 } // namespace lb::kernels
