@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llamabind.errors import InvalidInputError, WrongTypeError
+from llamabind.keyword_hints import VALUES
 
 INT32_MAX = 2**31 - 1
 MAX_TEXT_BYTES = 64 << 20
@@ -29,7 +30,7 @@ def wrong_type(name: str, value: object, wanted: str) -> WrongTypeError:
 
 
 def whole(value: Any) -> Any:
-    """40.0 as 40, since JSON, pandas and people write counts so. Any other value is left for its check."""
+    """Turn 40.0 into 40, since JSON and pandas often give counts as floats. Other values are unchanged."""
     return (
         int(value)
         if isinstance(value, float) and value.is_integer() and abs(value) < 2**63
@@ -38,10 +39,13 @@ def whole(value: Any) -> Any:
 
 
 def integer(name: str, value: object, low: int = 0, high: int = INT32_MAX) -> int:
+    hint = f" {VALUES[name]}" if name in VALUES else ""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise wrong_type(name, value, "an integer")
+        error = wrong_type(name, value, "an integer")
+        raise WrongTypeError(f"{error}{hint}") if isinstance(value, bool) else error
     if not low <= int(value) <= high:
-        raise InvalidInputError(f"{name} must be from {low} to {high}, not {show(value)}.")
+        hint = hint if int(value) < low else ""
+        raise InvalidInputError(f"{name} must be from {low} to {high}, not {show(value)}.{hint}")
     return int(value)
 
 
@@ -62,7 +66,7 @@ def flag(name: str, value: object) -> bool:
 def choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InvalidInputError(f"{name} must be one of {', '.join(choices)}; not {show(value)}.")
-    return value.encode().decode()  # a plain str, from a member of a (str, Enum) too
+    return value.encode().decode()  # turns a member of a (str, Enum) into a plain str
 
 
 def utf8(name: str, value: object) -> bytes:
@@ -73,7 +77,7 @@ def utf8(name: str, value: object) -> bytes:
             return data
     except UnicodeEncodeError as error:
         raise InvalidInputError(
-            f"{name} has a lone surrogate at index {error.start}, which is not text. "
+            f"{name} has a lone surrogate at index {error.start}, which is not valid Unicode. "
             "Remove it, or decode the source with errors='replace'."
         ) from None
     raise InvalidInputError(f"{name} is over the limit of {MAX_TEXT_BYTES >> 20} MiB. Split it.")
@@ -83,13 +87,13 @@ def c_string(name: str, value: object) -> bytes:
     """Text for a C function that would stop reading at a NUL."""
     data = utf8(name, value)
     if not data or b"\0" in data:
-        raise InvalidInputError(f"{name} must not be empty or hold a NUL character.")
+        raise InvalidInputError(f"{name} must not be empty or contain a NUL character.")
     return data
 
 
 def items(name: str, value: object, wanted: str) -> list[Any]:
-    """The items of a list-like value. Text and mappings iterate too, but never by intent."""
-    if hasattr(type(value), "columns"):  # a table iterates over the names of its columns
+    """The items of a list-like value. Strings and mappings are refused, since passing one is a mistake."""
+    if hasattr(type(value), "columns"):  # iterating over a DataFrame gives its column names
         raise WrongTypeError(
             f"{name} must be a list of {wanted}, not a whole {type(value).__name__}. "
             "Pass one of its columns."
@@ -112,15 +116,15 @@ def tokens(value: object, n_vocab: int = INT32_MAX) -> list[int]:
 
 
 def plain(name: str, value: object, max_size: int = MAX_TEXT_BYTES) -> Any:
-    """A copy of a JSON-like value, which later changes by the caller cannot reach."""
+    """A deep copy of a JSON-like value, so that the caller's later changes do not affect it."""
     return Copier(name, max_size).copy(name, value)
 
 
 class Copier:
-    """Makes `plain` copies that share one limit.
+    """Makes `plain` copies that share one size limit.
 
-    It counts as it goes, since a value that holds one list many times can be small in memory and
-    endless as JSON.
+    It counts while it copies, because a value that refers to one list many times can be small in
+    memory and enormous as JSON.
     """
 
     def __init__(self, name: str, max_size: int = MAX_TEXT_BYTES) -> None:
@@ -148,7 +152,7 @@ class Copier:
         if isinstance(value, list | tuple):
             self._count(len(value), len(value))
             return [self.copy(name, item, depth + 1) for item in value]
-        raise wrong_type(f"A value in {name}", value, "something JSON can hold")
+        raise wrong_type(f"A value in {name}", value, "JSON-serializable")
 
     def _text(self, name: str, value: object) -> str:
         data = utf8(name, value)

@@ -1,4 +1,4 @@
-"""Every error that llamabind raises on purpose."""
+"""llamabind's exceptions. docs/errors.md describes the public ones."""
 
 from typing import TYPE_CHECKING
 
@@ -7,13 +7,13 @@ if TYPE_CHECKING:
 
 
 class Error(Exception):
-    """The base of llamabind's errors. One that ends a generation has what it wrote in `partial`."""
+    """The base of llamabind's errors. If one ends a generation, `partial` is the result so far."""
 
-    partial: "Result" = None  # type: ignore[assignment]  # None for any other
+    partial: "Result" = None  # type: ignore[assignment]  # None outside a generation
 
 
 class InvalidInputError(Error, ValueError):
-    """An argument cannot be honoured. The object it was given to is still usable."""
+    """An argument is invalid or unsupported. The object that it was passed to is still usable."""
 
 
 class WrongTypeError(InvalidInputError, TypeError):
@@ -21,11 +21,11 @@ class WrongTypeError(InvalidInputError, TypeError):
 
 
 class ContextOverflowError(InvalidInputError):
-    """The tokens do not fit in the context."""
+    """The input has more tokens than the context can hold, or than the model accepts."""
 
 
 class PromptTooLongError(ContextOverflowError):
-    """The prompt leaves no room for an answer. It has at least `tokens`, and `limit` fit."""
+    """The prompt leaves no room for an answer. It has at least `tokens` tokens, and the maximum is `limit`."""
 
     tokens = limit = 0
 
@@ -35,7 +35,7 @@ class ClosedError(Error):
 
 
 class BusyError(Error):
-    """The context or sampler is being used by someone else."""
+    """Another thread is using the context or sampler, or the call would deadlock."""
 
 
 class ForkError(Error):
@@ -63,7 +63,7 @@ class DeadlineError(Error, TimeoutError):
 
 
 class WorkerCrashedError(Error):
-    """The process of an `IsolatedEngine` died. The next request starts another."""
+    """The worker process of an `IsolatedEngine` died. The next request starts a new one."""
 
 
 class NativeError(Error):
@@ -71,7 +71,7 @@ class NativeError(Error):
 
 
 class OutOfMemoryError(BackendError):
-    """A step could not allocate its buffers. A later one may."""
+    """A step could not allocate its buffers. A later step may succeed."""
 
 
 class DeviceLostError(BackendError):
@@ -83,12 +83,12 @@ class ToolError(Error):
 
 
 class AnswerError(Error):
-    """The model's answer broke its schema or its format. `partial` is what it wrote."""
+    """The model's answer does not match its schema or format. `partial` is what it wrote."""
 
 
 class InvalidAnswerError(AnswerError):
-    """An answer or a call that its schema or type refuses."""
+    """An answer or a tool call failed validation against its schema or type."""
 
 
 class MalformedAnswerError(AnswerError):
-    """A reply that is not in the model's own format."""
+    """A reply could not be parsed in the format of the model's chat template."""

@@ -1,7 +1,7 @@
 """Sampler steps: frozen values that `Model.sampler` turns into a chain.
 
 Steps run in the order given. The last, and only the last, picks the token: `Greedy`, `Dist`,
-`Mirostat`, `MirostatV2` or `AdaptiveP`. A seed of None draws fresh entropy for each chain.
+`Mirostat`, `MirostatV2` or `AdaptiveP`. With a seed of None, each chain gets a random seed.
 """
 
 import math
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_args
 
 from llamabind import checks
 from llamabind.errors import InvalidInputError
+from llamabind.keyword_hints import is_callable
 
 if TYPE_CHECKING:
     import numpy as np
@@ -42,7 +43,7 @@ __all__ = [
 
 _MAX_REPEAT = 2000
 _MAX_GRAMMAR_BYTES = 1 << 20
-# The first three alternatives step over literals, character classes and comments.
+# Finds the upper bound of each {m,n}. The first three alternatives skip literals, character classes and comments.
 _REPETITION = re.compile(r'"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*|\{[\s\d]*,\s*0*(\d+)')
 
 
@@ -91,7 +92,7 @@ class Greedy(Step):
 
 @dataclass(frozen=True)
 class Dist(Step):
-    """Pick a token at random, by its probability."""
+    """Pick a token at random, in proportion to its probability."""
 
     seed: _Seed = None
 
@@ -120,7 +121,7 @@ class MinP(_Cutoff):
 
 
 class Typical(_Cutoff):
-    """Keep the tokens of most typical surprise, up to a total probability of `p`."""
+    """Locally typical sampling: keep the most typical tokens, up to a total probability of `p`."""
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ class Temperature(Step):
 
 @dataclass(frozen=True)
 class DynamicTemperature(Step):
-    """A temperature within `delta` of `value`, higher where the model is less sure."""
+    """Apply a temperature within `delta` of `value`, which is higher where the entropy is higher."""
 
     value: _Amount
     delta: _Amount
@@ -158,7 +159,7 @@ class XTC(Step):
 
 @dataclass(frozen=True)
 class MirostatV2(Step):
-    """Pick so that surprise stays near `tau`, adapting at rate `eta`."""
+    """Pick tokens so that their surprise stays near `tau`, with the learning rate `eta`."""
 
     tau: Annotated[float, _Range(0, 50)] = 5.0
     eta: _Share = 0.1
@@ -167,14 +168,14 @@ class MirostatV2(Step):
 
 @dataclass(frozen=True)
 class Mirostat(MirostatV2):
-    """The first version of `MirostatV2`, which estimates the distribution from `m` tokens."""
+    """Version 1 of Mirostat, which estimates the distribution from the `m` likeliest tokens."""
 
     m: Annotated[int, _Range(2, checks.INT32_MAX)] = 100
 
 
 @dataclass(frozen=True)
 class AdaptiveP(Step):
-    """Pick tokens whose probability is near `target`, on a moving average with `decay`."""
+    """Pick tokens whose probability is near `target`, tracked by a moving average with `decay`."""
 
     target: _Share
     decay: Annotated[float, _Range(0, 0.99)] = 0.9
@@ -183,7 +184,7 @@ class AdaptiveP(Step):
 
 @dataclass(frozen=True)
 class Penalties(Step):
-    """Discourage the last `last_n` tokens that the sampler accepted."""
+    """Apply repetition, frequency and presence penalties to the last `last_n` accepted tokens."""
 
     repeat: Annotated[float, _Range(1e-6, 1e6)] = 1.0
     frequency: Annotated[float, _Range(-1e6, 1e6)] = 0.0
@@ -193,7 +194,7 @@ class Penalties(Step):
 
 @dataclass(frozen=True)
 class Dry(Step):
-    """Discourage continuing a repeat of more than `allowed_length` tokens."""
+    """The DRY sampler: penalize tokens that would extend a repetition past `allowed_length` tokens."""
 
     multiplier: _Amount = 0.8
     base: Annotated[float, _Range(1, 1e6)] = 1.75
@@ -233,14 +234,14 @@ class LogitBias(Step):
 
 @dataclass(frozen=True)
 class Infill(Step):
-    """For fill-in-the-middle: merge tokens that share a prefix, and end when the model would."""
+    """For fill-in-the-middle: merge tokens that share a prefix, and stop if an end token is likely."""
 
 
 @dataclass(frozen=True)
 class Grammar(Step):
     """Allow only text that matches a GBNF grammar. It must precede steps that drop tokens.
 
-    With triggers, text is free until one of the regular expressions or token ids appears.
+    With triggers, the grammar applies only once one of the regular expressions or token ids appears.
     """
 
     gbnf: str
@@ -267,11 +268,11 @@ class Custom(Step):
     """Call `function(tokens, logits)`, which edits `logits` in place or returns new ones.
 
     `tokens` are those the sampler has accepted. `logits` spans the vocabulary, with minus
-    infinity where an earlier step dropped a token. A bare function may stand for this step.
+    infinity where an earlier step dropped a token. You can also pass the function itself as a step.
     """
 
     function: "Callable[[list[int], NDArray[np.float32]], NDArray[np.float32] | None]"
 
     def __post_init__(self) -> None:
-        if not callable(self.function):
+        if not is_callable(self.function):
             raise checks.wrong_type("Custom.function", self.function, "a function")

@@ -1,4 +1,4 @@
-"""Assembling streamed text. Pure logic: nothing here knows a model."""
+"""Decoding streamed text, and finding stop strings in it. Nothing here depends on a model."""
 
 import codecs
 import re
@@ -10,10 +10,10 @@ _LONE_SURROGATE = re.compile(f"{_HIGH}(?!{_LOW})|(?<!{_HIGH}){_LOW}", re.IGNOREC
 
 
 def without_lone_surrogates(json_text: str) -> str:
-    """JavaScript writes half of a pair where it cuts a string. That becomes U+FFFD."""
+    """Replace unpaired surrogate escapes with U+FFFD. JavaScript writes them when it cuts a string."""
     if not _SURROGATE.search(json_text):
         return json_text
-    # Then every backslash that is left begins an escape.
+    # With escaped backslashes rewritten, every remaining backslash begins an escape.
     return _LONE_SURROGATE.sub(r"\\ufffd", json_text.replace("\\\\", "\\u005c"))
 
 
@@ -23,7 +23,7 @@ def utf8_decoder() -> codecs.IncrementalDecoder:
 
 
 class StopFilter:
-    """Passes text on up to the first stop string, holding back what might begin one.
+    """Passes text through up to the first stop string, and holds back text that might begin one.
 
     The stop that is completed first wins, so the result does not depend on how the text is split.
     """
@@ -48,18 +48,18 @@ class StopFilter:
         return text[:at]
 
     def resume(self) -> str:
-        """Go on after the stop that was found. Returns the text that came with it, behind it."""
+        """Continue after the stop string that was found. Returns the text that followed it."""
         self.found = None
         return self._behind
 
     def flush(self) -> str:
-        """What was held back for a stop that never came."""
+        """Return the text that was held back because it might have begun a stop string."""
         held, self._held = self._held, ""
         return held
 
 
 def partial_start(text: str, stop: str) -> int:
-    """Where the text ends in the beginning of `stop`; else its length."""
+    """The index at which `text` ends with a prefix of `stop`, or its length if it does not."""
     at = max(0, len(text) - len(stop) + 1)
     while (at := text.find(stop[0], at)) >= 0:
         if stop.startswith(text[at:]):

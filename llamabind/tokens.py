@@ -1,4 +1,4 @@
-"""Comparing token lists. Pure logic."""
+"""Comparing lists of tokens. Nothing here depends on a model."""
 
 from collections.abc import Iterable
 from itertools import pairwise
@@ -16,12 +16,12 @@ def common_length(a: list[int], b: list[int]) -> int:
 
 
 def distinct_cells(sequences: Iterable[list[int]]) -> int:
-    """How many tokens there are when each common prefix counts once."""
+    """The KV cache cells that the sequences need, if they share their common prefixes."""
     ordered = sorted(sequences)
     return sum(map(len, ordered)) - sum(common_length(a, b) for a, b in pairwise(ordered))
 
 
 def position(tokens: list[int], index: int) -> int:
-    """The position of the token at `index`. Odd negative tokens, cells of an image, take none."""
+    """The position of the token at `index`. Odd negative tokens are M-RoPE image cells, which take none."""
     before = tokens[:index]
     return index if min(before, default=0) >= 0 else sum(t >= 0 or t % 2 == 0 for t in before)

@@ -19,7 +19,7 @@ from llamabind.runtime import native
 
 T = TypeVar("T")
 AdapterChoice: TypeAlias = str | Mapping[str, float] | None
-# Adapters by their content and not their name, with their scales: what a KV cache depends on.
+# Each adapter's content key and scale. A KV cache depends on these, and not on the adapters' names.
 AdapterSet: TypeAlias = tuple[tuple[str, float], ...]
 
 
@@ -56,11 +56,11 @@ def check_choice(choice: AdapterChoice, names: Collection[str]) -> dict[str, flo
 
 
 class AdapterFile(NamedTuple):
-    """An adapter that is yet to be loaded."""
+    """An adapter's file, before it is loaded."""
 
     header: Header
     stamp: list[int]
-    key: str  # of its content
+    key: str  # identifies its content
 
     @classmethod
     def read(cls, header: Header) -> "AdapterFile":
@@ -75,10 +75,10 @@ class AdapterFile(NamedTuple):
 
 
 class Adapters:
-    """A model's loaded adapters. Each stays while `ids` names it or a holder keeps it.
+    """A model's loaded adapters. Each stays loaded while `ids` names it or a holder keeps it.
 
-    Loading or freeing one changes a list in the model, which llama.cpp reads with no lock whenever
-    a context reserves its graphs. The model frees those that are left at its end.
+    Loading or freeing an adapter changes a list in the model, which llama.cpp reads without a lock
+    whenever a context reserves its graphs. The model frees any remaining adapters when it is freed.
     """
 
     def __init__(self, model: Any, headers: Mapping[str, Header]) -> None:
@@ -128,7 +128,7 @@ class Adapters:
         path = file.header.path
         if not (raw := lib.lb_adapter_load(self._model, os.fsencode(path))):
             raise native.load_error(f"the adapter {path}")
-        if not file.is_unchanged():  # its key would stand for other weights
+        if not file.is_unchanged():  # the key would no longer match the weights
             lib.llama_adapter_lora_free(raw)
             raise ModelLoadError(f"{path} changed while it was being loaded. Load it again.")
         self.raw[file.key] = raw
@@ -138,7 +138,7 @@ class Adapters:
             time.sleep(0.001)
 
     def resolve(self, saved: AdapterSet) -> AdapterSet:
-        """A saved blend under today's ids. Earlier releases' ids lack the digest at the end."""
+        """Map a saved set of adapters to the loaded keys. Keys from earlier releases lack the final digest."""
         ids = {key.rpartition("/")[0]: key for key in list(self.raw)}
         return tuple(sorted((ids.get(key, key), scale) for key, scale in saved))
 

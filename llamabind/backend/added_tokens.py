@@ -22,7 +22,7 @@ class AddedToken:
 
 
 class AddedTokens:
-    """Cuts a text into the ids of added tokens, and the normalized text between them."""
+    """Splits a text into the ids of added tokens and the normalized text between them."""
 
     def __init__(self, tokens: Iterable[AddedToken], normalize: Callable[[str], str]) -> None:
         listed, self._normalize = list(tokens), normalize
@@ -38,7 +38,7 @@ class AddedTokens:
 
 
 class _Finder:
-    """Takes the leftmost token, and the longest of those that start there."""
+    """Matches the leftmost token, and the longest one if several start there."""
 
     def __init__(self, tokens: dict[str, AddedToken]) -> None:
         self._tokens = tokens

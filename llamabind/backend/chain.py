@@ -1,4 +1,4 @@
-"""Sampler steps as a native chain."""
+"""Building a native sampler chain from sampler steps."""
 
 import hashlib
 import secrets
@@ -16,6 +16,7 @@ from llamabind.backend.weights import Weights
 from llamabind.capi._cooperative import on_caller
 from llamabind.capi._library import ffi, lib
 from llamabind.errors import InvalidInputError, NativeError
+from llamabind.keyword_hints import is_callable
 from llamabind.runtime import native
 from llamabind.runtime.threads import raisable
 
@@ -25,12 +26,12 @@ StepLike: TypeAlias = s.Step | LogitsFunction
 MAX_STEPS = 64
 _PICKS = (s.Greedy, s.Dist, s.MirostatV2, s.AdaptiveP)
 _DROPS = (s.TopK, s.TopP, s.MinP, s.Typical, s.TopNSigma, s.XTC, s.Infill)
-_COLDEST = 1e-6  # below this, dividing by a temperature can overflow, and 0 gives the same token
+_MIN_TEMPERATURE = 1e-6  # dividing by less can overflow, and 0 gives the same token
 
 
 @dataclass(frozen=True)
 class FormatGrammar(s.Step):
-    """A `Grammar` that upstream generated, to which our limits on users' grammars do not apply."""
+    """A grammar that llama.cpp generated for a chat format. The limits on users' grammars do not apply."""
 
     gbnf: str
     trigger_patterns: Sequence[str] = ()
@@ -39,13 +40,13 @@ class FormatGrammar(s.Step):
 
 
 class AnswerPenalties(s.Penalties):
-    """Penalties that do not count the prompt, as OpenAI's frequency and presence penalties do not."""
+    """Penalties that ignore the prompt, like OpenAI's frequency and presence penalties."""
 
 
 def check_steps(given: Iterable[object], n_vocab: int) -> list[s.Step]:
     steps: list[s.Step] = []
     for step in given:
-        if callable(step) and not isinstance(step, type):
+        if is_callable(step) and not isinstance(step, type):
             step = s.Custom(step)
         if not isinstance(step, s.Step) or type(step) is s.Step:
             raise checks.wrong_type("A sampler step", step, "a value such as TopK(40)")
@@ -65,11 +66,13 @@ def check_steps(given: Iterable[object], n_vocab: int) -> list[s.Step]:
 
 
 def _drops(step: s.Step) -> bool:
-    return isinstance(step, _DROPS) or (isinstance(step, s.Temperature) and step.value < _COLDEST)
+    return isinstance(step, _DROPS) or (
+        isinstance(step, s.Temperature) and step.value < _MIN_TEMPERATURE
+    )
 
 
 def _seed(seed: int | None) -> int:
-    """llama.cpp's seeds have 32 bits, and the highest of them means 'random'."""
+    """Fit a seed into llama.cpp's 32 bits, avoiding the highest value, which means 'random'."""
     seed = secrets.randbits(64) if seed is None else seed
     if seed < lib.LLAMA_DEFAULT_SEED:
         return seed
@@ -81,7 +84,7 @@ def _c_strings(texts: Iterable[str]) -> list[Any]:
 
 
 class Chain:
-    """Sampler steps with their state. It is freed when dropped, which is safe after the model is."""
+    """A native sampler chain. It is freed when dropped, which is safe even after its model is freed."""
 
     def __init__(
         self, weights: Weights, steps: Iterable[s.Step], stop: StopFlag | None = None
@@ -106,7 +109,7 @@ class Chain:
         native.check(status, "accept the tokens")
 
     def try_grammars(self, tokens: list[int]) -> bool:
-        """Whether its grammars take the tokens. If they do not, they start again."""
+        """Feed the tokens to the grammars, and return whether they match. If not, reset the grammars."""
         try:
             self.accept(tokens, others=False)
         except InvalidInputError:
@@ -115,36 +118,36 @@ class Chain:
         return True
 
     def accept_prompt(self, tokens: list[int]) -> None:
-        """Show the prompt to a new chain's steps, except for grammars and `AnswerPenalties`."""
+        """Feed the prompt to a new chain's steps, except for grammars and `AnswerPenalties`."""
         self.accept(tokens, grammars=False)
         while self._answer_only:
             lib.llama_sampler_reset(self._answer_only.pop())
 
     def allowed(self) -> int:
-        """The tokens that its grammars allow next, as the bits of a number."""
+        """A bitmask of the tokens that the grammars allow next."""
         mask = ffi.new("uint8_t[]", self._vocab.size // 8 + 1)
         native.check(lib.lb_sampler_allowed(self.raw, mask), "follow the grammar")
         return int.from_bytes(ffi.buffer(mask), "little")
 
     def take_state(self, other: "Chain") -> None:
-        """`other` has the same steps."""
+        """Copy the state of `other`, which must have the same steps."""
         native.check(lib.lb_sampler_copy(self.raw, other.raw), "copy the sampler")
 
     def reset(self) -> None:
         native.check(lib.lb_sampler_reset(self.raw), "reset the sampler")
 
     def sample(self, logits: NDArray[np.float32]) -> int:
-        sample_request = ffi.new(
+        request = ffi.new(
             "lb_sample_request *", {"sampler": self.raw, "grammar": True, "n_top": -1}
         )
-        self._raised.clear()  # a Ctrl-C may have kept the last draw from `error`
-        lib.lb_sample_from(sample_request, ffi.from_buffer("float[]", logits), len(logits))
-        if sample_request.status != lib.LB_OK:
-            raise self.error(sample_request.status)
-        return int(sample_request.token)
+        self._raised.clear()  # Ctrl-C may have left the previous call's exception here
+        lib.lb_sample_from(request, ffi.from_buffer("float[]", logits), len(logits))
+        if request.status != lib.LB_OK:
+            raise self.error(request.status)
+        return int(request.token)
 
     def error(self, status: int) -> BaseException:
-        """What a draw with this chain failed with."""
+        """The exception for a failed attempt to sample with this chain."""
         if self._raised:
             return self._raised.pop()
         kind = InvalidInputError if status == lib.LB_INVALID else NativeError
@@ -186,7 +189,7 @@ class Chain:
             case s.TopNSigma(n):
                 return lib.llama_sampler_init_top_n_sigma(n)
             case s.Temperature(value):
-                return lib.llama_sampler_init_temp(value if value >= _COLDEST else 0)
+                return lib.llama_sampler_init_temp(value if value >= _MIN_TEMPERATURE else 0)
             case s.DynamicTemperature(value, delta, exponent):
                 return lib.llama_sampler_init_temp_ext(value, delta, exponent)
             case s.XTC(probability, threshold, keep, seed):
@@ -214,7 +217,7 @@ class Chain:
 
 
 def _effect(step: s.Step) -> tuple[int, int, Any]:
-    """The step's `lb_step_kind`, its reach and its listed tokens."""
+    """Which logits a step can affect: its `lb_step_kind`, a number of tokens, and any token ids."""
     match step:
         case s.TopK(k) if k:
             return lib.LB_STEP_TOP, k, ffi.NULL

@@ -1,7 +1,7 @@
-"""The defaults that depend on the device: for engines, embedders and the server alike.
+"""Defaults that depend on the device, for engines, embedders and the server.
 
-On a GPU, layers come first. They are placed beside the smallest context that serves, which is
-llama-server's, and the other defaults take only the memory that is left.
+On a GPU, offloading layers has priority. We offload as many as fit beside the smallest useful context,
+which is llama-server's default, and the other defaults use only the memory that is left.
 """
 
 import contextlib
@@ -23,8 +23,8 @@ FEWEST_SEQUENCES = 4  # llama-server's number
 METAL_SEQUENCES = 16
 METAL_PACKED_TEXTS = 8
 SEQUENCE_ALLOWANCE = 64 << 20  # bytes of the margin that an engine's extra sequences may take
-# llama.cpp tries flash attention out with a token for each sequence. With this many, a layer in RAM
-# sends its work to the GPU, and llama.cpp takes that for a reason to turn flash attention off.
+# llama.cpp probes flash attention with one token for each sequence. At this batch size, a layer in RAM
+# offloads its work to the GPU, which llama.cpp mistakes for a reason to turn flash attention off.
 OFFLOADED_BATCH = 32
 TYPICAL_REQUEST = 2048  # tokens
 EXPERT_UBATCHES = (2048, 1024)  # each micro-batch of a prompt copies the experts to the GPU
@@ -32,15 +32,15 @@ SERVED_N_CTX = 32768  # an agent's first message can take 12,000 tokens
 
 
 class Serving(NamedTuple):
-    """An engine's options that bear on its sequences."""
+    """The options of an engine that affect how many sequences it needs."""
 
     max_parallel: int | None = None
     speculates: bool = False
-    earlier_states: int = 0  # for each sequence, if the model is recurrent
+    earlier_states: int = 0  # rollback states for each sequence, if the model is recurrent
 
 
 class Demand(NamedTuple):
-    """What a model is loaded for: one context, and perhaps a second that drafts for it."""
+    """What needs memory beside the weights: one context, and perhaps a second one for drafting."""
 
     settings: Settings = Settings()
     serving: Serving | None = None  # None for a context that is not an engine's
@@ -49,7 +49,7 @@ class Demand(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """A context's settings. The sequences that are neither parallel nor scratch hold idle prefixes."""
+    """A context's settings, and the use of its sequences. The remaining ones hold cached prefixes."""
 
     settings: Settings
     parallel: int = 1
@@ -57,7 +57,7 @@ class Sizes(NamedTuple):
 
 
 class Packing(NamedTuple):
-    """The most that an embedder runs at once."""
+    """The maximum numbers of tokens and texts in one batch of an embedder."""
 
     tokens: int
     texts: int
@@ -69,21 +69,21 @@ def place(
     demand: Demand,
     find_projector: Callable[[], Path | None],
 ) -> Sizes | None:
-    """Before loading: lower what `placement` puts on the GPUs until the demand fits, and size it.
+    """Before loading, offload fewer layers until `demand` fits too, and choose the context's sizes.
 
-    It returns None if the placement is not ours to choose.
+    Returns None if there is no GPU, or if the user has fixed the placement.
     """
     if not (placement.gpus and placement.flexible) or placement.params.vocab_only:
         return None
     if (traits := read_traits(headers, placement)) is None:
-        return None  # loading will say what is wrong with the file
+        return None  # loading will report what is wrong with the file
     placement.check_cache(demand.settings.kv_type)
     planner = OffloadPlanner(headers, placement, demand.draft, demand.mtp, find_projector)
     return _on_gpus(planner, traits, demand)
 
 
 def size(headers: Sequence[Header], placement: Placement, demand: Demand, traits: Traits) -> Sizes:
-    """After loading: size the demand for the memory that is free."""
+    """After loading, choose the context's sizes from the memory that is free."""
     if placement.gpus and _loader.has_part("fit") and not placement.splits_tensors:
         return _on_gpus(
             OffloadPlanner(headers, placement, demand.draft, demand.mtp), traits, demand
@@ -95,7 +95,7 @@ def _on_gpus(planner: OffloadPlanner, traits: Traits, demand: Demand) -> Sizes:
     candidates = _candidates(planner.placement, traits, demand)
     least = candidates[-1].settings
     if demand.serving and least.n_ctx is None and not planner.placement.is_remote:
-        with contextlib.suppress(Error):  # making the context will say what is wrong
+        with contextlib.suppress(Error):  # creating the context will report the error
             least = replace(least, n_ctx=_n_ctx(planner, least, candidates[0].parallel))
     planner.fit(least)
     if not demand.serving:
@@ -116,12 +116,12 @@ def _on_gpus(planner: OffloadPlanner, traits: Traits, demand: Demand) -> Sizes:
 
 
 def _candidates(placement: Placement, traits: Traits, demand: Demand) -> list[Sizes]:
-    """Ways to divide the sequences, from the one that we prefer to the one with the least memory."""
+    """Ways to allocate the sequences, from the preferred one to the one that needs the least memory."""
     if not (serving := demand.serving):
         return [Sizes(demand.settings)]
     earlier_states = serving.earlier_states if traits.recurrent else 0
     base, given = replace(demand.settings, earlier_states=earlier_states), serving.max_parallel
-    most = min(MAX_SEQUENCES, base.n_batch or MAX_SEQUENCES)  # llama.cpp wants a token for each
+    most = min(MAX_SEQUENCES, base.n_batch or MAX_SEQUENCES)  # llama.cpp needs n_batch >= n_seq
     if traits.recurrent or traits.window > 0:  # each sequence has a state or a window of its own
         parallel, cached, scratch = given or 4, 4, 1
     else:
@@ -172,7 +172,7 @@ def _n_ctx(planner: OffloadPlanner, settings: Settings, parallel: int) -> int | 
 
 
 def _with_ubatch(planner: OffloadPlanner, settings: Settings) -> Settings:
-    """With experts in RAM, the largest micro-batch that costs no layer."""
+    """With experts in RAM, choose the largest micro-batch that keeps every offloaded layer on the GPU."""
     has_experts = planner.headers[0].key("expert_count")
     if settings.n_ubatch is None and has_experts and planner.placement.has_experts_in_ram:
         for n_ubatch in EXPERT_UBATCHES:
@@ -188,7 +188,7 @@ def served_n_ctx(
 ) -> int | None:
     """For a server on the CPU or under a budget: the longest context that leaves half of `free`.
 
-    `needs` gives the bytes of the weights and of a context. None stands for the engine's default.
+    `needs(n_ctx)` returns the bytes of the weights and of the context. None means the engine's default.
     """
     n_ctx = min(SERVED_N_CTX, trained)
     while n_ctx > DEFAULT_N_CTX:
@@ -201,6 +201,6 @@ def served_n_ctx(
 
 def packing(header: Header, placement: Placement) -> Packing:
     if not placement.gpus:
-        return Packing(256, 128)  # attention spans the whole pack, so small ones are faster
+        return Packing(256, 128)  # attention spans the whole batch, so small batches are faster
     has_cache = header.key("attention.causal", True)
     return Packing(2048, METAL_PACKED_TEXTS if placement.is_metal and has_cache else 128)

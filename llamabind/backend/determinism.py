@@ -1,6 +1,6 @@
-"""Where a token's logits are the same, bit for bit, whatever else is in its batch.
+"""Whether a token's logits are the same, bit for bit, whatever else is in its batch.
 
-That takes every sum to run in native/kernels, so these conditions follow what those accept.
+That holds only if every sum runs in native/kernels, so these conditions mirror what those kernels accept.
 """
 
 from llamabind.backend import system
@@ -39,12 +39,12 @@ def _has_our_attention(weights: Weights) -> bool:
     return (
         weights.metadata.get("general.architecture") not in _OTHER_ATTENTION
         and not weights.key("attention.max_alibi_bias")
-        and not weights.key("attention.indexer.head_count")  # it picks cells with upstream's ops
+        and not weights.key("attention.indexer.head_count")  # sparse attention uses llama.cpp's ops
         and all(isinstance(size, int) and size % _LANES == 0 for size in sizes)
     )
 
 
 def _is_ours(tensor: Tensor) -> bool:
-    """Upstream multiplies any stack of matrices but the experts, such as those of latent attention."""
+    """Whether our kernels multiply it. Of 3D tensors they take only experts, not latent attention's."""
     is_stack = sum(size > 1 for size in tensor.shape) > 2
     return tensor.type in WEIGHT_TYPES and (not is_stack or "exps." in tensor.name)

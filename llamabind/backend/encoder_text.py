@@ -15,7 +15,7 @@ _CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
 class EncoderText:
     """Normalizes a text and finds its added tokens. `split_rest` tokenizes what lies between them.
 
-    `pieces` and `attributes` are those of every token. Without `split_rest`, they are word pieces.
+    `pieces` and `attributes` are indexed by token id. Without `split_rest`, WordPiece is used.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class EncoderText:
             parts = {piece: i for piece, i in ids.items() if not attributes[i] & whole}
             words = WordPieces(metadata, parts, ids.get("[UNK]", next(marked, 0)))
             split_rest, self._normalize_rest = words.tokenize, words.normalize
-            # Other converters mark an added token as they do a word, and keep none of its options.
+            # Other converters store an added token like any other word, and drop its options.
             added = added or [
                 AddedToken(i, pieces[i].removeprefix("▁"), normalized=True)
                 for i, kind in enumerate(attributes)

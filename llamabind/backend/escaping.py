@@ -1,8 +1,8 @@
-"""Keeping text as text: what a message says never becomes a control token.
+"""Escaping, which keeps the text of a message from becoming a control token.
 
-Before rendering, each control token's text is swapped for a number that no filter of a template
-changes. After rendering it is put back, and that stretch is tokenized as plain text. Upstream also
-marks which parts of a prompt are input. `tojson` and `join` lose those marks, so they are only the
+Before rendering, we replace the text of each control token with a number that no Jinja filter changes.
+After rendering, we put it back and tokenize that part of the prompt as plain text. llama.cpp also marks
+which parts of a prompt came from the input. `tojson` and `join` lose those marks, so they are only a
 second defence, against a template that edits the input into a control token.
 """
 
@@ -25,7 +25,7 @@ _WINDOW = 65_536  # characters in one search, during which `re` holds the GIL
 
 
 class Escaper:
-    """Hides control tokens' text from a template, and tokenizes what the template made of it."""
+    """Hides the text of control tokens from a template, and tokenizes the template's output."""
 
     def __init__(self, vocab: Vocab) -> None:
         self._vocab = vocab
@@ -75,7 +75,7 @@ class Escaper:
         attached: Sequence[list[int]] = (),
         tokenizer: BoundedTokenizer | None = None,
     ) -> list[int]:
-        """Stretches with nothing to protect go to the tokenizer whole, so they split as usual."""
+        """Tokenize a rendered prompt. Text that needs no escaping stays whole, so it splits as usual."""
         tokenizer = tokenizer or BoundedTokenizer(self._vocab, None, StopFlag())
         text, tokens, done = "".join(text for _, text in parts), [], 0
         for start, end, before, after in self._guarded(text, parts, tokenizer.stop):
@@ -94,7 +94,7 @@ class Escaper:
     def _guarded(
         self, text: str, parts: list[Part], stop: StopFlag
     ) -> Iterator[tuple[int, int, int | None, int | None]]:
-        """The stretches between the template's control tokens that hold one from the input."""
+        """Yield each range between the template's control tokens that has a control token from the input."""
         ours, offset = [], 0  # where each of the template's own parts ends, and starts
         for is_input, part in parts:
             if part and not is_input:
@@ -113,16 +113,16 @@ class Escaper:
             yield start, len(text), before, None
 
 
-class Values:
-    """Carries calls' arguments through one rendering, where it would change them.
+class ArgumentEscaper:
+    """Protects the arguments of tool calls that rendering would corrupt.
 
-    Upstream prints a float to six decimals, and an integer past 64 bits as a float. Each of those, and
-    each value of the `garbled` types, goes in as an integer of its own, which is then replaced.
+    llama.cpp prints a float to six decimals, and an integer of over 64 bits as a float. We replace those,
+    and values of the `as_json` types, with unique integers, and put their JSON back after rendering.
     """
 
-    def __init__(self, garbled: tuple[type, ...] = ()) -> None:
+    def __init__(self, as_json: tuple[type, ...] = ()) -> None:
         self._base = (7 * 10**11 + secrets.randbelow(10**11)) * 10**6
-        self._garbled = garbled
+        self._as_json = as_json
         self._texts: list[str] = []
 
     def hide(self, message: dict[str, Any]) -> dict[str, Any]:
@@ -137,7 +137,7 @@ class Values:
 
     def _hide(self, value: Any) -> Any:
         is_long = isinstance(value, int) and abs(value) >= 1 << 63
-        if is_long or isinstance(value, self._garbled) or (isinstance(value, float) and value):
+        if is_long or isinstance(value, self._as_json) or (isinstance(value, float) and value):
             self._texts.append(json.dumps(value, ensure_ascii=False))
             return self._base + len(self._texts) - 1
         if isinstance(value, dict):
@@ -153,7 +153,7 @@ class Values:
 
 
 def _longest_of(texts: list[str], depth: int = 0) -> str:
-    """A pattern for the longest of some sorted texts. As a tree, it rules out a lookalike at once."""
+    """A regex for the longest of some sorted texts. It is a trie, so it rejects a near match quickly."""
     if depth > 32:  # `re` compiles groups recursively
         return f"(?:{'|'.join(map(re.escape, reversed(texts)))})"
     branches = []

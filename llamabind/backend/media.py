@@ -1,8 +1,8 @@
 """Images and audio as parts of a prompt.
 
-Each block of embeddings stands in the token list as copies of a negative number made from its
-content's hash, so the prefix cache needs to know nothing about it. With M-RoPE a block takes fewer
-positions than cells; the cells that take none are the odd numbers.
+A block of embeddings appears in the token list as copies of a negative number derived from its content's
+hash, so the prefix cache needs no special case for it. With M-RoPE, a block takes fewer positions than
+KV cache cells, and the cells that take no position get an odd number.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ _SMALLEST_SIDE = 224  # pixels; no projector's tile is smaller
 
 
 class Block(NamedTuple):
-    """Embeddings that are evaluated whole."""
+    """The embeddings of one mtmd chunk of an image or of audio, which are evaluated together."""
 
     length: int
     projector: Any
@@ -33,7 +33,7 @@ _Expanded = tuple[list[int], dict[int, Block]]
 
 
 def expand(encoder: MediaEncoder, data: bytes, audio: bool, blocks: dict[int, Block]) -> list[int]:
-    """The tokens of an image or a sound. Its blocks go into `blocks`, under their first token."""
+    """Tokenize an image or audio. Its blocks are added to `blocks`, keyed by their first token."""
     tokens, own = _tokenize(encoder, data, audio)
     limit = encoder.max_image_tokens
     if limit and not audio and _size(own) > limit:
@@ -49,7 +49,7 @@ def _size(blocks: dict[int, Block]) -> int:
 def _scale_down(
     encoder: MediaEncoder, data: bytes, blocks: dict[int, Block], limit: int
 ) -> _Expanded:
-    """For an image that mtmd left over the limit."""
+    """Shrink an image that is still over the token limit after mtmd's own scaling."""
     fewest, tile = _size(blocks), min(block.length for block in blocks.values())
     if len(blocks) > 1 and limit >= 2 * tile and encoder.with_limit:
         # mtmd counts the tiles against its limit, but not the overview that it adds to them.

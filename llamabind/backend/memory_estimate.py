@@ -1,4 +1,4 @@
-"""What a model and a context would cost, before either is made."""
+"""Measuring the memory that a model and a context would need, without allocating it."""
 
 import os
 import struct
@@ -12,7 +12,7 @@ from llamabind.errors import InvalidInputError, ModelLoadError, NativeError
 from llamabind.files.header import Header
 from llamabind.runtime import native
 
-_IMPOSSIBLE_GRAPH = "its header is wrong"  # how native/graph_check.cpp begins a refusal
+_IMPOSSIBLE_GRAPH = "its header is wrong"  # how errors from native/graph_check.cpp begin
 
 
 class MemoryUse(NamedTuple):
@@ -35,7 +35,7 @@ def default_n_ctx(header: Header) -> int:
 
 
 def measure(headers: Sequence[Header], placement: Placement, params: Any) -> dict[str, MemoryUse]:
-    """Bytes of weights, cache and compute buffers on each device, without allocating them."""
+    """The bytes of weights, KV cache and compute buffers on each device."""
     paths, packed = c_paths(headers), ffi.new("lb_fields *")
     status = lib.lb_measure(paths, len(paths), placement.params, params, packed)
     if status != lib.LB_OK:
@@ -58,7 +58,7 @@ def measure(headers: Sequence[Header], placement: Placement, params: Any) -> dic
 def fault_of_file(
     headers: Sequence[Header], placement: Placement, reason: str
 ) -> ModelLoadError | None:
-    """The error for a context that failed for `reason`, unless plainer options would have worked."""
+    """A `ModelLoadError` if the file is why a context failed, or None if default options would work."""
     if _IMPOSSIBLE_GRAPH not in reason:
         paths, params = c_paths(headers), Settings().params(CELL_BLOCK)
         packed = ffi.new("lb_fields *")

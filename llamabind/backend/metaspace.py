@@ -7,7 +7,7 @@ where there already is one, and with the scheme "first" it adds none after a spe
 import re
 from collections.abc import Callable, Mapping
 
-# A character that is in no vocabulary, so it takes llama.cpp's space and merges with nothing.
+# This character is in no vocabulary. It absorbs the space that llama.cpp adds, and merges with nothing.
 _SHIELD = "\U0010fffd"
 
 

@@ -1,4 +1,4 @@
-"""How much of a model goes to the GPUs, given all else that will need room there."""
+"""Deciding how much of a model to offload to the GPUs, given what else needs memory there."""
 
 import contextlib
 import dataclasses
@@ -20,13 +20,13 @@ from llamabind.runtime import native
 
 # Bytes to leave free on each GPU, as llama-server does: CUDA aborts if it runs out while computing.
 MARGIN = 1 << 30
-FULL = MARGIN // 2  # with less free, CUDA may abort even on what a model in RAM sends to it
+FULL = MARGIN // 2  # with less free, CUDA may abort even when the model's weights are in RAM
 
 _logger = logging.getLogger("llamabind")
 
 
 class Traits(NamedTuple):
-    """What a model keeps for each sequence."""
+    """Whether a model keeps a recurrent state, and the size of its sliding window (0 for none)."""
 
     recurrent: bool
     window: int
@@ -38,7 +38,7 @@ class Traits(NamedTuple):
 
 
 class OffloadPlanner:
-    """Measures contexts against the GPUs' free memory, and places the layers beside one."""
+    """Measures contexts against the GPUs' free memory, and offloads the layers that fit beside one."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class OffloadPlanner:
         self._draft, self._mtp, self._is_loaded = draft, mtp, find_projector is None
         self.free = placement.free_memory()
         self.room = {name: free - MARGIN for name, free in self.free.items()}
-        with contextlib.suppress(Error):  # one that cannot be had fails at the first image
+        with contextlib.suppress(Error):  # a missing projector is reported at the first image
             if find_projector and (path := find_projector()):
                 self.room[next(iter(self.room))] -= projector.needs(path, placement).gpu_bytes
 
@@ -61,7 +61,7 @@ class OffloadPlanner:
         return settings.params(settings.n_ctx or default_n_ctx(self.headers[0]))
 
     def use(self, settings: Settings) -> dict[str, MemoryUse]:
-        """What is still to be allocated on each device. All of a drafter counts as compute."""
+        """The memory still to be allocated on each device. A drafter's memory all counts as compute."""
         drafter = self._drafter_bytes(settings)
         return {
             name: MemoryUse(
@@ -76,7 +76,7 @@ class OffloadPlanner:
         return {name: room - sum(use.get(name, ())) for name, room in self.room.items()}
 
     def fit(self, settings: Settings) -> None:
-        """Lower what goes to the GPUs until such a context fits too."""
+        """Offload less of the model, until a context with these settings fits too."""
         if self._is_loaded:
             return
         if not self._try_to_fit(settings):
@@ -86,11 +86,11 @@ class OffloadPlanner:
         if len(full) == len(self.free):
             raise BackendError(
                 f"Could not use {full[0]}: out of memory: {self.free[full[0]] >> 20} MiB is free. "
-                "Close what else uses it, or pass device='cpu'."
+                "Stop other programs that use the GPU, or pass device='cpu'."
             )
 
     def fits_same_layers(self, settings: Settings) -> bool:
-        """Make room for a larger context, unless that takes a layer from the GPUs. Experts may move."""
+        """Make room for a larger context if no layer has to leave the GPUs. Experts may move to RAM."""
         if self._is_loaded:
             return min(self.spare(settings).values()) >= 0
         model = self.placement.params
@@ -114,10 +114,10 @@ class OffloadPlanner:
         return bool(status == lib.LB_OK)
 
     def _drafter_bytes(self, settings: Settings) -> Counter[str]:
-        """What a draft model or the prediction heads will take on each device."""
+        """The bytes that a draft model or the MTP layers will need on each device."""
         needed: Counter[str] = Counter()
         params = self._params(dataclasses.replace(settings, earlier_states=0, mtp=self._mtp))
-        with contextlib.suppress(Error):  # making the drafter will say what is wrong
+        with contextlib.suppress(Error):  # creating the drafter will report the error
             if self._mtp:
                 for name, use in measure(self.headers, self.placement, params).items():
                     needed[name] += use.kv_cache + use.compute  # the weights are the model's own
@@ -128,7 +128,7 @@ class OffloadPlanner:
 
 
 def read_traits(headers: Sequence[Header], placement: Placement) -> Traits | None:
-    """Some families have a window that no header mentions, so llama.cpp is asked."""
+    """Ask llama.cpp, because some architectures have a sliding window that is not in the GGUF header."""
     params = ffi.new("struct llama_model_params *", placement.params[0])
     params.no_alloc, params.load_mode = True, lib.LLAMA_LOAD_MODE_NONE
     paths, stop = c_paths(headers), StopFlag()
@@ -141,14 +141,14 @@ def read_traits(headers: Sequence[Header], placement: Placement) -> Traits | Non
 
 
 def report(name: str, placement: Placement, layers: Sequence[str], n_ctx: int) -> None:
-    """Say that a model will be slower than its user expects."""
+    """Warn if part of the model stayed in RAM, since it will be slower than the user expects."""
     moved = [f"{layers.count('cpu')} of its {len(layers)} layers"] if "cpu" in layers else []
     if placement.has_experts_in_ram:
         moved.append("some of its feed-forward weights")
     if moved:
         _logger.warning(
             "%s does not fit on %s beside a context of %d tokens, so %s are in RAM. "
-            "To be faster, lower n_ctx, or use kv_type='q8_0' or a smaller file.",
+            "For more speed, lower n_ctx, use kv_type='q8_0' or choose a smaller quantization.",
             name,
             ", ".join(placement.gpus),
             n_ctx,

@@ -13,7 +13,7 @@ SplitMode = Literal["layer", "tensor"]
 
 
 class Placement:
-    """Checked options as `llama_model_params`, with the arrays that those point to."""
+    """Validated load options as `llama_model_params`. It keeps alive the arrays that they point to."""
 
     def __init__(
         self,
@@ -57,8 +57,8 @@ class Placement:
             params.n_gpu_layers = gpu_layers
         if wants_gpu and not self.gpus:
             raise InvalidInputError(
-                f"gpu_layers, split_mode and tensor_split need a GPU, and device={device!r} is the "
-                "CPU here. Leave them out, or see `llamabind doctor`."
+                f"gpu_layers, split_mode and tensor_split need a GPU, but device={device!r} selects the "
+                "CPU on this machine. Leave them out, or run `llamabind doctor` to see the devices."
             )
         params.devices = self.keep("ggml_backend_dev_t[]", [*self.gpus.values(), ffi.NULL])
         params.split_mode = getattr(lib, f"LLAMA_SPLIT_MODE_{split_mode.upper()}")
@@ -89,14 +89,14 @@ class Placement:
             )
 
     def for_draft(self) -> "Placement":
-        """The same GPUs, less those of RPC workers, where each drafted token would be a round trip."""
+        """Use the same GPUs, except for RPC workers, where each drafted token would cost a round trip."""
         draft = Placement("cpu")
         draft.gpus = {name: gpu for name, gpu in self.gpus.items() if not name.startswith("rpc")}
         draft.params.devices = draft.keep("ggml_backend_dev_t[]", [*draft.gpus.values(), ffi.NULL])
         return draft
 
     def free_memory(self) -> dict[str, int]:
-        """The bytes that each GPU has free. One that is busy raises `BackendError`."""
+        """The free bytes on each GPU. Raises `BackendError` if one is busy."""
         return {name: devices.describe(name, gpu).memory_free for name, gpu in self.gpus.items()}
 
     @property

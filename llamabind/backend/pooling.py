@@ -1,4 +1,4 @@
-"""Contexts that give a pooled row for each sequence, or a state for each token."""
+"""Embedding contexts, which give a pooled vector for each sequence or a hidden state for each token."""
 
 import enum
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from llamabind.runtime.lifetime import Lifetime
 
 
 class Pooling(enum.Enum):
-    """How a sequence's states become one row."""
+    """How the hidden states of a sequence become one vector."""
 
     NONE = "none"
     MEAN = "mean"
@@ -43,7 +43,7 @@ def width_of(weights: Weights, pooling: Pooling) -> int:
 
 
 class Pooler:
-    """A context that takes whole sequences, of up to `capacity` tokens together."""
+    """An embedding context. It takes whole sequences, with up to `capacity` tokens in total."""
 
     def __init__(
         self,
@@ -52,19 +52,19 @@ class Pooler:
         settings: Settings,
         pooling: Pooling,
         capacity: int,
-        pass_size: int,
+        n_ubatch: int,
     ) -> None:
-        """A causal model that is pooled at its last token, or not at all, runs in passes of `pass_size` tokens."""
+        """A causal model with last-token pooling, or with none, runs in micro-batches of `n_ubatch` tokens."""
         params = settings.params(capacity)
         params.embeddings, params.pooling_type, params.n_outputs_max = True, pooling.raw, 0
         params.n_batch = params.n_ubatch = params.n_ctx
-        # Any other pooling keeps only the last pass over a sequence.
+        # With any other pooling, llama.cpp would keep only a sequence's last micro-batch.
         if pooling in (Pooling.LAST, Pooling.NONE) and weights.key("attention.causal", True):
-            params.n_ubatch = min(params.n_ctx, pass_size)
+            params.n_ubatch = min(params.n_ctx, n_ubatch)
         if shortfall := weights.shortfall(params):
             raise BackendError(f"{shortfall}. Use shorter texts.")
         self._runner = Runner(life, weights, params)
-        self._width, self._pass_size = width_of(weights, pooling), params.n_ubatch
+        self._width, self._n_ubatch = width_of(weights, pooling), params.n_ubatch
         self.life, self.stop, self.capacity = life, self._runner.stop, self._runner.n_batch
 
     def pool(
@@ -73,18 +73,18 @@ class Pooler:
         segment: NDArray[np.float32] | None,
         second_starts: Sequence[int],
     ) -> NDArray[np.float32]:
-        """A row for each sequence. `segment` is added to the embeddings of each one's second text."""
+        """Return a vector for each sequence. `segment` is added to the embeddings of a pair's second text."""
         pairs = enumerate(zip(sequences, second_starts, strict=True))
         spans = [Span(seq, 0, tokens, len(tokens) - start) for seq, (tokens, start) in pairs]
         return self._embed(spans, segment, len(spans))
 
     def states(self, sequences: Sequence[list[int]]) -> NDArray[np.float32]:
-        """A row for each token of each sequence."""
+        """Return the hidden state of every token of every sequence."""
         if len(sequences) > 1:
             spans = [Span(seq, 0, tokens, 0) for seq, tokens in enumerate(sequences)]
             return self._embed(spans, None, sum(map(len, sequences)))
-        # A pass at a time, since llama.cpp also keeps a generator's logits for every token of a call.
-        [tokens], size = sequences, self._pass_size
+        # One micro-batch at a time, because llama.cpp also keeps a causal model's logits for a whole call.
+        [tokens], size = sequences, self._n_ubatch
         parts = [Span(0, pos, tokens[pos : pos + size], 0) for pos in range(0, len(tokens), size)]
         return np.concatenate([self._embed([part], None, len(part.tokens)) for part in parts])
 

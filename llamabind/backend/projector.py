@@ -1,4 +1,4 @@
-"""A model's encoder of images and audio, loaded when it is first needed."""
+"""A model's multimodal projector (mmproj), which is loaded when it is first needed."""
 
 import functools
 import os
@@ -24,11 +24,10 @@ class MediaEncoder(NamedTuple):
     """A loaded projector."""
 
     raw: Any
-    fingerprint: str  # of all that decides what an image becomes
+    fingerprint: str  # covers everything that affects an image's embeddings
     max_image_tokens: int | None = None  # the user's limit, which only some projectors can scale to
-    with_limit: Callable[[int], "MediaEncoder"] | None = (
-        None  # the same projector, for another limit
-    )
+    # Opens the same projector with another limit.
+    with_limit: Callable[[int], "MediaEncoder"] | None = None
 
 
 def _params(placement: Placement, limit: int | None = None) -> Any:
@@ -41,14 +40,14 @@ def _params(placement: Placement, limit: int | None = None) -> Any:
 
 
 def needs(path: Path, placement: Placement, limit: int | None = None) -> Any:
-    """An `lb_projector_needs`."""
+    """Measure a projector without loading it. Returns an `lb_projector_needs`."""
     return lib.lb_projector_measure(os.fsencode(path), _params(placement, limit))
 
 
 class Projector:
     """Finds and loads the projector on first use. The model's `life` frees it.
 
-    mtmd fixes the threads and an image's size as it loads, so engines share it only if those agree.
+    mtmd fixes the thread count and the image size at load time, so engines share it only if those match.
     """
 
     def __init__(
@@ -64,9 +63,9 @@ class Projector:
         """The encoder for a context of these sizes. Callers keep the model alive."""
         with when_free(self._lock):
             header = self._header = self._header or self._read()
-            if self._placement.gpus:  # where the threads do little, and a copy costs much
+            if self._placement.gpus:  # there, threads matter little and a second copy is expensive
                 threads = next((first for first, _ in self.loaded), threads)
-            # A model that reads an image in one pass gets it scaled down to fit one.
+            # If the model must see an image in one micro-batch, scale the image down to fit.
             limit = max_image_tokens
             if self._tokens_at_once and (limit or self._tokens_at_once) > n_ubatch:
                 limit = n_ubatch
@@ -81,8 +80,8 @@ class Projector:
     def _read(self) -> Header:
         if (path := cancellable(self._find)()) is None:
             raise InvalidInputError(
-                "This model has no projector that is clearly its own, so it takes no images or "
-                "audio. Load a multimodal model, with its mmproj file as projector=."
+                "There is no projector that clearly belongs to this model, so it cannot take images or "
+                "audio. Load a multimodal model, and pass its mmproj file as projector=."
             )
         header = read_header(path)
         refuse_unfinished(header)

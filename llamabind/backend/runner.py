@@ -1,4 +1,4 @@
-"""One native context, with no lock and no record of its tokens. Its owner provides both."""
+"""A wrapper for one llama.cpp context. Its owner does the locking and keeps track of the tokens."""
 
 import contextlib
 import itertools
@@ -21,7 +21,7 @@ from llamabind.runtime import host, native
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import when_free
 
-_WARM_UP_TOKENS = 64  # enough for the kernels of a batch
+_WARM_UP_TOKENS = 64  # enough to use the kernels for prompt processing
 
 
 class KVCacheFull(Exception):
@@ -29,15 +29,15 @@ class KVCacheFull(Exception):
 
 
 class Stopped(Exception):
-    """The stop flag ended the step part of the way."""
+    """The stop flag interrupted the step."""
 
 
 class NotFinite(NativeError):
-    """The step ran to its end, and gave NaN or infinities. They are gone from the cache."""
+    """The step finished, but gave NaN or infinities. They have been removed from the KV cache."""
 
 
 class SampleRequest(NamedTuple):
-    """One use of a row of logits. `n_top` asks for a log-probability, and that many alternatives."""
+    """What to do with a row of logits. `n_top` asks for a log-probability and that many alternatives."""
 
     token: int | None = None
     chain: Chain | None = None
@@ -61,7 +61,7 @@ class SampleRequest(NamedTuple):
 
 
 class Sampled(NamedTuple):
-    """What came of a `SampleRequest`. With an `error`, the token means nothing."""
+    """The result of a `SampleRequest`. If `error` is set, `token` means nothing."""
 
     row: int  # among the step's logits, for `Runner.sample`
     token: int
@@ -71,7 +71,7 @@ class Sampled(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of a sequence. The last `n_outputs` give logits, and `draws` read those in order."""
+    """Consecutive tokens of a sequence. The last `n_outputs` give logits, which `sample_requests` read in order."""
 
     seq: int
     pos: int
@@ -81,61 +81,55 @@ class Span(NamedTuple):
 
 
 def packed(spans: Sequence[Span]) -> tuple[list[tuple[int, ...]], int, list[int]]:
-    """Spans as the shim takes them."""
+    """Convert spans to the arguments that the shim takes."""
     shapes: list[tuple[int, ...]] = [(s.seq, s.pos, len(s.tokens), s.n_outputs) for s in spans]
     return shapes, len(shapes), [token for span in spans for token in span.tokens]
 
 
 class _NativeSampleRequests:
-    """Draws as the shim's array, with the buffers that it points to."""
+    """Sample requests as a C array, with the buffers that it points to."""
 
     def __init__(self, wanted: Sequence[tuple[int, SampleRequest]]) -> None:
         self._wanted = wanted
-        self._fields = [self._describe(row, sample_request) for row, sample_request in wanted]
+        self._fields = [self._describe(row, request) for row, request in wanted]
         self.raw = ffi.new("lb_sample_request[]", self._fields)
 
     @staticmethod
-    def _describe(row: int, sample_request: SampleRequest) -> dict[str, Any]:
+    def _describe(row: int, request: SampleRequest) -> dict[str, Any]:
+        mask = ffi.NULL if request.mask is None else ffi.from_buffer("uint32_t[]", request.mask)
         return {
             "output": row,
-            "sampler": sample_request.chain.raw if sample_request.chain else ffi.NULL,
-            "mask": ffi.NULL
-            if sample_request.mask is None
-            else ffi.from_buffer("uint32_t[]", sample_request.mask),
-            "grammar": sample_request.grammar,
-            "token": -1 if sample_request.token is None else sample_request.token,
-            "n_top": -1 if sample_request.n_top is None else sample_request.n_top,
-            "top": ffi.new("lb_logprob[]", sample_request.n_top)
-            if sample_request.n_top
-            else ffi.NULL,
+            "sampler": request.chain.raw if request.chain else ffi.NULL,
+            "mask": mask,
+            "grammar": request.grammar,
+            "token": -1 if request.token is None else request.token,
+            "n_top": -1 if request.n_top is None else request.n_top,
+            "top": ffi.new("lb_logprob[]", request.n_top) if request.n_top else ffi.NULL,
         }
 
     def results(self) -> list[Sampled]:
         return [self._result(*pair, raw) for pair, raw in zip(self._wanted, self.raw, strict=True)]
 
     @staticmethod
-    def _result(row: int, sample_request: SampleRequest, raw: Any) -> Sampled:
+    def _result(row: int, request: SampleRequest, raw: Any) -> Sampled:
         if raw.status != lib.LB_OK:
             unusable = NativeError("The model gave no usable logits; its weights may be damaged.")
-            return Sampled(
-                row,
-                0,
-                error=sample_request.chain.error(raw.status) if sample_request.chain else unusable,
-            )
-        if sample_request.n_top is None:
+            error = request.chain.error(raw.status) if request.chain else unusable
+            return Sampled(row, 0, error=error)
+        if request.n_top is None:
             return Sampled(row, raw.token)
-        best = [raw.top[i] for i in range(sample_request.n_top)]
+        best = [raw.top[i] for i in range(request.n_top)]
         top = [(entry.token, entry.logprob) for entry in best if entry.token >= 0]
         return Sampled(row, raw.token, raw.logprob, top)
 
 
 class Runner:
-    """A KV pool with its sequences, and the steps that fill it."""
+    """A KV cache with its sequences, and the methods that run steps on it."""
 
     def __init__(
         self, life: Lifetime, weights: Weights, params: Any, partner: "Runner | None" = None
     ) -> None:
-        """Partners take turns on one thread pool, since an idle pool spins for a while."""
+        """A runner shares its `partner`'s thread pool, because an idle pool would spin for a while."""
         self.weights = weights
         self.adapter_set: AdapterSet = ()
         self._may_reserve = True  # whether llama.cpp may reserve its graphs in the next step
@@ -143,7 +137,7 @@ class Runner:
         life.on_free.append(lambda: weights.adapters.keep(holder, ()))
         self._embeddings: Any = None  # the projector's output for the blocks in `_encoded`
         self._encoded: list[Block] = []
-        self.stop = stop = StopFlag()  # breaks off the present step
+        self.stop = stop = StopFlag()  # interrupts the current step
         life.on_close.append(stop.set)
         cpus = host.usable_cpus() if weights.computes_on_cpu else 0
         shared = partner.context if partner else ffi.NULL
@@ -167,7 +161,9 @@ class Runner:
         self.raw = lib.lb_context_raw(context)
         self._memory = lib.llama_get_memory(self.raw)
         if not params.embeddings and not (self._memory and lib.llama_get_causal_attn(self.raw)):
-            raise InvalidInputError("This model reads text both ways, so it cannot generate.")
+            raise InvalidInputError(
+                "This is an encoder-only model, so it cannot generate. Use Embedder."
+            )
         self.n_ctx: int = lib.llama_n_ctx(self.raw)
         self.n_batch: int = lib.llama_n_batch(self.raw)
         self.n_ubatch: int = lib.llama_n_ubatch(self.raw)
@@ -179,16 +175,16 @@ class Runner:
         if not (weights.rotary or weights.recurrent) and weights.n_ctx_train:
             self.max_length = min(self.n_ctx, weights.n_ctx_train)
         self.recurrent = weights.recurrent
-        # Whether part of a sequence's past is overwritten, so that it cannot simply go back.
+        # Whether the model overwrites part of a sequence's past, so that it cannot simply be rolled back.
         self.needs_checkpoints = weights.recurrent or weights.window > 0
-        # Even so, it can take back the end of a step in which the sequence had this few tokens.
+        # Even then, a step can be rolled back if the sequence had at most this many tokens in it.
         self.undoable: int = lib.llama_n_rs_seq(self.raw) + 1 if weights.recurrent else self.n_batch
 
     @classmethod
     def for_text(
         cls, life: Lifetime, weights: Weights, settings: Settings, partner: "Runner | None" = None
     ) -> "Runner":
-        """A context that generates."""
+        """Create a context for generating text."""
         weights.require(Kind.GENERATOR)
         runner = cls(life, weights, weights.plan(settings), partner)
         runner.adapt(settings.adapter_set)
@@ -197,7 +193,7 @@ class Runner:
     def step(
         self, spans: Sequence[Span], logits: NDArray[np.float32] | None = None
     ) -> list[list[Sampled]]:
-        """Run one batch, and make each span's draws. With `logits`, every row is copied there.
+        """Run one batch and each span's sample requests. With `logits`, every row is copied there.
 
         After a failure other than `KVCacheFull`, see `must_clear_kv`.
         """
@@ -206,12 +202,10 @@ class Runner:
         for span in spans:
             wanted += enumerate(span.sample_requests, row)
             row += span.n_outputs
-        sample_requests = _NativeSampleRequests(wanted)
+        requests = _NativeSampleRequests(wanted)
         out = ffi.NULL if logits is None else ffi.from_buffer("float[]", logits)
-        self._run(
-            lambda: lib.lb_step(self.context, *packed(spans), sample_requests.raw, len(wanted), out)
-        )
-        sampled = iter(sample_requests.results())
+        self._run(lambda: lib.lb_step(self.context, *packed(spans), requests.raw, len(wanted), out))
+        sampled = iter(requests.results())
         return [[next(sampled) for _ in span.sample_requests] for span in spans]
 
     def _run(self, call: Callable[[], int]) -> None:
@@ -221,18 +215,16 @@ class Runner:
     def warm_up(self) -> None:
         """Run a prompt and then one token, since a GPU loads or compiles each kernel on first use."""
         length = min(_WARM_UP_TOKENS, self.n_batch, self.max_length - 1)
-        with contextlib.suppress(NotFinite):  # that is for a request to report
+        with contextlib.suppress(NotFinite):  # the first request will report it
             self.step([Span(0, 0, [0] * length, 1)])
             self.step([Span(0, length, [0], 1)])
         self.truncate(0, 0)
 
-    def sample(self, row: int, sample_request: SampleRequest) -> Sampled:
-        """Another draw from a row of the last step. Raises its error."""
-        sample_requests = _NativeSampleRequests([(row, sample_request)])
-        lib.lb_sample_from(
-            sample_requests.raw, lib.lb_logits(self.context, row), self.weights.vocab.size
-        )
-        [sampled] = sample_requests.results()
+    def sample(self, row: int, request: SampleRequest) -> Sampled:
+        """Sample again from a row of the last step's logits. Raises if sampling fails."""
+        requests = _NativeSampleRequests([(row, request)])
+        lib.lb_sample_from(requests.raw, lib.lb_logits(self.context, row), self.weights.vocab.size)
+        [sampled] = requests.results()
         if sampled.error:
             raise sampled.error
         return sampled
@@ -243,7 +235,7 @@ class Runner:
         self._run(lambda: lib.lb_queue(self.context, shape, span.tokens))
 
     def encode(self, blocks: Sequence[Block]) -> None:
-        """Encode the first block for `step_block`, with as many of the next as the projector takes at once."""
+        """Encode the first block for `step_block`, and as many more as fit in the projector's batch."""
         first = blocks[0]
         if any(first is block for block in self._encoded):
             return
@@ -277,7 +269,9 @@ class Runner:
 
     def check(self, status: int) -> None:
         if status in (lib.LB_FULL, lib.LB_ABORTED):
-            native.sync_logs(logging.DEBUG)  # llama.cpp warns of what is routine for us
+            native.sync_logs(
+                logging.DEBUG
+            )  # llama.cpp logs warnings for these, but they are routine
             raise KVCacheFull if status == lib.LB_FULL else Stopped
         if status == lib.LB_NOT_FINITE:
             raise NotFinite(
@@ -286,8 +280,8 @@ class Runner:
             )
         if status == lib.LB_DEVICE:
             raise DeviceLostError(
-                f"The GPU failed while it was computing: {native.reason()}. Load the model again; "
-                "if the GPU ran out of memory, with a lower n_ctx or gpu_layers."
+                f"The GPU failed while it was computing: {native.reason()}. Load the model again. "
+                "If the GPU ran out of memory, use a lower n_ctx or gpu_layers."
             )
         if status != lib.LB_OK:
             reason = native.reason()
@@ -299,7 +293,7 @@ class Runner:
         return int(lib.llama_memory_seq_pos_max(self._memory, seq) + 1)
 
     def truncate(self, seq: int, length: int) -> int:
-        """Keep a sequence's first `length` positions if the model can, else none. Returns how many."""
+        """Keep a sequence's first `length` positions, or none if it cannot roll back. Returns how many."""
         if length and lib.llama_memory_seq_rm(self._memory, seq, length, -1):
             window = 0 if self.weights.recurrent else self.weights.window
             if not window:
@@ -313,37 +307,39 @@ class Runner:
     def keeps_earlier_states(self, lengths: Collection[int]) -> bool:
         """Whether `undoable` holds after a step whose spans have these lengths.
 
-        A recurrent model takes several passes for uneven ones. A later pass may move a sequence's
-        state without the earlier ones, and llama.cpp would then go back to another sequence's.
+        A recurrent model runs spans of unequal length in several micro-batches. A later one may move a
+        sequence's state without its rollback states, and a rollback would then load another sequence's.
         """
         return not self.recurrent or (len(set(lengths)) == 1 and sum(lengths) <= self.n_ubatch)
 
     def moves_idle_states(self, seqs: Collection[int]) -> bool:
         """Whether a step over these sequences may move the recurrent states of others.
 
-        llama.cpp puts a step's states side by side. It notes the moves before the graph makes them.
+        llama.cpp makes a step's states contiguous, and records the moves before the graph performs them.
         """
         return self.recurrent and len(seqs) > 1
 
     def must_clear_kv(self, error: BaseException, seqs: Collection[int]) -> bool:
-        """Whether the pool must be `clear`ed after a step over `seqs` has failed.
+        """Whether the caller must `clear` the whole KV cache after a step over `seqs` has failed.
 
-        Otherwise each of those is to be truncated to what it held. A recurrent state cannot be, and is lost.
+        If not, it truncates each of `seqs` to its earlier length. A recurrent state is lost either way.
         """
         return self.moves_idle_states(seqs) and not isinstance(error, NotFinite | KVCacheFull)
 
     def clear(self) -> None:
-        """Empty the pool. Truncating each sequence would leave a broken step's notes on the free
-        places of recurrent states, and a new sequence would take what lies there for zeros."""
+        """Empty the KV cache.
+
+        Truncating each sequence is not enough after a failed step. Free recurrent cells would keep that
+        step's records, and a new sequence would start from their stale contents instead of from zeros.
+        """
         lib.llama_memory_clear(self._memory, False)
 
     def share(self, source: int, target: int) -> None:
-        """Let `target` refer to all of `source`."""
+        """Make `target` a copy of `source` that shares its cells."""
         lib.llama_memory_seq_rm(self._memory, target, -1, -1)
         lib.llama_memory_seq_cp(self._memory, source, target, -1, -1)
-        if (
-            self.needs_checkpoints
-        ):  # or the copy could land on top of a checkpoint that is restored next
+        # A pending copy could otherwise overwrite a checkpoint that is restored next.
+        if self.needs_checkpoints:
             self.check(lib.lb_finish_copies(self.context))
 
     @property
@@ -363,7 +359,7 @@ class Runner:
         return int(lib.llama_state_seq_get_size_ext(self.raw, seq, 0))
 
     def snapshot(self, seq: int, *, partial: bool = False) -> NDArray[np.uint8]:
-        """A sequence's cache; with `partial`, only the part that a model which `needs_checkpoints` overwrites."""
+        """Serialize a sequence's KV cache. With `partial`, only its recurrent state or sliding window."""
         flags = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
         data = np.empty(lib.llama_state_seq_get_size_ext(self.raw, seq, flags), np.uint8)
         pointer = ffi.from_buffer("uint8_t[]", data)
@@ -372,11 +368,11 @@ class Runner:
         return data
 
     def restore(self, seq: int, data: NDArray[np.uint8], *, partial: bool = False) -> bool:
-        """Undo `snapshot`. On failure the sequence is left empty."""
+        """Load the result of `snapshot`. On failure, the sequence is left empty."""
         flags = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
         pointer = ffi.from_buffer("uint8_t[]", data)
         if len(data) and lib.llama_state_seq_set_data_ext(self.raw, pointer, len(data), seq, flags):
             return True
-        native.sync_logs(logging.DEBUG)  # it finds no room, most often, and the caller makes some
+        native.sync_logs(logging.DEBUG)  # usually the KV cache is full, and the caller makes room
         self.truncate(seq, 0)
         return False

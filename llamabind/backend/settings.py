@@ -15,12 +15,12 @@ KVType = Literal["f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1"
 DEFAULT_N_CTX = 8192
 MAX_N_CTX = 1 << 24
 MAX_SEQUENCES = 256
-CELL_BLOCK = 256  # llama.cpp rounds the pool up to this
+CELL_BLOCK = 256  # llama.cpp rounds the size of the KV cache up to a multiple of this
 
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Stretch positions by `factor`, to run past the length that the model was trained on."""
+    """Scale RoPE by `factor`, to run past the context length that the model was trained on."""
 
     kind: Literal["none", "linear", "yarn"]
     factor: float = 1.0
@@ -37,7 +37,7 @@ class RopeScaling:
 
 @dataclass(frozen=True)
 class Settings:
-    """A context's options, checked."""
+    """A context's validated options."""
 
     n_ctx: int | None = None
     n_seq: int = 1
@@ -49,8 +49,8 @@ class Settings:
     rope_scaling: RopeScaling | None = None
     rope_freq_base: float | None = None
     adapter_set: AdapterSet = ()
-    mtp: bool = False  # a context for the prediction heads alone
-    earlier_states: int = 0  # for each sequence of a recurrent model to keep
+    mtp: bool = False  # whether the context runs only the MTP layers
+    earlier_states: int = 0  # rollback states that a recurrent model keeps for each sequence
     n_outputs: int | None = None  # rows of logits in one step
 
     def __post_init__(self) -> None:

@@ -1,7 +1,7 @@
 """The file that `Context.save` writes. docs/formats.md describes it.
 
-Tokens are always stored. The KV cache is an extra, used only by the weights, engine and settings
-that wrote it; any other reader evaluates the tokens again.
+The tokens are always stored. The stored KV cache is used only with the same weights, llama.cpp version
+and settings that wrote it. Any other reader evaluates the tokens again.
 """
 
 import contextlib
@@ -37,11 +37,11 @@ class SavedState(NamedTuple):
     header: dict[str, Any]
     sequences: list[list[int]]
     blobs: list[Blob]  # views of the file's bytes
-    current: bool  # whether these weights, with this engine and these settings, can use the blobs
+    current: bool  # whether the blobs are valid for these weights, this build and these settings
 
 
 def engine(settings: object) -> str:
-    """What must be equal for one engine to use another's blobs."""
+    """Identify the llama.cpp version and the settings. Blobs are reused only if this matches."""
     build = _loader.build_info()
     return json.dumps([build.get("source") or build["pin"], settings])
 
@@ -53,7 +53,7 @@ def write(
     header: dict[str, Any],
     blobs: Sequence[Callable[[], Blob]],
 ) -> None:
-    """Blobs are asked for one at a time, to bound memory. The file holds prompts, so it is private."""
+    """Write the file, making one blob at a time to bound memory. It holds prompts, so it is private."""
     origin = {"model": weights.fingerprint, "weights": weights.identity.record()}
     text = json.dumps({**origin, "engine": engine(settings), **header}).encode()
     digest = hashlib.sha256()
@@ -78,12 +78,12 @@ def write(
 def read(path: Path, weights: Weights, settings: object, kind: str) -> SavedState:
     header, blobs = _parse(path)
     if header.get("model") != weights.fingerprint:
-        raise InvalidInputError(f"{path} was saved from another model. Load it with that one.")
+        raise InvalidInputError(f"{path} was saved from another model. Load it with that model.")
     if header.get("kind") != kind:
         raise InvalidInputError(f"{path} holds a saved {header.get('kind')}, not a saved {kind}.")
     listed = checks.items(f"The sequences in {path}", header.get("sequences"), "token lists")
     sequences = [checks.items("A saved sequence", tokens, "token ids") for tokens in listed]
-    for tokens in sequences:  # in a cache, negative numbers stand for images
+    for tokens in sequences:  # in an engine's saved cache, negative numbers stand for images
         checks.tokens(
             [t for t in tokens if not (kind != "context" and type(t) is int and t < 0)],
             weights.vocab.size,
@@ -99,14 +99,14 @@ def read(path: Path, weights: Weights, settings: object, kind: str) -> SavedStat
 def belongs_to(weights: Weights, path: Path, header: dict[str, Any]) -> bool:
     """Whether a file with this model's fingerprint was computed from exactly these weights."""
     if header.get("kind") == "prefix" and "weights" not in header:
-        # The earliest prefixes have no digest. They cannot come from a model that is newer than they are.
+        # The oldest saved prefixes have no digest, so trust them only if the model file is older.
         with contextlib.suppress(OSError):
             return weights.identity.modified <= path.stat().st_mtime_ns
     return weights.identity.matches(header.get("weights"))
 
 
 def peek(path: Path) -> dict[str, Any]:
-    """The header alone, which no checksum has vouched for. Raises `ValueError` or `OSError`."""
+    """Read only the header, without verifying the checksum. Raises `ValueError` or `OSError`."""
     try:
         with path.open("rb") as file:
             magic, version, size = _PRELUDE.unpack(file.read(_PRELUDE.size))
@@ -118,7 +118,7 @@ def peek(path: Path) -> dict[str, Any]:
 
 
 def _parse(path: Path) -> tuple[dict[str, Any], list[Blob]]:
-    damaged = InvalidInputError(f"{path} is cut short or damaged. Save it again.")
+    damaged = InvalidInputError(f"{path} is truncated or damaged. Save it again.")
     try:
         if not path.is_file():
             raise OSError("there is no such file")
@@ -126,8 +126,8 @@ def _parse(path: Path) -> tuple[dict[str, Any], list[Blob]]:
             raise damaged
         with path.open("rb") as file:
             magic, version, size = _PRELUDE.unpack(file.read(_PRELUDE.size))
-            # Not mapped: if another program then wrote over the file, a read would end the process.
-            # Nor with np.fromfile, which can turn Ctrl-C into a TypeError.
+            # Not mmap, because a read would crash the process if another program overwrote the file.
+            # Not np.fromfile either, because it can turn Ctrl-C into a TypeError.
             data = np.empty(file.seek(0, os.SEEK_END) if magic == MAGIC else 0, np.uint8)
             file.seek(0)
             data = data[: file.readinto(data.data)]

@@ -1,4 +1,4 @@
-"""How slow work learns that nobody wants its result any more."""
+"""A flag that tells slow work to stop, because nobody wants its result any more."""
 
 from llamabind.capi._library import ffi
 from llamabind.errors import CancelledError

@@ -1,4 +1,4 @@
-"""Facts about the libraries themselves, and their RPC server."""
+"""Information about the native libraries, and llama.cpp's RPC server."""
 
 import ctypes
 import itertools
@@ -16,8 +16,8 @@ class Build(NamedTuple):
     pin: str
     folder: Path
     has_gpu: bool  # whether a GPU backend is among them, or in a plug-in
-    source: str  # what it is instead, if it is not the pin
-    left_out: list[str]  # what the missing parts are for
+    source: str  # the llama.cpp that was built, if it is not the pinned one
+    left_out: list[str]  # a description of each optional part that did not compile
     unguarded: list[str]
 
 
@@ -56,7 +56,7 @@ def describe_cpu() -> str:
 
 
 def kernels() -> str:
-    """Whose kernels the CPU uses, as a value of LLAMABIND_KERNELS."""
+    """Which CPU kernels are in use, as a value of LLAMABIND_KERNELS."""
     in_use = getattr(ctypes.CDLL(str(_cpu_module())), "lb_kernels_in_use", None)
     if in_use is None:
         return "upstream"

@@ -1,4 +1,4 @@
-"""A compiled chat template, and the format of the reply that each rendering asks for."""
+"""A compiled chat template, and the reply format that goes with each rendered prompt."""
 
 import json
 from array import array
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from llamabind.backend.escaping import Escaper, Part, Values
+from llamabind.backend.escaping import ArgumentEscaper, Escaper, Part
 from llamabind.backend.stopping import StopFlag
 from llamabind.backend.weights import Weights
 from llamabind.capi._library import ffi, lib
@@ -19,7 +19,7 @@ _OURS = ("messages", "tools", "bos_token", "eos_token", "add_generation_prompt")
 
 
 class Parsed(NamedTuple):
-    """An answer so far, taken apart."""
+    """A complete or partial reply, split into its parts."""
 
     content: str
     reasoning: str
@@ -28,7 +28,7 @@ class Parsed(NamedTuple):
 
 @dataclass(frozen=True)
 class Format:
-    """How a template wants one answer to be written, and upstream's parser for that."""
+    """The format in which a template expects a reply, with llama.cpp's parser and grammars for it."""
 
     parser: Any
     opening: str  # the end of the prompt, from where the assistant's turn begins
@@ -41,11 +41,9 @@ class Format:
     trigger_patterns: list[str]
     trigger_tokens: list[int]
     calls_grammar: str
-    call_tags: list[str]  # that begin a call, where the grammar waits for one
-    has_escapes: bool = (
-        False  # whether the grammar holds an escaped control token in place of its text
-    )
-    nulls: tuple[str, ...] = ()  # what stands for null, where a string argument has no quotes
+    call_tags: list[str]  # the tags that begin a tool call and trigger the grammar
+    has_escapes: bool = False  # whether the grammar contains an escaped control token
+    nulls: tuple[str, ...] = ()  # how null is written, in formats that do not quote strings
 
     def parse(self, text: bytes | bytearray, tokens: "array[int]", partial: bool) -> Parsed:
         """`tokens` has, for each byte, the token that starts there or -1."""
@@ -60,7 +58,7 @@ class Format:
 
 
 class Template:
-    """Compiled Jinja, which renders messages so that their text stays text."""
+    """A compiled Jinja chat template. The text of a message never becomes a control token."""
 
     def __init__(self, weights: Weights, source: str | None, stop: StopFlag | None = None) -> None:
         stop = stop or StopFlag()
@@ -78,8 +76,8 @@ class Template:
             if ollama.BLOB.fullmatch(name):
                 name, why = "This Ollama model", " in Jinja, and llamabind cannot run Go templates"
             raise InvalidInputError(
-                f"{name} has no chat template{why}. Use generate(), or give the "
-                "engine Jinja source as chat_template=."
+                f"{name} has no chat template{why}. Use generate(), or pass "
+                "Jinja source to the engine as chat_template=."
             )
         if not weights.vocab.has_text:
             raise InvalidInputError("This model has no tokenizer. Give generate() token ids.")
@@ -98,7 +96,7 @@ class Template:
         return variable in self.variables
 
     def nearest_effort(self, effort: str) -> str:
-        """A template that does not name an unusual level was trained on low, medium and high."""
+        """Map an unusual reasoning effort to low, medium or high, unless the template mentions it."""
         is_named = any(f"{quote}{effort}{quote}" in self._every_source for quote in "\"'")
         usual = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
         return effort if is_named else usual.get(effort, effort)
@@ -115,11 +113,11 @@ class Template:
         arguments: dict[str, Any] | None = None,
         stop: StopFlag | None = None,
         for_prompt: bool = True,
-        garbled: tuple[type, ...] = (),
+        as_json: tuple[type, ...] = (),
     ) -> tuple[list[Part], Format]:
-        """Without `for_prompt`, only the format may be used: the tools' text is not escaped.
+        """Render a prompt. With `for_prompt=False` the tools are not escaped, so use only the format.
 
-        Calls' arguments of the `garbled` types are written as JSON, and not by the template.
+        Tool call arguments of the `as_json` types are written as JSON, and not by the template.
         """
         stop = stop or StopFlag()
         for name in arguments or ():
@@ -128,10 +126,10 @@ class Template:
                     f"The chat template takes no argument {name!r}. Remove it from template_args."
                 )
         if continued := messages[-1]["role"] == "assistant":
-            for key in ("content", "reasoning_content"):  # upstream tokenizes these without limits
+            for key in ("content", "reasoning_content"):  # llama.cpp tokenizes these with no limits
                 self._vocab.tokenize(messages[-1].get(key, ""), False, False)
         given = {"messages": list(messages), "arguments": arguments or {}}
-        request, values = self.escaper.hide(given, stop), Values(garbled)
+        request, values = self.escaper.hide(given, stop), ArgumentEscaper(as_json)
         request |= {
             "messages": list(map(values.hide, request["messages"])),
             "tools": self.escaper.hide(list(tools), stop) if for_prompt else list(tools),

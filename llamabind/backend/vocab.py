@@ -38,7 +38,7 @@ class Vocab:
     def tokenize(
         self, text: str, add_special: bool, parse_special: bool, continues: bool = False
     ) -> list[int]:
-        """`continues` says that the text is a later stretch of a prompt."""
+        """Tokenize `text`. `continues` means that it is a later part of a prompt."""
         data = checks.utf8("The text", text)
         if len(data) > MAX_SPECIAL_TOKENS:
             self._check_specials(data, parse_special)
@@ -49,7 +49,7 @@ class Vocab:
 
     @functools.cached_property
     def _own_steps(self) -> Callable[[str, bool, bool], list[int]] | None:
-        """The tokenizer to use where llama.cpp's alone would differ from the checkpoint's."""
+        """Our own tokenizer, where llama.cpp's would differ from the original model's."""
         plain = functools.partial(self._tokenize, add_special=False, parse_special=False)
         scheme = self._metadata.get("tokenizer.ggml.metaspace.prepend_scheme")
         if self._type == lib.LLAMA_VOCAB_TYPE_SPM and scheme in ("first", "always"):
@@ -87,7 +87,7 @@ class Vocab:
             text = unicodedata.normalize("NFC", text)
         data = text.encode()
         count = -(len(data) + 8)
-        while count < 0:  # a negative count is the room needed
+        while count < 0:  # a negative count is the buffer size needed
             tokens = ffi.new("llama_token[]", -count)
             count = lib.lb_tokenize(
                 self._model, data, len(data), tokens, len(tokens), add_special, parse_special
@@ -115,12 +115,12 @@ class Vocab:
 
     @functools.cached_property
     def _added_space(self) -> str:
-        """What the tokenizer puts before a text."""
+        """The space that the tokenizer adds before a text, if it adds one."""
         first = self.tokenize("a", False, False)[:1]
         return " " if first and self.piece(first[0]).startswith(b" ") else ""
 
     def _tidied_text(self, tokens: list[int], special: bool) -> str:
-        """llama.cpp's own, which removes spaces before punctuation, whether or not the text had them."""
+        """Use llama.cpp's detokenizer, which removes spaces before punctuation even if the text had them."""
         size = -(8 * len(tokens) + 8)
         while size < 0:
             text = ffi.new("char[]", -size)
@@ -148,7 +148,7 @@ class Vocab:
 
     @functools.cached_property
     def extra_endings(self) -> list[int]:
-        """The checkpoint's end tokens that llama.cpp does not know of, since GGUF has keys for three."""
+        """The model's end tokens that llama.cpp does not know of, because GGUF has keys for only three."""
         listed = self._metadata.get("llamabind.end_tokens")
         tokens = checks.tokens(() if listed is None else listed)
         return [t for t in tokens if t < self.size and not lib.llama_vocab_is_eog(self.raw, t)]
@@ -191,18 +191,18 @@ class Vocab:
 
     @property
     def infill(self) -> list[int]:
-        """The tokens that come before a prefix, a suffix and the middle. None, unless it has all."""
+        """The fill-in-the-middle prefix, suffix and middle tokens. It is empty if the model lacks one."""
         marks = lib.llama_vocab_fim_pre, lib.llama_vocab_fim_suf, lib.llama_vocab_fim_mid
         tokens = [mark(self.raw) for mark in marks]
         return tokens if min(tokens) >= 0 else []
 
     def begin(self, tokens: list[int]) -> list[int]:
-        """The tokens behind exactly one BOS, if the model wants one."""
+        """Put a BOS before the tokens, if the model uses one and they do not start with it."""
         return tokens if tokens[:1] == self.start else self.start + tokens
 
     @functools.cached_property
     def closing(self) -> list[int]:
-        """What the tokenizer adds behind a text, such as an encoder's separator."""
+        """The tokens that the tokenizer adds after a text, such as an encoder's separator."""
         return self.tokenize("", True, False)[len(self.start) :]
 
     @property
@@ -213,6 +213,6 @@ class Vocab:
 
     @functools.cached_property
     def start(self) -> list[int]:
-        """What a prompt begins with: BOS, if the model wants one."""
+        """The tokens that begin every prompt: BOS, if the model uses one."""
         bos = lib.llama_vocab_bos(self.raw)
         return [bos] if lib.llama_vocab_get_add_bos(self.raw) and bos >= 0 else []

@@ -74,7 +74,7 @@ class Weights:
                 refuse_unfinished(header)
         self.fingerprint, self.identity = fingerprint(headers), Identity(headers)
         if not self.vocab_only:
-            placement.free_memory()  # llama.cpp would take a busy GPU for one with no memory
+            placement.free_memory()  # raises for a busy GPU, which llama.cpp would treat as full
         self._demand = demand
         self._sizes = defaults.place(headers, placement, demand, find_projector)
         self.raw = self._load(life, progress)
@@ -84,7 +84,7 @@ class Weights:
         self.has_mtp: bool = placement.params.load_mtp
         if self.has_mtp and not lib.lb_has_mtp(self.raw):
             raise InvalidInputError(
-                f"{headers[0].path.name} has no prediction heads that llama.cpp can run. Use a GGUF "
+                f"{headers[0].path.name} has no MTP layers that llama.cpp can run. Use a GGUF "
                 "that was converted with them, or speculate='ngram' in place of 'mtp'."
             )
         if self.key("attention.causal") is False:
@@ -129,7 +129,7 @@ class Weights:
         is_bpe = self.metadata.get("tokenizer.ggml.model") in ("gpt2", "hybriddna", "whitespace")
         if is_bpe and not self.metadata.get("tokenizer.ggml.pre"):
             logging.getLogger("llamabind").warning(
-                "%s names no pre-tokenizer, so llama.cpp may split text unlike the model's own "
+                "%s names no pre-tokenizer, so llama.cpp may split text differently from the original "
                 "tokenizer, and the quality will be degraded. Convert it again, or use a newer GGUF.",
                 self.headers[0].path.name,
             )
@@ -148,10 +148,12 @@ class Weights:
         if self.vocab_only:
             raise InvalidInputError(f"{name} has no weights loaded. Leave out vocab_only=True.")
         if self.kind is not kind:
-            raise InvalidInputError(f"{name} is {self.kind.value}, and this needs {kind.value}.")
+            raise InvalidInputError(
+                f"{name} is {self.kind.value}, but this call needs {kind.value}."
+            )
 
     def sizes_for(self, demand: defaults.Demand) -> defaults.Sizes:
-        """The sizes that the layers were placed for, or else those that fit beside them."""
+        """The sizes chosen at load time if `demand` is the same, or else sizes that fit the free memory."""
         if self._sizes and demand is self._demand:
             return self._sizes
         return defaults.size(self.headers, self.placement, demand, self.traits)
@@ -167,7 +169,7 @@ class Weights:
         return params
 
     def shortfall(self, params: Any) -> str | None:
-        """Why a context does not fit. llama.cpp fills its cache at once, and would be killed."""
+        """Why a context does not fit, or None. llama.cpp touches its whole KV cache, and would be OOM-killed."""
         free = self.placement.free_memory()
         if (ram := host.available_memory()) is not None:
             free["cpu"] = ram
@@ -197,7 +199,7 @@ class Weights:
         return None
 
     def _cache_width(self) -> int:
-        """The most keys or values that a layer caches for a token. No tensor need bear this out."""
+        """The most keys or values that a layer caches per token. A header can claim more than its tensors have."""
 
         def largest(*names: str) -> int:
             values = [self.key(f"attention.{name}") for name in names]
@@ -209,7 +211,7 @@ class Weights:
         return heads * (size or lib.llama_model_n_embd(self.raw) // max(largest("head_count"), 1))
 
     def context_error(self) -> Error:
-        """Why this thread's `lb_context_new` failed: the machine, the file or the options."""
+        """The error for a failed `lb_context_new`. The cause can be the machine, the file or the options."""
         status, reason = lib.lb_error_status(), native.reason()
         native.refuse_machine_fault("create a context", reason)
         if status == lib.LB_FAILED:

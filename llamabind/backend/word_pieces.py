@@ -28,7 +28,7 @@ def lowercased(text: str) -> str:
 
 
 class WordPieces:
-    """`pieces` start with a space where they start a word. `unknown` is for a file that names none."""
+    """WordPiece. A piece that starts a word starts with a space. `unknown` is the fallback unknown token."""
 
     def __init__(self, metadata: Mapping[str, Any], pieces: dict[str, int], unknown: int) -> None:
         self._pieces = pieces

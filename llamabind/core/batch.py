@@ -1,4 +1,4 @@
-"""`Batch`."""
+"""`Batch`: the tokens for one call of `Context.decode`."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -8,7 +8,7 @@ from llamabind.errors import InvalidInputError
 
 
 class Batch:
-    """Tokens for several sequences, to evaluate in one `Context.decode`. It is a plain value."""
+    """Tokens for several sequences, to evaluate in one `Context.decode`. It needs no closing."""
 
     def __init__(self) -> None:
         self._parts: list[tuple[int, list[int], int]] = []  # sequence, tokens, outputs
@@ -36,7 +36,7 @@ class Batch:
         return list(range(self._n_outputs - n_outputs, self._n_outputs))
 
     def clear(self) -> None:
-        """Empty it, to fill it again."""
+        """Remove all tokens, so that the batch can be filled again."""
         self._parts, self._n_outputs = [], 0
 
     def __len__(self) -> int:

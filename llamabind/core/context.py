@@ -1,4 +1,4 @@
-"""`Context`."""
+"""`Context`: a KV cache that the caller decodes tokens into and samples from."""
 
 import functools
 import os
@@ -25,7 +25,7 @@ from llamabind.samplers import Greedy
 from llamabind.text import utf8_decoder
 from llamabind.tokens import distinct_cells
 
-_QUICK = 16  # tokens that are not worth a thread to keep Ctrl-C prompt
+_MAX_INLINE_TOKENS = 16  # a longer decode runs on another thread, so that Ctrl-C can stop it
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,7 +34,7 @@ T = TypeVar("T")
 def _exclusive(
     method: Callable[Concatenate["Context", P], T],
 ) -> Callable[Concatenate["Context", P], T]:
-    """Make a method run as the context's one user."""
+    """Give a method exclusive use of the context. A second thread gets `BusyError`."""
 
     @functools.wraps(method)
     def wrapper(self: "Context", /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -44,7 +44,7 @@ def _exclusive(
 
 
 class Context(Handle):
-    """A KV cache and the threads that fill it, for one user at a time. See `Model.context`."""
+    """A KV cache and its compute threads, for one caller at a time. Make one with `Model.context`."""
 
     def __init__(self, model: Handle, weights: Weights, settings: Settings) -> None:
         self._model, self._weights, self._settings = model, weights, settings
@@ -61,7 +61,7 @@ class Context(Handle):
     def handle(self) -> Any:
         """The `llama_context *`, for `llamabind.capi`. It is valid while this context is open.
 
-        Do not change its sequences through it: this object keeps its own record of them.
+        Do not change the KV cache through it, because this object keeps its own record of the tokens.
         """
         self._life.check()
         return self._runner.raw
@@ -80,13 +80,16 @@ class Context(Handle):
 
     @property
     def memory(self) -> Memory:
-        """The sequences, to read, shorten or copy."""
+        """The sequences in the KV cache, with methods to read, shorten and copy them."""
         self._life.check()
         return Memory(self._use, self._held)
 
     @_exclusive
     def decode(self, tokens_or_batch: Iterable[int] | Batch) -> None:
-        """Evaluate `tokens_or_batch`: a `Batch`, or tokens for sequence 0. An error adds nothing."""
+        """Evaluate `tokens_or_batch`: a `Batch`, or tokens to append to sequence 0.
+
+        If the decode fails, no token is added.
+        """
         if isinstance(tokens_or_batch, Batch):
             batch = tokens_or_batch
         else:
@@ -102,7 +105,7 @@ class Context(Handle):
 
     @_exclusive
     def logits(self, index: int = -1) -> NDArray[np.float32]:
-        """A copy of output number `index` of the last decode: a score for each token there is."""
+        """A copy of the logits of output number `index` of the last decode, one for each token id."""
         return self._row(index).copy()
 
     @_exclusive
@@ -119,12 +122,12 @@ class Context(Handle):
         max_tokens: int | None = None,
         parse_special: bool = False,
     ) -> Generator[str, None, None]:
-        """Append `prompt` to sequence 0 and yield the text that follows, until it ends or is full.
+        """Append `prompt` to sequence 0, and yield text until the model stops or the context is full.
 
         Args:
             prompt: Text or token ids. An empty one continues what the context holds.
-            sampler: By default it picks the likeliest token.
-            max_tokens: The most tokens to write.
+            sampler: The sampler that picks each token. The default is greedy.
+            max_tokens: The maximum number of tokens to generate.
             parse_special: Whether the text of a control token becomes that token.
         """
         held = self._held
@@ -163,7 +166,7 @@ class Context(Handle):
 
     @_exclusive
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Replace every sequence with those saved at `path`. After an error nothing has changed."""
+        """Replace every sequence with those saved at `path`. If loading fails, nothing changes."""
         held = self._held
         settings = self._settings.cache_format()
         state = statefile.read(checks.path("path", path), self._weights, settings, "context")
@@ -180,7 +183,7 @@ class Context(Handle):
             )
 
     def _use(self, work: Callable[[], T], stream: object = None) -> T:
-        """Run some work as the context's one user, which may be the open stream."""
+        """Run `work` with exclusive use of the context. An open stream passes itself as `stream`."""
 
         def run() -> T:
             current = self._stream
@@ -195,9 +198,9 @@ class Context(Handle):
         held = self._held
         work = sum(len(t) + len(held.tokens[seq]) - held.cached[seq] for seq, t, _ in parts)
         self._runner.stop.clear()
-        self._life.check()  # after the line above, which may have undone close()'s signal
+        self._life.check()  # comes second, because clearing the flag may undo close()'s signal
         try:
-            if work <= _QUICK:
+            if work <= _MAX_INLINE_TOKENS:
                 held.append(parts)
             else:
                 native.interruptible(lambda: held.append(parts), self._runner.stop.set)
@@ -207,7 +210,7 @@ class Context(Handle):
 
     def _row(self, index: int) -> NDArray[np.float32]:
         held = self._held
-        if held.logits_due:  # loaded state whose logits this engine cannot use
+        if held.logits_due:  # loaded from a file whose logits this context cannot use
             self._append([(0, [], 1)])
         rows = len(held.logits)
         if not rows:
@@ -220,7 +223,9 @@ class Context(Handle):
             raise checks.wrong_type("sampler", sampler, "a Sampler from model.sampler(...)")
         sampler._life.check()
         if sampler._weights is not self._weights:
-            raise InvalidInputError("The sampler belongs to another model. Use this model's.")
+            raise InvalidInputError(
+                "The sampler belongs to another model. Make one with this model's sampler()."
+            )
         return sampler
 
     def _sample(self, sampler: Sampler, index: int) -> int:
@@ -232,10 +237,12 @@ class Context(Handle):
         held, decoder, me = self._held, utf8_decoder(), object()
 
         def advance(first: bool) -> bytes | None:
-            """The bytes that one more step adds, or None at the end."""
+            """Run one step, and return the bytes that it adds, or None when generation ends."""
             nonlocal edits
             if held.edits != edits:
-                raise BusyError("The Context was changed under this stream. Start another.")
+                raise BusyError(
+                    "The Context was changed while this stream was open. Start a new stream."
+                )
             self._stream = me, threading.get_ident()
             piece: bytes | None = b""
             if not first:
@@ -268,6 +275,6 @@ class Context(Handle):
             return None
         try:
             self._append([(0, [token], 1)])
-        except ContextOverflowError:  # other sequences fill the rest
+        except ContextOverflowError:  # other sequences fill the rest of the KV cache
             return None
         return token

@@ -1,4 +1,4 @@
-"""`llamabind.estimate`."""
+"""`llamabind.estimate`: how much memory a model and a context would need."""
 
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ from llamabind.files.zero_sizes import refuse_zero_sizes
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes of memory, in all and in `devices` for each device."""
+    """Memory use in bytes. The fields are totals, and `devices` has the figures for each device."""
 
     weights: int
     kv_cache: int
@@ -22,7 +22,7 @@ class Estimate:
 
     @property
     def total(self) -> int:
-        """The three parts together."""
+        """The sum of `weights`, `kv_cache` and `compute`."""
         return self.weights + self.kv_cache + self.compute
 
 
@@ -38,7 +38,7 @@ def estimate(
     revision: str | None = None,
     progress: ProgressOption = None,
 ) -> Estimate:
-    """What a `Model` and one context would allocate. It reads no weights.
+    """Estimate the memory that a `Model` and one context would allocate, without loading the weights.
 
     `source`, `device`, `gpu_layers`, `revision` and `progress` are as for `Model`. `n_ctx`, `n_seq`,
     `kv_type` and `flash_attention` are as for `Model.context`.
@@ -47,7 +47,7 @@ def estimate(
     placement = Placement(device, gpu_layers)
     headers = locate(source, revision, progress).headers(progress)
     refuse_zero_sizes(headers)
-    placement.free_memory()  # a busy GPU is an error here too
+    placement.free_memory()  # raises if a GPU is busy, as loading would
     defaults.place(headers, placement, defaults.Demand(settings), lambda: None)
     params = settings.params(settings.n_ctx or memory_estimate.default_n_ctx(headers[0]))
     with ollama.explaining(headers[0]):

@@ -1,4 +1,4 @@
-"""For classes that take either a `Model` or the source of one."""
+"""Loading for the classes that take either a `Model` or the source of one."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypedDict
@@ -33,18 +33,18 @@ class LoadOptions(TypedDict, total=False):
 
 
 class Loaded(NamedTuple):
-    """A model, for an object that is built on it."""
+    """A loaded model, with a lifetime for the object that is built on it."""
 
     model: Model
     weights: Weights
     model_life: Lifetime
-    life: Lifetime  # the object's. Closing it closes the model too, unless that was given
+    life: Lifetime  # closing it closes the model too, unless the caller supplied the model
 
 
 def load_for(
     what: str, given: Model | Source, load: LoadOptions, demand: Demand | None = None
 ) -> Loaded:
-    """`what` names the object's class."""
+    """Load the model, unless `given` is one already. `what` is the class name for error messages."""
     if not isinstance(given, Model):
         model = Model._for(demand or Demand(), given, **load)
     elif load:

@@ -1,4 +1,4 @@
-"""`Context.memory`."""
+"""`Context.memory`: reading and editing the sequences in a KV cache."""
 
 from collections.abc import Callable
 from typing import Protocol, TypeVar
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Use(Protocol):
-    """Runs some work as the context's one user."""
+    """Runs a function with exclusive use of the context."""
 
     def __call__(self, work: Callable[[], T]) -> T: ...
 
@@ -29,10 +29,10 @@ class Memory:
     def remove(
         self, seq: int = 0, start: int = 0, end: int | None = None, *, shift: bool = False
     ) -> None:
-        """Remove the tokens of sequence `seq` from `start` up to `end`, which defaults to the last.
+        """Remove the tokens of sequence `seq` from `start` up to `end`, or by default to its end.
 
-        Tokens after `end` move up, and are evaluated again by the next decode. `shift=True` moves
-        their cache instead, which is quick but keeps a trace of what was removed.
+        The tokens after `end` close the gap, and the next decode evaluates them again. `shift=True`
+        shifts their KV cache instead. That is faster, but the removed tokens still influence them.
         """
 
         def remove() -> None:
@@ -70,4 +70,5 @@ class Memory:
 
 
 def check_seq(held: Sequences, seq: int) -> int:
-    return checks.integer(f"A sequence (n_seq is {len(held.tokens)})", seq, 0, len(held.tokens) - 1)
+    n_seq = len(held.tokens)
+    return checks.integer(f"A sequence id (n_seq is {n_seq})", seq, 0, n_seq - 1)

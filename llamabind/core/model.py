@@ -1,4 +1,4 @@
-"""`Model`."""
+"""`Model`: loaded weights and a tokenizer, from which contexts and samplers are made."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -22,10 +22,11 @@ from llamabind.files.header import read_header
 from llamabind.files.incomplete_download import refuse_unfinished
 from llamabind.files.progress import ProgressOption, cancellable
 from llamabind.files.source import Located, Source, check_digests, locate, verify
-from llamabind.keyword_hints import explained
+from llamabind.keyword_hints import explained, with_hints
 from llamabind.runtime.lifetime import Handle, Lifetime, keeps_open
 
 
+@with_hints
 class Model(Handle):
     """A model's weights and vocabulary: read-only, and shared by any number of contexts.
 
@@ -33,21 +34,21 @@ class Model(Handle):
         source: A GGUF file, a folder of safetensors, a hub name `owner/repo[:Q4_K_M]`, or
             `ollama://name:tag` for a model in Ollama's local store.
         device: "auto", "cpu", "cuda", "vulkan" or "metal", with an optional ":index".
-        gpu_layers: How many layers go to the GPU; -1 is all. By default, as many as fit.
+        gpu_layers: The number of layers to offload to the GPU, or -1 for all. The default is as many as fit.
         revision: A branch, tag or commit, for a hub name.
-        sha256: The digest that the file must have, or one for each shard.
+        sha256: The SHA-256 digest that the file must have, or a list with one for each shard.
         vocab_only: Load only the tokenizer.
-        projector: The source of the encoder for images and audio. "auto" finds the model's own.
+        projector: The source of the mmproj file, for images and audio. "auto" looks for the model's own.
         adapters: A dict of name to the source of a LoRA adapter.
-        rpc: "host:port" addresses of workers to spread the layers over.
-        progress: Whether downloads and conversions show a bar; by default they do on a terminal.
-            Or a function that takes a `Progress`. An exception from it cancels the loading.
-        mmap: Map the file instead of reading it.
+        rpc: The "host:port" addresses of RPC workers to spread the layers over.
+        progress: Whether downloads and conversions show a progress bar, as they do by default on a
+            terminal. It can also be a function that takes a `Progress`, and cancels loading by raising.
+        mmap: Memory-map the file instead of reading it.
         mlock: Keep the weights out of swap.
         split_mode: How to divide the model among GPUs: by "layer" or by "tensor".
-        tensor_split: Each GPU's share.
-        cpu_experts: Keep mixture-of-experts weights in RAM: True, or those of this many layers.
-        mtp: Load the prediction heads too, for an engine with `speculate="mtp"`.
+        tensor_split: The share of the model that each GPU gets.
+        cpu_experts: Keep mixture-of-experts weights in RAM: True for all layers, or N for the first N.
+        mtp: Also load the multi-token prediction (MTP) layers, for an engine with `speculate="mtp"`.
     """
 
     _demand = Demand()
@@ -111,7 +112,7 @@ class Model(Handle):
 
     @classmethod
     def _for(cls, demand: Demand, source: Source, **options: Any) -> "Model":
-        """A model whose placement leaves room for `demand`, and not for the default context."""
+        """Load a model, leaving GPU memory for `demand` instead of for the default context."""
         model = cls.__new__(cls)
         model._demand = demand
         cls.__init__(model, source, **options)
@@ -132,22 +133,22 @@ class Model(Handle):
 
     @property
     def path(self) -> Path:
-        """The GGUF file that was loaded; the first, of a split model."""
+        """The GGUF file that was loaded, or the first shard of a split model."""
         return self._open.headers[0].path
 
     @property
     def metadata(self) -> Mapping[str, Any]:
-        """The file's keys and values, without arrays of over 1,024 items."""
+        """The GGUF metadata, except for arrays of more than 1,024 items."""
         return MappingProxyType(self._open.metadata)
 
     @property
     def n_vocab(self) -> int:
-        """The number of tokens. Their ids count from 0."""
+        """The size of the vocabulary. Token ids count from 0."""
         return self._open.vocab.size
 
     @property
     def n_ctx_train(self) -> int:
-        """The length that the model was trained on."""
+        """The context length that the model was trained on, in tokens."""
         return self._open.n_ctx_train
 
     @property
@@ -171,7 +172,7 @@ class Model(Handle):
         """The token ids of `text`.
 
         Args:
-            add_special: Add BOS or EOS, as the model wants.
+            add_special: Add BOS and EOS tokens, if the model is configured to use them.
             parse_special: Whether the text of a control token becomes that token.
         """
         flags = (
@@ -187,7 +188,7 @@ class Model(Handle):
         return self._weights.vocab.detokenize(ids, checks.flag("special", special))
 
     def detokenizer(self, *, special: bool = False) -> Detokenizer:
-        """For tokens that come one at a time. With `special`, control tokens are written out."""
+        """A `Detokenizer`, for tokens that arrive one at a time. With `special`, it writes control tokens."""
         return Detokenizer(self._life, self._open.vocab, special)
 
     @keeps_open
@@ -210,19 +211,19 @@ class Model(Handle):
         rope_freq_base: float | None = None,
         adapter: AdapterChoice = None,
     ) -> Context:
-        """A new context: a KV cache, and the threads that fill it.
+        """Create a context, which has a KV cache and compute threads of its own.
 
         Args:
-            n_ctx: The pool of tokens that all sequences share, rounded up to 256. The default is
-                the trained length up to 8,192, less if memory requires.
+            n_ctx: The size of the KV cache in tokens, shared by all sequences and rounded up to a
+                multiple of 256. The default is the trained length up to 8,192, or less if memory is short.
             n_seq: The number of sequences, up to 256.
-            threads: CPU threads. The default is the physical cores that the process may use.
-            kv_type: The cache's type: "f16", or a smaller one such as "q8_0".
-            n_batch: Tokens in one native call. Longer inputs are split for you.
-            n_ubatch: Tokens in one pass over the weights.
+            threads: The number of CPU threads. The default is one for each physical core that we may use.
+            kv_type: The data type of the KV cache: "f16", or a smaller one such as "q8_0".
+            n_batch: The batch size in tokens. Longer inputs are split for you.
+            n_ubatch: The micro-batch size in tokens.
             flash_attention: True, False, or None for llama.cpp's choice.
             rope_scaling: A `RopeScaling`, to run past the trained length.
-            rope_freq_base: The base of the rotary positions, in place of the model's.
+            rope_freq_base: The RoPE base frequency, to override the model's.
             adapter: The name of one of the model's LoRA adapters, or a dict of name to scale.
         """
         settings = Settings(
@@ -240,7 +241,7 @@ class Model(Handle):
         return Context(self, self._open, settings)
 
     def sampler(self, *steps: StepLike) -> Sampler:
-        """A new chain of `steps` from `llamabind.samplers`."""
+        """Create a sampler that runs `steps`, which come from `llamabind.samplers`, in order."""
         return Sampler(self, self._open, steps)
 
 
@@ -251,7 +252,7 @@ def _projector_finder(
         return lambda: None
     if projector == "auto":
         return lambda: model.projector(progress)
-    # A projector that was asked for by name fails now, and not at the first image.
+    # Check a projector that the caller named now, so that it does not fail at the first image.
     header = read_header(locate(projector, None, progress).path(progress))
     refuse_unfinished(header)
     return lambda: header.path

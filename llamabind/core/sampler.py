@@ -1,4 +1,4 @@
-"""`Sampler`."""
+"""`Sampler`: a llama.cpp sampler chain."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ from llamabind.runtime.lifetime import Handle, Lifetime
 
 
 class Sampler(Handle):
-    """A chain of steps with its state. Make one with `Model.sampler` for each sequence."""
+    """A chain of sampler steps and their state. Make one for each sequence with `Model.sampler`."""
 
     def __init__(self, model: Handle, weights: Weights, steps: Iterable[StepLike]) -> None:
         self._model, self._weights = model, weights
@@ -33,7 +33,10 @@ class Sampler(Handle):
         self._life.run(self._chain.reset, alone=True)
 
     def clone(self) -> "Sampler":
-        """A copy with the same state. It shares any Python function, and `AdaptiveP` draws from its seed again."""
+        """Return a copy with the same state.
+
+        The copy shares any Python function, and its `AdaptiveP` restarts from its seed.
+        """
         self._life.check()
         copy = Sampler(self._model, self._weights, self._steps)
         self._life.run(lambda: copy._chain.take_state(self._chain), alone=True)

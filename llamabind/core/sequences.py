@@ -1,10 +1,10 @@
-"""The tokens that a context holds, kept in step with its KV cache.
+"""The tokens that a context holds, kept consistent with its KV cache.
 
-The tokens are the truth. The cache holds a prefix of each sequence, and whatever it has lost, or
-could not be made to hold, is evaluated again when that sequence is next used.
+The token lists are the source of truth. The KV cache holds a prefix of each sequence, and any tokens
+that are missing from it are evaluated again when that sequence is next used.
 
-An edit names the sequences that it may leave out of step before it starts, and changes their tokens
-in one assignment. So one that Ctrl-C cuts short has happened whole or not at all, once `recover` ran.
+Before an edit starts, it marks the sequences that it touches as dirty. It then changes their tokens in
+one assignment. So if Ctrl-C interrupts an edit, `recover` leaves it either complete or not done at all.
 """
 
 from collections.abc import Collection, Iterator
@@ -29,16 +29,16 @@ class Sequences:
         self.tokens: list[list[int]] = [[] for _ in range(runner.n_seq)]
         self.cached = [0] * runner.n_seq
         self.edits = 0
-        self._unsettled: Collection[int] = ()
+        self._dirty: Collection[int] = ()
         self.forget_logits()
 
     def recover(self) -> None:
-        """Drop the caches that an interrupted edit was changing."""
-        if len(self._unsettled) == self.runner.n_seq:
+        """Drop the KV cache of the sequences that an interrupted edit left dirty."""
+        if len(self._dirty) == self.runner.n_seq:
             self.runner.clear()
-        for seq in self._unsettled:
+        for seq in self._dirty:
             self.cached[seq] = self.runner.truncate(seq, 0)
-        self._unsettled = ()
+        self._dirty = ()
 
     def forget_logits(self) -> None:
         self.logits: NDArray[np.float32] = _NO_LOGITS
@@ -47,7 +47,7 @@ class Sequences:
         self.edits += 1
 
     def append(self, parts: list[tuple[int, list[int], int]]) -> None:
-        """Evaluate (sequence, tokens, outputs) parts: all of them or, on any error, none.
+        """Evaluate parts given as (sequence, tokens, number of outputs). On any error, none is added.
 
         A part with no tokens evaluates its sequence's last token again, for its logits.
         """
@@ -66,7 +66,7 @@ class Sequences:
         continues_first = parts[-1][0] == 0 and parts[-1][2] > 0
 
         everything = range(self.runner.n_seq)
-        self._unsettled = everything if self.runner.moves_idle_states(ends) else ends
+        self._dirty = everything if self.runner.moves_idle_states(ends) else ends
         logits, row = np.empty((n_outputs, n_vocab), np.float32), 0
         try:
             for batch in self._batches(self._spans(parts)):
@@ -78,7 +78,7 @@ class Sequences:
             for seq in ends:
                 kept = 0 if self.runner.recurrent else self.cached[seq]
                 self.cached[seq] = self.runner.truncate(seq, kept)
-            self._unsettled = ()
+            self._dirty = ()
             if isinstance(error, KVCacheFull):
                 raise self._overflow(parts) from None
             raise
@@ -87,10 +87,10 @@ class Sequences:
         self.tokens, self.logits = extended, logits
         self.continues_first, self.logits_due = continues_first, False
         self.edits += 1
-        self._unsettled = ()
+        self._dirty = ()
 
     def _spans(self, parts: list[tuple[int, list[int], int]]) -> list[Span]:
-        """The parts at their positions, each sequence's behind what its cache has lost."""
+        """Turn the parts into spans, preceded by the tokens that are missing from the KV cache."""
         positions: dict[int, int] = {}
         spans = []
         for seq, tokens, n_outputs in parts:
@@ -106,7 +106,7 @@ class Sequences:
         return spans
 
     def _borrow(self, seq: int, tokens: list[int]) -> None:
-        """Make the sequence's cache as long a prefix of `tokens` as can be had without a step."""
+        """Cache as long a prefix of `tokens` as possible by sharing the cells of other sequences."""
         if self.cached[seq] > len(tokens):
             self.cached[seq] = self.runner.truncate(seq, len(tokens))
         if self.cached[seq] == len(tokens) or self.runner.needs_checkpoints:
@@ -118,7 +118,7 @@ class Sequences:
                 self.cached[seq] = self.runner.truncate(seq, length)
 
     def _batches(self, spans: list[Span]) -> Iterator[list[Span]]:
-        """Batches within the context's limits on tokens and outputs."""
+        """Split the spans into batches that are within the context's limits on tokens and outputs."""
         batch: list[Span] = []
         room, rows = self.runner.n_batch, self.runner.n_outputs
         for seq, pos, tokens, n_outputs, _ in spans:
@@ -131,7 +131,7 @@ class Sequences:
                 end = min(len(tokens), start + room, first_output + rows)
                 batch.append(Span(seq, pos + start, tokens[start:end], max(0, end - first_output)))
                 room -= end - start
-                rows -= max(1, batch[-1].n_outputs)  # the shim checks a row of every span
+                rows -= max(1, batch[-1].n_outputs)  # the shim checks one row of each span for NaN
                 start = end
         yield batch
 
@@ -145,23 +145,25 @@ class Sequences:
     def remove(self, seq: int, start: int, end: int) -> None:
         if start < end:
             self.forget_logits()
-            self._unsettled = [seq]
+            self._dirty = [seq]
             if start < self.cached[seq]:
                 self.cached[seq] = self.runner.truncate(seq, start)
             del self.tokens[seq][start:end]
-            self._unsettled = ()
+            self._dirty = ()
 
     def clear(self, but: int | None = None) -> None:
         emptied = [seq for seq, tokens in enumerate(self.tokens) if tokens and seq != but]
         if emptied:
             self.forget_logits()
-            self._unsettled = emptied
+            self._dirty = emptied
             self.tokens = [t if seq == but else [] for seq, t in enumerate(self.tokens)]
             self.recover()
 
     def shift(self, seq: int, start: int, end: int) -> None:
         if not self.runner.can_shift:
-            raise InvalidInputError("This model's cache cannot be shifted. Leave out shift=True.")
+            raise InvalidInputError(
+                "This model's KV cache cannot be shifted. Leave out shift=True."
+            )
         tokens = self.tokens[seq]
         # Moving cells that another sequence shares would move them for both.
         shared = any(t is not tokens and common_length(t, tokens) > end for t in self.tokens)
@@ -169,43 +171,44 @@ class Sequences:
             self.remove(seq, start, end)
             return
         self.forget_logits()
-        self._unsettled = [seq]
+        self._dirty = [seq]
         self.runner.cut(seq, start, end)
         self.cached[seq] -= end - start
         del tokens[start:end]
-        self._unsettled = ()
+        self._dirty = ()
 
     def copy(self, source: int, target: int, end: int) -> None:
         self.edits += 1
         if target == 0:
             self.continues_first = self.logits_due = False
-        self._unsettled = [target]
+        self._dirty = [target]
         self.runner.share(source, target)
         self.tokens[target], self.cached[target] = self.tokens[source][:end], self.cached[source]
         if end < self.cached[target]:
             self.cached[target] = self.runner.truncate(target, end)
-        self._unsettled = ()
+        self._dirty = ()
 
     def restore(self, state: SavedState) -> None:
-        """Take on saved state, which the caller has checked for room."""
+        """Load saved state. The caller has checked that it fits."""
         n_seq = self.runner.n_seq
         tokens = state.sequences + [[] for _ in range(len(state.sequences), n_seq)]
         follows = bool(state.header.get("continues_first") and tokens[0])
         self.forget_logits()
-        self._unsettled = range(n_seq)
+        self._dirty = range(n_seq)
         self.tokens, self.logits_due = tokens, follows
         self.recover()
         if not state.current:
             return
-        # Restored sequences share no cells. If that is too many, the rest borrow from the first.
+        # Restored sequences share no cells. If they do not fit that way, restore only the first.
+        # The others then share its cells when they are next used.
         apart = sum(map(len, state.sequences)) <= self.runner.n_ctx
-        self._unsettled = range(len(state.sequences) if apart else 1)
-        for seq in self._unsettled:
+        self._dirty = range(len(state.sequences) if apart else 1)
+        for seq in self._dirty:
             if self.runner.restore(seq, state.blobs[seq]):
                 self.cached[seq] = self.runner.length(seq)
                 if self.cached[seq] > len(self.tokens[seq]):
                     self.cached[seq] = self.runner.truncate(seq, 0)
-        self._unsettled = ()
+        self._dirty = ()
         if state.blobs and len(state.blobs[-1]) == 4 * self.runner.weights.vocab.size:
             self.logits = np.array(state.blobs[-1]).view(np.float32)[None]
             self.continues_first, self.logits_due = follows, False

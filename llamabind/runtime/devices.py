@@ -19,7 +19,7 @@ why_missing = _advice.why_missing
 
 @dataclass(frozen=True)
 class Device:
-    """Somewhere a model can run. `name` is what `Model(device=...)` takes; memory is in bytes."""
+    """A device that can run a model. `Model(device=...)` takes its `name`. Memory is in bytes."""
 
     name: str
     backend: str
@@ -34,7 +34,7 @@ def cpu() -> Any:
 
 
 def _gpus(backends: Sequence[str]) -> dict[str, Any]:
-    """ggml's device for each of our names. This starts those backends' drivers."""
+    """Map our name for each GPU to ggml's device. This starts the drivers of those backends."""
     found = {}
     for backend in backends:
         registry = _loader.start_gpu(backend)
@@ -50,7 +50,7 @@ def all_gpus() -> dict[str, Any]:
     gpus = _gpus(GPU_BACKENDS)
     cuda = [handle for name, handle in gpus.items() if name.startswith("cuda")]
     vulkan = [name for name in gpus if name.startswith("vulkan")]
-    if not (cuda and vulkan):  # asking CUDA for an address takes some of the card's memory
+    if not (cuda and vulkan):  # asking CUDA for a PCI address uses some of the card's memory
         return gpus
     taken = set(map(_pci_address, cuda)) - {""}
     repeated = {name for name in vulkan if _pci_address(gpus[name]) in taken}
@@ -59,7 +59,7 @@ def all_gpus() -> dict[str, Any]:
 
 def _pci_address(handle: Any) -> str:
     props = ffi.new("struct ggml_backend_dev_props *")
-    # That call has no guard, and CUDA aborts in it on a card that it cannot select.
+    # ggml_backend_dev_get_props aborts on a card that CUDA cannot select, so make a guarded call first.
     lib.lb_device_memory(handle, ffi.new("size_t *"), ffi.new("size_t *"))
     if lib.lb_error_status() != lib.LB_OK:
         return ""
@@ -72,7 +72,7 @@ def handles(backend: str) -> dict[str, Any]:
 
 
 def describe(name: str, handle: Any) -> Device:
-    """Asking a CUDA device for its free memory takes some of it, until the process ends."""
+    """Describe a device. On CUDA, the query itself uses some GPU memory until the process ends."""
     free, total = ffi.new("size_t *"), ffi.new("size_t *")
     if lib.lb_device_memory(handle, free, total) != lib.LB_OK:
         why = native.reason()
@@ -133,7 +133,7 @@ def rpc_function(name: str, ctype: str) -> Any:
 
 
 def check_name(device: str) -> str:
-    """The backend that `device` names, or "auto"."""
+    """Validate a device name, and return its backend or "auto"."""
     if not isinstance(device, str):
         raise checks.wrong_type("device", device, "a str")
     if not re.fullmatch(r"auto|(cpu|cuda|vulkan|metal)(:[0-9]{1,4})?", device):
@@ -145,7 +145,7 @@ def check_name(device: str) -> str:
 
 
 def select(device: str) -> dict[str, Any]:
-    """The GPUs that `device` stands for; with none, the model runs on the CPU."""
+    """The GPUs that `device` selects. An empty result means that the model runs on the CPU."""
     backend = check_name(device)
     if device in ("cpu", "cpu:0"):
         return {}

@@ -1,4 +1,4 @@
-"""How much of this machine the process may use."""
+"""How many CPU cores and how much RAM this process may use."""
 
 import ctypes
 import math
@@ -67,7 +67,7 @@ def _without_efficiency_cores(cpus: set[int]) -> set[int]:
 
 
 def _physical_cores() -> int:
-    """Performance cores only: every thread waits for the slowest."""
+    """Count only performance cores, because every thread waits for the slowest."""
     if sys.platform == "darwin":
         for key in ("hw.perflevel0.physicalcpu", "hw.physicalcpu"):
             count = subprocess.run(["/usr/sbin/sysctl", "-n", key], capture_output=True).stdout
@@ -90,7 +90,7 @@ def _windows_cores() -> bytes:
 
 
 def fast_cores(records: bytes) -> int:
-    """How many of Windows' records of cores have the highest efficiency class, which is the fastest."""
+    """Count the cores in Windows' highest efficiency class, which are the fastest ones."""
     classes, offset = [], 0
     while offset < len(records):
         size, efficiency_class = struct.unpack_from("<4xIxB", records, offset)
@@ -109,7 +109,7 @@ def _figures(path: Path) -> dict[str, int]:
 
 
 def available_memory() -> int | None:
-    """Bytes that can be allocated without swapping or meeting a cgroup's limit, where known."""
+    """The bytes that can be allocated without swapping or hitting a cgroup limit, or None if unknown."""
     if sys.platform != "linux":
         import psutil
 
@@ -122,8 +122,7 @@ def available_memory() -> int | None:
     for folder in _cgroups("memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
-            stat = _figures(
-                folder / "memory.stat"
-            )  # the page cache is reclaimed, so it is not counted
+            # The kernel can reclaim the page cache, so it does not count as used.
+            stat = _figures(folder / "memory.stat")
             limits.append(max(0, int(limit) - stat.get("anon", stat.get("total_rss", 0))))
     return min(limits, default=None)

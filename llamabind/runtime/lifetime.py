@@ -1,11 +1,11 @@
-"""When native memory is freed.
+"""Deciding when native memory is freed.
 
 A `Lifetime` is freed once it is closed, no call is using it, and its children are freed. It does
 not refer to its `Handle`, so dropping the handle can close it and a worker thread can hold it.
 
-Ctrl-C can strike on entering any Python function and after any call. So nothing here relies on an
-`__exit__` written in Python, as those of `contextmanager` and `threading.Condition` are, and a
-`close` that was cut short can be repeated.
+Ctrl-C can raise on entry to any Python function and after any call. So nothing here relies on an
+`__exit__` written in Python, such as those of `contextmanager` and `threading.Condition`, and it is
+safe to repeat a `close` that was interrupted.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 H = TypeVar("H", bound="Handle")
 
-STRAGGLER_PATIENCE = 1.0  # seconds
+CLOSE_TIMEOUT = 1.0  # seconds that `close` waits for calls that it may abandon
 
 # Reentrant, since a finalizer can close something while its thread holds the lock.
 _lock = threading.RLock()
@@ -35,16 +35,16 @@ _roots: dict[Lifetime, None] = {}
 
 
 class Lifetime:
-    """The users and children of some native memory, and what to do when the last has gone."""
+    """Tracks the calls and children that use some native memory, and frees it after the last."""
 
     def __init__(
         self, what: str, parent: Lifetime | None = None, owns_parent: bool = False
     ) -> None:
         self.what = what
         self.closed = False
-        self.failure: Error | None = None  # what made it close itself
+        self.failure: Error | None = None  # the error that made it close itself
         self.survives_fork = False
-        self.may_straggle = False  # whether `close` may give up on its users, who then free it
+        self.may_straggle = False  # whether `close` may stop waiting, and let the last call free it
         self.on_close: list[Callable[[], object]] = []  # ask running work to stop; may be repeated
         self.on_free: list[Callable[[], object]] = []  # run last to first
         self.inherited = self._freed = False
@@ -67,12 +67,12 @@ class Lifetime:
                 "child; only a Model on the CPU can be inherited."
             )
         if self.closed and self.failure:
-            raise ClosedError(f"This {self.what} has closed itself. {self.failure}")
+            raise ClosedError(f"This {self.what} has closed itself after an error. {self.failure}")
         if self.closed:
             raise ClosedError(f"This {self.what} is closed. Make a new one.")
 
     def run(self, work: Callable[[], T], *, alone: bool = False) -> T:
-        """Keep the native memory alive for the length of a call."""
+        """Run `work`, keeping the native memory alive. With `alone`, refuse any concurrent call."""
         call = object()
         try:
             with _lock:
@@ -84,25 +84,25 @@ class Lifetime:
                 self._users[call] = threading.get_ident()
             return work()
         finally:
-            self._users.pop(call, None)  # first, so that no interrupt can come before it
+            self._users.pop(call, None)  # comes first, so that Ctrl-C cannot skip it
             if self.closed:
                 self._free_if_unused()
 
     def build(self, work: Callable[[], T]) -> T:
-        """`run` for a constructor: a failure frees what was built so far."""
+        """Like `run`, for a constructor. If `work` fails, free what it has built so far."""
         try:
             return self.run(work)
         except BaseException:
             self.close(wait=False)
             raise
 
-    def close(self, *, wait: bool = True, patience: float = STRAGGLER_PATIENCE) -> None:
+    def close(self, *, wait: bool = True, patience: float = CLOSE_TIMEOUT) -> None:
         if self.inherited:
             return
         self._close_family()
         if self._parent and self._owns_parent:
             self._parent.close(wait=wait, patience=patience)
-        # From inside a call, such as a sampler step, the end of that call frees instead.
+        # Waiting inside a call, such as a sampler function, would deadlock. That call frees on return.
         elif wait and not _is_inside_a_call():
             self._wait(time.monotonic() + patience)
 
@@ -207,7 +207,7 @@ class Handle:
 
     def __reduce__(self) -> NoReturn:
         raise WrongTypeError(
-            f"A {type(self).__name__} cannot be copied or pickled. Pass its source instead."
+            f"A {type(self).__name__} cannot be copied or pickled. Pass the model's path or name, and load it there."
         )
 
 

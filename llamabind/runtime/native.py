@@ -1,4 +1,4 @@
-"""What every call into the shim shares: start-up, logs, failure reasons and Ctrl-C."""
+"""Helpers for calls into the C++ shim: start-up, logs, failure reasons and Ctrl-C."""
 
 import _thread
 import contextlib
@@ -17,7 +17,7 @@ from llamabind.runtime.upstream_text import LOG_LEVELS, NO_BACKEND, OUT_OF_MEMOR
 
 T = TypeVar("T")
 
-# Where a program sets up no logging, Python prints our own warnings, and llama.cpp's stay quiet.
+# If a program does not configure logging, Python prints our own warnings but not llama.cpp's.
 _logger = logging.getLogger("llamabind.native")
 _logger.addHandler(logging.NullHandler())
 
@@ -29,7 +29,7 @@ def _start() -> Any:
 
 
 def sync_logs(highest: int = logging.ERROR) -> None:
-    """Pass queued native lines to `logging`, and have the queue follow the logger's level."""
+    """Pass llama.cpp's queued log lines to `logging`, at no higher a level than `highest`."""
     _set_level(_logger.getEffectiveLevel())
     if _start()[0]:
         for line in fields(lib.lb_log_drain()):
@@ -69,20 +69,20 @@ def is_out_of_memory(why: str) -> bool:
 
 
 def refuse_machine_fault(doing: str, why: str) -> None:
-    """Raise `BackendError` if this thread's last shim call failed for a GPU or for memory."""
+    """Raise `BackendError` if this thread's last shim call failed because of a GPU or lack of memory."""
     if lib.lb_error_status() == lib.LB_DEVICE or NO_BACKEND.search(why):
         raise BackendError(
             f"Could not {doing}: the GPU failed: {why}. "
-            "See whether another process holds or fills it, or pass device='cpu'."
+            "Check whether another process is using it or has filled its memory, or pass device='cpu'."
         )
     if is_out_of_memory(why):
         raise BackendError(
-            f"Could not {doing}: out of memory: {why}. Free some, or lower n_ctx or gpu_layers."
+            f"Could not {doing}: out of memory: {why}. Free some memory, or lower n_ctx or gpu_layers."
         )
 
 
 def load_error(what: object) -> ModelLoadError:
-    """Why this thread could not load a file. A fault of the machine is raised instead."""
+    """The error for a file that failed to load. If the machine was at fault, raise `BackendError`."""
     why = reason()
     refuse_machine_fault(f"load {what}", why)
     if "cannot use these values" in why:
@@ -120,7 +120,7 @@ def interruptible(work: Callable[[], T], stop: Callable[[], None]) -> T:
 
     try:
         try:
-            _thread.start_new_thread(run, ())  # an interrupt can wedge `Thread.start`
+            _thread.start_new_thread(run, ())  # Ctrl-C can make `Thread.start` hang
         except RuntimeError:  # no new threads: the interpreter is exiting
             run()
         while True:

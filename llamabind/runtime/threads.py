@@ -25,20 +25,20 @@ def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
 
 
 def let_greenlets_run() -> None:
-    """For a long loop in Python. gevent looks at its sockets and timers only during a real sleep."""
+    """Call this in a long Python loop. gevent polls its sockets and timers only during a real sleep."""
     if has_greenlets():
         time.sleep(1e-4)
 
 
 def when_free(lock: threading.Lock) -> threading.Lock:
-    """For `with`. Waiting for a lock that was made before gevent's patching stops every greenlet."""
+    """Return the lock once it is free. Blocking on a lock that gevent has not patched stops every greenlet."""
     while has_greenlets() and lock.locked():
         time.sleep(0.001)
     return lock
 
 
 def raisable(error: BaseException) -> BaseException:
-    """The error, unless it would silently end the caller's loop, or hang an asyncio future."""
+    """Wrap a `StopIteration`, which would silently end the caller's loop or hang an asyncio future."""
     if not isinstance(error, StopIteration | StopAsyncIteration):
         return error
     wrapped = RuntimeError(f"A function raised {type(error).__name__}.")  # as a generator does
@@ -49,7 +49,7 @@ def raisable(error: BaseException) -> BaseException:
 class Future(Generic[T]):
     """A result that one thread sets and one waits for.
 
-    The standard library's waits on a `Condition`, whose lock a Ctrl-C can leave held.
+    The standard library's `Future` waits on a `Condition`, whose lock Ctrl-C can leave held.
     """
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class Future(Generic[T]):
             self._ready.put(None)
 
     def result(self, check: Callable[[], None]) -> T:
-        """Wait for it. `check` is called now and then, and raises if the wait is in vain."""
+        """Wait for the result. `check` is called periodically, and raises if no result will come."""
         while not self.done:
             check()
             with contextlib.suppress(queue.Empty):
@@ -82,7 +82,7 @@ class Future(Generic[T]):
 
 
 in_callback: list[int] = []  # the threads that are inside a generation's callback
-# The thread that each waiting thread needs. A sampler function can make a worker wait too.
+# Maps each waiting thread to the thread that it waits for. A sampler function can make a worker wait.
 waits_for: dict[int, int | None] = {}
 
 
@@ -93,7 +93,7 @@ def refuse_deadlock(worker: int | None) -> None:
             return
         if worker == threading.get_ident():
             raise BusyError(
-                "A sampler function runs within its engine's step, so it cannot wait for that "
-                "engine. Use a Context or another Engine there."
+                "A sampler function runs on its engine's thread, so it cannot wait for that "
+                "engine. Use a Context or another Engine inside the function."
             )
         worker = waits_for.get(worker)

@@ -1,4 +1,4 @@
-"""The words of llama.cpp that we recognize. cmake/assumptions.json says where it writes each."""
+"""The llama.cpp messages and names that we match on. cmake/assumptions.json lists where each comes from."""
 
 import logging
 import re
@@ -16,7 +16,7 @@ _UNKNOWN = {
 
 
 def too_new(reason: str) -> str | None:
-    """What to say of a file that has something which this llama.cpp does not know."""
+    """A clearer message, if the file uses a feature that this version of llama.cpp does not know."""
     for kind, pattern in _UNKNOWN.items():
         if found := pattern.search(reason):
             return (
@@ -27,5 +27,5 @@ def too_new(reason: str) -> str | None:
 
 
 def template_fault(reason: str) -> str:
-    """Without the names of upstream's functions around it."""
+    """A chat template's error message, without the names of llama.cpp's functions around it."""
     return reason.split("error: ", 1)[-1].partition("; common_chat")[0]

@@ -1,4 +1,4 @@
-"""Every architecture that upstream can generate, through `Engine`: `make test-architectures`."""
+"""Runs every architecture that llama.cpp can generate through `Engine`. Use `make test-slow`."""
 
 import subprocess
 

@@ -90,7 +90,7 @@ def test_room_is_left_for_a_draft_model(gpu):
         assert worker_of(llm).speculator._drafter._runner.weights.layer_devices() == (GPU, GPU)
 
 
-def test_room_is_left_for_prediction_heads(gpu, tmp_path):
+def test_room_is_left_for_mtp_layers(gpu, tmp_path):
     headless = tiny_path("glm4moe", "moe")
     path = counting_model(headless, tmp_path / "m.gguf")
     gpu.leave(need(headless, n_ctx=65536) * 1.2)

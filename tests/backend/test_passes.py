@@ -1,4 +1,4 @@
-"""Steps that llama.cpp splits into several passes: those over `n_ubatch`, and a hybrid's uneven ones."""
+"""Steps that llama.cpp splits into several micro-batches: those over `n_ubatch`, and a hybrid's uneven ones."""
 
 import random
 

@@ -155,7 +155,7 @@ class Edits(RuleBasedStateMachine):
 
     @rule(first=st.integers(0, 2), when=st.integers(1, 20))
     def decode_neighbours(self, first, when):
-        """They run in one pass, for which llama.cpp moves the recurrent states between them."""
+        """They run in one micro-batch, for which llama.cpp moves the recurrent states between them."""
         self.decode({first, first + 1}, 20, when / 50)
         self.compare()
 

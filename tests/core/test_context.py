@@ -186,7 +186,7 @@ def test_an_open_stream_keeps_other_users_out(quick):
         stream = ctx.stream("")
         next(stream)
         ctx.decode([1])
-        with pytest.raises(lb.BusyError, match="changed under"):
+        with pytest.raises(lb.BusyError, match="changed while this stream"):
             next(stream)
 
 

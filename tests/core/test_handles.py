@@ -35,10 +35,10 @@ def test_a_clone_goes_on_as_the_original_would(shallow, steps):
     logits = np.full(shallow.n_vocab, -30, np.float32)
     logits[30:110] = np.random.default_rng(0).normal(0, 1, 80)
 
-    def drawn(sampler, count):
+    def sampled(sampler, count):
         return [sampler._chain.sample(logits) for _ in range(count)]
 
     with shallow.sampler(*steps) as original:
-        drawn(original, 7)
-        clone, expected = original.clone(), drawn(original, 20)
-    assert drawn(clone, 20) == expected
+        sampled(original, 7)
+        clone, expected = original.clone(), sampled(original, 20)
+    assert sampled(clone, 20) == expected

@@ -44,7 +44,7 @@ def ctx(quick):
         yield ctx
 
 
-def draws(model, ctx, steps, n=12):
+def samples(model, ctx, steps, n=12):
     with model.sampler(*steps) as sampler:
         return [ctx.sample(sampler) for _ in range(n)]
 
@@ -58,23 +58,23 @@ def test_there_is_a_step_for_every_sampler_of_the_engine():
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_each_step_is_repeatable_and_has_an_effect(quick, ctx, name):
-    tokens = draws(quick, ctx, EXAMPLES[name])
-    assert tokens == draws(quick, ctx, EXAMPLES[name])
+    tokens = samples(quick, ctx, EXAMPLES[name])
+    assert tokens == samples(quick, ctx, EXAMPLES[name])
     for plain in {"greedy", "dist"} - {name}:
-        assert tokens != draws(quick, ctx, EXAMPLES[plain])
+        assert tokens != samples(quick, ctx, EXAMPLES[plain])
 
 
 def test_sampling_follows_the_distribution(quick, ctx):
     best = np.argsort(-ctx.logits())[:5]
     expected = np.exp(log_softmax(ctx.logits()[best] / 1.5)) * 4000
-    counts = Counter(draws(quick, ctx, [s.TopK(5), s.Temperature(1.5), s.Dist(0)], 4000))
+    counts = Counter(samples(quick, ctx, [s.TopK(5), s.Temperature(1.5), s.Dist(0)], 4000))
     assert set(counts) == set(best)
     assert (
         sum((counts[t] - e) ** 2 / e for t, e in zip(best, expected, strict=True)) < 18.5
     )  # p = 0.001
 
 
-def test_the_shortlist_changes_no_draw(quick, ctx):
+def test_the_shortlist_changes_no_sample(quick, ctx):
     likely = np.argsort(-ctx.logits())[:200].tolist()
     head = st.one_of(
         st.builds(
@@ -92,14 +92,14 @@ def test_the_shortlist_changes_no_draw(quick, ctx):
     def check(steps, k, seed):
         # A function may change any logit, so its chain reads the whole vocabulary.
         tail = [s.TopK(k), s.TopP(0.99), s.Dist(seed)]
-        whole = draws(quick, ctx, [lambda tokens, logits: None, *steps, *tail], 4)
-        assert draws(quick, ctx, [*steps, *tail], 4) == whole
+        whole = samples(quick, ctx, [lambda tokens, logits: None, *steps, *tail], 4)
+        assert samples(quick, ctx, [*steps, *tail], 4) == whole
 
     check()
 
 
 def test_unseeded_samplers_differ(quick, ctx):
-    assert draws(quick, ctx, [s.Temperature(3), s.Dist()]) != draws(
+    assert samples(quick, ctx, [s.Temperature(3), s.Dist()]) != samples(
         quick, ctx, [s.Temperature(3), s.Dist()]
     )
 
@@ -109,9 +109,9 @@ def test_a_function_sees_history_and_edits_logits(quick, ctx):
         assert np.isfinite(logits).all()
         logits[100 + len(tokens)] = 1e4
 
-    assert draws(quick, ctx, [count_up, s.Greedy()], 3) == [100, 101, 102]
+    assert samples(quick, ctx, [count_up, s.Greedy()], 3) == [100, 101, 102]
     negate = s.Custom(lambda tokens, logits: -logits)
-    assert draws(quick, ctx, [negate, s.Greedy()], 1) == [ctx.logits().argmin()]
+    assert samples(quick, ctx, [negate, s.Greedy()], 1) == [ctx.logits().argmin()]
 
 
 def test_a_function_that_raises_reaches_the_caller(quick, ctx):

@@ -97,7 +97,7 @@ def test_damaged_state_is_refused(tiny, saved):
     flipped = data[:5000] + bytes([data[5000] ^ 1]) + data[5001:]
     for damaged in (b"", data[:10], data[:100], data[:-1], flipped):
         saved.write_bytes(damaged)
-        assert_refused(tiny, saved, "cut short or damaged")
+        assert_refused(tiny, saved, "truncated or damaged")
     assert_refused(tiny, tiny.path, "not state")
     assert_refused(tiny, saved.with_name("absent"), "no such file")
 

@@ -140,7 +140,7 @@ def test_a_cached_or_saved_prefix_still_drafts(model, llm, tmp_path):
 
 
 def test_missing_heads_say_what_to_do(tiny):
-    with pytest.raises(lb.InvalidInputError, match="no prediction heads"):
+    with pytest.raises(lb.InvalidInputError, match="no MTP layers"):
         lb.Engine(tiny.path, speculate="mtp")
     with pytest.raises(lb.InvalidInputError, match="mtp=True"):
         lb.Engine(tiny, speculate="mtp")
