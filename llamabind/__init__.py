@@ -95,7 +95,9 @@ else:
         if name in ("capi", "samplers", "testing"):
             return _importlib.import_module(f"llamabind.{name}")
         if name not in _HOMES:
-            raise AttributeError(f"module 'llamabind' has no attribute {name!r}")
+            from llamabind.keyword_hints import no_attribute
+
+            raise no_attribute("module 'llamabind'", "llamabind", name)
         _importlib.import_module(_HOMES[name])
         _publish()
         return globals()[name]

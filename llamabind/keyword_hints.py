@@ -1,13 +1,17 @@
-"""What to say about an unknown keyword, and about llama-cpp-python's in particular."""
+"""Hints for the keywords, values and calls that people bring from other libraries.
+
+A hint only adds a sentence to the error that would be raised anyway.
+"""
 
 import difflib
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeGuard, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+C = TypeVar("C", bound=type)
 _OF_CONTEXTS = "It is a keyword of Engine and of Model.context."
 _ADVICE = {
     "model_path": "Give the file as the first argument.",
@@ -49,7 +53,122 @@ _ADVICE = {
     "special": "Use parse_special=.",
     "seed": "Give it to each request, or as defaults={'seed': ...}.",
     **dict.fromkeys(("n_ctx", "n_batch", "n_ubatch"), _OF_CONTEXTS),
+    **dict.fromkeys(("num_ctx", "max_model_len"), "Use Engine's n_ctx=."),
+    **dict.fromkeys(("max_new_tokens", "max_completion_tokens", "num_predict"), "Use max_tokens=."),
+    **dict.fromkeys(("options", "sampling_params"), "Pass each option as a keyword of its own."),
+    "model": "Give the model as the first argument of the class, such as Engine('owner/repo').",
+    "format": "Use schema=.",
+    "normalize_embeddings": "Use normalize=.",
+    "show_progress_bar": "Use progress=.",
 }
+# For an integer option that was given a bool, or a value below its range such as 0 or -1.
+VALUES = {
+    "n_ctx": "Leave it out for the default size, or give the number of tokens that you need.",
+    "max_tokens": "Leave it out to allow as many tokens as the model and the context do.",
+    "seed": "Leave it out for a random seed.",
+    "threads": "Leave it out to use the available cores.",
+    "top_k": "Use 0 to keep all tokens.",
+    "logprobs": "Give the number of alternatives to report for each token, which may be 0.",
+}
+
+
+def _each(names: str, hint: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), hint)
+
+
+_CHAT = "create_chat_completion create_chat_completion_openai_v1 invoke responses"
+_COMPLETE = "__call__ create_completion complete completions"
+_EMBED = "create_embedding embeddings embed_documents embed_query"
+_AS_DICT = "__getitem__ get choices content response outputs"
+# By the name of the class or module, and then of the attribute that it lacks.
+ATTRIBUTES = {
+    "llamabind": {
+        **_each("Llama LLM Client AsyncClient OpenAI", "Use llamabind.Engine('owner/repo')."),
+        **_each("chat generate", "It is a method of llamabind.Engine('owner/repo')."),
+        **_each("SentenceTransformer embed", "Use llamabind.Embedder('owner/repo').embed(texts)."),
+        "CrossEncoder": "Use llamabind.Reranker or llamabind.Classifier.",
+        "SamplingParams": "Pass sampling options as keywords of Engine.chat or Engine.generate.",
+        "LlamaGrammar": "Pass GBNF text as grammar=, or a JSON Schema as schema=.",
+    },
+    "Frontend": {  # the base class of Engine and IsolatedEngine
+        **_each(_CHAT, "Use chat(messages).result().text."),
+        **_each(_COMPLETE, "Use generate(prompt).result().text, or chat() for a chat model."),
+        **_each(f"{_EMBED} embed encode", "Use an Embedder for vectors, or tokenize() for ids."),
+        **_each("save_state load_state", "Use save_cache() and load_cache()."),
+        **_each("eval sample reset", "For low-level decoding, use Model.context()."),
+        "apply_chat_template": "Use chat_tokens(messages).",
+    },
+    "Model": {
+        **_each(f"{_CHAT} {_COMPLETE} chat generate", "To generate text, use Engine(model)."),
+        **_each(f"{_EMBED} embed encode", "Use an Embedder for vectors, or tokenize() for ids."),
+    },
+    "Embedder": {
+        **_each(f"{_EMBED} encode", "Use embed(texts)."),
+        **_each("encode_query encode_document", "Use embed(texts, prompt_name=...)."),
+        "similarity": "For normalized vectors, the cosine similarity is a @ b.T.",
+        "get_sentence_embedding_dimension": "Use dim.",
+        "max_seq_length": "Use max_tokens.",
+    },
+    "Reranker": _each("predict rank rerank compute_score", "Use score(query, documents)."),
+    "Classifier": _each("__call__ classify predict_proba", "Use predict(texts)."),
+    "Generation": _each(
+        f"{_AS_DICT} text message reasoning parsed tool_calls tokens logprobs finish_reason",
+        "Call result() or await it to get the Result, as in llm.chat(...).result().text.",
+    ),
+    "Result": _each(_AS_DICT, "The answer is in result.text, and as a dict in result.message."),
+    "Chunk": _each(f"{_AS_DICT} delta message", "The new text is in chunk.text."),
+}
+
+
+def no_attribute(what: str, owner: str, name: str) -> AttributeError:
+    hint = ATTRIBUTES[owner].get(name)
+    return AttributeError(f"{what} has no attribute {name!r}" + (f". {hint}" if hint else ""))
+
+
+def with_hints(cls: C) -> C:
+    """Give a class its hints from `ATTRIBUTES`. Type checkers don't see them, so they still find typos."""
+    hints = ATTRIBUTES[cls.__name__]
+
+    def missing(self: object, name: str) -> Any:
+        if name in hints and name[0] != "_" and not hasattr(type(self), name):
+            raise no_attribute(f"{type(self).__name__!r} object", cls.__name__, name)
+        return object.__getattribute__(self, name)  # raises Python's error, or a property's own
+
+    def refuse(method: str, adjective: str) -> Callable[..., NoReturn]:
+        def only_a_hint(self: object, /, *arguments: object, **keywords: object) -> NoReturn:
+            raise TypeError(f"{type(self).__name__!r} object is not {adjective}. {hints[method]}")
+
+        return only_a_hint
+
+    added: dict[str, object] = {"__getattr__": missing}
+    if "__call__" in hints:
+        added["__call__"] = refuse("__call__", "callable")
+    if "__getitem__" in hints:
+        added["__getitem__"] = refuse("__getitem__", "subscriptable")
+        added["__iter__"] = getattr(cls, "__iter__", None)  # or iter() would use __getitem__
+    if hasattr(cls, "close"):  # the classes that load a model
+        added["from_pretrained"] = _NoFromPretrained()
+        added["__dir__"] = lambda self: set(object.__dir__(self)) - {"from_pretrained"}
+    for name, value in added.items():
+        setattr(cls, name, value)
+    return cls
+
+
+class _NoFromPretrained:
+    """There is no `from_pretrained`: the class itself takes a model's name."""
+
+    # `__getattr__` does not see lookups on a class, and a metaclass would conflict with users' own.
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        name = owner.__name__
+        raise AttributeError(
+            f"{name} has no attribute 'from_pretrained'. Call {name}('owner/repo'), "
+            "which downloads the model if necessary."
+        )
+
+
+def is_callable(value: object) -> TypeGuard[Callable[..., Any]]:
+    """Like `callable`, but False for an object whose `__call__` only raises a hint."""
+    return callable(value) and getattr(type(value).__call__, "__name__", "") != "only_a_hint"
 
 
 def unknown(name: str, known: Iterable[str]) -> TypeError:
@@ -59,7 +178,7 @@ def unknown(name: str, known: Iterable[str]) -> TypeError:
 
 
 def explained(*typed_dicts: type) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Have a function raise `unknown`, before anything else. The dicts name what its `**` takes."""
+    """Make a function give a hint for an unknown keyword. The dicts list what its `**` accepts."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         known = set(inspect.signature(function).parameters)

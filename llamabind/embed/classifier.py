@@ -9,18 +9,20 @@ from llamabind.core.model import Model
 from llamabind.docstrings import also_takes
 from llamabind.embed.cross_encoder import CrossEncoder
 from llamabind.errors import ModelLoadError
+from llamabind.keyword_hints import with_hints
 from llamabind.runtime.lifetime import keeps_open
 
 
 @also_takes(Model)
+@with_hints
 class Classifier(CrossEncoder):
-    """Gives each label's probability for texts, or for pairs of texts. It is safe from any thread.
+    """Returns each label's probability for texts or pairs of texts. It is thread-safe.
 
     Args:
-        model_or_source: A `Model`, or the source of one, which it then loads and closes. With a
-            source it takes `Model`'s keywords too.
-        threads: CPU threads. The default is the physical cores that the process may use.
-        max_tokens: Cut every input to this many tokens, in place of the checkpoint's own limit.
+        model_or_source: A `Model`, or a path or hub name to load one from. In the second case, the
+            classifier also takes `Model`'s keywords, and closes the model when it is closed.
+        threads: The number of CPU threads. The default is one for each available physical core.
+        max_tokens: Truncate every input to this many tokens. It replaces the checkpoint's limit.
     """
 
     def _read_head(self) -> None:
@@ -34,7 +36,7 @@ class Classifier(CrossEncoder):
         if len(set(self._labels)) != self._n_labels:
             raise ModelLoadError(
                 f"{name} has {self._n_labels} outputs and {len(set(self._labels))} different labels. "
-                "Give each output, of at most 1,024, its own label in config.json, and convert it again."
+                "Give each output its own label in config.json (at most 1,024), and convert it again."
             )
         self._is_exclusive = self._n_labels > 1 and problem != "multi_label_classification"
 
@@ -48,14 +50,14 @@ class Classifier(CrossEncoder):
         max_tokens: int | None = None,
         progress: bool | None = False,
     ) -> list[dict[str, float]]:
-        """A dict of label to probability for each of `texts`, in order. An item is a text or a pair.
+        """Return a dict of label to probability for each item, which is a text or a pair of texts.
 
         Args:
-            normalize: False gives each label's logit in place of its probability.
-            truncate: Cut an item that is over `max_tokens`, where it would raise. A pair's longer
-                text is cut first.
-            max_tokens: Cut every item to this many tokens, which is at most the model's own limit.
-            progress: Show a bar; None shows one on a terminal.
+            normalize: If False, return each label's logit instead of its probability.
+            truncate: Truncate an item that is too long, instead of raising an error. In a pair, the
+                longer text is truncated first.
+            max_tokens: Truncate every item to this many tokens, at most the classifier's own limit.
+            progress: True shows a progress bar, and None shows one only on a terminal.
         """
         checks.flag("normalize", normalize)
         truncate, limit = self._truncates(truncate), self._max_tokens
@@ -63,9 +65,11 @@ class Classifier(CrossEncoder):
             least = len(self._tokenize("")) + 1
             truncate, limit = True, checks.integer("max_tokens", max_tokens, least, limit)
         items = [texts] if isinstance(texts, str) else checks.items("texts", texts, "strings")
-        framed = [self._framed(index, item, truncate, limit) for index, item in enumerate(items)]
-        sequences = [first + second for first, second in framed]
-        logits = self._logits(sequences, [len(first) for first, _ in framed], progress)
+        segments = [
+            self._segments(index, item, truncate, limit) for index, item in enumerate(items)
+        ]
+        sequences = [first + second for first, second in segments]
+        logits = self._logits(sequences, [len(first) for first, _ in segments], progress)
         total = (
             np.logaddexp.reduce(logits, 1)[:, None]
             if self._is_exclusive
@@ -74,10 +78,10 @@ class Classifier(CrossEncoder):
         rows = np.exp(logits - total) if normalize else logits
         return [dict(zip(self._labels, row, strict=True)) for row in rows.tolist()]
 
-    def _framed(
+    def _segments(
         self, index: int, item: object, truncate: bool, limit: int
     ) -> tuple[list[int], list[int]]:
-        """The tokens of each segment, with the special ones."""
+        """Tokenize an item into its two segments, including the special tokens."""
         what, vocab = f"The text at index {index}", self._weights.vocab
         is_pair = isinstance(item, tuple | list | np.ndarray) and len(item) == 2
         texts = checks.items(what, item, "strings") if is_pair else [item, ""]

@@ -19,20 +19,23 @@ from llamabind.embed import splitting
 from llamabind.embed.encoder import Encoder
 from llamabind.errors import InvalidInputError, ModelLoadError
 from llamabind.files.source import Source
-from llamabind.keyword_hints import explained
+from llamabind.keyword_hints import explained, with_hints
 from llamabind.runtime.lifetime import keeps_open
 
 
 @also_takes(Model)
+@with_hints
 class Embedder(Encoder):
-    """Turns texts into vectors. It is safe from any thread.
+    """Turns texts into vectors. It is thread-safe.
 
     Args:
-        model_or_source: A `Model`, or the source of one, which it then loads and closes. With a
-            source it takes `Model`'s keywords too.
-        threads: CPU threads. The default is the physical cores that the process may use.
-        pooling: "mean", "cls" or "last", in place of the model's own. It lets a text generator embed.
-        max_tokens: Cut every text to this many tokens, in place of the checkpoint's `max_seq_length`.
+        model_or_source: A `Model`, or a path or hub name to load one from. In the second case, the
+            embedder also takes `Model`'s keywords, and closes the model when it is closed.
+        threads: The number of CPU threads. The default is one for each available physical core.
+        pooling: "mean", "cls" or "last". It overrides the model's pooling, and is required to embed
+            with a generative model.
+        max_tokens: Truncate every text to this many tokens. It replaces the checkpoint's
+            `max_seq_length`.
     """
 
     @explained(LoadOptions)
@@ -57,9 +60,9 @@ class Embedder(Encoder):
             stated = dict(json.loads(self._setting("prompts") or "{}"))
         except (TypeError, ValueError):
             raise ModelLoadError(
-                f"llamabind.prompts of {self._model.path.name} is damaged. Convert it again."
+                f"The key llamabind.prompts of {self._model.path.name} is damaged. Convert it again."
             ) from None
-        # As in sentence-transformers, a model may have a prompt for only one side of a search.
+        # As in sentence-transformers, a model may have a prompt for only queries or only documents.
         self._prompts: dict[str, str] = {"query": "", "document": ""} | stated if stated else {}
         self._prompts_with_controls = {
             prompt
@@ -78,13 +81,13 @@ class Embedder(Encoder):
 
     @property
     def dim(self) -> int:
-        """The length of a vector."""
+        """The number of dimensions in a vector."""
         self._life.check()
         return self._dim
 
     @property
     def prompts(self) -> dict[str, str]:
-        """The checkpoint's prompts, by the names that `prompt_name` takes."""
+        """The checkpoint's prompts. The keys are the names that `prompt_name` accepts."""
         self._life.check()
         return dict(self._prompts)
 
@@ -92,10 +95,11 @@ class Embedder(Encoder):
     def count_tokens(
         self, text: str, *, prompt: str | None = None, prompt_name: str | None = None
     ) -> int:
-        """The length of `text` behind its `prompt` or `prompt_name`, as `max_tokens` counts it."""
+        """Count `text`'s tokens, with the special tokens and its `prompt` or `prompt_name`."""
         checks.utf8("The text", text)
         return len(self._prompted(self._prompt(prompt, prompt_name), text))
 
+    @explained()
     @keeps_open
     def embed(
         self,
@@ -108,18 +112,18 @@ class Embedder(Encoder):
         prompt_name: str | None = None,
         dimensions: int | None = None,
     ) -> NDArray[np.float32]:
-        """A row for each of `texts`, in order. One string gives one row.
+        """Return a matrix with one row for each of `texts`. A single string gives one row.
 
         Args:
-            normalize: Scale each row to a length of 1. That is the default, unless the checkpoint
-                leaves its vectors as they are and compares them by dot product or distance.
-            truncate: Cut a text that is over `max_tokens`, where it would raise.
-            progress: Show a bar; None shows one on a terminal.
-            prompt: Put before each text, for a model that wants one, such as E5's "query: ". The
-                default is the checkpoint's own, and "" leaves that out.
-            prompt_name: In place of `prompt`, the name of one of the checkpoint's `prompts`.
-            dimensions: Keep only this many of the first values, before normalizing. That suits
-                models that were trained for it.
+            normalize: Scale each row to unit length. That is the default, unless the checkpoint
+                compares unnormalized vectors by dot product or distance.
+            truncate: Truncate a text that is longer than `max_tokens`, instead of raising an error.
+            progress: True shows a progress bar, and None shows one only on a terminal.
+            prompt: A prefix for each text, such as E5's "query: ". The default is the checkpoint's
+                default prompt, and "" turns that off.
+            prompt_name: The name of one of the checkpoint's `prompts`, to use instead of `prompt`.
+            dimensions: Keep only this many leading dimensions, before normalizing. This is meant for
+                Matryoshka models, which are trained for it.
         """
         if normalize is None:
             normalize = not self._setting("unnormalized")
@@ -129,7 +133,7 @@ class Embedder(Encoder):
         prompt = self._prompt(prompt, prompt_name)
         sequences = self._sequences(texts, prompt, truncate)
         if prompt and self._setting("pools_without_prompt") and sequences:
-            rows = self._pool_behind(prompt, sequences, progress)
+            rows = self._pool_after_prompt(prompt, sequences, progress)
         else:
             rows = self._run(sequences, progress)
         rows = np.ascontiguousarray(rows[:, : dimensions or self._dim])
@@ -147,7 +151,7 @@ class Embedder(Encoder):
         prompt: str | None = None,
         prompt_name: str | None = None,
     ) -> list[NDArray[np.float32]]:
-        """For each of `texts`, the last layer's state of each token, special ones included.
+        """Return the last hidden state of every token in each of `texts`, including special tokens.
 
         The rows are not normalized. `truncate`, `progress`, `prompt` and `prompt_name` are as for `embed`.
         """
@@ -163,13 +167,13 @@ class Embedder(Encoder):
         prompt: str | None = None,
         prompt_name: str | None = None,
     ) -> list[str]:
-        """Slices of `text` that each fit, cut between paragraphs, sentences or words where it can be.
+        """Split `text` into chunks that fit the model, between paragraphs, sentences or words if possible.
 
         Args:
-            overlap: Tokens of each slice's end, at most, with which the next begins. Without any,
-                the slices join into the text.
-            prompt: What `embed` will put before each, for which room is left.
-            prompt_name: The same, as the name of one of the checkpoint's `prompts`.
+            overlap: The most tokens from the end of a chunk to repeat at the start of the next.
+                With no overlap, joining the chunks gives the original text.
+            prompt: The prompt that you will pass to `embed`. Each chunk leaves room for it.
+            prompt_name: The name of one of the checkpoint's `prompts`, to use instead of `prompt`.
         """
         checks.utf8("text", text)
         prompt = self._prompt(prompt, prompt_name)
@@ -192,18 +196,18 @@ class Embedder(Encoder):
         if not self._prompts:
             raise InvalidInputError(
                 f"{self._model.path.name} has no named prompts. Leave out prompt_name, and if the "
-                "model's card gives a prompt, put that before each text."
+                "model card gives a prompt, put that before each text."
             )
         return self._prompts[checks.choice("prompt_name", name, self._prompts)]
 
     def _prompted(self, prompt: str, text: str) -> list[int]:
-        """Special tokens count in the checkpoint's own prompts, and stay text everywhere else."""
+        """Special tokens are parsed in the checkpoint's own prompts, and are plain text elsewhere."""
         if self._escaper and prompt in self._prompts_with_controls:
             vocab, parts = self._weights.vocab, [(False, prompt), (True, text)]
             return vocab.start + self._escaper.tokenize(parts) + vocab.closing
         return self._tokenize(prompt + text)
 
-    def _pool_behind(
+    def _pool_after_prompt(
         self, prompt: str, sequences: list[list[int]], progress: bool | None
     ) -> NDArray[np.float32]:
         """Pool only the tokens that follow the prompt, which llama.cpp cannot do."""

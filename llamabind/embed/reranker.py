@@ -12,25 +12,27 @@ from llamabind.core.model import Model
 from llamabind.docstrings import also_takes
 from llamabind.embed.cross_encoder import CrossEncoder
 from llamabind.errors import ModelLoadError
+from llamabind.keyword_hints import with_hints
 from llamabind.runtime.lifetime import keeps_open
 
 
 @also_takes(Model)
+@with_hints
 class Reranker(CrossEncoder):
-    """Scores how well documents answer a query. It is safe from any thread.
+    """Scores how well documents answer a query. It is thread-safe.
 
     Args:
-        model_or_source: A `Model`, or the source of one, which it then loads and closes. With a
-            source it takes `Model`'s keywords too.
-        threads: CPU threads. The default is the physical cores that the process may use.
-        max_tokens: Cut every input to this many tokens, in place of the checkpoint's own limit.
+        model_or_source: A `Model`, or a path or hub name to load one from. In the second case, the
+            reranker also takes `Model`'s keywords, and closes the model when it is closed.
+        threads: The number of CPU threads. The default is one for each available physical core.
+        max_tokens: Truncate every input to this many tokens. It replaces the checkpoint's limit.
     """
 
     def _read_head(self) -> None:
         super()._read_head()
         if self._n_labels > 2:
             raise ModelLoadError(
-                f"{self._model.path.name} classifies into {self._n_labels} labels, so it is no "
+                f"{self._model.path.name} classifies into {self._n_labels} labels, so it is not a "
                 "reranker. Use Classifier."
             )
         self._template = self._weights.metadata.get("tokenizer.chat_template.rerank")
@@ -46,13 +48,13 @@ class Reranker(CrossEncoder):
         truncate: bool = False,
         progress: bool | None = False,
     ) -> NDArray[np.float32]:
-        """A score for each of `documents`, in order. Higher is more relevant to `query`.
+        """Return a score for each of `documents`. A higher score means more relevant to `query`.
 
         Args:
             normalize: True gives scores from 0 to 1, through a sigmoid, and False gives logits. The
                 default is True only if the checkpoint's `activation_fn` is a sigmoid.
-            truncate: Cut a document that is too long, where it would raise.
-            progress: Show a bar; None shows one on a terminal.
+            truncate: Truncate a document that is too long, instead of raising an error.
+            progress: True shows a progress bar, and None shows one only on a terminal.
         """
         checks.utf8("query", query)
         truncate = self._truncates(truncate)
@@ -81,7 +83,7 @@ class Reranker(CrossEncoder):
         if self._n_labels == 1:
             return rows[:, 0]
         if self._weights.key("classifier.output_labels", ("",))[:1] == ("yes",):
-            # llama.cpp has made probabilities of these.
+            # llama.cpp has already applied a softmax to these.
             rows = np.log(np.maximum(rows[:, ::-1], 1e-38))
         return np.asarray(rows[:, 1] - rows[:, 0])
 

@@ -31,7 +31,7 @@ from llamabind.errors import Error
 from llamabind.files.progress import bar_class
 from llamabind.files.progress import check as check_progress
 from llamabind.files.source import Source
-from llamabind.keyword_hints import explained
+from llamabind.keyword_hints import explained, with_hints
 from llamabind.runtime.lifetime import Handle
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ Prefix: TypeAlias = str | Iterable[int] | None
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 
+@with_hints
 class Frontend(Handle):
     """An engine, as its users see it."""
 

@@ -1,5 +1,5 @@
-"""What a `progress=` argument does: True shows a bar, None shows one on a terminal, and a function
-gets reports. The function is always called on the thread that waits for the work."""
+"""Implements `progress=`. True shows a bar, None shows one only on a terminal, and a function
+receives reports. The function is always called on the thread that is waiting for the work."""
 
 import functools
 import inspect
@@ -12,6 +12,7 @@ from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 from llamabind import checks
 from llamabind.errors import WrongTypeError
+from llamabind.keyword_hints import is_callable
 from llamabind.runtime.threads import Future, let_greenlets_run, raisable, start_thread
 
 P = ParamSpec("P")
@@ -22,9 +23,9 @@ _STEPS = 1000  # of a conversion, whose passes have no unit in common
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a stage of opening a model has come. `done` is at most `total`, which is above 0.
+    """The progress of one stage of opening a model. `done` is at most `total`, which is positive.
 
-    They count bytes for "download" and "load", and thousandths for "convert".
+    Both count bytes for "download" and "load", and thousandths for "convert".
     """
 
     stage: Stage
@@ -36,11 +37,11 @@ ProgressOption: TypeAlias = bool | Callable[[Progress], object] | None
 
 
 class _Cancelled(BaseException):
-    """Carries the function's exception past the handlers that explain or recover from our own."""
+    """Carries a progress callback's exception past the handlers that are meant for our own errors."""
 
 
 def check(progress: ProgressOption) -> ProgressOption:
-    is_function = callable(progress) and not inspect.iscoroutinefunction(progress)
+    is_function = is_callable(progress) and not inspect.iscoroutinefunction(progress)
     if not (is_function or isinstance(progress, bool | None)):
         raise checks.wrong_type("progress", progress, "True, False or a function that is not async")
     return progress
@@ -57,7 +58,7 @@ def report(progress: ProgressOption, stage: Stage, done: int, total: int) -> Non
 
 
 def cancellable(function: Callable[P, T]) -> Callable[P, T]:
-    """An exception from a progress function leaves `function` as it was raised."""
+    """Let an exception from a progress callback propagate out of `function` unchanged."""
 
     @functools.wraps(function)
     def run(*args: P.args, **options: P.kwargs) -> T:
@@ -71,7 +72,7 @@ def cancellable(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def conversion_pass(progress: ProgressOption, index: int, count: int) -> ProgressOption:
-    """For one of `count` passes, which are reported as a single conversion."""
+    """Scale the progress of one of `count` passes, so that they are reported as one conversion."""
     if not callable(progress):
         return progress
 
@@ -85,7 +86,7 @@ def conversion_pass(progress: ProgressOption, index: int, count: int) -> Progres
 def watch(work: Callable[[], T], tick: Callable[[], None], stop: Callable[[], None]) -> T:
     """Run `work` on another thread, and `tick` on this one ten times a second.
 
-    If `tick` raises or Ctrl-C strikes, it calls `stop` until the work has ended.
+    If `tick` raises or the user presses Ctrl-C, it calls `stop` until the work has ended.
     """
     future, pending = Future[T](), [work]
 
@@ -102,7 +103,7 @@ def watch(work: Callable[[], T], tick: Callable[[], None], stop: Callable[[], No
     except BaseException:
         try:
             pending.pop()
-        except IndexError:  # it has begun, and the caller may free what it uses
+        except IndexError:  # the work has started; wait, or the caller might free what it uses
             while not future.done:
                 with suppress(KeyboardInterrupt):
                     stop()

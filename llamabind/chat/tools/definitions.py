@@ -1,4 +1,4 @@
-"""Tool descriptions, from OpenAI's dictionaries or from typed functions."""
+"""Builds tool definitions from OpenAI's dictionaries or from typed functions."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from typing import Any
 from llamabind import checks
 from llamabind.chat.tools.tool_parameters import without_booleans
 from llamabind.errors import InvalidInputError
+from llamabind.keyword_hints import is_callable
 from llamabind.schema import limits, traversal
 
 MAX_TOOLS = 256
@@ -19,7 +20,7 @@ def check(given: object) -> list[dict[str, Any]]:
     checks.integer("The number of tools", len(tools), 0, MAX_TOOLS)
     copier = checks.Copier("tools", traversal.MAX_BYTES)
     functions = [
-        _check(i, _describe(tool) if callable(tool) else tool, copier)
+        _check(i, _describe(tool) if is_callable(tool) else tool, copier)
         for i, tool in enumerate(tools)
     ]
     if len({function["name"] for function in functions}) < len(functions):

@@ -16,10 +16,12 @@ from llamabind.engine.replies.reply import Reply, Status
 from llamabind.engine.replies.results import Chunk, Result, T, Timings, Usage
 from llamabind.engine.replies.views import PartialJson, Stream
 from llamabind.errors import Error
+from llamabind.keyword_hints import with_hints
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import in_callback, refuse_deadlock, waits_for
 
 
+@with_hints
 class Generation(Generic[T]):
     """A request that has started. Iterate it for chunks, or `await` it or call `result()`.
 

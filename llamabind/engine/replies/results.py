@@ -9,6 +9,7 @@ from typing_extensions import TypeVar
 
 from llamabind.chat.tools.calls import ToolCall, ToolCallDelta
 from llamabind.errors import AnswerError
+from llamabind.keyword_hints import with_hints
 
 T = TypeVar("T", default=Any, covariant=True)
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -29,6 +30,7 @@ class Logprob:
         return self.piece.decode(errors="replace")
 
 
+@with_hints
 @dataclass(frozen=True, slots=True)
 class Chunk:
     """What a generation has added since its last chunk."""
@@ -69,6 +71,7 @@ class Timings:
     tokens_per_second: float = 0.0
 
 
+@with_hints
 @dataclass(frozen=True, slots=True, repr=False)
 class Result(Generic[T]):
     """A whole generation. `finish_reason` is None only in an error's `partial`.
