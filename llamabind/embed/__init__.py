@@ -1,1 +1,1 @@
-"""`Embedder` and `Reranker`."""
+"""`Embedder`, `Reranker` and `Classifier`."""

@@ -1,4 +1,4 @@
-"""What `Reranker` and `Classifier` share: a head that makes logits of a text, or of a pair."""
+"""The base of `Reranker` and `Classifier`: a classification head that turns a text or a pair into logits."""
 
 import math
 
@@ -37,7 +37,7 @@ class CrossEncoder(Encoder):
             weights.require(Kind.RERANKER)
         self._n_labels = width_of(weights, Pooling.RANK)
         needed = ["cls.weight"] if is_encoder else []
-        # In a head of one layer, as Jina's is, cls.weight already has a row for each label.
+        # In a single-layer head, such as Jina's, cls.weight already has a row for each label.
         _, first = weights.tensors.get("cls.weight", (None, None))
         if not (is_encoder and first and math.prod(first.shape[1:]) == self._n_labels):
             needed.append("cls.output.weight")
@@ -67,7 +67,7 @@ class CrossEncoder(Encoder):
         return np.asarray(values.reshape(-1, tensor.shape[0]), np.float32)
 
     def _second_segment(self) -> NDArray[np.float32] | None:
-        """llama.cpp gives every token the first segment's type, so the second text gets the difference."""
+        """What to add to the second text's embeddings, since llama.cpp gives every token type 0."""
         if "token_types.weight" not in self._weights.tensors:
             return None
         types = self._tensor("token_types.weight")

@@ -1,4 +1,4 @@
-"""What `Embedder`, `Reranker` and `Classifier` share: running many short sequences in packs."""
+"""The base of `Embedder`, `Reranker` and `Classifier`. It runs many short sequences in batches."""
 
 import dataclasses
 import functools
@@ -25,12 +25,12 @@ from llamabind.runtime.lifetime import Handle, Lifetime
 from llamabind.runtime.threads import when_free
 
 MAX_TOKENS = 1 << 16
-_QUICK = 512  # tokens that are not worth a thread to keep Ctrl-C prompt
+_INLINE_TOKENS = 512  # a larger batch runs on another thread, so that Ctrl-C can interrupt it
 _Job = Callable[[Pooler, list[int]], None]  # runs the sequences with these indexes
 
 
 class Encoder(Handle):
-    """A model with a context that pools, and that grows with the longest text."""
+    """A model and a pooling context, which grows to fit the longest text so far."""
 
     _pooling: Pooling
     _width: int
@@ -42,7 +42,9 @@ class Encoder(Handle):
             checks.integer("max_tokens", max_tokens, 1)
         settings = Settings(threads=threads)
         self._model, self._weights, _, self._life = load_for(type(self).__name__, given, load)
-        self._pack, texts = defaults.packing(self._weights.headers[0], self._weights.placement)
+        self._batch_tokens, texts = defaults.packing(
+            self._weights.headers[0], self._weights.placement
+        )
         self._settings = dataclasses.replace(settings, n_seq=texts)
         self._lock = threading.Lock()
         self._poolers: dict[Pooling, Pooler] = {}
@@ -50,8 +52,8 @@ class Encoder(Handle):
         return self._life
 
     def _limit(self, max_tokens: int | None) -> None:
-        """The limit is the caller's, or the checkpoint's, or else the number of positions."""
-        self._always_cuts = max_tokens is not None
+        """Use the caller's limit, or else the checkpoint's, or else the model's context length."""
+        self._always_truncates = max_tokens is not None
         self._positions = min(self._weights.n_ctx_train or 512, MAX_TOKENS)
         if max_tokens is None:
             stated = checks.integer("max_seq_length", self._setting("max_tokens") or MAX_TOKENS, 1)
@@ -68,34 +70,34 @@ class Encoder(Handle):
 
     @property
     def model(self) -> Model:
-        """The model that it runs."""
+        """The underlying `Model`."""
         self._life.check()
         return self._model
 
     @property
     def max_tokens(self) -> int:
-        """The most tokens in one input, special ones included."""
+        """The maximum number of tokens in one input, including special tokens."""
         self._life.check()
         return self._max_tokens
 
     def _setting(self, name: str) -> Any:
-        """What our converter kept of the checkpoint's configuration, or None."""
+        """A checkpoint setting that our converter stored in the GGUF, or None."""
         return self._weights.metadata.get(f"llamabind.{name}")
 
     def _tokenize(self, text: str, add_special: bool = True) -> list[int]:
         return self._weights.vocab.tokenize(text, add_special, False)
 
     def _truncates(self, truncate: bool) -> bool:
-        return checks.flag("truncate", truncate) or self._always_cuts
+        return checks.flag("truncate", truncate) or self._always_truncates
 
     def _cut(self, tokens: list[int], length: int) -> list[int]:
-        """At most `length` of a text's tokens, from the end that the checkpoint keeps."""
+        """Truncate to `length` tokens, on the checkpoint's `truncation_side`."""
         if self._setting("truncates_left"):
             return tokens[max(len(tokens) - length, 0) :]
         return tokens[:length]
 
     def _cut_between(self, tokens: list[int], before: int, after: int) -> list[int]:
-        """Fit a sequence into the limit. Its first `before` and last `after` tokens stay."""
+        """Truncate a sequence to the limit, but keep its first `before` and last `after` tokens."""
         end = len(tokens) - after
         kept = self._cut(tokens[before:end], max(self._max_tokens - before - after, 0))
         return tokens[:before] + kept + tokens[end:]
@@ -125,11 +127,11 @@ class Encoder(Handle):
         rows = np.empty((len(sequences), self._width), np.float32)
         starts = second_starts or [0] * len(sequences)
 
-        def pool(pooler: Pooler, pack: list[int]) -> None:
-            texts = [sequences[i] for i in pack]
-            rows[pack] = _finite(pooler.pool(texts, segment, [starts[i] for i in pack]))
+        def pool(pooler: Pooler, batch: list[int]) -> None:
+            texts = [sequences[i] for i in batch]
+            rows[batch] = _finite(pooler.pool(texts, segment, [starts[i] for i in batch]))
 
-        self._run_packs(sequences, progress, self._pooling, pool)
+        self._run_batches(sequences, progress, self._pooling, pool)
         return rows
 
     def _states(
@@ -138,17 +140,17 @@ class Encoder(Handle):
         """For each sequence, a row for each of its tokens."""
         states: dict[int, NDArray[np.float32]] = {}
 
-        def keep(pooler: Pooler, pack: list[int]) -> None:
-            texts = [sequences[i] for i in pack]
+        def keep(pooler: Pooler, batch: list[int]) -> None:
+            texts = [sequences[i] for i in batch]
             ends = np.cumsum([len(tokens) for tokens in texts])
             states.update(
-                zip(pack, np.split(_finite(pooler.states(texts)), ends[:-1]), strict=True)
+                zip(batch, np.split(_finite(pooler.states(texts)), ends[:-1]), strict=True)
             )
 
-        self._run_packs(sequences, progress, Pooling.NONE, keep)
+        self._run_batches(sequences, progress, Pooling.NONE, keep)
         return [states[i] for i in range(len(sequences))]
 
-    def _run_packs(
+    def _run_batches(
         self, sequences: list[list[int]], progress: bool | None, pooling: Pooling, job: _Job
     ) -> None:
         bar = (
@@ -157,37 +159,38 @@ class Encoder(Handle):
             else bar_class(progress)(total=len(sequences), unit="text")
         )
         try:
-            for pack in self._packs(sequences):
-                self._run_pack(pack, sum(len(sequences[i]) for i in pack), pooling, job)
+            for batch in self._batches(sequences):
+                self._run_batch(batch, sum(len(sequences[i]) for i in batch), pooling, job)
                 if bar:
-                    bar.update(len(pack))
+                    bar.update(len(batch))
         finally:
             if bar is not None:
                 bar.close()
 
-    def _packs(self, sequences: list[list[int]]) -> Iterator[list[int]]:
-        pack: list[int] = []
+    def _batches(self, sequences: list[list[int]]) -> Iterator[list[int]]:
+        batch: list[int] = []
         size = 0
         for index in sorted(range(len(sequences)), key=lambda i: -len(sequences[i])):
-            if pack and (
-                size + len(sequences[index]) > self._pack or len(pack) == self._settings.n_seq
+            if batch and (
+                size + len(sequences[index]) > self._batch_tokens
+                or len(batch) == self._settings.n_seq
             ):
-                yield pack
-                pack, size = [], 0
-            pack.append(index)
+                yield batch
+                batch, size = [], 0
+            batch.append(index)
             size += len(sequences[index])
-        if pack:
-            yield pack
+        if batch:
+            yield batch
 
-    def _run_pack(self, pack: list[int], size: int, pooling: Pooling, job: _Job) -> None:
-        # For one pack only, so that a short call need not wait for a long one.
+    def _run_batch(self, batch: list[int], size: int, pooling: Pooling, job: _Job) -> None:
+        # The lock covers only one batch, so that a short call need not wait for a long one.
         with when_free(self._lock):
             pooler = self._pooler_for(size, pooling)
-            work = functools.partial(job, pooler, pack)
-            if size > _QUICK:
+            work = functools.partial(job, pooler, batch)
+            if size > _INLINE_TOKENS:
                 work = functools.partial(native.interruptible, work, pooler.stop.set)
             pooler.stop.clear()
-            self._life.check()  # after the line above, which may have undone close()'s signal
+            self._life.check()  # the line above may have cleared close()'s stop signal
             try:
                 pooler.life.run(work)
             except Stopped:
@@ -199,16 +202,16 @@ class Encoder(Handle):
                 raise
 
     def _pooler_for(self, size: int, pooling: Pooling) -> Pooler:
-        """A context for `size` tokens. It grows on demand, since one for the longest text is large."""
+        """A context for `size` tokens. It grows on demand, because a full-size one takes much memory."""
         if pooler := self._poolers.get(pooling):
             if pooler.capacity >= size:
                 return pooler
             self._poolers.pop(pooling).life.close(wait=False)
-        capacity = max(self._pack, 1 << (size - 1).bit_length())
+        capacity = max(self._batch_tokens, 1 << (size - 1).bit_length())
         life = Lifetime(self._life.what, self._life)
         self._poolers[pooling] = life.build(
             lambda: Pooler(
-                life, self._weights, self._settings, pooling, capacity, max(self._pack, 512)
+                life, self._weights, self._settings, pooling, capacity, max(self._batch_tokens, 512)
             )
         )
         return self._poolers[pooling]
@@ -216,5 +219,7 @@ class Encoder(Handle):
 
 def _finite(rows: NDArray[np.float32]) -> NDArray[np.float32]:
     if not np.isfinite(rows).all():
-        raise NativeError("The model gave values that are not finite. Try it at BF16 or F32.")
+        raise NativeError(
+            "The model's output is not finite (NaN or infinity). Convert the model to BF16 or F32."
+        )
     return rows

@@ -1,4 +1,4 @@
-"""Cutting a text into slices that fit. Pure logic."""
+"""Splits a text into chunks that fit a token limit."""
 
 import bisect
 import re
@@ -7,13 +7,13 @@ from collections.abc import Callable
 from llamabind.errors import ContextOverflowError
 
 Fits = Callable[[str], bool]
-# Where to cut, the best first: after a paragraph, a sentence, a line and a word.
+# Where to split, in order of preference: after a paragraph, a sentence, a line or a word.
 _BREAKS = [re.compile(p) for p in (r"\n\s*\n\s*", r"[.!?]\s+|[\u3002\uff01\uff1f]", r"\n", r"\s+")]
 
 
 def split(text: str, fits: Fits, may_repeat: Fits | None) -> list[str]:
-    """`may_repeat` says whether an end of one slice is short enough to begin the next."""
-    slices, start, done = [], 0, 0
+    """`may_repeat` says whether the end of one chunk is short enough to repeat in the next."""
+    chunks, start, done = [], 0, 0
     while done < len(text):
         end = _end(text, start, fits)
         if end <= done:
@@ -23,13 +23,13 @@ def split(text: str, fits: Fits, may_repeat: Fits | None) -> list[str]:
                 )
             start = done  # the overlap left no room for anything new
             continue
-        slices.append(text[start:end])
+        chunks.append(text[start:end])
         start, done = _overlap(text, start, end, may_repeat) if may_repeat else end, end
-    return slices
+    return chunks
 
 
 def _end(text: str, start: int, fits: Fits) -> int:
-    """The best end of a slice from `start`, in the second half of what fits."""
+    """Where to end the chunk that begins at `start`: at the best break in the second half of what fits."""
     length = 256
     while fits(text[start : start + length]):
         if start + length >= len(text):
@@ -45,7 +45,7 @@ def _end(text: str, start: int, fits: Fits) -> int:
 
 
 def _overlap(text: str, start: int, end: int, may_repeat: Fits) -> int:
-    """The earliest start of a word from which the slice may be repeated."""
+    """Where the next chunk begins: at the earliest word that keeps the overlap within its limit."""
     places = [found.end() for found in _BREAKS[-1].finditer(text, start + 1, end)]
     if len(places) < 2:  # a script without spaces
         places = list(range(start + 1, end))

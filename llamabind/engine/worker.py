@@ -20,9 +20,9 @@ from llamabind.backend.runner import (
     Stopped,
 )
 from llamabind.backend.settings import CELL_BLOCK
-from llamabind.engine.cache.disk import Disk
+from llamabind.engine.cache.disk import DiskTier
 from llamabind.engine.cache.prefix_cache import PrefixCache
-from llamabind.engine.cache.ram import Ram
+from llamabind.engine.cache.ram import RamTier
 from llamabind.engine.cache.tier_manager import TierManager
 from llamabind.engine.replies.reply import Reply, Status
 from llamabind.engine.scheduler import Scheduler, Slice, StepSizes
@@ -55,8 +55,8 @@ class Worker:
         n_scratch: int,
         drafter: Drafter | None,
         steps: StepSizes,
-        ram: Ram,
-        disk: Disk | None,
+        ram: RamTier,
+        disk: DiskTier | None,
     ) -> None:
         self.runner, self._steps = runner, steps
         self.cache = PrefixCache(drafter.kv_cache(runner) if drafter else runner, n_scratch)
@@ -146,7 +146,7 @@ class Worker:
                 if self.scheduler.active or self.scheduler.waiting:
                     self.step()
                 else:
-                    self.tiers.rest()
+                    self.tiers.on_idle()
                     self._inbox.get()()
 
     def step(self) -> None:

@@ -1,1 +1,1 @@
-"""How a name becomes local GGUF files."""
+"""Turns a model's name into local GGUF files, by finding, downloading or converting them."""

@@ -1,4 +1,4 @@
-"""Run the converter and the quantizer, into a file or into the cache."""
+"""Runs the converter and the quantizer, and writes the result to a given file or to the cache."""
 
 import functools
 import json
@@ -17,18 +17,18 @@ from llamabind.files.repository import HubRepository, ModelFolder, UnavailableEr
 from llamabind.files.storage import cache_path, remove, replacing, scratch_beside
 from llamabind.runtime import host, native
 
-ADAPTER = "adapter_model.safetensors"  # as PEFT saves one
-CONVERTER_VERSION = 4  # raise it when the converter's output changes, to convert again
-# Beside a conversion that goes with a Q8_0 projector. Earlier ones keep their F16 projector.
+ADAPTER = "adapter_model.safetensors"  # PEFT's name for an adapter's weights
+CONVERTER_VERSION = 4  # increase it when the converter's output changes
+# This marker file says that a conversion uses a Q8_0 projector. Older conversions keep their F16 one.
 _QUANTIZED_PROJECTOR = "projector-Q8_0"
-# Besides the weights, what our converter or llama.cpp's may read.
+# The files other than weights that our converter or llama.cpp's may read.
 _READ = re.compile(
     r".*\.(json|jinja|model|tiktoken)|.*(vocab|merges|token)[^/]*\.txt|.*Dense/model\.safetensors"
 )
 _SNAPSHOT = re.compile(r"checkpoint-\d+/")  # a trainer keeps adding these beside the model
 _logger = logging.getLogger("llamabind")
 FLOAT_TYPES = ("F32", "F16", "BF16")
-# Those that need no importance matrix.
+# The types that need no importance matrix.
 QUANTIZED_TYPES = (
     *("Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"),
     *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
@@ -49,8 +49,8 @@ def weight_files(repository: ModelFolder) -> list[str]:
     return [ADAPTER] if {ADAPTER, "adapter_config.json"} <= set(files) else []
 
 
-def sees_images(repository: ModelFolder) -> bool:
-    """Or hears audio. Later releases of transformers write the second file in place of the first."""
+def is_multimodal(repository: ModelFolder) -> bool:
+    """Whether it takes images or audio. Newer transformers writes the second file instead of the first."""
     return not {"preprocessor_config.json", "processor_config.json"}.isdisjoint(repository.files)
 
 
@@ -107,7 +107,7 @@ def is_converted(repository: HubRepository, kind: str) -> bool:
 
 
 def _is_untouched_since(repository: ModelFolder, converted: Path) -> bool:
-    """By the files' change times, which a program cannot set back as it can modification times."""
+    """This compares ctimes, because a program can set a file's mtime back but not its ctime."""
     if isinstance(repository, HubRepository):
         return True
     paths = [repository.path, *map(repository.fetch, _inputs(repository))]
@@ -123,7 +123,7 @@ def _place_now(repository: ModelFolder, kind: str, projector: bool) -> Path:
 def cached(
     repository: ModelFolder, kind: str, progress: ProgressOption, projector: bool = False
 ) -> Path:
-    """The converted file, made by whichever process asks first."""
+    """Return the cached conversion. The first process that needs it creates it."""
     path = _place_now(repository, kind, projector)
     if path.exists():
         return path
@@ -131,12 +131,12 @@ def cached(
     if not (found := _earlier(repository, kind, projector)):
         return convert()
     version, earlier = found
-    if version == CONVERTER_VERSION:  # of the whole commit, of which only a part is listed now
+    if version == CONVERTER_VERSION:  # made from the full commit; our listing is partial
         return earlier
     level = logging.INFO
     try:
-        is_whole = projector or not _changed_since(repository, version)
-        if is_whole and _is_untouched_since(repository, earlier):
+        is_complete = projector or not _changed_since(repository, version)
+        if is_complete and _is_untouched_since(repository, earlier):
             return _adopt(earlier, path)
         level = logging.WARNING
         return convert()
@@ -145,12 +145,12 @@ def cached(
         return earlier
     except ModelLoadError as error:
         raise ModelLoadError(
-            f"{error} To go on with what an earlier release converted, load {earlier}."
+            f"{error} To keep using the file that an earlier release converted, load {earlier}."
         ) from error
 
 
 def _adopt(earlier: Path, path: Path) -> Path:
-    """A link under today's key spares the next start these checks."""
+    """Link an older conversion under the current key, so that later loads skip these checks."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         if earlier.with_name(_QUANTIZED_PROJECTOR).exists():
@@ -184,7 +184,7 @@ def _changed_since(repository: ModelFolder, version: int) -> bool:
     except UnavailableError:
         raise
     except (ModelLoadError, LookupError, TypeError, ValueError, AttributeError):
-        return True  # converting says what is refused or malformed
+        return True  # converting again will report what is unsupported or malformed
 
 
 def _convert_once(
@@ -195,11 +195,11 @@ def _convert_once(
     with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name("lock")):
-            for leftover in path.parent.glob(".*.tmp"):  # of a process that was killed
+            for leftover in path.parent.glob(".*.tmp"):  # left by a killed process
                 remove(leftover)
             if path.exists():
                 return path
-            if not projector and sees_images(repository) and projector_type(kind) == "Q8_0":
+            if not projector and is_multimodal(repository) and projector_type(kind) == "Q8_0":
                 path.with_name(_QUANTIZED_PROJECTOR).touch()
             with scratch_beside(path) as made:
                 from_safetensors(repository, made, kind, progress, projector)
@@ -235,15 +235,15 @@ def _write(
 ) -> None:
     from llamabind.files import upstream
     from llamabind.files.converter import write_gguf
-    from llamabind.files.converter.checkpoint import ForeignError
+    from llamabind.files.converter.checkpoint import UnknownToConverterError
 
     weights = weight_files(repository)
-    tick = functools.partial(report, progress, "convert", 0, 1)  # the scripts tell us nothing
+    tick = functools.partial(report, progress, "convert", 0, 1)  # the scripts report no progress
     if weights == [ADAPTER]:
         return upstream.convert_adapter(repository, path, kind, tick)
     try:
         write_gguf(repository, weights, path, kind, progress, projector)
-    except ForeignError as refusal:
+    except UnknownToConverterError as refusal:
         upstream.convert_model(repository, weights, path, kind, projector, refusal, tick)
 
 

@@ -1,4 +1,4 @@
-"""Download one file of the hub, with a bar or for a progress function."""
+"""Downloads one file from the hub, and reports progress to a bar or a callback."""
 
 import time
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from llamabind.files.progress import ProgressOption, bar_class, report, watch
 
 
 def download(fetch: Callable[[Any], str], progress: ProgressOption, before: int) -> Path:
-    """`fetch` takes a tqdm class. Reports include the `before` bytes of the model's other files."""
+    """`fetch` takes a tqdm class. `before` is the bytes of the model that were already downloaded."""
     if not callable(progress):
         return Path(fetch(bar_class(progress)))
     bars: list[Any] = []  # Xet has one for the network, and one for the disk
@@ -44,7 +44,9 @@ def download(fetch: Callable[[Any], str], progress: ProgressOption, before: int)
     def stop() -> None:
         nonlocal is_stopped
         is_stopped = True
-        if len(bars) > 1:  # only what the library does on Ctrl-C can stop Xet
+        if (
+            len(bars) > 1
+        ):  # Xet can be stopped only by the call that huggingface_hub makes on Ctrl-C
             with suppress(ImportError):  # with an older library, the file is completed first
                 from huggingface_hub.utils._xet import abort_xet_session
 

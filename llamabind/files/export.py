@@ -34,11 +34,11 @@ def convert(
     if found.repository and not found.gguf:
         if kind and found.quantization not in (None, kind):
             raise InvalidInputError(
-                f"The source asks for {found.quantization} and quantize for {kind}. Give one."
+                f"The source's name asks for {found.quantization}, but quantize is {kind}. Give only one."
             )
         kind = kind or found.quantization or "F16"
         outputs = [(target, kind, False)]
-        if conversion.sees_images(found.repository):
+        if conversion.is_multimodal(found.repository):
             outputs.append((projector_beside(target), conversion.projector_type(kind), True))
         for output, _, is_projector in outputs:
             _check_target(output, found, is_projector)
@@ -53,7 +53,7 @@ def convert(
         headers = found.headers(progress)
         _check_target(target, found)
         for header in headers:
-            refuse_unfinished(header)  # quantized zeros could no longer be told from weights
+            refuse_unfinished(header)  # after quantizing, the damage could not be detected
         conversion.quantize(headers[0].path, target, kind, conversion_pass(progress, 0, 1))
     else:
         raise InvalidInputError(
@@ -83,7 +83,9 @@ def _check_target(target: Path, found: Located, is_projector: bool = False) -> N
         problem = "is not a projector" if is_projector else "is a projector"
     else:
         return
-    raise InvalidInputError(f"{target} {problem}, and it would be lost. Name another output.")
+    raise InvalidInputError(
+        f"{target} {problem}, and converting would overwrite it. Name another output."
+    )
 
 
 def _is_projector(path: Path) -> bool:

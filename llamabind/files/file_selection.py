@@ -1,4 +1,4 @@
-"""Which of a repository's GGUF files is the model, and which its projector. Pure logic.
+"""Chooses the model and its projector among a repository's GGUF files, by their names.
 
 The order of preference is that of llama.cpp's own downloader.
 """
@@ -16,31 +16,31 @@ _TAG = re.compile(r"[-._]((?:I?Q|B?F|[A-Z]*FP)(\d+)\w*)(?:-\d+-of-\d+)?\.gguf$",
 _ANY_TAG = re.compile(
     r"(?<![a-z0-9])(?:[it]?q|b?f|[a-z]*fp)\d+(?:_[a-z0-9]{1,3})*(?![a-z0-9])|-\d+-of-\d+"
 )
-# Words in a file's name that do not say which model it is of.
+# Words in a file's name that do not identify the model.
 _FILLER = {"mmproj", "projector", "model", "text", "ggml", "gguf", "ud", "i1", "imat", "mtp"}
 
 
-def is_litter(file: str) -> bool:
+def is_hidden(file: str) -> bool:
     """Whether it is one of macOS's `._` companions, or in a hidden folder such as a trash can."""
     *folders, name = file.split("/")
     return name.startswith("._") or any(folder.startswith(".") for folder in folders)
 
 
 def ggufs(files: Iterable[str]) -> list[str]:
-    """Each one once, by its first shard."""
-    found = (file for file in files if file.lower().endswith(".gguf") and not is_litter(file))
+    """List the GGUF files. A split model is listed once, as its first shard."""
+    found = (file for file in files if file.lower().endswith(".gguf") and not is_hidden(file))
     return sorted({shard_names(file)[0] for file in found})
 
 
 def models(files: Iterable[str]) -> list[str]:
     listed = [file for file in ggufs(files) if "mmproj" not in file.lower()]
     plain = [file for file in listed if not _NO_MODEL.search(PurePosixPath(file).name)]
-    # Where every name has such a word, it describes the models.
+    # If every name has a word such as "imatrix", the word describes the models themselves.
     return plain or [file for file in listed if _TAG.search(file)]
 
 
 def matching(files: Iterable[str], selector: str) -> list[str]:
-    """Several only for a file's name that is in several folders."""
+    """The files that `selector` picks. There are several only if a file name is in several folders."""
     if selector.lower().endswith(".gguf"):
         wanted, listed = shard_names(selector)[0], ggufs(files)
         return [wanted] if wanted in listed else [f for f in listed if f.endswith(f"/{wanted}")]
@@ -61,7 +61,7 @@ def _with_tag(files: list[str], tag: str) -> str | None:
         word = re.compile(pattern.format(re.escape(tag)), re.I)
         before = {file: file[: found.start()] for file in files if (found := word.search(file))}
         for file, own in before.items():
-            # Beside m-Quality, the tag of m-I-Quality is a longer one.
+            # If m-Quality exists, the tag "Quality" must not pick m-I-Quality, whose tag is longer.
             if not any(own.startswith(f"{other}-") for other in before.values()):
                 return file
     return None
@@ -73,7 +73,7 @@ def _tag(file: str) -> tuple[str, int]:
 
 
 def model_name(file: str) -> str:
-    """What a file's name says of its model, without the quantization. Empty for a generic name."""
+    """The model's name within a file's name, without the quantization. A generic name gives ""."""
     words = re.findall(r"[^\W_]+", _ANY_TAG.sub(" ", PurePosixPath(file).name.lower()))
     return "".join(word for word in words if word not in _FILLER)
 
@@ -81,17 +81,17 @@ def model_name(file: str) -> str:
 def projector(
     files: list[str],
     model: str,
-    is_at_hand: Callable[[str], bool],
+    is_cached: Callable[[str], bool],
     *,
     is_repository: bool = True,
-    is_anothers: Callable[[str, list[str]], bool] = lambda generic, others: False,
+    may_be_for_others: Callable[[str, list[str]], bool] = lambda generic, others: False,
 ) -> str | None:
     """The model's own projector, if the names show which that is.
 
     Args:
-        is_at_hand: One that is already downloaded comes before a closer quantization.
+        is_cached: Tests a file. A downloaded projector is preferred to a closer quantization.
         is_repository: The files belong together, so their only projector may have any name.
-        is_anothers: Whether one with a generic name may be for another model, such as these others.
+        may_be_for_others: Tests whether a generically named projector may be for one of the other models.
     """
     path, (tag, bits), name = PurePosixPath(model), _tag(model), model_name(model)
     elsewhere = {PurePosixPath(file).parent for file in models(files)} - set(path.parents)
@@ -106,7 +106,9 @@ def projector(
             return its_name == name or (is_repository and unclaimed == {its_name})
         folder = PurePosixPath(file).parent
         near = [other for other in others if folder in PurePosixPath(other).parents]
-        return not is_anothers(file, [other for other in near if model_name(other) not in named])
+        return not may_be_for_others(
+            file, [other for other in near if model_name(other) not in named]
+        )
 
     def rank(file: str) -> tuple[object, ...]:
         own, its_name = PurePosixPath(file), model_name(file)
@@ -114,6 +116,6 @@ def projector(
         its_tag, its_bits = _tag(file)
         naming = own.name != f"mmproj-{path.name}", its_name != name, bool(its_name)
         closeness = its_tag != tag, abs(its_bits - bits), its_tag != "F16"
-        return -depth, *naming, not is_at_hand(file), *closeness
+        return -depth, *naming, not is_cached(file), *closeness
 
     return next(filter(is_usable, sorted(found, key=rank)), None)

@@ -1,4 +1,4 @@
-"""Read what GGUF files say about themselves, and say plainly what is wrong with a bad one."""
+"""Reads GGUF headers, and explains what is wrong with a bad file."""
 
 import hashlib
 import os
@@ -15,9 +15,9 @@ from llamabind.runtime import native
 from llamabind.runtime.upstream_text import too_new
 
 SHARD = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.S)
-_MAX_ARRAY = 1024  # longer arrays, such as the vocabulary, stay native
+_MAX_ARRAY = 1024  # longer arrays, such as the vocabulary, are not copied into Python
 _SAMPLE = 4096
-# By enum gguf_type.
+# Indexed by enum gguf_type.
 _C_TYPES = (
     "uint8_t int8_t uint16_t int16_t uint32_t int32_t float int8_t - - uint64_t int64_t double"
 )
@@ -43,12 +43,12 @@ class Header:
     tensors: list[Tensor]
 
     def key(self, name: str, default: Any = None) -> Any:
-        """A metadata value under the architecture's name."""
+        """Return the metadata value `ARCHITECTURE.name`."""
         return self.metadata.get(f"{self.metadata.get('general.architecture')}.{name}", default)
 
 
 def shard_names(name: str) -> list[str]:
-    """Every part of the model that `name` is a part of."""
+    """The names of all of a model's shards, given the name of any one."""
     if (match := SHARD.fullmatch(name)) and int(match[3]):
         return [f"{match[1]}-{i + 1:05}-of-{match[3]}.gguf" for i in range(int(match[3]))]
     return [name]
@@ -157,7 +157,7 @@ def _numbers(kind: int, data: Any, count: int) -> tuple[Any, ...]:
 def fingerprint(headers: Sequence[Header]) -> str:
     """Identify weights in milliseconds, by each tensor's name, type, shape and three samples.
 
-    Saved state holds this, so the recipe can never change.
+    Saved state stores this value, so the way it is computed must never change.
     """
     digests = []
     for header in headers:

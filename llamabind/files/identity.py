@@ -1,4 +1,4 @@
-"""Telling files apart by every byte. The fingerprint only samples them.
+"""Identifies files by all of their bytes, whereas `header.fingerprint` only samples them.
 
 Reading gigabytes is slow, so the cache keeps a large file's digest for as long as the file system
 shows that the file is unchanged.
@@ -27,7 +27,7 @@ _DESCRIPTIVE = ("general.", "tokenizer.", "llamabind.", "split.", "quantize.")
 
 
 class Identity:
-    """Of a GGUF's files as they were when they were loaded."""
+    """Identifies the content that a GGUF's files had when they were loaded."""
 
     def __init__(self, headers: Sequence[Header]) -> None:
         self._headers = headers
@@ -40,7 +40,7 @@ class Identity:
         return [stamp(header.path) for header in self._headers]
 
     def record(self) -> dict[str, object]:
-        """To store with what was computed. The first call may read all the weights."""
+        """A record to store with saved state. The first call may read all the weights."""
         return {"files": self._stamps, "digest": self.digest, "metadata": self.metadata}
 
     def matches(self, record: object) -> bool:
@@ -50,35 +50,39 @@ class Identity:
         # Only prefix files have a record without this key, and their names cover the metadata.
         if record.get("metadata", self.metadata) != self.metadata:
             return False
-        is_same_file = record.get("files") == self._stamps and all(map(_is_telling, self._stamps))
+        is_same_file = record.get("files") == self._stamps and all(map(_is_reliable, self._stamps))
         return is_same_file or record.get("digest") == self.digest
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of every byte of the tensors."""
+        """A digest of every byte of the tensors."""
         with contextlib.suppress(OSError):
             digests = sorted(
                 bytes.fromhex(each)
                 for header in self._headers
-                for each in _kept(header.path, "tensors", functools.partial(_of_tensors, header))
+                for each in _cached_digests(
+                    header.path, "tensors", functools.partial(_of_tensors, header)
+                )
             )
             if self._current_stamps() == self._stamps:
                 return hashlib.sha256(b"".join(digests)).hexdigest()
-        return secrets.token_hex(32)  # what was loaded can no longer be read
+        return secrets.token_hex(32)  # the files changed or vanished, so match nothing
 
 
 def file_digest(path: Path) -> str:
-    """Of every byte of any file. Raises `OSError`."""
-    return _kept(path, "file", lambda file: [_of_range(file, "", 0, path.stat().st_size)])[0]
+    """A digest of every byte of a file. Raises `OSError`."""
+    return _cached_digests(
+        path, "file", lambda file: [_of_range(file, "", 0, path.stat().st_size)]
+    )[0]
 
 
-def _kept(path: Path, kind: str, compute: Callable[[BinaryIO], list[str]]) -> list[str]:
+def _cached_digests(path: Path, kind: str, compute: Callable[[BinaryIO], list[str]]) -> list[str]:
     """Digests of a file, from the cache if the file has not changed since they were computed."""
     began, before = time.time_ns(), stamp(path)
     _, inode, size, modified, changed = before
     facts = [inode, size, modified, changed]  # the device's number can differ at each mount
     record = cache_path("digests", f"{kind}.json", str(path.resolve()))
-    can_keep = size >= _LARGE and _is_telling(before)
+    can_keep = size >= _LARGE and _is_reliable(before)
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         if can_keep and (kept := json.loads(record.read_bytes()))["file"] == facts:
             return [bytes.fromhex(each).hex() for each in kept["digests"]]
@@ -94,8 +98,8 @@ def _kept(path: Path, kind: str, compute: Callable[[BinaryIO], list[str]]) -> li
     return digests
 
 
-def _is_telling(its_stamp: list[int]) -> bool:
-    """A reproducible disk image gives all files one early change time, whatever they hold."""
+def _is_reliable(its_stamp: list[int]) -> bool:
+    """A reproducible disk image gives every file the same early ctime, which cannot show a change."""
     return its_stamp[-1] > _YEAR_2001
 
 
@@ -104,7 +108,7 @@ def _of_tensors(header: Header, file: BinaryIO) -> list[str]:
 
 
 def _of_range(file: BinaryIO, name: str, offset: int, size: int) -> str:
-    """By each block's CRC, which is several times as quick as its SHA-256."""
+    """Hash the CRC of each block, which is several times faster than hashing the bytes with SHA-256."""
     digest = hashlib.sha256(name.encode())
     file.seek(offset)
     for start in range(0, size, _BLOCK):

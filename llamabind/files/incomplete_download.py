@@ -1,7 +1,7 @@
 """Find the zeros that an unfinished download leaves in a file of the right size.
 
-Models hold honest zeros too: biases, new layers, padding rows, sparse matrices. Those follow the rows
-and tensors, and a download's do not. So the file is sampled, and zeros count only where they
+Valid models contain zeros too, in biases, new layers, padding rows and sparse matrices. Those zeros line
+up with rows and tensors, and a download's do not. So we sample the file, and zeros are damage only if they
 
 - cut a row of dense numbers short, or start one late;
 - run through a norm's weights and on into other tensors;
@@ -22,8 +22,8 @@ from llamabind.errors import ModelLoadError
 from llamabind.files.header import Header, Tensor
 
 _SAMPLE = 4096
-_LONG_RUN = 16 << 10  # shorter runs of zeros are never held against a file
-_GAP = 32  # bytes of zeros that dense numbers never have in a row
+_LONG_RUN = 16 << 10  # shorter runs of zeros never count as damage
+_GAP = 32  # dense weights never have this many consecutive zero bytes
 _EVEN_SAMPLES = 256
 _MAX_HOLES = 64
 _NORM = re.compile(r"(norm|\bln)\w*\.weight$")
@@ -43,7 +43,7 @@ def refuse_unfinished(header: Header) -> None:
 
 
 class _Search:
-    """A look through one file for zeros where weights should be."""
+    """Searches one file for zeros where weights should be."""
 
     def __init__(self, file: io.FileIO, tensors: list[Tensor]) -> None:
         self._file = file
@@ -80,7 +80,7 @@ class _Search:
         return sorted({min(place, self._end - _SAMPLE) for place in places})
 
     def _holes(self) -> Iterator[int]:
-        """Ranges that were never written, and the data after each, if the file system tells."""
+        """Ranges that were never written, and the data after each, if the file system reports them."""
         # Windows lacks the constants, and a hole with no data after it is an OSError.
         with contextlib.suppress(AttributeError, OSError):
             place = self._start
@@ -89,7 +89,7 @@ class _Search:
                 yield place
 
     def _last_blank(self, blank: int, towards: int) -> int:
-        """From a blank sample's place towards one that is not, the place where that changes."""
+        """Bisect between an all-zero sample and a non-zero one, to find where the zeros end."""
         while abs(towards - blank) > 1:
             middle = (blank + towards) // 2
             if self._is_zero(middle, _SAMPLE):
@@ -111,7 +111,7 @@ class _Search:
         )
 
     def _cuts_adapter(self, start: int) -> bool:
-        """The rows of an adapter's B matrices are too short to tell by, but A starts out random."""
+        """The rows of LoRA's B matrices are too short to judge, but A is initialized randomly, never to zero."""
         tensor = self._tensor_at(start)
         if ".lora_" not in tensor.name or tensor.offset + tensor.size - start < _GAP:
             return False

@@ -13,7 +13,7 @@ from llamabind.files.source import Source, locate
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What a model's files say. Tensor shapes are ggml's, innermost first; sizes are in bytes."""
+    """A model's description. Tensor shapes are in ggml's order, innermost first. Sizes are in bytes."""
 
     path: Path
     architecture: str
@@ -29,7 +29,7 @@ class ModelInfo:
 def inspect(
     source: Source, *, revision: str | None = None, progress: ProgressOption = None
 ) -> ModelInfo:
-    """Describe a model from its header alone. One that is not yet local is fetched first.
+    """Describe a model from its header alone. A model on the hub is downloaded first.
 
     `source`, `revision` and `progress` are as for `Model`.
     """

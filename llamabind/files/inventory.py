@@ -1,4 +1,4 @@
-"""What is kept on this machine: downloads in the Hugging Face cache, and our conversions."""
+"""Lists and deletes the models on this machine: downloads in the Hugging Face cache, and our conversions."""
 
 import contextlib
 import itertools
@@ -14,7 +14,7 @@ from llamabind.files.source import hub_name
 from llamabind.files.storage import cache_root, remove
 
 
-class Kept(NamedTuple):
+class LocalModel(NamedTuple):
     """A model's files. `name` loads it, unless it is a conversion of a local folder."""
 
     name: str
@@ -38,7 +38,7 @@ def _repository(snapshot: Path) -> str:
     return snapshot.parents[1].name.removeprefix("models--").replace("--", "/")
 
 
-def everything() -> list[Kept]:
+def everything() -> list[LocalModel]:
     # Not with the hub's scan_cache_dir, which leaves out a repository that has one broken link.
     snapshots = sorted(_hub_cache().glob("models--*/snapshots/*"))
     found: dict[tuple[str, bool], list[Path]] = {}
@@ -53,11 +53,11 @@ def everything() -> list[Kept]:
     names = _conversions_of({*snapshots, *_remembered()})
     for file in sorted(cache_root().glob("models/*/*.gguf")):
         found.setdefault((names.get(file, file.name), False), []).append(file)
-    return sorted(Kept(*key, files) for key, files in found.items())
+    return sorted(LocalModel(*key, files) for key, files in found.items())
 
 
 def _remembered() -> Iterable[Path]:
-    """Snapshots that were listed. A conversion outlives the download that it was made from."""
+    """The snapshots in our cached listings. A conversion can outlive the download that it came from."""
     for record in cache_root().glob("listings/*/listing.json"):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             yield Path(json.loads(record.read_text())["snapshot"])
@@ -75,24 +75,26 @@ def _conversions_of(snapshots: set[Path]) -> dict[Path, str]:
     return names
 
 
-def named(text: str) -> list[Kept]:
-    """A line of the list, all of a repository, or what a quantization would choose from it."""
-    kept, name = everything(), hub_name(text)
+def named(text: str) -> list[LocalModel]:
+    """Find models by a name from `llamabind list`, by repository, or by repository and quantization."""
+    models, name = everything(), hub_name(text)
     if name is None:
-        return [each for each in kept if each.name == text]
-    own = {e.name.partition(":")[2]: e for e in kept if e.name.partition(":")[0] == name.repository}
+        return [each for each in models if each.name == text]
+    own = {
+        e.name.partition(":")[2]: e for e in models if e.name.partition(":")[0] == name.repository
+    }
     if not name.selector:
         return list(own.values())
     chosen = file_selection.matching(own, name.selector)
     return [e for key, e in own.items() if key in chosen or key.lower() == name.selector.lower()]
 
 
-def delete(kept: Kept) -> None:
+def delete(model: LocalModel) -> None:
     """Raises `OSError`."""
-    if kept.is_download:
-        _delete_download(kept.files)
+    if model.is_download:
+        _delete_download(model.files)
         return
-    for file in kept.files:
+    for file in model.files:
         file.unlink(missing_ok=True)
         if not any(file.parent.glob("*.gguf")) and not any(file.parent.glob(".*.tmp")):
             remove(file.parent)
@@ -108,7 +110,7 @@ def _delete_download(files: list[Path]) -> None:
         file.unlink(missing_ok=True)
     left = [path for path in folder.glob("snapshots/**/*") if path.is_file()]
     blobs -= {_blob(path) for path in left if path.is_symlink()}
-    # Releases before the shared store have no such field.
+    # This field is missing in releases of huggingface_hub from before its shared blob store.
     cache: Any = {"cache_dir": folder.parent} if hasattr(DeleteCacheStrategy, "cache_dir") else {}
     DeleteCacheStrategy(
         expected_freed_size=0,

@@ -1,4 +1,4 @@
-"""The ways in which people spell a model on the hub. Pure logic."""
+"""Parses the ways to name a model on the hub: repository names, tags and links."""
 
 import re
 from typing import NamedTuple
@@ -15,7 +15,7 @@ _NAME = re.compile(
 
 
 class HubName(NamedTuple):
-    """A repository, and what to take from it: a quantization, a file, a folder or nothing."""
+    """A repository, and a selector within it: a quantization, a file, a folder or ""."""
 
     repository: str
     selector: str
@@ -37,10 +37,10 @@ def parse(text: str) -> HubName | None:
         return None
     if not (host or file or tag) and found["repository"].lower().endswith(".gguf"):
         return None
-    if file.endswith((".safetensors", ".json", ".md")):  # a page of the model, not a choice in it
+    if file.endswith((".safetensors", ".json", ".md")):  # such a link means the whole model
         file = ""
     selector = file if is_file or not tag or tag == "latest" else tag
     revision = found["revision"] or found["at"]
-    # Every link says "main", and that is no wish to ask the hub at each start.
+    # Every link says "main", which should not cause a request to the hub on every load.
     revision = None if revision in (None, "main") else unquote(revision)
     return HubName(found["repository"], selector, revision, bool(host))

@@ -1,7 +1,7 @@
-"""Models in Ollama's local store, which is only ever read.
+"""Models in Ollama's local store, which llamabind reads and never writes.
 
-A name leads to a manifest, whose layers are files in `blobs/`, named by their digests. What the
-small layers say about generating becomes metadata, as though the GGUF held it.
+A name leads to a manifest, whose layers are files in `blobs/`, named by their digests. The
+generation settings in the small layers become metadata, as though the GGUF held them.
 """
 
 import json
@@ -24,7 +24,10 @@ BLOB = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _NAME = re.compile(
     r"(?:(?:(\w[\w.:-]{0,349})/)?(\w[\w-]{0,79})/)?(\w[\w.-]{0,79})(?::(\w[\w.-]{0,79}))?", re.A
 )
-_STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")  # the second is a service's
+_STORES = (
+    "~/.ollama/models",
+    "/usr/share/ollama/.ollama/models",
+)  # a user's, and the Linux service's
 _PUBLIC_HOSTS = ("ollama.com", "registry.ollama.ai")
 _LAYER = "application/vnd.ollama.image."
 _APPLIED_LAYERS = {"model", "projector", "params", "system", "messages"}
@@ -41,7 +44,7 @@ _KEYS = {
     "repeat_last_n": _GENERAL + "penalty_last_n",
     "num_predict": _OURS + "max_tokens",
 }
-# These size or place the model, or Ollama itself no longer reads them.
+# These control memory use or device placement, or Ollama itself no longer reads them.
 _UNUSED_PARAMETERS = {
     *("num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap"),
     *("draft_num_predict", "prompt_cache", "use_mlock", "numa", "low_vram", "f16_kv", "num_gqa"),
@@ -56,7 +59,7 @@ _FORK = (
 )
 
 
-class Stored(NamedTuple):
+class OllamaModel(NamedTuple):
     """A model's files, and the metadata that its manifest adds."""
 
     shards: list[Path]
@@ -64,7 +67,7 @@ class Stored(NamedTuple):
     settings: dict[str, Any]
 
 
-def find(source: str) -> Stored:
+def find(source: str) -> OllamaModel:
     name = source[len(SCHEME) :]
     if not (parts := _NAME.fullmatch(name)):
         raise InvalidInputError(
@@ -123,7 +126,7 @@ def _text(path: Path) -> str:
     return path.read_bytes().decode()
 
 
-def _read(source: str, store: Path, path: Path) -> Stored:
+def _read(source: str, store: Path, path: Path) -> OllamaModel:
     manifest = json.loads(_text(path))
     if variants := manifest.get("manifests"):  # one for each of Ollama's runners
         variants = sorted(variants, key=lambda each: each.get("runner") != "llamacpp")
@@ -156,19 +159,19 @@ def _read(source: str, store: Path, path: Path) -> Stored:
     if unused := sorted(parameters.keys() & _UNUSED_PARAMETERS | layers.keys() & _UNUSED_LAYERS):
         logging.getLogger("llamabind").info("Not applied from %s: %s", source, ", ".join(unused))
     for name, value in parameters.items():
-        # For these two, a value below the least means no limit, or a random seed.
+        # For these two, a value below the minimum means no limit, or a random seed.
         least = {"num_predict": 1, "seed": 0}.get(name)
         if name in _KEYS and value is not None and (least is None or value >= least):
             settings[_KEYS[name]] = value
     for kind in ("system", "messages"):
         if layers[kind] and (text := _text(layers[kind][-1])):
             settings[_OURS + kind] = text if kind == "system" else json.loads(text) or []
-    return Stored(layers["model"], next(iter(layers["projector"]), None), settings)
+    return OllamaModel(layers["model"], next(iter(layers["projector"]), None), settings)
 
 
 @contextmanager
 def explaining(header: Header) -> Iterator[None]:
-    """Around the loading of any GGUF. Some of Ollama's have tensors and keys of their own."""
+    """Wrap the loading of a GGUF, to explain failures that Ollama's own tensors and keys may cause."""
     is_stored = BLOB.fullmatch(header.path.name)
     if is_stored and (key := next(filter(_FORK_KEY.search, header.metadata), None)):
         raise ModelLoadError(f"{header.path} has the key {checks.show(key)}, so it {_FORK}")

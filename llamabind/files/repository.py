@@ -1,6 +1,6 @@
 """A set of model files: a local folder, or a repository on the Hugging Face hub.
 
-A hub repository's listing is remembered, so a model that was fetched once opens with no request,
+A hub repository's listing is cached, so a model that was fetched once opens with no request,
 and without importing the hub's client.
 """
 
@@ -17,13 +17,13 @@ from typing import Any
 
 from llamabind.errors import ModelLoadError
 from llamabind.files.download import download
-from llamabind.files.file_selection import is_litter
+from llamabind.files.file_selection import is_hidden
 from llamabind.files.identity import file_digest
 from llamabind.files.progress import ProgressOption
 from llamabind.files.storage import cache_path, replacing
 
 _COMMIT = re.compile("[0-9a-f]{40}")
-_PAUSES = (0.5, 1, 2)  # seconds before each further try of a busy hub
+_PAUSES = (0.5, 1, 2)  # seconds before each retry when the hub is busy
 _WEIGHTS = (".gguf", ".safetensors")
 
 
@@ -37,7 +37,7 @@ class ModelFolder:
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self.path = path
-        self.files = [file for file in files_in(path) if not is_litter(file)]
+        self.files = [file for file in files_in(path) if not is_hidden(file)]
 
     def fetch(self, file: str) -> Path:
         return self.path / file
@@ -59,8 +59,8 @@ def files_in(path: Path) -> list[str]:
 class HubRepository(ModelFolder):
     """The files of a repository on the hub, each downloaded when it is asked for.
 
-    With no revision it is at the commit that the hub cache's `refs/main` names. With `latest`, or
-    for a branch or tag, the hub is asked, and with `latest` it must answer unless it is set offline.
+    With no revision, it uses the commit that the hub cache's `refs/main` names. For a branch or a tag,
+    or with `latest`, it asks the hub. With `latest`, a failed request is an error except in offline mode.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class HubRepository(ModelFolder):
         self.path, self.files, self.is_partial = cached.path, cached.files, True
 
     def at(self, commit: str) -> "HubRepository":
-        """What the cache holds of a commit."""
+        """A view of the files of `commit` that are in the cache."""
         other = copy.copy(self)
         other.path = self._cache / "snapshots" / commit
         other.files, other.is_partial = ModelFolder(other.path).files, True
@@ -101,7 +101,7 @@ class HubRepository(ModelFolder):
         return any(file.endswith(_WEIGHTS) for file in self.files)
 
     def other_commits(self) -> list["HubRepository"]:
-        """The cache's other snapshots of the main branch, as far as it tells. The newest is first."""
+        """The cache's other snapshots that no branch or tag names, newest first."""
         taken = {self.path.name}
         for reference in self._cache.glob("refs/**/*"):
             with suppress(OSError, ValueError):
@@ -134,14 +134,14 @@ class HubRepository(ModelFolder):
         try:
             record = json.loads(self._record().read_text())
             self.path = Path(record["snapshot"])
-            self.files = [file for file in record["files"] if not is_litter(file)]
+            self.files = [file for file in record["files"] if not is_hidden(file)]
         except (OSError, ValueError, KeyError, TypeError):
             return False
         self._write_reference(replace=False)  # an earlier release wrote none
         return True
 
     def _remember(self) -> None:
-        """Not before a file is here, so that a listing alone never hides what was downloaded."""
+        """Cache the listing. Callers wait until a file is here, so that it never hides an earlier download."""
         self._is_new = False
         self._write_reference(replace=True)
         with suppress(OSError):  # a read-only cache costs a request next time
@@ -150,7 +150,7 @@ class HubRepository(ModelFolder):
                 scratch.write_text(json.dumps({"snapshot": str(self.path), "files": self.files}))
 
     def _write_reference(self, replace: bool) -> None:
-        """By this other programs find the files offline, and know that they are in use."""
+        """Write the ref that other programs use to find the files offline, and to see that they are in use."""
         name = self._revision
         if _COMMIT.fullmatch(name) or ".." in name or os.path.isabs(name) or not self.path.is_dir():
             return
@@ -179,7 +179,7 @@ class HubRepository(ModelFolder):
         return not self._asked_for_latest and not self._list_latest()
 
     def version(self, files: list[str]) -> object:
-        """What is converted from part of a commit may lack settings, so it is kept apart."""
+        """A conversion from a partly downloaded commit may lack settings, so it gets a separate key."""
         return (
             (self.name, self.path.name, files) if self.is_partial else (self.name, self.path.name)
         )
@@ -198,7 +198,7 @@ class HubRepository(ModelFolder):
         self._cache = self._cache_folder()
         self.path = self._cache / "snapshots" / str(info.sha)
         names = (sibling.rfilename for sibling in info.siblings or ())
-        self.files = sorted(name for name in names if not is_litter(name))
+        self.files = sorted(name for name in names if not is_hidden(name))
         self._is_new, self.is_partial = True, False
         if any((self.path / file).exists() for file in self.files):
             self._remember()
@@ -230,7 +230,7 @@ class HubRepository(ModelFolder):
             yield
         except Exception as error:
             if _is_offline():
-                why = "it is not in the cache and the hub is set offline. Unset HF_HUB_OFFLINE"
+                why = "it is not in the cache, and offline mode is on. Unset HF_HUB_OFFLINE"
             elif isinstance(error, errors.GatedRepoError):
                 why = "it is gated. Accept its terms on the hub, then set HF_TOKEN"
             elif isinstance(error, errors.RevisionNotFoundError):

@@ -1,4 +1,4 @@
-"""From what a user calls a model to a local GGUF file."""
+"""Resolves a source, which is a path or a model's name, to a local GGUF file."""
 
 import functools
 import hashlib
@@ -31,11 +31,11 @@ class Located:
     repository: ModelFolder | None
     gguf: str | None  # None for safetensors
     quantization: str | None = None
-    stored: ollama.Stored | None = None  # for a model in Ollama's store
+    stored: ollama.OllamaModel | None = None  # for a model in Ollama's store
 
     @cancellable
     def headers(self, progress: ProgressOption) -> list[Header]:
-        """Of each shard, downloaded and converted if need be."""
+        """The header of each shard. The model is downloaded and converted first if necessary."""
         if not self.stored:
             return read_model(self.path(progress))
         first, *rest = map(read_header, self.stored.shards)
@@ -55,7 +55,7 @@ class Located:
     def _weight_files(self, repository: ModelFolder) -> list[str]:
         return shard_names(self.gguf) if self.gguf else conversion.weight_files(repository)
 
-    def is_at_hand(self, hub: HubRepository) -> bool:
+    def is_cached(self, hub: HubRepository) -> bool:
         """Whether a model from the hub opens without a download of its weights."""
         if all((hub.path / file).exists() for file in self._weight_files(hub)):
             return True
@@ -79,7 +79,7 @@ class Located:
             beside = [path.name for path in model.parent.glob("*") if os.path.isfile(path)]
             return _local_projector(model.parent, beside, model.name, is_repository=False)
         if not self.gguf:
-            if not conversion.sees_images(repository):
+            if not conversion.is_multimodal(repository):
                 return None
             return conversion.cached_projector(repository, self.quantization or "F16", progress)
         folder = repository.path
@@ -105,11 +105,15 @@ def _local_projector(
         except ModelLoadError:
             return True
 
-    def is_anothers(generic: str, others: list[str]) -> bool:
+    def may_be_for_others(generic: str, others: list[str]) -> bool:
         return _names_differ(folder / generic, folder / model) or any(map(could_use_it, others))
 
     chosen = file_selection.projector(
-        files, model, lambda file: True, is_repository=is_repository, is_anothers=is_anothers
+        files,
+        model,
+        lambda file: True,
+        is_repository=is_repository,
+        may_be_for_others=may_be_for_others,
     )
     return folder / chosen if chosen else None
 
@@ -120,7 +124,7 @@ def _names_differ(projector: Path, model: Path) -> bool:
         its, ours = read_header(projector).metadata, read_header(model).metadata
     except ModelLoadError:  # loading it reports the damage
         return False
-    if its.get("general.type") != "mmproj":  # an older projector has the name of its vision tower
+    if its.get("general.type") != "mmproj":  # an older projector is named after its vision tower
         return False
     stated = file_selection.model_name(str(its.get("general.name", "")))
     own = file_selection.model_name(str(ours.get("general.name", "")))
@@ -132,7 +136,7 @@ def projector_beside(model: Path) -> Path:
 
 
 def hub_name(source: Source) -> names.HubName | None:
-    """What a source means on the hub, unless it means a path."""
+    """Parse a source as a hub name. Returns None if it is a path."""
     path = checks.path("source", source)
     if not isinstance(source, str) or os.path.exists(path) or _folder_with_selector(source):
         return None
@@ -165,7 +169,7 @@ def locate(
     if name := hub_name(source):
         if revision is not None and name.revision not in (None, revision):
             raise InvalidInputError(
-                f"The source names the revision {name.revision}, and revision= {revision}. Give one."
+                f"The source names the revision {name.revision}, but revision is {revision}. Give only one."
             )
         revision = revision or name.revision
         repository = HubRepository(name.repository, revision, progress, latest)
@@ -193,7 +197,7 @@ def _on_hub(repository: HubRepository, selector: str) -> Located:
         if not repository.refresh():
             if repository.is_partial:
                 raise UnavailableError(
-                    f"{error}\nThe hub is set offline or did not answer, so only downloaded files count."
+                    f"{error}\nOffline mode is on or the hub did not answer, so only downloaded files were searched."
                 ) from None
             raise
     return _choose(repository, selector)
@@ -208,7 +212,7 @@ def _on_hub_or_earlier(repository: HubRepository, selector: str) -> Located:
             raise
         reason = error
     else:
-        if found.is_at_hand(repository) or not (earlier := _earlier(repository, selector, found)):
+        if found.is_cached(repository) or not (earlier := _earlier(repository, selector, found)):
             return found
         try:
             found.weights()
@@ -216,7 +220,7 @@ def _on_hub_or_earlier(repository: HubRepository, selector: str) -> Located:
         except UnavailableError as error:
             reason = error
     logging.getLogger("llamabind").warning(
-        "Using an earlier download of %s, since commit %s is not here: %s",
+        "Using an earlier download of %s, since commit %s could not be downloaded: %s",
         *(repository.name, repository.path.name, reason),
     )
     return earlier
@@ -226,7 +230,7 @@ def _earlier(hub: HubRepository, selector: str, wanted: Located | None = None) -
     for other in hub.other_commits():
         with suppress(ModelLoadError):
             found = _choose(other, selector)
-            if found.is_at_hand(other) and (not wanted or found.gguf == wanted.gguf):
+            if found.is_cached(other) and (not wanted or found.gguf == wanted.gguf):
                 return found
     return None
 
@@ -275,7 +279,7 @@ def verify(files: Sequence[Path], digests: Sequence[str]) -> None:
 
 @functools.lru_cache(256)
 def _sha256(path: Path, *its_stamp: int) -> str:
-    """A server checks a model at each of several steps, and at each reload."""
+    """This is memoized, because a server verifies a model several times per load, and on each reload."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):

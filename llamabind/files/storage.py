@@ -1,4 +1,4 @@
-"""Where llamabind keeps files, and writing them so that no reader sees half of one."""
+"""The location of llamabind's cache, and atomic file writes."""
 
 import functools
 import hashlib
@@ -17,7 +17,7 @@ _clean_ups: list[Callable[[], object]] = []
 
 
 def cache_root() -> Path:
-    """Our cache, which lies beside the Hugging Face cache unless it is told otherwise."""
+    """Our cache folder. It is under the Hugging Face home, unless `LLAMABIND_CACHE` is set."""
     env = os.environ.get
     home = env("HF_HOME") or Path(env("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     root = env("LLAMABIND_CACHE") or Path(home, "assets", "llamabind")
@@ -39,13 +39,13 @@ def if_abandoned(clean_up: Callable[[], object]) -> Iterator[None]:
 
 
 def abandon() -> None:
-    """The process is about to end without unwinding: undo what any thread has under way."""
+    """Clean up every thread's unfinished work, before the process exits without unwinding."""
     for clean_up in reversed(list(_clean_ups)):
         clean_up()
 
 
 def remove(path: Path) -> None:
-    """A file or a folder, as far as it can be."""
+    """Delete a file or a folder, and ignore any errors."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):
@@ -64,7 +64,7 @@ def scratch_beside(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
-    """Yield a path to write; it takes the place of `path` only if the block succeeds.
+    """Yield a temporary path to write. It replaces `path` only if the block succeeds.
 
     A file that is replaced keeps its permissions, as far as `mode` allows them.
     """
@@ -87,6 +87,6 @@ def make_private_folder(path: Path) -> None:
 
 
 def stamp(path: Path) -> list[int]:
-    """What changes when a file is written or replaced. Raises `OSError`."""
+    """The `stat` fields that change when a file is written or replaced. Raises `OSError`."""
     facts = path.stat()
     return [facts.st_dev, facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns]

@@ -48,7 +48,7 @@ def convert_model(
     refusal: ModelLoadError,
     tick: Callable[[], None],
 ) -> None:
-    """`refusal` is our own converter's. It stands, before any weights are fetched, if theirs would fail too."""
+    """`refusal` is our converter's error. If the scripts would fail too, it is raised before any download."""
     checkpoint = Checkpoint(repository, weights)
     quoted = json.dumps(checkpoint.architecture)
     if not any(quoted in file.read_text("utf-8") for file in _scripts().glob("conversion/*.py")):
@@ -75,7 +75,7 @@ def convert_model(
 
 
 def _copy_with(settings: dict[str, object], source: Path, path: Path) -> None:
-    """The scripts ignore many of a checkpoint's settings, so they go into a copy."""
+    """The scripts ignore many of a checkpoint's settings, so copy their output and add the settings."""
     reader = gguf.GGUFReader(source)
     writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
     for key, field in reader.fields.items():
@@ -98,16 +98,15 @@ def convert_adapter(
     checkpoint = Checkpoint(repository, [])
     config = checkpoint.json("adapter_config.json")
     if not isinstance(config, dict) or config.get("peft_type") != "LORA":
-        raise checkpoint.unsupported("it is no LoRA adapter")
+        raise checkpoint.unsupported("it is not a LoRA adapter")
     for key in ("use_dora", "alpha_pattern", "modules_to_save"):  # the scripts would ignore these
         if config.get(key):
             raise checkpoint.unsupported(f"it sets {key}")
     if config.get("use_rslora"):
         if config.get("rank_pattern"):
             raise checkpoint.unsupported("it sets use_rslora with rank_pattern")
-        config["lora_alpha"] *= math.sqrt(
-            config["r"]
-        )  # llama.cpp divides by the rank, not its root
+        # llama.cpp divides by the rank, and rsLoRA by its square root.
+        config["lora_alpha"] *= math.sqrt(config["r"])
     with scratch_beside(path) as staged:
         _stage(_base_of(repository, config), ["config.json"], staged / "base")
         _stage(repository, ["adapter_model.safetensors"], staged)
@@ -123,7 +122,7 @@ def _base_of(adapter: ModelFolder, config: dict[str, object]) -> ModelFolder:
     if name := parse(base):
         return HubRepository(name.repository, None, False)
     raise ModelLoadError(
-        f"{adapter.name} was trained on {base!r}, which is not here. In its adapter_config.json, "
+        f"{adapter.name} was trained on {base!r}, which was not found. In its adapter_config.json, "
         "set base_model_name_or_path to that model's folder or hub name."
     )
 
@@ -134,7 +133,7 @@ def _stage(repository: ModelFolder, files: Iterable[str], folder: Path) -> None:
         link.parent.mkdir(parents=True, exist_ok=True)
         try:
             link.symlink_to(source)
-        except OSError:  # Windows allows few to
+        except OSError:  # on Windows, most users may not create symlinks
             shutil.copyfile(source, link)
 
 

@@ -1,4 +1,4 @@
-"""Runs one of llama.cpp's conversion scripts, with no way to a repository's own code.
+"""Runs one of llama.cpp's conversion scripts, and prevents it from running a repository's code.
 
 Usage: python upstream_main.py SCRIPT ARGUMENT... Several of the scripts pass `trust_remote_code=True`.
 """
@@ -12,7 +12,7 @@ import sys
 from typing import Any
 
 
-def _distrusting(load: Any, *arguments: Any, **options: Any) -> Any:
+def _without_remote_code(load: Any, *arguments: Any, **options: Any) -> Any:
     return load(*arguments, **options | {"trust_remote_code": False})
 
 
@@ -20,8 +20,8 @@ def _refuse(*arguments: Any, **options: Any) -> None:
     raise RuntimeError("This model needs code from its repository, which llamabind never runs.")
 
 
-def _mend_gpt2() -> None:
-    """The scripts mean to leave out its stored attention masks, and fail on them."""
+def _patch_gpt2() -> None:
+    """The scripts are meant to skip GPT-2's stored attention masks, but fail on them."""
     kind = importlib.import_module("conversion.gpt2").GPT2Model
     theirs = kind.modify_tensors
 
@@ -32,8 +32,8 @@ def _mend_gpt2() -> None:
     kind.modify_tensors = without_masks
 
 
-def _mend_bert() -> None:
-    """Multilingual BERTs have XLM-RoBERTa's tokenizer, which the scripts look for only in others."""
+def _patch_bert() -> None:
+    """Multilingual BERTs have XLM-RoBERTa's tokenizer, which the scripts do not expect in a BERT."""
     kind = importlib.import_module("conversion.bert").BertModel
     theirs = kind.set_vocab
 
@@ -48,17 +48,17 @@ def _mend_bert() -> None:
     kind.set_vocab = by_tokenizer
 
 
-def _mend_qwen() -> None:
-    """transformers saves a fine-tune without its prediction heads, which the scripts then miss."""
+def _patch_qwen() -> None:
+    """transformers saves a fine-tune without its MTP layers, but the scripts still expect them."""
     kind = vars(importlib.import_module("conversion.qwen"))["_QwenMtpMixin"]
     theirs = kind.index_tensors
 
-    def noting_heads(self: Any, *arguments: Any, **options: Any) -> Any:
+    def detecting_mtp(self: Any, *arguments: Any, **options: Any) -> Any:
         tensors = theirs(self, *arguments, **options)
         type(self).no_mtp = self.no_mtp or not self.opt_num_mtp_layers
         return tensors
 
-    kind.index_tensors = noting_heads
+    kind.index_tensors = detecting_mtp
 
 
 def main() -> None:
@@ -67,12 +67,12 @@ def main() -> None:
     sys.path[:1] = [scripts, os.path.join(scripts, "gguf-py")]  # in place of this file's folder
     transformers = importlib.import_module("transformers")
     for kind in (transformers.AutoConfig, transformers.AutoTokenizer):
-        kind.from_pretrained = functools.partial(_distrusting, kind.from_pretrained)
+        kind.from_pretrained = functools.partial(_without_remote_code, kind.from_pretrained)
     loader: Any = importlib.import_module("transformers.dynamic_module_utils")
     loader.get_cached_module_file = loader.get_class_in_module = _refuse
-    _mend_gpt2()
-    _mend_bert()
-    _mend_qwen()
+    _patch_gpt2()
+    _patch_bert()
+    _patch_qwen()
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 

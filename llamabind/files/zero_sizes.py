@@ -7,11 +7,11 @@ from llamabind.errors import ModelLoadError
 from llamabind.files.header import Header
 
 _QUERIES = re.compile(r"blk\.[0-9]+\.attn_(q|qkv)\.weight")
-_NEED_A_WINDOW = ("afmoe", "llama4")  # the others take 0 for no window
+_NEED_A_WINDOW = ("afmoe", "llama4")  # for other architectures, 0 means no sliding window
 
 
 def refuse_zero_sizes(headers: Sequence[Header]) -> None:
-    """Zero is honest for a model without attention, and for single layers in a list of counts."""
+    """Zero is valid for a model without attention, and for single layers in a list of counts."""
     first = headers[0]
     architecture = first.metadata.get("general.architecture")
     if architecture in _NEED_A_WINDOW and first.key("attention.sliding_window") == 0:

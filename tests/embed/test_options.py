@@ -26,8 +26,8 @@ def test_a_prompt_goes_before_and_dimensions_are_the_first(short):
     assert row == pytest.approx(whole / np.linalg.norm(whole), abs=1e-3)
 
 
-def test_slices_fit_and_cover_the_text(short):
-    slices, overlapping = short.split(TEXT), short.split(TEXT, overlap=6)
-    assert "".join(slices) == TEXT
+def test_chunks_fit_and_cover_the_text(short):
+    chunks, overlapping = short.split(TEXT), short.split(TEXT, overlap=6)
+    assert "".join(chunks) == TEXT
     assert len("".join(overlapping)) > len(TEXT)
-    assert max(map(short.count_tokens, slices + overlapping)) <= 24
+    assert max(map(short.count_tokens, chunks + overlapping)) <= 24

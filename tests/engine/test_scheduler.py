@@ -10,7 +10,7 @@ from llamabind.backend.runner import KVCacheFull, Sampled, SampleRequest, Span
 from llamabind.backend.stopping import StopFlag
 from llamabind.chat.prompt.truncation import cuts
 from llamabind.engine.cache.prefix_cache import Scope
-from llamabind.engine.cache.ram import Ram
+from llamabind.engine.cache.ram import RamTier
 from llamabind.engine.replies.reply import Reply
 from llamabind.engine.requests.fair_queue import Ticket
 from llamabind.engine.scheduler import CPU_STEPS
@@ -105,7 +105,7 @@ class Harness:
     def __init__(self, n_ctx=4096, parallel=32, needs_checkpoints=False, steps=CPU_STEPS):
         self.runner = PretendRunner(n_ctx, parallel + 2, needs_checkpoints)
         self.worker = Worker(
-            SimpleNamespace(closed=False), self.runner, parallel, 0, None, steps, Ram(0), None
+            SimpleNamespace(closed=False), self.runner, parallel, 0, None, steps, RamTier(0), None
         )
         self.jobs, self.started = [], []
 

@@ -1,1 +1,1 @@
-"""The prefix cache: sequences in the KV pool, in RAM and on disk."""
+"""The prefix cache: sequences in the KV cache, in RAM and on disk."""

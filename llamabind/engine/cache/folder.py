@@ -1,7 +1,7 @@
-"""The files of a `cache_dir`. docs/formats.md describes them. Every method waits for the disk.
+"""The files in a `cache_dir`, which docs/formats.md describes. Every method does blocking I/O.
 
-There is no index and no lock between processes. A file appears whole, never changes, and may be
-gone at any moment.
+There is no index and no lock between processes. A file appears atomically and never changes,
+but another process may delete it at any moment.
 """
 
 import contextlib
@@ -23,18 +23,18 @@ from llamabind.backend import statefile
 from llamabind.backend.settings import Settings
 from llamabind.backend.weights import Weights
 from llamabind.engine.cache.prefix_cache import Scope
-from llamabind.engine.cache.saved import MAX_SEQUENCES, Saved, SavedContent
+from llamabind.engine.cache.saved import MAX_SEQUENCES, SavedContent, SavedSequence
 from llamabind.errors import InvalidInputError
 from llamabind.files.storage import SCRATCH_NAME, make_private_folder
 
 VERSION = 1
 DEFAULT_LIMIT = 16 << 30
 _NAME = re.compile(r"v\d+-[0-9a-f]{16}-[0-9a-f]{16}\.prefix")
-_ABANDONED = 600  # seconds after its last write, for a file that a killed process left unfinished
+_ABANDONED = 600  # seconds after which a temporary file is assumed to be from a killed process
 
 
 @dataclass(eq=False)
-class File(Saved):
+class PrefixFile(SavedSequence):
     """A sequence on disk."""
 
     name: str = ""
@@ -46,13 +46,13 @@ class PrefixFolder:
     def __init__(self, path: Path, limit: int, weights: Weights, settings: Settings) -> None:
         self.path, self.limit = path, limit
         self._weights, self._format = weights, settings.cache_format()
-        # The same tensors give another cache under other metadata, such as a RoPE base.
+        # Metadata such as the RoPE base changes the KV cache, even when the tensors are the same.
         architecture = weights.metadata.get("general.architecture")
         shape = {k: v for k, v in weights.metadata.items() if k.startswith(f"{architecture}.")}
         identity = [weights.fingerprint, statefile.engine(self._format), shape]
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode())
-        self._ours = f"v{VERSION}-{digest.hexdigest()[:16]}-"
-        self._foreign: set[str] = set()  # of other weights with the same fingerprint
+        self._name_prefix = f"v{VERSION}-{digest.hexdigest()[:16]}-"
+        self._mismatched: set[str] = set()  # files from other weights with our fingerprint
         try:
             make_private_folder(path)
             if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
@@ -63,7 +63,7 @@ class PrefixFolder:
             ) from error
 
     def _list(self, pattern: re.Pattern[str]) -> dict[str, os.stat_result]:
-        """Only this user's regular files, since their bytes go to llama.cpp's own reader."""
+        """List only this user's regular files, because llama.cpp trusts the bytes that it is given."""
         found = {}
         with contextlib.suppress(OSError):
             for name in filter(pattern.fullmatch, os.listdir(self.path)):
@@ -74,42 +74,42 @@ class PrefixFolder:
                         found[name] = facts
         return found
 
-    def scan(self, known: dict[str, File]) -> dict[str, File]:
+    def scan(self, known: dict[str, PrefixFile]) -> dict[str, PrefixFile]:
         """This model's files, by name. Only those that are not `known` are opened."""
         files = {}
         for name, facts in self._list(_NAME).items():
             if name in known:
                 files[name] = known[name]
-            elif name.startswith(self._ours) and name not in self._foreign:
+            elif name.startswith(self._name_prefix) and name not in self._mismatched:
                 try:
                     header = statefile.peek(self.path / name)
                     if statefile.belongs_to(self._weights, self.path / name, header):
                         files[name] = _describe(header, name, facts.st_size)
                     else:
-                        self._foreign.add(name)
+                        self._mismatched.add(name)
                 except (ValueError, TypeError, LookupError):
                     self.remove(name)
-                except OSError:  # perhaps only for now
+                except OSError:  # the error may be temporary, so keep the file
                     continue
         return files
 
-    def read(self, file: File) -> SavedContent:
-        """Raises `InvalidInputError` if it is gone, damaged or not what it seemed."""
+    def read(self, file: PrefixFile) -> SavedContent:
+        """Raises `InvalidInputError` if the file is missing, damaged or different from the scan."""
         path = self.path / file.name
         state = statefile.read(path, self._weights, self._format, "prefix")
         found = _describe(state.header, file.name, file.size)
         same = (found.tokens, found.scope, found.checkpoints)
         if not state.current or same != (file.tokens, file.scope, file.checkpoints):
-            raise InvalidInputError(f"{path} is not what its name and header said.")
+            raise InvalidInputError(f"{path} does not match its name or its earlier header.")
         with contextlib.suppress(OSError):
-            os.utime(path)  # files go in the order of these times
+            os.utime(path)  # eviction goes by modification time
         return SavedContent(
             state.blobs[0], dict(zip(file.checkpoints, state.blobs[1:], strict=True))
         )
 
-    def write(self, saved: Saved) -> None:
+    def write(self, saved: SavedSequence) -> None:
         assert saved.content
-        make_private_folder(self.path)  # someone may have cleared it away
+        make_private_folder(self.path)  # someone may have deleted it
         self.trim(saved.size)
         if (shortage := 2 * saved.size - shutil.disk_usage(self.path).free) > 0:
             held = sum(facts.st_size for facts in self._list(_NAME).values())
@@ -124,17 +124,17 @@ class PrefixFolder:
         }
         blobs = [saved.content.state, *(saved.content.checkpoints[at] for at in saved.checkpoints)]
         getters = [functools.partial(blobs.__getitem__, i) for i in range(len(blobs))]
-        path = self.path / f"{self._ours}{secrets.token_hex(8)}.prefix"
+        path = self.path / f"{self._name_prefix}{secrets.token_hex(8)}.prefix"
         statefile.write(path, self._weights, self._format, header, getters)
         self.trim()  # another process may have written meanwhile
 
-    def trim(self, coming: int = 0) -> None:
-        """Remove the least recently used files, until `coming` more bytes fit."""
+    def trim(self, incoming: int = 0) -> None:
+        """Remove the least recently used files, until `incoming` more bytes fit."""
         for name, facts in self._list(SCRATCH_NAME).items():
             if time.time() - facts.st_mtime > _ABANDONED:
                 self.remove(name)
         files = sorted(self._list(_NAME).items(), key=lambda item: -item[1].st_mtime_ns)
-        size = coming + sum(facts.st_size for _, facts in files)
+        size = incoming + sum(facts.st_size for _, facts in files)
         while files and (size > self.limit or len(files) > MAX_SEQUENCES):
             name, facts = files.pop()
             self.remove(name)
@@ -145,9 +145,9 @@ class PrefixFolder:
             (self.path / name).unlink()
 
 
-def _describe(header: dict[str, Any], name: str, size: int) -> File:
+def _describe(header: dict[str, Any], name: str, size: int) -> PrefixFile:
     [tokens] = header["sequences"]
     if type(tokens) is not list or not all(type(token) is int for token in tokens):
         raise TypeError("A sequence is a list of integers.")
     places = [checks.integer("A checkpoint", at, 1, len(tokens)) for at in header["checkpoints"]]
-    return File(tokens, Scope.from_json(header["scope"]), places, size, name=name)
+    return PrefixFile(tokens, Scope.from_json(header["scope"]), places, size, name=name)

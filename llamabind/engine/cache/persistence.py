@@ -1,4 +1,4 @@
-"""`save_cache` and `load_cache`. What is given the `PrefixCache` must run on the worker's thread."""
+"""`save_cache` and `load_cache`. Functions that take the `PrefixCache` run on the worker's thread."""
 
 import functools
 import itertools
@@ -78,5 +78,5 @@ def restore(cache: PrefixCache, runner: Runner, state: statefile.SavedState, sav
 
 
 def computable(runner: Runner, saved: Slot) -> list[int]:
-    """What can be evaluated again: the text before any image."""
+    """The tokens that can be evaluated again, which are those before the first image."""
     return list(itertools.takewhile(lambda token: token >= 0, saved.tokens[: runner.max_length]))

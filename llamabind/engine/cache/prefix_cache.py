@@ -1,7 +1,7 @@
-"""The prefix cache: which tokens each sequence of the KV pool holds. It has no native handle.
+"""The prefix cache: it tracks the tokens in each sequence of the KV cache, and holds no native handle.
 
-A model that `needs_checkpoints` (sliding-window, recurrent or hybrid) cannot go back within a sequence. It
-resumes only at the sequence's end, or where a checkpoint of the overwritten part was taken.
+A model that `needs_checkpoints` (sliding-window, recurrent or hybrid) overwrites its state as it runs,
+so it cannot rewind. It resumes only at the end of a sequence, or at a checkpoint of that state.
 """
 
 import itertools
@@ -16,7 +16,7 @@ MAX_CHECKPOINTS = 8  # in a slot
 
 
 class KVCache(Protocol):
-    """The KV pool, as `Runner` offers it."""
+    """The KV cache operations that `Runner` provides."""
 
     n_seq: int
     needs_checkpoints: bool
@@ -30,18 +30,18 @@ class KVCache(Protocol):
 
 
 class Scope(NamedTuple):
-    """Only requests of equal scope share tokens."""
+    """A cache namespace. Requests share cached tokens only if their scopes are equal."""
 
     name: Hashable = ""
     adapter_set: tuple[tuple[str, float], ...] = ()  # its LoRA adapters
 
     @property
     def private(self) -> bool:
-        """Whether it belongs to one request, and goes when that ends."""
+        """Whether it belongs to one request, and is dropped when that request ends."""
         return not isinstance(self.name, str)
 
     def to_json(self) -> dict[str, Any]:
-        return {"name": self.name, "blend": self.adapter_set}  # the stored formats fix these keys
+        return {"name": self.name, "blend": self.adapter_set}  # saved files use these keys
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Scope":
@@ -50,32 +50,32 @@ class Scope(NamedTuple):
 
 
 def resumable(wanted: int, held: int, checkpoints: Iterable[int]) -> int:
-    """How many of the first `wanted` tokens a model that `needs_checkpoints` can have from a sequence."""
+    """How many of a sequence's first `wanted` tokens a model that `needs_checkpoints` can reuse."""
     return wanted if wanted == held else max((at for at in checkpoints if at <= wanted), default=0)
 
 
 @dataclass(eq=False)
 class Slot:
-    """A sequence of the pool, and the tokens that it holds."""
+    """A sequence in the KV cache, and the tokens that it holds."""
 
     seq: int
     tokens: list[int] = field(default_factory=list)
     scope: Scope = field(default_factory=Scope)
     checkpoints: dict[int, Sized] = field(default_factory=dict)
     busy: bool = False
-    used: int = 0  # when, by the cache's clock; 0 while it is empty
+    used: int = 0  # the cache's clock at its last use; 0 while it is empty
 
 
 class Match(NamedTuple):
-    """What the cache has of some tokens."""
+    """The result of looking up a list of tokens in the cache."""
 
     slot: Slot | None
-    usable: int  # how many that slot can give
-    common: int  # the most that any slot has in common with them, usable or not
+    usable: int  # how many tokens can be reused from that slot
+    common: int  # the longest prefix that any slot shares with them, reusable or not
 
 
 class PrefixCache:
-    """The slots. Idle ones keep their tokens until the least recently used is evicted."""
+    """Manages the slots. Idle slots keep their tokens, and the least recently used is evicted first."""
 
     def __init__(self, kv_cache: KVCache, n_scratch: int = 0) -> None:
         """The last `n_scratch` slots keep no prefix, so that scratch work always finds one empty."""
@@ -87,7 +87,7 @@ class PrefixCache:
         self.on_release: Callable[[Slot], None] = lambda slot: None
 
     def match(self, tokens: list[int], limit: int, scope: Scope, but: Slot | None = None) -> Match:
-        """The best source for up to `limit` of these tokens."""
+        """Find the slot with the longest reusable prefix of `tokens`, up to `limit` tokens."""
         best, usable, common = None, 0, 0
         for slot in self.slots:
             if slot.scope != scope or slot is but:
@@ -98,7 +98,7 @@ class PrefixCache:
             common = max(common, length)
             if self.kv_cache.needs_checkpoints:
                 length = resumable(length, len(slot.tokens), slot.checkpoints)
-            # Among equals, one that can be continued in place needs no copy.
+            # On a tie, prefer a slot that can be continued in place, since that needs no copy.
             in_place = length == len(slot.tokens) and not slot.busy
             if length > usable or (length == usable and in_place):
                 best, usable = slot, length
@@ -107,9 +107,9 @@ class PrefixCache:
     def take(
         self, source: Slot | None, length: int, scope: Scope, scratch: bool = False
     ) -> Slot | None:
-        """A slot that holds the first `length` tokens of `source`, or no tokens if that fails.
+        """Claim a slot with the first `length` tokens of `source`. If copying fails, the slot is empty.
 
-        For `scratch` work it evicts nothing. Returns None while no slot can be had.
+        For `scratch` work it evicts nothing. Returns None if no slot is available.
         """
         in_place = source and not (scratch or source.busy) and length == len(source.tokens)
         if source:
@@ -132,12 +132,12 @@ class PrefixCache:
         return min((s for s in self._keeping if not s.busy), key=lambda s: s.used, default=None)
 
     def _state_at(self, slot: Slot, length: int) -> Sized | None:
-        """What a model that `needs_checkpoints` has overwritten since it held `length` of the slot's tokens."""
+        """For a model that `needs_checkpoints`, the state to restore in order to resume at `length`."""
         if not self.kv_cache.needs_checkpoints:
             return None
         if length < len(slot.tokens):
             return slot.checkpoints[length]
-        # Even at the end: shared cells would stay pinned in a sliding window's small pool.
+        # Copy even at the end, because shared cells would stay pinned in the small sliding-window cache.
         state: Sized = self.kv_cache.snapshot(slot.seq, partial=True)
         return state
 
@@ -176,11 +176,11 @@ class PrefixCache:
             self.release(slot)
 
     def busy_cells(self) -> int:
-        """The fewest cells that the busy slots can be holding."""
+        """A lower bound on the number of cells that the busy slots hold."""
         return distinct_cells(slot.tokens for slot in self.slots if slot.busy)
 
     def evict_slot(self, slot: Slot) -> None:
-        """Clear a slot, and offer its tokens to the outer tiers."""
+        """Offer a slot's tokens to the RAM and disk tiers, and then clear it."""
         self.on_evict(slot)
         self.clear(slot)
 
@@ -189,7 +189,7 @@ class PrefixCache:
         slot.tokens, slot.checkpoints, slot.used = [], {}, 0
 
     def repair(self, slot: Slot) -> None:
-        """Take back what a broken step added. A recurrent state returns to its last checkpoint."""
+        """Undo what a failed step added. A recurrent state returns to its last checkpoint."""
         if not self.kv_cache.recurrent:
             if not self.kv_cache.truncate(slot.seq, position(slot.tokens, len(slot.tokens))):
                 self.clear(slot)
@@ -224,7 +224,7 @@ class PrefixCache:
         )
 
     def compact(self, slot: Slot) -> None:
-        """Move the only sequence with tokens to the first cells. If that fails, it is left empty."""
+        """Move the only non-empty sequence to the start of the KV cache. On failure, it is cleared."""
         state = self.kv_cache.snapshot(slot.seq)
         self.kv_cache.truncate(slot.seq, 0)
         if not self.kv_cache.restore(slot.seq, state):

@@ -1,6 +1,6 @@
-"""The tier in RAM. Only the worker changes it."""
+"""The RAM tier. Only the worker changes it."""
 
-from llamabind.engine.cache.saved import MAX_SEQUENCES, Saved
+from llamabind.engine.cache.saved import MAX_SEQUENCES, SavedSequence
 from llamabind.runtime import host
 
 MAX_DEFAULT = 8 << 30
@@ -10,20 +10,20 @@ def default_limit() -> int:
     return min(MAX_DEFAULT, (host.available_memory() or 0) // 4)
 
 
-class Ram:
-    """Sequences up to `limit` bytes, the least recently used first."""
+class RamTier:
+    """Holds up to `limit` bytes of sequences, ordered from least to most recently used."""
 
     def __init__(self, limit: int) -> None:
         self.limit, self.size = limit, 0
-        self.sequences: list[Saved] = []
+        self.sequences: list[SavedSequence] = []
 
     def room(self) -> int:
-        """What it may hold now. Others may have taken the memory that was free at the start."""
+        """The bytes that it may hold now. Memory that was free at startup may be in use by now."""
         free = host.available_memory()
         return self.limit if free is None else min(self.limit, (self.size + free) // 2)
 
-    def add(self, saved: Saved) -> list[Saved]:
-        """Returns those that it evicted. One that could never fit displaces nothing."""
+    def add(self, saved: SavedSequence) -> list[SavedSequence]:
+        """Return the sequences that this one evicts. One that is too large is dropped and evicts nothing."""
         room = self.room()
         if saved.size > room:
             return []
@@ -35,11 +35,11 @@ class Ram:
         self.size = size
         return displaced
 
-    def touch(self, saved: Saved) -> None:
+    def touch(self, saved: SavedSequence) -> None:
         self.sequences.remove(saved)
         self.sequences.append(saved)
 
-    def remove(self, saved: Saved) -> None:
+    def remove(self, saved: SavedSequence) -> None:
         if saved in self.sequences:
             self.sequences.remove(saved)
             self.size -= saved.size

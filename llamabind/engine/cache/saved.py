@@ -1,4 +1,4 @@
-"""A sequence outside the pool, and what it costs to move one."""
+"""A sequence that is stored outside the KV cache, and the cost of moving one."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,19 +9,19 @@ from llamabind.tokens import common_length
 
 MIN_TOKENS = 16  # fewer than these are not worth a copy
 MAX_SEQUENCES = 1024  # in a tier, since each request is compared with all of them
-_MEASURABLE = 1 << 20  # bytes; the time for less is mostly overhead
+_MEASURABLE = 1 << 20  # bytes; timing a smaller copy measures mostly overhead
 
 
 class SavedContent(NamedTuple):
-    """llama.cpp's state of a sequence, and its checkpoints by their lengths."""
+    """llama.cpp's state of a sequence, and its checkpoints, keyed by their length in tokens."""
 
     state: Any
     checkpoints: Mapping[int, Any]
 
 
 @dataclass(eq=False)
-class Saved:
-    """What a tier knows of a sequence. A file has no `content` until it is read."""
+class SavedSequence:
+    """A sequence in the RAM or disk tier. One on disk has no `content` until it is read."""
 
     tokens: list[int]
     scope: Scope
@@ -29,18 +29,18 @@ class Saved:
     size: int  # in bytes
     content: SavedContent | None = None
 
-    def is_outdated_by(self, newer: "Saved") -> bool:
+    def is_outdated_by(self, newer: "SavedSequence") -> bool:
         shared = common_length(self.tokens, newer.tokens)
         return self.scope == newer.scope and len(self.tokens) - shared < MIN_TOKENS
 
 
-S = TypeVar("S", bound=Saved)
+S = TypeVar("S", bound=SavedSequence)
 
 
 def longest(
     candidates: Iterable[S], tokens: list[int], limit: int, scope: Scope, needs_checkpoints: bool
 ) -> tuple[S | None, int]:
-    """The candidate that can give the most of these tokens, up to `limit`, and how many."""
+    """Return the candidate with the longest usable prefix of `tokens`, up to `limit`, and its length."""
     best, usable = None, 0
     for saved in candidates:
         if saved.scope == scope:
@@ -53,7 +53,7 @@ def longest(
 
 
 class Speed:
-    """Bytes a second, as lately measured."""
+    """A moving average of a tier's transfer rate, in bytes per second."""
 
     def __init__(self, guess: float) -> None:
         self._rate = guess
@@ -66,5 +66,5 @@ class Speed:
         return size / self._rate
 
     def raise_estimate(self) -> None:
-        """For a tier that was too slow to use. Otherwise one slow copy would rule it out for good."""
+        """Call this when a tier is skipped as too slow, so that one slow copy does not disable it forever."""
         self._rate *= 1.05

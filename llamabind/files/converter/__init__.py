@@ -1,4 +1,4 @@
-"""Safetensors to GGUF, without torch. The only code here that knows model families."""
+"""Converts safetensors to GGUF without torch. Each model family has its own module."""
 
 from pathlib import Path
 
@@ -27,7 +27,7 @@ def write_gguf(
         checkpoint = Checkpoint(repository, weights)
         settings = sentence_config.settings(checkpoint)
         if checkpoint.architecture not in ARCHITECTURES:
-            raise checkpoint.foreign(
+            raise checkpoint.unknown(
                 f"its architecture is {checkpoint.architecture}, and llamabind itself converts only "
                 + ", ".join(ARCHITECTURES)
             )
@@ -39,7 +39,7 @@ def write_gguf(
         output.write(path, kind, progress)
     except (Error, OSError):
         raise
-    except Exception as error:  # the files are someone's JSON, and can be wrong in any way
+    except Exception as error:  # the JSON files come from outside, and can be malformed in any way
         raise ModelLoadError(
             f"{repository.name} has a malformed config, tokenizer or tensor "
             f"({type(error).__name__}: {error}). Download it again, or use a GGUF of it."

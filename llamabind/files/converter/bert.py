@@ -16,7 +16,7 @@ ARCHITECTURES = tuple(
     for family in ("Bert", "DistilBert", *_ROBERTAS)
     for head in ("Model", "ForMaskedLM", "ForSequenceClassification")
 )
-# Upstream's converter drops BERT's pooler, and its rerankers then score nonsense.
+# llama.cpp's converter drops BERT's pooler, which makes a reranker's scores meaningless.
 _HEAD = {
     "pooler.dense": "cls",
     "pre_classifier": "cls",
@@ -72,10 +72,12 @@ def _start(
     first_position: int,
     n_types: int,
 ) -> GgufOutput:
-    """Everything but the tensors, so that a refusal comes before their download."""
+    """Add the metadata first, so that an unsupported model is refused before its weights are downloaded."""
     variant = config.get("hidden_act", "gelu"), config.get("position_embedding_type", "absolute")
     if variant != ("gelu", "absolute"):
-        raise checkpoint.unsupported(f"it is a BERT with {variant}")
+        raise checkpoint.unsupported(
+            f"its hidden_act and position_embedding_type are {variant}, not gelu and absolute"
+        )
     output = GgufOutput(checkpoint, gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
     writer = output.writer
     writer.add_block_count(config["num_hidden_layers"])

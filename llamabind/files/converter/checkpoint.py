@@ -19,8 +19,8 @@ MAX_JSON_BYTES = 100 << 20
 _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
-class ForeignError(ModelLoadError):
-    """An architecture or a tokenizer that we do not know, and that upstream's scripts may."""
+class UnknownToConverterError(ModelLoadError):
+    """Our converter does not know this architecture or tokenizer, but llama.cpp's scripts might."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ class Checkpoint:
     def unsupported(self, why: str) -> ModelLoadError:
         return ModelLoadError(self._refusal(why))
 
-    def foreign(self, why: str) -> ForeignError:
-        return ForeignError(self._refusal(why))
+    def unknown(self, why: str) -> UnknownToConverterError:
+        return UnknownToConverterError(self._refusal(why))
 
     def _refusal(self, why: str) -> str:
         if self._is_unknown_to_llama_cpp():
@@ -75,7 +75,7 @@ class Checkpoint:
         )
 
     def _is_unknown_to_llama_cpp(self) -> bool:
-        """Its conversion scripts name every family that it runs, with one head or another."""
+        """llama.cpp's conversion scripts name every family that it runs, though not with every head."""
         if not self.config.get("architectures"):
             return False
         parts = [self.config, *(part for part in self.config.values() if isinstance(part, dict))]

@@ -15,9 +15,9 @@ _ROBERTA_ROLES = {"bos": "<s>", "eos": "</s>", "sep": "</s>", "unk": "<unk>", "p
 def add_encoder_vocabulary(
     writer: gguf.GGUFWriter, checkpoint: Checkpoint, tokenizer: EncoderTokenizer, size: int
 ) -> None:
-    """The tokens alone. The tokenizer's options are among `sentence_config.settings`."""
+    """Add only the tokens. `sentence_config.settings` provides the tokenizer's options."""
     if not tokenizer.kind:
-        raise checkpoint.foreign("it has no tokenizer.json")
+        raise checkpoint.unknown("it has no tokenizer.json")
     spec = tokenizer.spec
     tokens, types = listed_tokens(checkpoint, spec | {"model": {"vocab": tokenizer.ids}}, size)
     if tokenizer.kind == "WordPiece":
@@ -29,7 +29,7 @@ def add_encoder_vocabulary(
     else:
         raise checkpoint.unsupported(f"its tokenizer is of type {tokenizer.kind}")
     if not set(_ROBERTA_ROLES.values()) <= set(tokens) or tokenizer.separators != 2:
-        raise checkpoint.foreign("its tokenizer does not frame texts as RoBERTa's does")
+        raise checkpoint.unknown("its tokenizer does not add RoBERTa's special tokens")
     for role, token in _ROBERTA_ROLES.items():
         getattr(writer, f"add_{role}_token_id")(tokens.index(token))
     for role in ("bos", "eos", "sep"):

@@ -1,4 +1,4 @@
-"""A checkpoint's generation settings, as GGUF keys. One that we cannot apply is refused."""
+"""A checkpoint's generation settings, as GGUF keys. A setting that we cannot apply is an error."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from llamabind.files.converter.checkpoint import Checkpoint
 
 _GENERAL, _OURS = "general.sampling.", "llamabind.generation."
 _END_TOKENS = "llamabind.end_tokens"
-# The numbers that versions 1 to 3 of the converter wrote.
-_FROM_THE_START = {
+# The settings that versions 1 to 3 of the converter already wrote.
+_SINCE_VERSION_1 = {
     "temperature": (_GENERAL + "temp", float),
     "top_k": (_GENERAL + "top_k", int),
     "top_p": (_GENERAL + "top_p", float),
@@ -18,7 +18,7 @@ _FROM_THE_START = {
 }
 # transformers' names, then vLLM's, then those that llama.cpp's converter reads.
 _KEYS: dict[str, tuple[str, type]] = {
-    **_FROM_THE_START,
+    **_SINCE_VERSION_1,
     "typical_p": (_OURS + "typical_p", float),
     "max_new_tokens": (_OURS + "max_tokens", int),
     "min_new_tokens": (_OURS + "min_tokens", int),
@@ -30,10 +30,10 @@ _KEYS: dict[str, tuple[str, type]] = {
     "penalty_repeat": (_GENERAL + "penalty_repeat", float),
     "sequence": (_GENERAL + "sequence", str),
 }
-# These values say nothing. Older releases of transformers saved its default max_length of 20.
+# These values mean "not set". Older releases of transformers saved its default max_length of 20.
 _NEUTRAL = {"typical_p": 1, "min_new_tokens": 0, "max_length": 20}
 _NEUTRAL |= {"frequency_penalty": 0, "presence_penalty": 0}
-# Each changes what transformers writes, unless it is empty, zero or the value here.
+# Each of these changes what transformers generates, unless it is empty, zero or the value here.
 _NOT_APPLIED: dict[str, Any] = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "guidance_scale"), 1),
     **dict.fromkeys(("encoder_repetition_penalty", "min_length"), 1),
@@ -42,14 +42,14 @@ _NOT_APPLIED: dict[str, Any] = {
     **dict.fromkeys(("begin_suppress_tokens", "force_words_ids", "constraints", "token_healing")),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "max_time")),
 }
-_FORCED = ("forced_bos_token_id", "forced_eos_token_id")  # for which 0 is a value
+_FORCED = ("forced_bos_token_id", "forced_eos_token_id")  # for these, 0 is a token id and not "off"
 # transformers applies the temperature before its cutoffs, and llama.cpp by default after them.
 _TRANSFORMERS_ORDER = "penalties;dry;temperature;top_n_sigma;top_k;top_p;min_p;typ_p;xtc"
 _GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 
 
 def settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The GGUF keys that make the model generate as transformers would have it."""
+    """The GGUF keys that make the model generate as it does in transformers."""
     file, config = _source(checkpoint)
     refused = [k for k, off in _NOT_APPLIED.items() if config.get(k) and config[k] != off]
     refused += [key for key in _FORCED if key in config]
@@ -113,7 +113,7 @@ def _checked(name: str, value: Any, kind: type) -> Any:
 
 
 def changed_since(checkpoint: Checkpoint, version: int) -> bool:
-    """Whether that version of the converter left out a generation setting. Raises for a refused one."""
+    """Whether that version of the converter left out a generation setting. Raises if one is unsupported."""
     from llamabind.files.converter import llama, smolvlm
 
     if version < 2 and (
@@ -124,7 +124,7 @@ def changed_since(checkpoint: Checkpoint, version: int) -> bool:
     if version > 3:
         return False
     generation = checkpoint.json("generation_config.json")
-    written = {key: generation.get(name) for name, (key, _) in _FROM_THE_START.items()}
+    written = {key: generation.get(name) for name, (key, _) in _SINCE_VERSION_1.items()}
     is_ours = checkpoint.architecture in (*llama.ARCHITECTURES, *smolvlm.ARCHITECTURES)
     keys = settings(checkpoint)
     further = keys.pop(_END_TOKENS, [])

@@ -38,7 +38,7 @@ def _head_size(config: dict[str, Any]) -> int:
 def start(
     checkpoint: Checkpoint, config: dict[str, Any], architecture: gguf.MODEL_ARCH
 ) -> GgufOutput:
-    """Everything but the tensors, so that a refusal comes before their download."""
+    """Add the metadata first, so that an unsupported model is refused before its weights are downloaded."""
     if config.get("hidden_act", "silu") != "silu":
         raise checkpoint.unsupported(f"its activation is {config['hidden_act']}")
     heads = config["num_attention_heads"]
@@ -98,7 +98,7 @@ def _add_rope(
 
 
 def _llama3_factors(rope: dict[str, Any], base: float, size: int) -> NDArray[np.float32]:
-    """Slow rotations are stretched by `factor`, fast ones are kept, and those between blend."""
+    """Low frequencies are scaled by `factor`, high ones are kept, and those between are interpolated."""
     turns = rope["original_max_position_embeddings"] / (
         2 * np.pi * base ** (np.arange(0, size, 2) / size)
     )

@@ -1,4 +1,4 @@
-"""A GGUF file in the making. Tensors are only read while they are written, a block at a time."""
+"""Writes a GGUF file. Each tensor is read only while it is being written, one block at a time."""
 
 import contextlib
 import math
@@ -97,7 +97,7 @@ class GgufOutput:
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for tensor in tensors:
-            # With the raw type, the dtype only tells elements from bytes.
+            # With the raw type, the dtype only says that the shape counts elements, not bytes.
             raw, dtype = gguf.GGMLQuantizationType[tensor.kind], np.dtype(np.float32)
             writer.add_tensor_info(tensor.name, tensor.shape, dtype, tensor.nbytes, raw)
         total = sum(tensor.nbytes for tensor in tensors)

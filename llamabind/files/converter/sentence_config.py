@@ -1,4 +1,4 @@
-"""What an encoder's configuration says beyond the network: pooling, length, prompts and labels.
+"""An encoder's settings outside the network itself: pooling, length, prompts and labels.
 
 Each setting that transformers or sentence-transformers would apply becomes a GGUF key, or is refused.
 """
@@ -78,7 +78,7 @@ def pooling(checkpoint: Checkpoint) -> gguf.PoolingType | None:
     stated = config.get("pooling_mode") or [key.removeprefix("pooling_mode_") for key in flags]
     modes = [stated] if isinstance(stated, str) else stated or ["mean"]
     if len(modes) > 1 or modes[0] not in _MODES:
-        raise checkpoint.unsupported(f"it pools by {modes}")
+        raise checkpoint.unsupported(f"its pooling_mode is {modes}")
     return gguf.PoolingType[_MODES[modes[0]]]
 
 
@@ -144,7 +144,7 @@ def _has_sigmoid(checkpoint: Checkpoint, model: dict[str, Any]) -> bool:
 
 
 def _own_settings(checkpoint: Checkpoint, tokenizer: EncoderTokenizer) -> dict[str, Any]:
-    """What shapes the results and has no key in llama.cpp."""
+    """The settings that affect the results but have no GGUF key in llama.cpp."""
     module, modules = _transformer_module(checkpoint), _modules(checkpoint)
     model, names = checkpoint.json("config_sentence_transformers.json"), labels(checkpoint)
     prompts = {name: text or "" for name, text in (model.get("prompts") or {}).items()}
@@ -194,7 +194,7 @@ def settings(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def add_settings(writer: gguf.GGUFWriter, keys: dict[str, Any]) -> None:
-    """They replace any that the writer already has."""
+    """Add these keys, and replace any that the writer already has."""
     for template, value in keys.items():
         key, kind = template.format(arch=writer.arch), gguf.GGUFValueType.get_type(value)
         writer.kv_data[0].pop(key, None)
@@ -203,7 +203,7 @@ def add_settings(writer: gguf.GGUFWriter, keys: dict[str, Any]) -> None:
 
 
 def changed_since(checkpoint: Checkpoint, version: int) -> bool:
-    """Whether that version of the converter left out an encoder's setting. Raises for a refused one."""
+    """Whether that version of the converter left out an encoder's setting. Raises if one is unsupported."""
     if not _is_encoder(checkpoint):
         return False
     pooling(checkpoint)

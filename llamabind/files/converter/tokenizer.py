@@ -1,4 +1,4 @@
-"""tokenizer.json to GGUF's vocabulary. One that llama.cpp would split differently is refused."""
+"""Converts tokenizer.json to a GGUF vocabulary, and refuses one that llama.cpp would apply differently."""
 
 import itertools
 import re
@@ -27,11 +27,11 @@ _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>")
 def add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) -> None:
     spec = checkpoint.json("tokenizer.json")
     if not spec:
-        raise checkpoint.foreign("it has no tokenizer.json")
+        raise checkpoint.unknown("it has no tokenizer.json")
     tokens, types = listed_tokens(checkpoint, spec, size)
     model = spec["model"]
     if model.get("type", "BPE") != "BPE":
-        raise checkpoint.foreign(f"its tokenizer is of type {model['type']}")
+        raise checkpoint.unknown(f"its tokenizer is of type {model['type']}")
     _refuse_unapplied(checkpoint, spec)
     merges = merges_of(spec)
     _add_special_tokens(writer, checkpoint, spec, {token: i for i, token in enumerate(tokens)})
@@ -57,7 +57,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint, size: int) -
 
 
 def changed_in_version_4(checkpoint: Checkpoint) -> bool:
-    """Whether version 3 of the converter wrote another tokenizer. Raises for one that is now refused."""
+    """Whether version 3 of the converter wrote a different tokenizer. Raises if it is now unsupported."""
     spec = checkpoint.json("tokenizer.json")
     if not spec or spec["model"].get("type", "BPE") != "BPE":
         return False  # llama.cpp's scripts converted it
@@ -157,7 +157,7 @@ def _merging_splitter(checkpoint: Checkpoint, spec: Any) -> str:
 
 
 def _merges_reach_every_token(spec: Any) -> bool:
-    """If they do, `ignore_merges` makes no difference."""
+    """Whether merging can produce every token, in which case `ignore_merges` makes no difference."""
     ranks = {tuple(pair): rank for rank, pair in enumerate(merges_of(spec))}
     for token in spec["model"]["vocab"].keys() - {t["content"] for t in spec["added_tokens"]}:
         parts = list(token)
@@ -198,7 +198,7 @@ def listed_tokens(
         )
     if not max(known) < size <= _MAX_TOKENS:
         raise checkpoint.unsupported(
-            f"its tokenizer has {max(known) + 1} tokens and its model {size}"
+            f"its tokenizer has {max(known) + 1} tokens, but its vocab_size is {size}"
         )
     rows = [known.get(i) or (f"[PAD{i}]", TokenType.UNUSED) for i in range(size)]
     return [token for token, _ in rows], [kind for _, kind in rows]
@@ -231,7 +231,7 @@ def splitter(checkpoint: Checkpoint, spec: Any) -> str:
         or unusual
         or any(r["type"] != "NFC" for r in rules_of(spec["normalizer"]))
     ):
-        raise checkpoint.foreign("its tokenizer splits text in a way that llamabind does not know")
+        raise checkpoint.unknown("its tokenizer splits text in a way that llamabind does not know")
     return _SPLITTERS[key]
 
 

@@ -1,6 +1,6 @@
 """The tokenizer that transformers builds from an encoder's files, and the GGUF keys that describe it.
 
-tokenizer.json alone does not tell: a class such as BertTokenizer takes only the vocabulary from it,
+tokenizer.json alone is not enough: a class such as BertTokenizer takes only the vocabulary from it,
 and its options from tokenizer_config.json.
 """
 
@@ -106,7 +106,7 @@ class EncoderTokenizer:
 
     @property
     def matched_tokens(self) -> list[dict[str, Any]]:
-        """The added tokens that a text may hold. Those that frame a text, such as [SEP], stay text."""
+        """The added tokens that are matched in user text. Control tokens such as [SEP] stay plain text."""
         named = [self.config.get(f"{role}_token") for role in ("bos", "eos")]
         framing = {*self.roles.values(), *_ROBERTA_TOKENS, *map(_content, named)}
         splits_special = self.config.get("split_special_tokens")
@@ -146,7 +146,7 @@ class EncoderTokenizer:
 
     @property
     def overrides_its_file(self) -> bool:
-        """Whether the configuration changes the case, the accents or the frame of tokenizer.json."""
+        """Whether the configuration changes the case, accents or special tokens of tokenizer.json."""
         if self.kind != "WordPiece":
             return False
         stored = self._stored.get("normalizer") or self.spec["normalizer"]
@@ -190,7 +190,7 @@ class EncoderTokenizer:
         }
 
     def _refusal(self, setting: str) -> Exception:
-        # Not a ForeignError, since llama.cpp's scripts would convert it and ignore the setting.
+        # Not a UnknownToConverterError, since llama.cpp's scripts would convert it and ignore the setting.
         return self._checkpoint.unsupported(
             f"its tokenizer sets {setting}, which llamabind does not apply"
         )
@@ -212,7 +212,7 @@ class EncoderTokenizer:
             raise self._refusal(f"post_processor to add {[token for token in frame if token]}")
 
     def _frame(self) -> list[str | None]:
-        """The special tokens around a single text, which is None."""
+        """The special tokens around a single text, with None in the text's place."""
         for rule in rules_of(self.spec.get("post_processor")):
             if "single" in rule:
                 return [item.get("SpecialToken", {}).get("id") for item in rule["single"]]

@@ -13,7 +13,7 @@ def prompt(seed, length=150):
 
 
 def crowd_out(llm, seeds=range(100, 110)):
-    """More tokens and more sequences than a small pool holds."""
+    """More tokens and more sequences than a small KV cache holds."""
     for seed in seeds:
         llm.generate(prompt(seed), max_tokens=1).result()
 
