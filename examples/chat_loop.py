@@ -1,4 +1,4 @@
-"""A conversation in the terminal. Each turn reuses the cache of those before it."""
+"""A conversation in the terminal. Each turn reuses the KV cache of the earlier turns."""
 
 import sys
 

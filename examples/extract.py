@@ -12,6 +12,6 @@ class Person(BaseModel):
 
 
 with lb.Engine("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0") as llm:
-    # The schema binds the answer, but the model does not see it: say what you want.
+    # The schema constrains the answer, but the model does not see it, so the prompt names the fields.
     question = "Give the name, age and city as JSON: Maria Lopez is 34 and lives in Madrid."
     print(repr(llm.chat(question, schema=Person, temperature=0).result().parsed))

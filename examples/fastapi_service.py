@@ -23,7 +23,7 @@ app = FastAPI(lifespan=lifespan)
 
 
 async def first_chunk(request: Request, reply: lb.Generation) -> lb.Chunk:
-    """Until the response starts, nothing else notices a client that has gone."""
+    """Wait for the first chunk, and watch for a disconnect. Starlette does so only once a response starts."""
 
     async def cancel_on_disconnect() -> None:
         while (await request.receive())["type"] != "http.disconnect":
@@ -41,7 +41,7 @@ async def first_chunk(request: Request, reply: lb.Generation) -> lb.Chunk:
 async def ask(request: Request, question: str, seconds: float = 120) -> StreamingResponse:
     try:
         reply = request.app.state.llm.chat(question, timeout=min(seconds, 120))
-        first = await first_chunk(request, reply)  # so that a refusal can still set the status
+        first = await first_chunk(request, reply)  # so that an error can still set the status
     except lb.Error as error:
         status = next((code for kind, code in STATUSES.items() if isinstance(error, kind)), 503)
         raise HTTPException(status, str(error)) from None

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import llamabind as lb
 
-# This model wants none of these. E5 wants "query: " and "passage: ", and some allow shorter vectors.
+# This embedder needs no prefixes. E5 needs "query: " and "passage: ". Some models allow fewer dimensions.
 QUERY, PASSAGE, DIMENSIONS = "", "", None
 
 folder, question = Path(sys.argv[1]), sys.argv[2]

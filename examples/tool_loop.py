@@ -19,7 +19,7 @@ def weather(city: str) -> str:
 template = Path(sys.argv[2]).read_text() if sys.argv[2:] else None
 messages: list[Any] = [{"role": "user", "content": "What is the weather in Paris?"}]
 with lb.Engine(sys.argv[1], chat_template=template, n_ctx=2048) as llm:
-    # A capable model can be left on "auto" throughout. A small one needs telling.
+    # A capable model can use "auto" throughout. A small one must be told when to call a tool.
     for choice in ("required", "none"):
         result = llm.chat(
             messages,

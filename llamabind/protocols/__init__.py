@@ -1,4 +1,4 @@
-"""Each provider's requests as calls of the engine, with no I/O. The server and `batch` share it."""
+"""Translates each provider's requests into engine calls, with no I/O. The server and `batch` share it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +23,7 @@ _OLLAMA_READERS = {"/api/chat": ollama_input.chat, "/api/generate": ollama_input
 
 
 def _ollama_tables() -> dict[str, Table]:
-    """The other routes' fields are refused here. Ollama's own, such as `options`, are only reported there."""
+    """Ollama's routes refuse the other routes' fields, but those only report Ollama's as not applied."""
     own = {"/api/chat": ollama_tables.CHAT, "/api/generate": ollama_tables.GENERATE}
     tables = with_foreign_fields_refused(_TABLES | own | {"options": ollama_tables.OPTIONS})
     return {route: tables[route] | {"options": tables["options"]} for route in own}
@@ -33,7 +33,7 @@ _TABLES |= _ollama_tables()
 
 
 def read(route: str, body: dict[str, Any]) -> EngineCall:
-    """What a request asks of the engine. Raises `Problem` for what cannot be honoured."""
+    """Translate a request into an engine call. Raise `Problem` if it needs something unsupported."""
     body, not_applied = apply_rules(body, _TABLES[route])
     fields = Fields(body)
     call = (_OLLAMA_READERS.get(route) or ROUTES[route][1])(fields)

@@ -1,4 +1,4 @@
-"""What the answers of all protocols share."""
+"""Helpers for writing the responses of every protocol."""
 
 import dataclasses
 import json
@@ -7,37 +7,39 @@ from typing import Any, NamedTuple
 import llamabind as lb
 
 
-class Addition(NamedTuple):
-    """More of a block: "reasoning", "text", or a "call" with its id and name."""
+class BlockDelta(NamedTuple):
+    """New text for a content block, which is "reasoning", "text", or a "call" with its id and name."""
 
     block: tuple[str, ...]
     text: str
 
 
-def additions(chunk: lb.Chunk) -> list[Addition]:
+def block_deltas(chunk: lb.Chunk) -> list[BlockDelta]:
     found = [
-        Addition((kind,), text) for kind in ("reasoning", "text") if (text := getattr(chunk, kind))
+        BlockDelta((kind,), text)
+        for kind in ("reasoning", "text")
+        if (text := getattr(chunk, kind))
     ]
     return found + [
-        Addition(("call", call.id, call.name), call.arguments) for call in chunk.tool_calls
+        BlockDelta(("call", call.id, call.name), call.arguments) for call in chunk.tool_calls
     ]
 
 
 def timings(result: lb.Result) -> dict[str, dict[str, float]]:
-    """The field that every protocol's answer has beside its own."""
+    """The `timings` field, which we add to each protocol's own fields."""
     return {"timings": {k: round(v, 6) for k, v in dataclasses.asdict(result.timings).items()}}
 
 
 def logprob(entry: lb.Logprob, outer: bool = True) -> dict[str, Any]:
-    """A token as OpenAI's and Ollama's chats report it. JSON has no infinity."""
+    """A token as OpenAI's and Ollama's chats report it. -9999 stands for -inf, which JSON lacks."""
     own = {"token": entry.text, "logprob": max(entry.logprob, -9999), "bytes": list(entry.piece)}
     return own | {"top_logprobs": [logprob(top, False) for top in entry.top]} if outer else own
 
 
 def dumps(value: Any) -> str:
-    """A function in `value` stands for what it returns.
+    """Serialize to JSON. A function in `value` is called, and its result is written in its place.
 
-    Give the many parts of a large answer that way: other threads run between two parts, and only
+    Pass the parts of a large answer that way. Other threads can then run between parts, and only
     one part exists as Python objects at a time.
     """
     return json.dumps(value, separators=(",", ":"), default=lambda part: part())

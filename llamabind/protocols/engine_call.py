@@ -1,4 +1,4 @@
-"""What a request of any protocol asks of an engine, and how its answer is written."""
+"""A request in a form common to all protocols, and the interface for writing its response."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,25 +12,25 @@ MAX_GENERATIONS = 64  # in one call
 
 
 class Echo(NamedTuple):
-    """A prompt as its answer repeats it. Its first token has no log-probability."""
+    """A prompt as `echo` repeats it in the response. Its first token has no log-probability."""
 
     text: str
     first: str = ""
     logprobs: tuple[lb.Logprob, ...] = ()
 
 
-class Head(NamedTuple):
-    """What an answer says besides the model's output."""
+class ResponseInfo(NamedTuple):
+    """The parts of a response that are not the model's output."""
 
     id: str
     model: str
     created: int
-    numbers: Iterator[int]  # for a stream's events, the last of which may be an error
+    numbers: Iterator[int]  # sequence numbers for a stream's events, including a final error
     echoes: list[Echo]
 
 
 class Writer(Protocol):
-    """Writes one answer. A function within its JSON stands for what that function returns."""
+    """Writes one answer. Its JSON may hold functions, which `dumps` calls."""
 
     def whole(self, results: list[lb.Result]) -> Json: ...
 
@@ -45,14 +45,14 @@ class EngineCall:
     method: str
     prompts: list[Any]
     options: Json
-    writer: Callable[[Head], Writer]
+    writer: Callable[[ResponseInfo], Writer]
     n: int = 1
     echo: bool = False
     stream: bool = False
-    fallbacks: Json = field(
-        default_factory=dict
-    )  # the protocol's defaults; the engine's come first
-    field_names: dict[str, str] = field(default_factory=dict)  # of the options about reasoning
+    # The protocol's defaults, which the engine's defaults override.
+    fallbacks: Json = field(default_factory=dict)
+    # The protocol's name for each reasoning option, to report it as not applied.
+    field_names: dict[str, str] = field(default_factory=dict)
     not_applied: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -63,7 +63,7 @@ class EngineCall:
             )
 
     def fit(self, llm: "lb.Engine | lb.IsolatedEngine") -> None:
-        """Clients send the same switches to every model, so those that this one lacks are only reported."""
+        """Adapt the options to a model. Clients send every model the same switches, so only report unused ones."""
         options = self.options
         self.options = {k: v for k, v in self.fallbacks.items() if k not in llm.defaults} | options
         thinking, effort = options.get("thinking"), options.get("reasoning_effort", "none")

@@ -16,7 +16,7 @@ _PART: Table = {
 
 
 def _parts(keys: Table) -> Kinds:
-    """A part of another kind is data, or something for the engine to refuse."""
+    """A part of an unknown type is passed on, and the engine either renders or refuses it."""
     return Kinds(each(keys, _KINDS), unknown=HONOURED)
 
 

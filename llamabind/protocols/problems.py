@@ -25,7 +25,7 @@ _OLLAMA_PATH = re.compile(
 
 
 class Problem(Exception):
-    """A refusal or a failure, as the client is to see it."""
+    """An error with its HTTP status and the message for the client."""
 
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
@@ -42,7 +42,7 @@ class Problem(Exception):
         }.get(self.status, {})
 
     def body_for(self, path: str, headers: Container[str] = ()) -> dict[str, Any]:
-        """In the shape that the client which sent this request expects."""
+        """Return the error body in the format that this request's client expects."""
         if _OLLAMA_PATH.search(path):
             return {"error": str(self)}
         return self._body(path.startswith("/v1/messages") or "anthropic-version" in headers)
@@ -59,7 +59,7 @@ class Problem(Exception):
         }
 
     def event(self, route: str, number: int) -> str:
-        """As the last event of a stream."""
+        """Return the error as the last event of a stream."""
         if route.startswith("/api/"):
             return f"{json.dumps(self.body_for(route))}\n"
         if route == "/v1/messages":
@@ -67,19 +67,19 @@ class Problem(Exception):
         body = self._body(False)
         if route != "/v1/responses":
             return f"data: {json.dumps(body)}\n\n"
-        # The protocol's own event, and beside it the key by which the SDK knows to raise.
+        # This is the Responses error event, plus the "error" key that makes OpenAI's SDK raise.
         body |= body["error"] | {"type": "error", "sequence_number": number}
         return f"event: error\ndata: {json.dumps(body)}\n\n"
 
 
 def _overflow(error: lb.ContextOverflowError, route: str) -> str:
-    """The engine's advice is for Python. An agent compacts its history when it reads these words."""
+    """Report an overflow in the provider's own wording, so that agents know to compact their history."""
     if not isinstance(error, PromptTooLongError):
         return str(error).replace("pass truncate=True", 'send "truncate": true')
     if route.startswith("/v1/messages"):
         return (
-            f"prompt is too long: {error.tokens} tokens > {error.limit} maximum, counting up to "
-            "where it overflowed, and with room for the answer. Send fewer or shorter messages."
+            f"prompt is too long: {error.tokens} tokens > {error.limit} maximum. Counting stopped "
+            "at the overflow, and the answer needs room too. Send fewer or shorter messages."
         )
     option = {
         "/v1/responses": ', or send "truncation": "auto"',
@@ -102,10 +102,10 @@ def from_error(error: BaseException, request_id: str, route: str) -> Problem:
         return Problem(400, str(error))
     if isinstance(error, lb.OverloadedError):
         return Problem(429, str(error), "overloaded")
-    # The rest can name paths and quote logs, which are the operator's to read.
+    # Other errors can name paths and quote logs, which only the operator should see.
     logging.getLogger("llamabind.server").error("Request %s failed", request_id, exc_info=error)
-    passing = isinstance(error, lb.WorkerCrashedError | lb.ClosedError | DeviceLostError)
+    is_temporary = isinstance(error, lb.WorkerCrashedError | lb.ClosedError | DeviceLostError)
     return Problem(
-        503 if passing else 500,
+        503 if is_temporary else 500,
         f"The model failed ({type(error).__name__}). The server's log has the reason.",
     )

@@ -1,4 +1,7 @@
-"""The rules of a table, and sifting a body with them. A list's items follow the list's rule."""
+"""Rules that say whether a request's field is applied, reported as not applied, or refused.
+
+A table maps a route's fields to rules. The items of a list follow the rule of the list.
+"""
 
 import enum
 from collections.abc import Mapping
@@ -14,18 +17,20 @@ MAX_NAMED = 50  # fields that are reported for one request
 class Simple(enum.Enum):
     """Rules for a field's whole value."""
 
-    HONOURED = enum.auto()  # by the handler; or it is our own bookkeeping, sent back
-    MET = enum.auto()  # it needs no reading: a label, or a wish for what we always do
+    HONOURED = (
+        enum.auto()
+    )  # the handler applies it, or it is our own output that a client sent back
+    NO_OP = enum.auto()  # it needs no action: it is a label, or asks for what we always do
 
 
-HONOURED, MET = Simple.HONOURED, Simple.MET
+HONOURED, NO_OP = Simple.HONOURED, Simple.NO_OP
 
 
 @dataclass(frozen=True)
 class NotApplied:
-    """A hint, bookkeeping or an offer. An empty or `neutral` value asks for nothing.
+    """A field that can be ignored, such as a hint or a hosted tool. It is reported to the client.
 
-    False and 0 are not empty.
+    An empty or `neutral` value is not reported. False and 0 do not count as empty.
     """
 
     neutral: tuple[Any, ...] = ()
@@ -33,7 +38,7 @@ class NotApplied:
 
 @dataclass(frozen=True)
 class Refused:
-    """It would shape the answer, and we cannot honour it."""
+    """An unsupported field that would change the answer. Unless it is empty or `neutral`, it is a 400."""
 
     why: str
     neutral: tuple[Any, ...] = (False,)  # which equals 0
@@ -55,7 +60,7 @@ class Kinds:
 
 @dataclass(frozen=True)
 class History:
-    """Messages. They go to the engine whole, since it shows or refuses their content. `keys` finds their hints."""
+    """Messages, which go to the engine unfiltered. `keys` is used only to report the hints in them."""
 
     keys: "Rule"
 
@@ -63,18 +68,18 @@ class History:
 Rule: TypeAlias = Simple | NotApplied | Refused | Kinds | History | Mapping[str, "Rule"]
 Table: TypeAlias = dict[str, Rule]
 NOT_APPLIED = NotApplied()
-ALWAYS_OFF = NotApplied((False,))
+ALWAYS_OFF = NotApplied((False,))  # a feature that we lack, so only false is applied
 STATELESS = Refused("this server stores nothing, so send the whole conversation")
-_GONE: Any = object()
+_DROPPED: Any = object()
 
 
 def each(rule: Rule, names: str) -> Table:
-    """The same rule for all of these, which white space separates."""
+    """Give the same rule to each of the whitespace-separated names."""
     return dict.fromkeys(names.split(), rule)
 
 
 def with_foreign_fields_refused(tables: Mapping[str, Table]) -> dict[str, Table]:
-    """A field that shapes the answer on one route is a mistake on a route that lacks it, and not a hint."""
+    """Make each route refuse the fields that change the answer on other routes, instead of ignoring them."""
     reason = "this route has no such field"
     foreign: Table = {}
     for table in tables.values():
@@ -92,7 +97,7 @@ def with_foreign_fields_refused(tables: Mapping[str, Table]) -> dict[str, Table]
 def apply_rules(
     body: dict[str, Any], table: Mapping[str, Rule]
 ) -> tuple[dict[str, Any], list[str]]:
-    """The body with only what is honoured, and the names of what is not applied."""
+    """Return the body with only its supported fields, and the names of the fields that are not applied."""
     unapplied: dict[str, None] = {}
     return _apply_rule(body, table, "", unapplied), list(unapplied)
 
@@ -106,16 +111,15 @@ def _apply_rule(value: Any, rule: Rule, name: str, unapplied: dict[str, None]) -
         if value not in ("", [], {}, *rule.neutral):
             if isinstance(rule, Refused):
                 shown = f" ({show(value)})" if isinstance(value, str | int | float) else ""
-                raise Problem(400, f"{name}{shown} cannot be honoured: {rule.why}.", param=name)
+                raise Problem(400, f"{name}{shown} is not supported: {rule.why}.", param=name)
             if len(unapplied) < MAX_NAMED:
                 unapplied[name] = None
-        return _GONE
+        return _DROPPED
     if isinstance(value, list):
         items = (_apply_rule(v, rule, name, unapplied) if isinstance(v, dict) else v for v in value)
-        return [item for item in items if item is not _GONE]
-    if not isinstance(
-        value, dict
-    ):  # a text in place of its parts, or a fault for the reader to name
+        return [item for item in items if item is not _DROPPED]
+    # This is a string in place of a list of parts, or a wrong type that `Fields` will report.
+    if not isinstance(value, dict):
         return value
     if isinstance(rule, Kinds):
         kind = value.get("type") or rule.default
@@ -133,4 +137,4 @@ def _apply_rule(value: Any, rule: Rule, name: str, unapplied: dict[str, None]) -
         if item is not None:
             inner = f"{name}.{key[:64]}" if name else key[:64]
             kept[key] = _apply_rule(item, rule.get(key, NOT_APPLIED), inner, unapplied)
-    return {key: item for key, item in kept.items() if item is not _GONE}
+    return {key: item for key, item in kept.items() if item is not _DROPPED}

@@ -1,4 +1,4 @@
-"""Who is calling, and the name under which their prefixes are cached."""
+"""Checking API keys, and giving each key its own namespace in the prefix cache."""
 
 import functools
 import hashlib
@@ -17,7 +17,7 @@ _SECRET_BYTES = 32
 
 
 class ApiKeys:
-    """The keys that a server accepts. With none, it is false, and anyone may call."""
+    """The keys that a server accepts. With no keys, this object is false and anyone may call."""
 
     def __init__(self, given: str | Iterable[str] | None) -> None:
         keys = (
@@ -25,7 +25,8 @@ class ApiKeys:
         )
         if given is not None and not (keys and all(map(_is_well_formed, keys))):
             raise InvalidInputError(
-                "api_keys must hold at least one key, each ASCII with no spaces. Give None for an open server."
+                "api_keys must hold at least one key, and each must be ASCII with no spaces. "
+                "Pass None for a server that needs no key."
             )
         self._digests = [_digest(key) for key in keys if key]
 
@@ -33,7 +34,7 @@ class ApiKeys:
         return bool(self._digests)
 
     def caller(self, headers: Mapping[str, str]) -> str | bool:
-        """The `cache=` of whoever sent these headers. A missing or wrong key raises a 401."""
+        """Return the `cache=` value for the key in these headers. A missing or wrong key raises a 401."""
         if not self._digests:
             return True
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
@@ -45,7 +46,7 @@ class ApiKeys:
 
     @functools.cached_property
     def _secret(self) -> bytes:
-        """Saved prefixes hold the cache's name. Without this secret, their reader cannot test guesses at a key."""
+        """Saved prefixes store their namespace. This secret stops a reader from testing guessed keys against it."""
         path = cache_root() / "api-key-secret-v1"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,7 +58,7 @@ class ApiKeys:
         except OSError as error:
             logging.getLogger("llamabind.server").info(
                 "Prefixes that are cached for an API key will not be reused after a restart: %s. "
-                "Set LLAMABIND_CACHE to a folder that the server can write.",
+                "Set LLAMABIND_CACHE to a folder that the server can write to.",
                 error,
             )
             return secrets.token_bytes(_SECRET_BYTES)

@@ -1,4 +1,4 @@
-"""`create_app`: the routes."""
+"""`create_app`, which builds the FastAPI app and registers its routes."""
 
 import asyncio
 import threading
@@ -17,7 +17,7 @@ from llamabind.server import browser_guard
 from llamabind.server.api_keys import ApiKeys
 from llamabind.server.metrics import Metrics
 from llamabind.server.models.changes import Models
-from llamabind.server.models.model_entry import Entry
+from llamabind.server.models.model_entry import ModelEntry
 from llamabind.server.models.registry import Registry
 from llamabind.server.routes import generating, ollama, vectors
 from llamabind.server.routes.call import Handler, Service
@@ -48,28 +48,29 @@ def create_app(
     strict: bool = False,
     parse_special: bool = False,
 ) -> FastAPI:
-    """An app to run or to mount, which serves each model under its name.
+    """Create an ASGI app that serves each model under its name. You can run it or mount it.
 
     While it runs, `await app.state.models.set(name, model)` adds or replaces a model, and
     `await app.state.models.remove(name)` removes one.
 
     Args:
-        models: A dict of name to model. An engine, an `Embedder`, a `Reranker` or a `Classifier`
-            stays yours to close, and a source is loaded on first use. To give options, use a dict
+        models: A dict of name to model. The app loads a source on first use. It never closes an
+            engine, `Embedder`, `Reranker` or `Classifier` that you pass. To give options, use a dict
             of "source", "aliases", "truncate", "preload", "isolated" and the class's keywords.
-        api_keys: The keys that callers must give. By default any program may call, but no web page.
-        allow_origins: Web pages that may call, such as "https://app.example.com", or "*" for all.
-            This also turns on CORS for them.
+        api_keys: The keys that the app accepts. By default any program may call, but web pages may not.
+        allow_origins: The origins of web pages that may call, such as "https://app.example.com",
+            or "*" for all. This also turns on CORS for them.
         allow_hosts: Host names by which the server may be reached, in addition to the local ones.
             Without API keys, a connection over loopback is refused under any other name.
-        memory_budget: Bytes that the models which it loads may take together. They take turns.
+        memory_budget: The total bytes for the models that the app loads. It swaps models to stay
+            within this.
         idle_timeout: Seconds after which an unused model is unloaded.
-        max_requests: Requests for one model at a time; past it, 429.
-        max_body_bytes: The largest body; past it, 413.
+        max_requests: The most concurrent requests for one model. Further requests get a 429.
+        max_body_bytes: The largest request body. A larger one gets a 413.
         stall_timeout: Seconds after which a client that neither sends nor reads loses its request.
         strict: Refuse a request that has a field which would not be applied.
-        parse_special: Whether a control token's text in /v1/completions becomes that token, where the
-            request does not say. Editors that fill in the middle need it.
+        parse_special: Whether /v1/completions parses control tokens in a prompt, unless the request
+            says otherwise. Editors that send their own fill-in-the-middle tokens need this.
     """
     budget = (
         None if memory_budget is None else checks.integer("memory_budget", memory_budget, 1, 2**62)
@@ -91,7 +92,7 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        service.models.start()  # a mounted app has no lifespan, and starts at its first request
+        service.models.start()  # a mounted app has no lifespan, so its first request does this
         yield
         service.threads.close()
         await asyncio.to_thread(service.models.close)
@@ -109,7 +110,7 @@ def create_app(
 
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:
-    def describe(name: str, entry: Entry, request: Request) -> dict[str, Any]:
+    def describe(name: str, entry: ModelEntry, request: Request) -> dict[str, Any]:
         length = entry.max_length
         if "anthropic-version" in request.headers:
             facts: dict[str, Any] = {

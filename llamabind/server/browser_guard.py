@@ -1,7 +1,7 @@
 """Keep web pages away from a server that has no API key.
 
-A browser lets any page send a POST to a local port, and says which page it was in `Origin`. A page can also point its
-own domain name at 127.0.0.1 and then read the answers, which shows in `Host`.
+A browser lets any page send a POST to a local port, and names that page in `Origin`. A page can also point its own
+domain name at 127.0.0.1 and then read the responses (DNS rebinding). The `Host` header reveals that.
 """
 
 import asyncio
@@ -29,12 +29,12 @@ _EXPOSED_HEADERS = [not_applied.HEADER, "x-request-id", "request-id", "retry-aft
 def install(
     app: FastAPI, has_keys: bool, origins: str | Iterable[str], hosts: str | Iterable[str]
 ) -> None:
-    origins = _checked(
+    origins = _validated(
         "allow_origins", origins, rf"[a-z][\w+.-]*://({_HOST})(:\d+)?", "https://app.example.com"
     )
     # Browsers leave a default port out of the header.
     origins = [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", url) for url in origins]
-    hosts = _checked("allow_hosts", hosts, rf"(\*\.)?({_HOST})", "llm.example.com, with no port")
+    hosts = _validated("allow_hosts", hosts, rf"(\*\.)?({_HOST})", "llm.example.com, with no port")
     if origins:
         app.add_middleware(
             CORSMiddleware,
@@ -46,13 +46,13 @@ def install(
     app.add_middleware(BrowserGuard, has_keys=has_keys, origins=origins, hosts=hosts)
 
 
-def _checked(name: str, given: str | Iterable[str], pattern: str, example: str) -> list[str]:
+def _validated(name: str, given: str | Iterable[str], pattern: str, example: str) -> list[str]:
     listed = [given] if isinstance(given, str) else checks.items(name, given, "strings")
     values = [checks.utf8(name, value).decode().lower().removesuffix("/") for value in listed]
     for value in values:
         if value != "*" and not re.fullmatch(pattern, value):
             raise InvalidInputError(
-                f"{name} cannot hold {checks.show(value)}. Write it like {example}."
+                f"{name} cannot hold {checks.show(value)}. Use a value such as {example}."
             )
     return values
 
@@ -81,23 +81,25 @@ class BrowserGuard:
         host, origin = headers.get("host"), headers.get("origin")
         # Only on loopback do we know every name that the server has.
         checks_host = self._lists_hosts or (is_open and _is_loopback(address))
-        if checks_host and host and not await self._knows(host, address, scope, receive):
+        if checks_host and host and not await self._is_allowed_host(host, address, scope, receive):
             return (
-                f"This server does not answer to the host name {checks.show(host)}. "
-                "Name it with --allow-host (allow_hosts in Python), or give the server an API key."
+                f"This server does not accept the host name {checks.show(host)}. "
+                "Allow it with --allow-host (allow_hosts in Python), or give the server an API key."
             )
         own = f"{scope.get('scheme')}://{host}" if checks_host and self._limits_hosts else None
         if is_open and origin not in (None, own, *self._origins) and "*" not in self._origins:
             return (
-                f"This server takes no requests from the web page at {checks.show(origin)}. "
-                "Name it with --allow-origin (allow_origins in Python)."
+                f"This server does not accept requests from the web page at {checks.show(origin)}. "
+                "Allow it with --allow-origin (allow_origins in Python)."
             )
         return None
 
-    async def _knows(self, host: str, address: str, scope: Scope, receive: Receive) -> bool:
+    async def _is_allowed_host(
+        self, host: str, address: str, scope: Scope, receive: Receive
+    ) -> bool:
         if re.sub(r":\d+$", "", host) in (address, f"[{address}]"):
             return True
-        # Starlette's own refusal is held back, because it does not say what to do.
+        # Discard Starlette's own error response, because it does not say how to allow the host.
         refusal: asyncio.Queue[object] = asyncio.Queue()
         await self._hosts(scope, receive, refusal.put)
         return refusal.empty()

@@ -25,13 +25,13 @@ _BASE_URL = "http://llamabind"
 
 
 def http_client(models: Mapping[str, Any] | FastAPI) -> Any:
-    """A client for `openai.OpenAI(http_client=...)` or `anthropic.Anthropic(...)`, on these models.
+    """Create an `http_client` for `openai.OpenAI` or `anthropic.Anthropic` that serves these models.
 
     Whatever its URL, no request leaves the process. Closing a response cancels its generation.
 
     Args:
-        models: As for `create_app`; then closing the client unloads what it loaded. Or an app from
-            `create_app`, for its options or to share its models between clients.
+        models: A dict as for `create_app`, in which case closing the client unloads the models that
+            it loaded. Pass an app from `create_app` to set its options or share it between clients.
     """
     httpx = _httpx()
     transport = _Transport(httpx, _Server(models))
@@ -39,7 +39,7 @@ def http_client(models: Mapping[str, Any] | FastAPI) -> Any:
 
 
 def async_http_client(models: Mapping[str, Any] | FastAPI) -> Any:
-    """The same for `openai.AsyncOpenAI` and `anthropic.AsyncAnthropic`, on any asyncio loop.
+    """Like `http_client`, for `openai.AsyncOpenAI` and `anthropic.AsyncAnthropic` on any asyncio loop.
 
     Args:
         models: As for `http_client`.
@@ -63,7 +63,7 @@ def _httpx() -> Any:
 
 
 class _Server:
-    """An app, and closing it if it was made here."""
+    """The app behind a client. It is closed with the client only if the client created it."""
 
     def __init__(self, models: Mapping[str, Any] | FastAPI) -> None:
         self._is_ours = not isinstance(models, FastAPI)
@@ -99,13 +99,13 @@ def _as_httpx_errors(httpx: Any, request: Any) -> Iterator[None]:
 
 @functools.cache
 def _stream_class(base: type) -> Any:
-    """httpx wants a body to be of its own class, which is known only at run time."""
+    """A response body must subclass the HTTP library's stream class, which is known only at run time."""
     own = _Body if hasattr(base, "__iter__") else _AsyncBody
     return type(own.__name__, (own, base), {})
 
 
 class _AsyncBody:
-    """A response's body, as it is written."""
+    """A response body that streams as the app writes it."""
 
     def __init__(self, httpx: Any, request: Any, exchange: Loopback) -> None:
         self._httpx, self._request, self._exchange = httpx, request, exchange
@@ -143,7 +143,7 @@ class _AsyncTransport(contextlib.AbstractAsyncContextManager["_AsyncTransport"])
 
 
 class _Body:
-    """The same for a client that blocks."""
+    """The blocking version of `_AsyncBody`."""
 
     def __init__(self, transport: "_Transport", request: Any, exchange: Loopback) -> None:
         self._transport, self._request, self._exchange = transport, request, exchange
@@ -173,7 +173,9 @@ class _Transport(contextlib.AbstractContextManager["_Transport"]):
     def wait(self, work: Coroutine[Any, Any, T], request: Any = None) -> T:
         if os.getpid() != self._pid:
             work.close()
-            raise ForkError("This client was made before the process forked. Make a new one.")
+            raise ForkError(
+                "This client was created before the process forked. Create a new one in this process."
+            )
         with _as_httpx_errors(self._httpx, request):
             with self._stopping:
                 if not self._stop.alive:

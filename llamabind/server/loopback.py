@@ -7,17 +7,17 @@ from starlette.types import ASGIApp, Message
 
 
 class Loopback:
-    """Use it on one event loop. A wait raises `asyncio.TimeoutError` after `timeout` seconds."""
+    """A request in progress on one event loop. Each wait raises `asyncio.TimeoutError` after `timeout` seconds."""
 
     def __init__(self, app: ASGIApp, request: Any, timeout: float | None) -> None:
-        """`request` is httpx's, with its body read."""
+        """`request` is an httpx request whose body has been read."""
         self._app, self._request, self._timeout = app, request, timeout
         self._task: asyncio.Future[None] | None = None
         self._body: bytes | None = request.content
-        self._is_cut = False
+        self._is_aborted = False
 
     async def start(self) -> tuple[int, list[tuple[bytes, bytes]]]:
-        """The response's status and headers."""
+        """Send the request, and return the response's status and headers."""
         url = self._request.url
         scope = {
             "type": "http",
@@ -31,7 +31,7 @@ class Loopback:
             "headers": [(name.lower(), value) for name, value in self._request.headers.raw],
         }
         self._sent: asyncio.Queue[Message | None] = asyncio.Queue()
-        self._gone = asyncio.Event()
+        self._disconnected = asyncio.Event()
         self._task = asyncio.ensure_future(self._app(scope, self._receive, self._sent.put))
         self._task.add_done_callback(lambda _: self._sent.put_nowait(None))
         message = await self._next()
@@ -39,20 +39,20 @@ class Loopback:
         return message["status"], message["headers"]
 
     async def read(self) -> bytes | None:
-        """More of the body, or None at its end."""
+        """Return the next part of the body, or None at its end."""
         message = await self._next()
         return None if message is None else bytes(message.get("body", b""))
 
     def disconnect(self) -> None:
-        """The app sees what it would if a socket closed, and cancels its work."""
+        """Tell the app that the client has disconnected, so that it cancels its work."""
         if self._task:
-            self._gone.set()
+            self._disconnected.set()
 
     async def close(self) -> None:
-        """Whoever still waits for an unfinished response gets `ConnectionAbortedError`."""
+        """End the exchange. A reader of an unfinished response gets `ConnectionAbortedError`."""
         self.disconnect()
         if self._task:
-            self._is_cut = self._is_cut or not self._task.done()
+            self._is_aborted = self._is_aborted or not self._task.done()
             await asyncio.wait([self._task])
 
     async def _next(self) -> Message | None:
@@ -62,7 +62,7 @@ class Loopback:
         except BaseException:
             self.disconnect()
             raise
-        if self._is_cut:
+        if self._is_aborted:
             raise ConnectionAbortedError
         if message is None:
             self._task.result()  # raises what the app raised
@@ -70,7 +70,7 @@ class Loopback:
 
     async def _receive(self) -> Message:
         if self._body is None:
-            await self._gone.wait()
+            await self._disconnected.wait()
             return {"type": "http.disconnect"}
         body, self._body = self._body, None
         return {"type": "http.request", "body": body}

@@ -1,4 +1,4 @@
-"""Prometheus metrics, in a registry of the app's own."""
+"""Prometheus metrics, in a separate registry for each app."""
 
 import threading
 from contextlib import suppress
@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 import llamabind as lb
 from llamabind.server.models.registry import Registry
 
-_NOTHING = lb.Stats(0, 0, 0, 0, 0, 0, 0, 0.0)
+_EMPTY_STATS = lb.Stats(0, 0, 0, 0, 0, 0, 0, 0.0)
 
 
 class Metrics:
@@ -19,11 +19,11 @@ class Metrics:
     def __init__(self) -> None:
         self._registry = ours = CollectorRegistry()
         self.requests = Counter(
-            "llamabind_requests", "Requests", ["route", "status"], registry=ours
+            "llamabind_requests", "Requests by route and status", ["route", "status"], registry=ours
         )
         self._first_token = Histogram(
             "llamabind_time_to_first_token_seconds",
-            "From a request to its first output",
+            "Seconds from a request's arrival to its first token",
             ["model"],
             registry=ours,
         )
@@ -36,7 +36,7 @@ class Metrics:
         self._hits = Counter(
             "llamabind_cache_hits", "Requests that reused a prefix", ["model"], registry=ours
         )
-        self._load = Gauge(
+        self._queue = Gauge(
             "llamabind_queue", "Queued and active generations", ["model", "state"], registry=ours
         )
         self._loaded = Gauge(
@@ -45,10 +45,10 @@ class Metrics:
             ["model"],
             registry=ours,
         )
-        self._held = {
+        self._cache_size = {
             unit: Gauge(
                 f"llamabind_cache_{unit}",
-                "What a tier of the prefix cache holds",
+                f"The {unit} in a tier of the prefix cache (pool is the KV cache)",
                 ["model", "tier"],
                 registry=ours,
             )
@@ -56,7 +56,7 @@ class Metrics:
         }
         self._tier_hits = Counter(
             "llamabind_cache_tier_hits",
-            "Requests whose prefix came from a tier",
+            "Requests whose prefix came from each tier (pool is the KV cache)",
             ["model", "tier"],
             registry=ours,
         )
@@ -73,26 +73,26 @@ class Metrics:
         self._hits.labels(model).inc(usage.cached_tokens > 0)
 
     def render(self, models: Registry) -> bytes:
-        """May wait for a child process."""
+        """Return the text of /metrics. This may wait for a child process."""
         with self._lock:
-            for gauge in (self._loaded, self._load, *self._held.values()):
-                gauge.clear()  # of the models that have been removed
+            for gauge in (self._loaded, self._queue, *self._cache_size.values()):
+                gauge.clear()  # to drop the labels of removed models
             for entry in dict.fromkeys(models.entries.values()):
-                name, model, working, stats = entry.name, entry.model, entry.working, _NOTHING
+                name, model, working, stats = entry.name, entry.model, entry.working, _EMPTY_STATS
                 if working and isinstance(model, lb.Engine | lb.IsolatedEngine):
                     with suppress(lb.Error):
                         stats = model.stats()
                         self._count_hits(name, model, stats)
                 self._loaded.labels(name).set(working)
-                self._load.labels(name, "queued").set(stats.queued)
-                self._load.labels(name, "active").set(stats.active)
-                self._held["tokens"].labels(name, "pool").set(stats.pool_tokens)
-                self._held["bytes"].labels(name, "ram").set(stats.ram_bytes)
-                self._held["bytes"].labels(name, "disk").set(stats.disk_bytes)
+                self._queue.labels(name, "queued").set(stats.queued)
+                self._queue.labels(name, "active").set(stats.active)
+                self._cache_size["tokens"].labels(name, "pool").set(stats.pool_tokens)
+                self._cache_size["bytes"].labels(name, "ram").set(stats.ram_bytes)
+                self._cache_size["bytes"].labels(name, "disk").set(stats.disk_bytes)
             return generate_latest(self._registry)
 
     def count_last_hits(self, name: str, model: Any) -> None:
-        """Count an engine's hits since the last scrape, before it goes. It waits for no child process."""
+        """Count an engine's hits since the last scrape, before it is unloaded. This never waits for a child process."""
         if isinstance(model, lb.Engine) and self._lock.acquire(timeout=1):
             try:
                 with suppress(lb.Error):
@@ -101,10 +101,10 @@ class Metrics:
                 self._lock.release()
 
     def _count_hits(self, name: str, engine: Any, stats: lb.Stats) -> None:
-        """An engine's totals start again when its child is restarted."""
-        last = self._counted.setdefault(engine, {}).get(name, _NOTHING)
+        """Add the hits since the last call. An engine's totals reset when its child process restarts."""
+        last = self._counted.setdefault(engine, {}).get(name, _EMPTY_STATS)
         if stats.requests < last.requests:
-            last = _NOTHING
+            last = _EMPTY_STATS
         for tier in ("pool", "ram", "disk"):
             added = getattr(stats, f"{tier}_hits") - getattr(last, f"{tier}_hits")
             self._tier_hits.labels(name, tier).inc(max(0, added))

@@ -1,7 +1,7 @@
 """Threads for the work that must stay off the event loop.
 
-Work of each kind and size has threads of its own, so slow work never uses up those of quick work.
-There are few of them, because every thread that runs Python slows the loop and the engines.
+Each kind and size of work has its own thread pool, so slow work never delays quick work.
+The pools are small, because every thread that runs Python slows the loop and the engines.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from llamabind.runtime.threads import raisable
 
 T = TypeVar("T")
 _SMALL = 16 << 10  # bytes
-_SIZES = (_SMALL, 256 << 10, 4 << 20)  # the largest of each class but the last
+_SIZES = (_SMALL, 256 << 10, 4 << 20)  # the boundaries between size classes
 
 
 def _guarded(work: Callable[[], T]) -> T:
@@ -26,7 +26,7 @@ def _guarded(work: Callable[[], T]) -> T:
 
 
 class Threads:
-    """Small pools, kept apart so that slow work of one kind or size holds up no other."""
+    """One small thread pool for each kind and size class of work."""
 
     def __init__(self) -> None:
         self._pools: dict[tuple[str, int], ThreadPoolExecutor] = {}
@@ -42,11 +42,11 @@ class Threads:
         return await asyncio.wrap_future(future)
 
     async def convert(self, size: int, work: Callable[[], T]) -> T:
-        """For work whose time is in proportion to `size`, so that a little of it needs no thread."""
+        """Run work whose time is proportional to `size`. A small amount runs on the event loop itself."""
         return work() if size <= _SMALL else await self.run("convert", size, work)
 
     def forget(self, kind: str) -> None:
-        """Let the threads of a kind end, once they have done the work that they have."""
+        """Drop the pools of one kind. Their threads exit after finishing the queued work."""
         with self._lock:
             self._pools = {key: pool for key, pool in self._pools.items() if key[0] != kind}
 

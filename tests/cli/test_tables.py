@@ -52,7 +52,7 @@ def test_a_line_of_openai_s_is_read_as_the_server_reads_it(batch):
     _, (tuned, hinted, spoken, twice, continued) = batch("\n".join(map(json.dumps, lines)), "-n", 2)
     assert (tuned["usage"]["completion_tokens"], "not_applied" in tuned) == (2, False)
     assert hinted["not_applied"] == ["safety_identifier", "never_heard"]
-    assert spoken["error"].startswith("modalities cannot be honoured")
+    assert spoken["error"].startswith("modalities is not supported")
     assert twice["error"].startswith("n works only")
     assert continued["text"] == " 4"
 

@@ -138,12 +138,12 @@ def test_an_engine_and_the_server_get_the_same_sizes(mode, tmp_path):
         for make in [
             lambda: lb.Engine(path, threads=1),
             lambda: lb.Engine(model, threads=1),
-            lambda: loading.load(spec | loading.chosen(spec, None)),
+            lambda: loading.load(spec | loading.choose_context(spec, None)),
         ]:
             with make() as llm:
                 assert llm.max_parallel == (12 if mode == "metal" else 32)
                 assert (llm.n_ctx, llm.max_length) == (llm.max_parallel * 2048, 2048)
-    assert loading.chosen(spec, 0) == {"n_ctx": 2048}  # a budget that models share
+    assert loading.choose_context(spec, 0) == {"n_ctx": 2048}  # a budget that models share
     with lb.Engine(path, threads=1, device="cpu") as llm:
         assert (llm.n_ctx, llm.max_parallel, worker_of(llm).runner.n_seq) == (2048, 32, 48)
 

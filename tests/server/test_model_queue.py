@@ -40,7 +40,7 @@ class Server:
         self.url, self.app, self.registry, self.pool = url, application, registry, pool
 
     def waiting(self):
-        return "".join(ticket.entry.name for ticket in self.registry._turns.waiting)
+        return "".join(ticket.entry.name for ticket in self.registry._queue.waiting)
 
     def queue(self, name):
         """Send a request that has to wait."""

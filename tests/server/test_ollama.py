@@ -228,7 +228,7 @@ def test_images(serve, tiny, tmp_path):
     assert chatted.message.content == generated.response == expected.text
     assert chatted.prompt_eval_count == generated.prompt_eval_count == expected.usage.prompt_tokens
     assert "vision" in client.show("m").capabilities
-    with pytest.raises(ollama.ResponseError, match="followed an image"):
+    with pytest.raises(ollama.ResponseError, match="from a turn with an image"):
         client.generate("m", "And?", context=generated.context)
 
 

@@ -1,10 +1,10 @@
-"""Anthropic's routes."""
+"""The rule for each field of Anthropic's routes."""
 
 from llamabind.protocols import history_tables
 from llamabind.protocols.rules import (
     ALWAYS_OFF,
     HONOURED,
-    MET,
+    NO_OP,
     NOT_APPLIED,
     STATELESS,
     History,
@@ -29,7 +29,7 @@ MESSAGES: Table = {
         {
             "custom": {
                 **each(HONOURED, "name description input_schema input_examples strict"),
-                "eager_input_streaming": MET,
+                "eager_input_streaming": NO_OP,
                 "defer_loading": ALWAYS_OFF,
                 **each(NOT_APPLIED, "allowed_callers cache_control"),
             },

@@ -1,4 +1,4 @@
-"""A request to /v1/messages, as a call of the engine."""
+"""Translates a request to /v1/messages into an engine call."""
 
 import functools
 import re
@@ -11,7 +11,7 @@ from llamabind.protocols.fields import REQUIRED, Fields
 from llamabind.protocols.openai import openai_options
 
 Json = dict[str, Any]
-# Claude Code's note to Anthropic. It changes with each request, so nothing behind it would be cached.
+# Claude Code's billing header. It changes with each request, so it would defeat the prefix cache.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\s]*;)+\s*")
 
 
@@ -24,7 +24,7 @@ def read_for_counting(fields: Fields) -> EngineCall:
 
 
 def _read(fields: Fields, limit: int) -> EngineCall:
-    options = fields.same("temperature", "top_p", "top_k", "cache_salt", "priority")
+    options = fields.pass_through("temperature", "top_p", "top_k", "cache_salt", "priority")
     options["max_tokens"] = limit
     if not fields.take("cache_prompt", bool, True):
         options["cache"] = False
@@ -32,8 +32,8 @@ def _read(fields: Fields, limit: int) -> EngineCall:
     tools = list(map(_tool, fields.each("tools", fields.take("tools", list, []))))
     choice, thinking, output = map(fields.inner, ("tool_choice", "thinking", "output_config"))
     kind = choice.take("type", str)
-    wanted = {"any": "required", "tool": {"function": choice.same("name")}}.get(kind, kind)
-    options |= openai_options.offering(tools, wanted)
+    wanted = {"any": "required", "tool": {"function": choice.pass_through("name")}}.get(kind, kind)
+    options |= openai_options.tool_options(tools, wanted)
     if (only_one := choice.take("disable_parallel_tool_use", bool)) is not None:
         options["parallel_tool_calls"] = not only_one
     mode = thinking.take("type", str)

@@ -1,11 +1,11 @@
-"""The answer of /v1/messages, whole or as events."""
+"""Writes the response of /v1/messages, as one body or as a stream of events."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import llamabind as lb
-from llamabind.protocols.answers import additions, event, timings
-from llamabind.protocols.engine_call import Head
+from llamabind.protocols.answers import block_deltas, event, timings
+from llamabind.protocols.engine_call import ResponseInfo
 
 Json = dict[str, Any]
 _DELTAS = {
@@ -18,7 +18,7 @@ _DELTAS = {
 class MessageWriter:
     """One answer, of at most `limit` tokens. An event's name is its "type"."""
 
-    def __init__(self, limit: int, head: Head) -> None:
+    def __init__(self, limit: int, head: ResponseInfo) -> None:
         self._limit, self._has_begun = limit, False
         self._head = {"id": f"msg_{head.id}", "type": "message", "role": "assistant"}
         self._head["model"] = head.model
@@ -47,18 +47,18 @@ class MessageWriter:
             yield {"type": "message_delta", "delta": self._ending(item), **_totals(item)}
             yield {"type": "message_stop"}
             return
-        for addition in additions(item):
-            if addition.block != self._block:
+        for delta in block_deltas(item):
+            if delta.block != self._block:
                 yield from self._close_block()
-                self._index, self._block = self._index + 1, addition.block
-                yield self._of_block("start", content_block=_block(self._block, None))
+                self._index, self._block = self._index + 1, delta.block
+                yield self._block_event("start", content_block=_block(self._block, None))
             kind, key = _DELTAS[self._block[0]]
-            yield self._of_block("delta", delta={"type": kind, key: addition.text})
+            yield self._block_event("delta", delta={"type": kind, key: delta.text})
 
     def _ending(self, result: lb.Result) -> Json:
         is_full = result.usage.completion_tokens < self._limit
-        cut = "model_context_window_exceeded" if is_full else "max_tokens"
-        reason = {"length": cut, "tool_calls": "tool_use"}.get(
+        length_reason = "model_context_window_exceeded" if is_full else "max_tokens"
+        reason = {"length": length_reason, "tool_calls": "tool_use"}.get(
             str(result.finish_reason), "end_turn"
         )
         return {
@@ -68,9 +68,9 @@ class MessageWriter:
 
     def _close_block(self) -> Iterator[Json]:
         if self._block:
-            yield self._of_block("stop")
+            yield self._block_event("stop")
 
-    def _of_block(self, stage: str, **body: Json) -> Json:
+    def _block_event(self, stage: str, **body: Json) -> Json:
         return {"type": f"content_block_{stage}", "index": self._index, **body}
 
 

@@ -1,4 +1,4 @@
-"""Requests to /api/chat and /api/generate, as calls of the engine."""
+"""Translates requests to /api/chat and /api/generate into engine calls."""
 
 import functools
 import json
@@ -35,12 +35,14 @@ def generate(fields: Fields) -> EngineCall:
     if raw or suffix:
         for key in ("system", "images", "context", "think", "truncate"):
             if fields.has(key):
-                raise fields.refuse(key, "needs the chat template, which raw and suffix leave out")
-        # A raw prompt is one that the client has rendered, and a suffix surrounds someone's code.
+                raise fields.refuse(
+                    key, "needs the chat template, which is not used with raw or suffix"
+                )
+        # A raw prompt is a rendered template, so parse its control tokens. Code to infill stays text.
         options |= {"suffix": suffix or None, "parse_special": raw}
         return EngineCall("generate", [prompt], options, functools.partial(LineWriter, False, None))
     messages = _history(fields)
-    if system := fields.take("system", str):  # it replaces that of an earlier turn
+    if system := fields.take("system", str):  # it replaces the system message of an earlier turn
         turns = [message for message in messages if message["role"] != "system"]
         messages = [{"role": "system", "content": system}, *turns]
     messages.append(_message({"role": "user", "content": prompt}, fields))
@@ -50,7 +52,7 @@ def generate(fields: Fields) -> EngineCall:
 
 
 def _tool(function: Fields) -> Json:
-    """Python's client writes a union of types as one string, in an order that varies between runs."""
+    """Ollama's Python client writes a union of types as one string, in an order that varies between runs."""
     tool = openai_options.tool(function)
     properties = (tool["function"]["parameters"] or {}).get("properties")
     for each in properties.values() if isinstance(properties, dict) else ():
@@ -60,7 +62,7 @@ def _tool(function: Fields) -> Json:
 
 
 def _message(given: Json, fields: Fields) -> Json:
-    """Python's client leaves an empty content out."""
+    """Move a message's images into its content. Ollama's Python client omits an empty content."""
     content = given.get("content") or ""
     if images := fields.take("images", list):
         texts = content if isinstance(content, list) else [{"type": "text", "text": content}]
@@ -69,7 +71,7 @@ def _message(given: Json, fields: Fields) -> Json:
 
 
 def _history(fields: Fields) -> list[Json]:
-    """The messages in a `context` that `LineWriter` wrote."""
+    """Decode the messages in a `context` that `LineWriter` wrote."""
     if not (context := fields.take("context", list)):
         return []
     with suppress(struct.error, ValueError):
@@ -77,12 +79,14 @@ def _history(fields: Fields) -> list[Json]:
         pairs = [line.split(' "', 1) for line in text.split("\n")]
         if context[0] == CONTEXT_VERSION:
             return [{"role": role, "content": json.loads(f'"{rest}')} for role, rest in pairs]
-    raise fields.refuse("context", "is from another server, or followed an image. Use /api/chat")
+    raise fields.refuse(
+        "context", "is from another server, or from a turn with an image. Use /api/chat instead"
+    )
 
 
 def _options(fields: Fields) -> Json:
     inner, wanted = fields.inner("options"), fields.take("format", str | dict, "")
-    options = openai_options.sampling(inner) | fields.same("priority", "cache_salt")
+    options = openai_options.sampling(inner) | fields.pass_through("priority", "cache_salt")
     if (limit := inner.take("num_predict", int, inner.take("max_tokens", int))) is not None:
         options["max_tokens"] = INT32_MAX if limit < 0 else limit
     if wanted not in ("", "json") and isinstance(wanted, str):

@@ -12,7 +12,7 @@ _UNKNOWN_TIME = "1970-01-01T00:00:00Z"
 
 
 def listed(name: str, size: int, metadata: Mapping[str, Any]) -> Json:
-    """Clients tell models apart by their digests, and hashing the weights would take too long."""
+    """Clients tell models apart by digest. We hash the name, since hashing the weights would be slow."""
     name = name if ":" in name else f"{name}:latest"
     digest = hashlib.sha256(name.encode()).hexdigest()
     about = {"size": size, "modified_at": _UNKNOWN_TIME, "details": _details(metadata)}

@@ -1,4 +1,4 @@
-"""The answers of /api/chat and /api/generate, whole or as lines of JSON."""
+"""Writes the responses of /api/chat and /api/generate, as one body or as lines of JSON."""
 
 import functools
 import json
@@ -8,13 +8,13 @@ from datetime import datetime, timezone
 
 import llamabind as lb
 from llamabind.protocols.answers import dumps, logprob
-from llamabind.protocols.engine_call import Head, Json
+from llamabind.protocols.engine_call import Json, ResponseInfo
 
 CONTEXT_VERSION = 1
 
 
 def line(is_chat: bool, model: str, item: lb.Chunk | lb.Result | None = None) -> Json:
-    """What every answer and every line of a stream has."""
+    """The fields common to a whole response and to each line of a stream."""
     item = item or lb.Chunk()
     body: Json = {"role": "assistant", "content": item.text} if is_chat else {"response": item.text}
     if item.reasoning:
@@ -27,9 +27,9 @@ def line(is_chat: bool, model: str, item: lb.Chunk | lb.Result | None = None) ->
 
 
 class LineWriter:
-    """One answer. With a `history`, it ends with a `context` from which the next request can go on."""
+    """One answer. With a `history`, it ends with a `context` that the next request can continue from."""
 
-    def __init__(self, is_chat: bool, history: list[Json] | None, head: Head) -> None:
+    def __init__(self, is_chat: bool, history: list[Json] | None, head: ResponseInfo) -> None:
         self._line, self._history = functools.partial(line, is_chat, head.model), history
 
     def whole(self, results: list[lb.Result]) -> Json:
@@ -68,7 +68,7 @@ def _with_calls(answer: Json, result: lb.Result) -> Json:
 
 
 def _context(history: list[Json], result: lb.Result) -> list[int]:
-    """Roles and texts, four characters to a number. Token ids could not go through the template again."""
+    """Pack roles and texts at four bytes to a number, since token ids could not be templated again."""
     messages = [*history, result.message]
     if not all(isinstance(message["content"], str) for message in messages):
         return [0]  # which is refused, since the next turn would not see the images

@@ -1,18 +1,18 @@
-"""Ollama's routes."""
+"""The rule for each field of Ollama's routes."""
 
 from llamabind.protocols import history_tables
 from llamabind.protocols.openai import openai_tables
-from llamabind.protocols.rules import ALWAYS_OFF, HONOURED, MET, NOT_APPLIED, Refused, Table, each
+from llamabind.protocols.rules import ALWAYS_OFF, HONOURED, NO_OP, NOT_APPLIED, Refused, Table, each
 
-# The operator decides how a model is loaded, and a prompt that does not fit is never cut unasked.
+# The operator decides how a model is loaded, and a prompt that does not fit is truncated only on request.
 _LOADING = """num_ctx num_keep num_batch num_gpu main_gpu num_thread numa low_vram f16_kv logits_all
     vocab_only use_mmap use_mlock embedding_only draft_num_predict"""
 OPTIONS: Table = {
-    **each(HONOURED, f"{openai_tables.SAME_AS_OURS} seed stop num_predict max_tokens"),
+    **each(HONOURED, f"{openai_tables.ENGINE_KEYWORDS} seed stop num_predict max_tokens"),
     **each(HONOURED, "logit_bias repetition_penalty"),
     **each(NOT_APPLIED, _LOADING),
     "tfs_z": Refused("llama.cpp no longer has this sampler", (1,)),
-    "penalize_newline": Refused("a penalty treats all tokens alike", (True,)),
+    "penalize_newline": Refused("penalties apply to every token, including newlines", (True,)),
 }
 _MODEL: Table = {"model": HONOURED, **each(NOT_APPLIED, "keep_alive runner")}
 _COMMON: Table = {
@@ -33,7 +33,7 @@ CHAT: Table = {
     ),
 }
 GENERATE: Table = {**_COMMON, **each(HONOURED, "prompt suffix system images context raw")}
-# No option changes a vector, and clients send those for sampling all the same.
+# No option changes an embedding, but clients send their sampling options anyway.
 EMBED: Table = {**openai_tables.EMBEDDINGS, **_MODEL, "options": {}, "encoding_format": NOT_APPLIED}
 EMBEDDINGS: Table = {**EMBED, "prompt": HONOURED, "input": Refused("send it to /api/embed")}
-SHOW: Table = {"model": HONOURED, "name": MET, "verbose": ALWAYS_OFF}
+SHOW: Table = {"model": HONOURED, "name": NO_OP, "verbose": ALWAYS_OFF}

@@ -1,4 +1,4 @@
-"""Requests to /v1/chat/completions and /v1/completions."""
+"""Translates requests to /v1/chat/completions and /v1/completions into engine calls."""
 
 import functools
 from typing import Any
@@ -9,10 +9,10 @@ from llamabind.protocols.openai.choices_output import ChatWriter, CompletionWrit
 from llamabind.protocols.openai.openai_options import (
     effort,
     max_tokens,
-    offering,
     sampling,
     schema,
     tool,
+    tool_options,
 )
 from llamabind.protocols.openai.openai_tables import BUDGETS
 
@@ -24,7 +24,7 @@ def chat(fields: Fields) -> EngineCall:
     _check_continuation(fields, messages)
     if system := fields.take("system", str | list):
         messages = [{"role": "system", "content": system}, *messages]
-    options = _common(fields) | _tools(fields) | fields.same("parallel_tool_calls")
+    options = _common(fields) | _tools(fields) | fields.pass_through("parallel_tool_calls")
     options |= max_tokens(fields, "max_completion_tokens", "max_tokens", "n_predict")
     variables = fields.take("chat_template_kwargs", dict, {})
     if documents := fields.take("documents", list):
@@ -32,23 +32,25 @@ def chat(fields: Fields) -> EngineCall:
     options |= _reasoning(fields, variables) | {"template_args": variables}
     n_top = fields.take("top_logprobs", int, 0)
     options["logprobs"] = n_top if fields.take("logprobs", bool) or n_top else None
-    n, writing = _answers(fields, options)
-    writer = functools.partial(ChatWriter, n, *writing, has_functions=has_functions)
+    n, flags = _output_settings(fields, options)
+    writer = functools.partial(ChatWriter, n, *flags, has_functions=has_functions)
     return EngineCall("chat", [messages], options, writer, n)
 
 
 def completions(fields: Fields) -> EngineCall:
-    options = _common(fields) | fields.same("logprobs", "parse_special")
+    options = _common(fields) | fields.pass_through("logprobs", "parse_special")
     options |= max_tokens(fields, "max_tokens", "n_predict")
     prompt = fields.take("prompt", str | list, REQUIRED)
     is_many = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
     prompts, echo = prompt if is_many else [prompt], fields.take("echo", bool, False)
     if suffix := fields.take("suffix", str):
         if echo or len(prompts) > 1 or not isinstance(prompts[0], str):
-            raise fields.refuse("suffix", "needs one prompt of text, and no echo")
+            raise fields.refuse(
+                "suffix", "needs a single text prompt, and cannot be used with echo"
+            )
         options["suffix"] = suffix
-    n, writing = _answers(fields, options)
-    writer = functools.partial(CompletionWriter, n, *writing, prompts=len(prompts))
+    n, flags = _output_settings(fields, options)
+    writer = functools.partial(CompletionWriter, n, *flags, prompts=len(prompts))
     return EngineCall("generate", prompts, options, writer, n, echo, fallbacks={"max_tokens": 16})
 
 
@@ -56,8 +58,8 @@ def _common(fields: Fields) -> Json:
     return sampling(fields) | schema(fields.inner("response_format"))
 
 
-def _answers(fields: Fields, options: Json) -> tuple[int, tuple[bool, bool]]:
-    """How many answers each prompt gets, and whether they have log-probabilities and a stream has usage."""
+def _output_settings(fields: Fields, options: Json) -> tuple[int, tuple[bool, bool]]:
+    """Return `n`, and the writer's flags `has_logprobs` and `with_usage`."""
     with_usage = fields.inner("stream_options").take("include_usage", bool, False)
     n = fields.take("n", int, fields.take("n_cmpl", int, 1))
     return n, (options.get("logprobs") is not None, with_usage)
@@ -86,18 +88,18 @@ def _tools(fields: Fields) -> Json:
         if tools or choice:
             raise fields.refuse("functions", "and function_call cannot be mixed with tools")
         if isinstance(wanted, dict):
-            wanted = {"function": Fields(wanted, "function_call").same("name")}
-        return offering(older, wanted) | {"parallel_tool_calls": False}
+            wanted = {"function": Fields(wanted, "function_call").pass_through("name")}
+        return tool_options(older, wanted) | {"parallel_tool_calls": False}
     if not isinstance(choice, dict):
-        return offering(tools, choice)
+        return tool_options(tools, choice)
     if choice["type"] != "allowed_tools":
         named = Fields(choice, "tool_choice").inner("function")
-        return offering(tools, {"function": named.same("name")})
+        return tool_options(tools, {"function": named.pass_through("name")})
     limit = Fields(choice, "tool_choice").inner("allowed_tools")
     names = [
         t.inner("function").take("name") for t in limit.each("tools", limit.take("tools", list, []))
     ]
-    return offering(tools, limit.one_of("mode", "auto", "required"), names)
+    return tool_options(tools, limit.one_of("mode", "auto", "required"), names)
 
 
 def _reasoning(fields: Fields, variables: Json) -> Json:
@@ -121,5 +123,5 @@ def _reasoning(fields: Fields, variables: Json) -> Json:
         given.setdefault(variables.pop("enable_thinking"), "chat_template_kwargs.enable_thinking")
     if len(given) > 1:
         raise fields.refuse(given[True], f"turns thinking on, and {given[False]} turns it off")
-    wish = min(budgets) if budgets and False not in given else next(iter(given), None)
-    return options | {"thinking": wish}
+    resolved = min(budgets) if budgets and False not in given else next(iter(given), None)
+    return options | {"thinking": resolved}

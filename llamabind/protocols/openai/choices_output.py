@@ -1,4 +1,4 @@
-"""The answers of /v1/chat/completions and /v1/completions, whole or as events."""
+"""Writes the responses of /v1/chat/completions and /v1/completions, as one body or as events."""
 
 import abc
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 
 import llamabind as lb
 from llamabind.protocols.answers import event, logprob, timings
-from llamabind.protocols.engine_call import Head
+from llamabind.protocols.engine_call import ResponseInfo
 from llamabind.protocols.openai.content_tokens import ContentTokens
 
 Json = dict[str, Any]
@@ -21,7 +21,7 @@ class _ChoicesWriter(abc.ABC):
     _OBJECTS: tuple[str, str]  # of a whole answer, and of an event
 
     def __init__(
-        self, n: int, has_logprobs: bool, with_usage: bool, head: Head, total: int
+        self, n: int, has_logprobs: bool, with_usage: bool, head: ResponseInfo, total: int
     ) -> None:
         self._n, self._total, self._head = n, total, head
         self._has_logprobs, self._with_usage = has_logprobs, with_usage
@@ -29,7 +29,7 @@ class _ChoicesWriter(abc.ABC):
 
     @abc.abstractmethod
     def _content(self, index: int, item: lb.Chunk | lb.Result) -> Json:
-        """What a choice has gained, or the whole of it."""
+        """Return a choice's delta for a chunk, or its whole content for a result."""
 
     def _choice(self, index: int, item: lb.Chunk | lb.Result, reason: str | None) -> Json:
         return {"index": index, "finish_reason": reason, **self._content(index, item)}
@@ -66,12 +66,12 @@ class _ChoicesWriter(abc.ABC):
 
 
 class ChatWriter(_ChoicesWriter):
-    """Whoever sends the older `functions` gets one `function_call` in place of `tool_calls`."""
+    """A client that sends the older `functions` gets one `function_call` in place of `tool_calls`."""
 
     _ID_PREFIX, _OBJECTS = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def __init__(
-        self, n: int, has_logprobs: bool, with_usage: bool, head: Head, has_functions: bool
+        self, n: int, has_logprobs: bool, with_usage: bool, head: ResponseInfo, has_functions: bool
     ) -> None:
         super().__init__(n, has_logprobs, with_usage, head, n)
         self._has_functions = has_functions
@@ -124,7 +124,7 @@ class CompletionWriter(_ChoicesWriter):
     _ID_PREFIX, _OBJECTS = "cmpl", ("text_completion", "text_completion")
 
     def __init__(
-        self, n: int, has_logprobs: bool, with_usage: bool, head: Head, prompts: int
+        self, n: int, has_logprobs: bool, with_usage: bool, head: ResponseInfo, prompts: int
     ) -> None:
         super().__init__(n, has_logprobs, with_usage, head, n * prompts)
         self._offsets: dict[int, int] = {}
@@ -153,7 +153,7 @@ class CompletionWriter(_ChoicesWriter):
 
 
 def _top_by_text(entry: lb.Logprob) -> dict[str, float]:
-    # Parts of characters can read alike, and then the likeliest counts.
+    # Partial UTF-8 tokens can have the same text. Keep the most likely one.
     return {top.text: top.logprob for top in reversed(entry.top)}
 
 

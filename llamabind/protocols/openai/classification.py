@@ -1,4 +1,4 @@
-"""vLLM's /classify: a request as the arguments of `Classifier.predict`, and its answer."""
+"""vLLM's /classify: translates a request for `Classifier.predict`, and writes the response."""
 
 import time
 from typing import Any
@@ -11,9 +11,9 @@ _ACTIVATION = ("use_activation", "activation", "softmax")  # vLLM's name, and it
 TABLE: Table = {
     **each(HONOURED, "model input truncate truncate_prompt_tokens"),
     **dict.fromkeys(_ACTIVATION, HONOURED),
-    **each(Refused("send use_activation", ()), "normalize raw_scores"),
+    **each(Refused("use the field use_activation", ()), "normalize raw_scores"),
     **each(Refused("send the texts as input"), "messages chat_template chat_template_kwargs"),
-    **each(Refused("the model's own settings decide how a text is cut"), "truncation_side"),
+    **each(Refused("the model's own settings decide how a text is truncated"), "truncation_side"),
     "add_special_tokens": Refused("every text gets the model's special tokens", (True,)),
 }
 

@@ -1,4 +1,4 @@
-"""A request for embeddings, as the arguments of `Embedder.embed`."""
+"""Translates a request for embeddings into the arguments of `Embedder.embed`."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
@@ -16,7 +16,7 @@ _SYNONYMS = (("query", "search_query"), ("document", "passage", "corpus", "searc
 def texts(fields: Fields, key: str, given: str | Iterable[Any]) -> list[str]:
     found = [given] if isinstance(given, str) else list(itertools.islice(given, MAX_TEXTS + 1))
     if not 0 < len(found) <= MAX_TEXTS or not all(isinstance(text, str) for text in found):
-        advice = "LangChain sends text with check_embedding_ctx_length=False"
+        advice = "in LangChain, set check_embedding_ctx_length=False"
         raise fields.refuse(
             key, f"must be from 1 to {MAX_TEXTS} strings, and not token ids ({advice})"
         )
@@ -24,7 +24,7 @@ def texts(fields: Fields, key: str, given: str | Iterable[Any]) -> list[str]:
 
 
 def asks_to_truncate(body: Mapping[str, Any]) -> bool:
-    """In vLLM, -1 asks for a cut at the model's limit."""
+    """In vLLM, -1 asks for truncation at the model's limit."""
     return bool(body.get("truncate_prompt_tokens") == -1)
 
 

@@ -1,10 +1,10 @@
-"""The fields that several routes share, as the engine's options."""
+"""Translates the fields that several routes share into the engine's options."""
 
 from typing import Any
 
 from llamabind.checks import INT32_MAX
 from llamabind.protocols.fields import REQUIRED, Fields
-from llamabind.protocols.openai.openai_tables import SAME_AS_OURS
+from llamabind.protocols.openai.openai_tables import ENGINE_KEYWORDS
 
 Json = dict[str, Any]
 # vLLM's and llama-server's names for the engine's constraints.
@@ -12,7 +12,7 @@ _CONSTRAINTS = {"json": "schema", "regex": "regex", "choice": "choices", "gramma
 
 
 def sampling(fields: Fields) -> Json:
-    options = fields.same(*SAME_AS_OURS.split())
+    options = fields.pass_through(*ENGINE_KEYWORDS.split())
     if options.get("top_k") == -1:
         options["top_k"] = 0
     if options.get("grammar") == "":
@@ -44,7 +44,7 @@ def _biases(fields: Fields) -> dict[int, Any]:
 
 
 def _constraints(fields: Fields) -> Json:
-    inner, found = fields.inner("structured_outputs"), fields.same("json_schema")
+    inner, found = fields.inner("structured_outputs"), fields.pass_through("json_schema")
     options = {"schema": found["json_schema"]} if found else {}
     for theirs, ours in _CONSTRAINTS.items():
         if (value := inner.take(theirs, default=fields.take(f"guided_{theirs}"))) is not None:
@@ -53,7 +53,7 @@ def _constraints(fields: Fields) -> Json:
 
 
 def max_tokens(fields: Fields, *keys: str) -> Json:
-    """From the first of these keys that is there. -1 sets no limit."""
+    """Read the first of these keys that is present. -1 sets no limit."""
     limits = [limit for key in keys if (limit := fields.take(key, int)) is not None]
     return {"max_tokens": INT32_MAX if limits[0] == -1 else limits[0]} if limits else {}
 
@@ -64,7 +64,7 @@ def effort(fields: Fields, key: str) -> Json:
 
 
 def schema(wanted: Fields) -> Json:
-    """From a `response_format` or a `text.format`."""
+    """Read a `response_format` or a `text.format`."""
     kind = wanted.one_of("type", "text", "json_object", "json_schema")
     if kind == "text":
         return {}
@@ -78,16 +78,16 @@ def schema(wanted: Fields) -> Json:
 
 def tool(function: Fields, parameters_key: str = "parameters") -> Json:
     """In both protocols a tool is strict only if it says so."""
-    described = function.same("name", "description")
+    described = function.pass_through("name", "description")
     described["parameters"] = function.take(parameters_key, dict)
     described["strict"] = function.take("strict", bool, False)
     return {"type": "function", "function": described}
 
 
-def offering(tools: list[Json], choice: object, allowed: list[str] | None = None) -> Json:
-    """The engine's options. `allowed` names the only tools that may be called this time."""
+def tool_options(tools: list[Json], choice: object, allowed: list[str] | None = None) -> Json:
+    """Return the engine's tool options. `allowed` names the only tools that may be called this time."""
     if allowed is not None:
         tools = [tool for tool in tools if tool["function"].get("name") in allowed]
     options = {"tools": tools or None, "tool_choice": choice}
-    # Whoever names a tool expects one call, and a small model would go on repeating it.
+    # A client that names a tool expects one call, and a small model would go on repeating it.
     return options | {"parallel_tool_calls": False} if isinstance(choice, dict) else options

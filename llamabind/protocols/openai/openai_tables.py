@@ -1,10 +1,10 @@
-"""OpenAI's routes, with the fields that llama-server and vLLM add."""
+"""The rule for each field of OpenAI's routes, including those that llama-server and vLLM add."""
 
 from llamabind.protocols import history_tables
 from llamabind.protocols.rules import (
     ALWAYS_OFF,
     HONOURED,
-    MET,
+    NO_OP,
     NOT_APPLIED,
     STATELESS,
     History,
@@ -20,7 +20,7 @@ _NO_CUSTOM = Refused("custom tools work on /v1/responses")
 _TEXT_ONLY = Refused("this server answers only in text", (False, ["text"]))
 _AUTO = NotApplied(("auto", "default"))
 # These have the same name and meaning as the engine's keywords.
-SAME_AS_OURS = """
+ENGINE_KEYWORDS = """
     temperature top_p top_k min_p typical_p top_n_sigma frequency_penalty presence_penalty repeat_penalty
     repeat_last_n xtc_probability xtc_threshold dynatemp_range dynatemp_exponent mirostat mirostat_tau
     mirostat_eta dry_multiplier dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers
@@ -28,7 +28,7 @@ SAME_AS_OURS = """
 BUDGETS = "thinking_token_budget thinking_budget_tokens reasoning_budget_tokens"
 
 _COMMON: Table = {
-    **each(HONOURED, SAME_AS_OURS),
+    **each(HONOURED, ENGINE_KEYWORDS),
     **each(
         HONOURED, "model stream stop seed logit_bias repetition_penalty cache_prompt json_schema"
     ),
@@ -36,7 +36,10 @@ _COMMON: Table = {
     "structured_outputs": {
         **each(HONOURED, "json regex choice grammar"),
         **each(Refused("use json, regex, choice or grammar"), "json_object structural_tag"),
-        **each(Refused("JSON comes on one line"), "whitespace_pattern disable_any_whitespace"),
+        **each(
+            Refused("JSON is always generated on one line"),
+            "whitespace_pattern disable_any_whitespace",
+        ),
     },
     "stream_options": {"include_usage": HONOURED, "include_obfuscation": ALWAYS_OFF},
     **each(NOT_APPLIED, "user metadata safety_identifier moderation"),
@@ -50,19 +53,22 @@ _COMMON: Table = {
         "use_beam_search bad_words logits_processors repetition_detection watermarking vllm_xargs",
     ),
     "samplers": Refused("the model decides the order of the samplers"),
-    "min_keep": Refused("every sampler keeps one token at least", (0, 1)),
+    "min_keep": Refused("samplers always keep a minimum of one token", (0, 1)),
     "adaptive_target": Refused("this server has no such sampler", (-1,)),
     **each(Refused("use stop or logit_bias"), "stop_token_ids allowed_token_ids n_indent"),
     "t_max_predict_ms": Refused("use max_tokens", (-1, 0)),
-    "include_stop_str_in_output": Refused("a stop string is always left out"),
+    "include_stop_str_in_output": Refused("a stop string is never included in the output"),
     **each(Refused("shorten the prompt yourself"), "truncate_prompt_tokens truncation_side"),
-    "lora": Refused("send adapter, with the adapter's name"),
+    "lora": Refused("use the field adapter, with the adapter's name"),
     "chat_template": Refused("the server's operator chooses the template"),
     **each(
-        Refused("a grammar binds the whole answer, in its own layout"),
+        Refused("a grammar always constrains the whole answer, including its whitespace"),
         "grammar_lazy grammar_triggers guided_whitespace_pattern structural_tag",
     ),
-    **each(Refused("send skip_special_tokens"), "preserved_tokens spaces_between_special_tokens"),
+    **each(
+        Refused("use the field skip_special_tokens"),
+        "preserved_tokens spaces_between_special_tokens",
+    ),
     "reasoning_format": Refused("reasoning always has a field of its own", ("auto", "deepseek")),
     **each(
         Refused("the template's own tags begin and end the reasoning"),
@@ -84,7 +90,7 @@ _COMMON: Table = {
         "prompt_embeds input_prefix input_suffix input_extra",
     ),
 }
-_SCHEMA: Table = {"schema": HONOURED, **each(MET, "name strict"), "description": NOT_APPLIED}
+_SCHEMA: Table = {"schema": HONOURED, **each(NO_OP, "name strict"), "description": NOT_APPLIED}
 _FORMATS: Table = {"text": {}, "json_object": {"schema": HONOURED}}
 _UNKNOWN_FORMAT = Refused("use text, json_object or json_schema")
 _RESPONSE_FORMAT = Kinds(
@@ -93,7 +99,7 @@ _RESPONSE_FORMAT = Kinds(
     _UNKNOWN_FORMAT,
 )
 _FUNCTION = each(HONOURED, "name description parameters strict")
-_FUNCTION["input_schema"] = Refused("call it parameters")
+_FUNCTION["input_schema"] = Refused("name this field parameters")
 _NAMED: Table = {"name": HONOURED}
 
 CHAT: Table = {
@@ -119,7 +125,7 @@ CHAT: Table = {
     "functions": _FUNCTION,
     "function_call": _NAMED,
     **each(_TEXT_ONLY, "audio modalities"),
-    "add_special_tokens": Refused("the chat template decides on those"),
+    "add_special_tokens": Refused("the chat template adds the special tokens"),
     **each(NOT_APPLIED, "prediction web_search_options"),
     "verbosity": NotApplied(("medium",)),
 }
@@ -133,21 +139,23 @@ COMPLETIONS: Table = {
 # The fields beyond OpenAI's are those of vLLM, llama-server, TEI, Cohere, Voyage and Jina.
 _ENCODER: Table = {
     **each(HONOURED, "model truncate normalize"),
-    "truncate_prompt_tokens": Refused("send truncate to cut at the model's limit", (-1,)),
+    "truncate_prompt_tokens": Refused(
+        "use the field truncate, which truncates at the model's limit", (-1,)
+    ),
     **each(
-        Refused("the model's own settings decide how a text is cut"),
+        Refused("the model's own settings decide how a text is truncated"),
         "truncation_side truncation_direction max_tokens_per_doc max_tokens_per_query",
     ),
-    **each(Refused("send normalize", ()), "use_activation normalized raw_scores"),
-    "instruction": Refused("put it before the text"),
+    **each(Refused("use the field normalize", ()), "use_activation normalized raw_scores"),
+    "instruction": Refused("put the instruction at the start of the text"),
 }
 EMBEDDINGS: Table = {
     **_ENCODER,
     **each(HONOURED, "input encoding_format dimensions input_type prompt_name"),
     "user": NOT_APPLIED,
-    "task": Refused("send input_type or prompt_name"),
-    "output_dimension": Refused("send dimensions"),
-    "embd_normalize": Refused("send normalize", (2,)),
+    "task": Refused("use the field input_type or prompt_name"),
+    "output_dimension": Refused("use the field dimensions"),
+    "embd_normalize": Refused("use the field normalize", (2,)),
     "add_special_tokens": Refused("every text gets the model's special tokens", (True,)),
     "late_chunking": Refused("each text is embedded on its own"),
     **each(
@@ -217,7 +225,7 @@ RESPONSES: Table = {
         "effort": HONOURED,
         **each(NOT_APPLIED, "summary generate_summary context mode experimental"),
     },
-    "stream_options": {"include_usage": MET, "include_obfuscation": ALWAYS_OFF},
+    "stream_options": {"include_usage": NO_OP, "include_obfuscation": ALWAYS_OFF},
     "top_logprobs": Refused("log-probabilities come from /v1/chat/completions"),
     "include": HONOURED,
     **each(NOT_APPLIED, "max_tool_calls context_management client_metadata"),

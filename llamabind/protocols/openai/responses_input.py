@@ -1,4 +1,4 @@
-"""A request to /v1/responses, as a call of the engine."""
+"""Translates a request to /v1/responses into an engine call."""
 
 import functools
 from typing import Any
@@ -7,7 +7,7 @@ from llamabind.chat.prompt.provider_formats import as_text
 from llamabind.protocols.engine_call import EngineCall
 from llamabind.protocols.fields import REQUIRED, Fields
 from llamabind.protocols.openai import openai_options
-from llamabind.protocols.openai.responses_output import Declared, ResponseWriter
+from llamabind.protocols.openai.responses_output import DeclaredTool, ResponseWriter
 
 Json = dict[str, Any]
 _LOGPROBS = "message.output_text.logprobs"
@@ -21,9 +21,9 @@ _UNSET |= {"store": False, "background": False, "service_tier": "default", "top_
 def read(fields: Fields) -> EngineCall:
     if _LOGPROBS in (included := fields.take("include", list, [])):
         raise fields.refuse(
-            "include", f"cannot hold {_LOGPROBS}. Use /v1/chat/completions for those"
+            "include", f"cannot hold {_LOGPROBS}. Use /v1/chat/completions for logprobs"
         )
-    options = openai_options.sampling(fields) | fields.same("parallel_tool_calls")
+    options = openai_options.sampling(fields) | fields.pass_through("parallel_tool_calls")
     options |= openai_options.max_tokens(fields, "max_output_tokens")
     form = fields.inner("text").take("format", dict) or {"type": "text"}
     options |= openai_options.schema(Fields(form, "text.format"))
@@ -36,10 +36,10 @@ def read(fields: Fields) -> EngineCall:
     messages = _messages(fields, listed)
     if instructions := fields.take("instructions", str):
         messages.insert(0, {"role": "system", "content": instructions})
-    declared: dict[str, Declared] = {}
+    declared: dict[str, DeclaredTool] = {}
     tools = [each for tool in fields.each("tools", listed) for each in _functions(tool, declared)]
-    options = _offering(tools, choice, declared) | options
-    repeated = _UNSET | {
+    options = _tool_options(tools, choice, declared) | options
+    echoed = _UNSET | {
         "instructions": instructions,
         "metadata": fields.take("metadata", dict, {}),
         "tools": list(map(_with_every_key, given)),
@@ -52,7 +52,7 @@ def read(fields: Fields) -> EngineCall:
         **{key: options.get(key) for key in ("temperature", "top_p")},
         **{key: options.get(key, 0) for key in ("presence_penalty", "frequency_penalty")},
     }
-    writer = functools.partial(ResponseWriter, declared, repeated)
+    writer = functools.partial(ResponseWriter, declared, echoed)
     call = EngineCall("chat", [messages], options, writer, not_applied=["include"] * bool(included))
     call.field_names["reasoning_effort"] = "reasoning.effort"
     return call
@@ -63,14 +63,14 @@ def _with_every_key(tool: Json) -> Json:
     return dict.fromkeys(("description", "parameters", "strict") if is_function else ()) | tool
 
 
-def _model_name(holder: Fields) -> str:
-    """Namespaces may hold tools of the same name."""
+def _qualified_name(holder: Fields) -> str:
+    """The tool's name as the model sees it. It includes the namespace, since two may use the same name."""
     name, namespace = holder.take("name", str, ""), holder.take("namespace", str)
     return f"{namespace}__{name}" if namespace else str(name)
 
 
 def _functions(
-    tool: Fields, declared: dict[str, Declared], space: Json | None = None
+    tool: Fields, declared: dict[str, DeclaredTool], space: Json | None = None
 ) -> list[Json]:
     kind = tool.one_of("type", "function", "custom", *([] if space else ["namespace"]))
     if kind == "namespace":
@@ -89,12 +89,14 @@ def _functions(
     if space:
         function["name"] = f"{space['name']}__{name}"
         function["description"] = f"{space['about']} {function.get('description', '')}".strip()
-    declared[function["name"]] = Declared(name, space["name"] if space else None, kind == "custom")
+    declared[function["name"]] = DeclaredTool(
+        name, space["name"] if space else None, kind == "custom"
+    )
     return [described]
 
 
 def _free_text(form: Fields) -> Json:
-    """A custom tool's input, as the one parameter of a function. Only a strict one is validated."""
+    """Describe a custom tool as a function with one parameter, `input`. Only a strict one is validated."""
     text = {"type": "string"}
     if form.take("type") == "grammar":
         if form.take("syntax") != "regex":
@@ -106,33 +108,35 @@ def _free_text(form: Fields) -> Json:
     return {"parameters": parameters, "strict": "pattern" in text}
 
 
-def _offering(tools: list[Json], choice: Any, declared: dict[str, Declared]) -> Json:
+def _tool_options(tools: list[Json], choice: Any, declared: dict[str, DeclaredTool]) -> Json:
     if not isinstance(choice, dict):
-        return openai_options.offering(tools, choice)
+        return openai_options.tool_options(tools, choice)
 
     def names(reference: Fields) -> list[str]:
-        """A name without its namespace, or a namespace's own, stands for all that have it."""
-        name = _model_name(reference)
+        """A bare tool name matches it in every namespace, and a namespace's name matches all its tools."""
+        name = _qualified_name(reference)
         return [name] if name in declared else [k for k, v in declared.items() if name in v[:2]]
 
     fields = Fields(choice, "tool_choice")
     if choice["type"] != "allowed_tools":
-        return openai_options.offering(tools, {"function": {"name": next(iter(names(fields)), "")}})
+        return openai_options.tool_options(
+            tools, {"function": {"name": next(iter(names(fields)), "")}}
+        )
     allowed = [
         n for each in fields.each("tools", fields.take("tools", list, [])) for n in names(each)
     ]
-    return openai_options.offering(tools, fields.one_of("mode", "auto", "required"), allowed)
+    return openai_options.tool_options(tools, fields.one_of("mode", "auto", "required"), allowed)
 
 
 def _messages(fields: Fields, tools: list[Any]) -> list[Json]:
-    """Tools that the input declares are added to `tools`."""
+    """Convert the input items to messages. Tools that they declare are added to `tools`."""
     given = fields.take("input", str | list, REQUIRED)
     if isinstance(given, str):
         return [{"role": "user", "content": given}]
     messages: list[Json] = []
 
     def assistant() -> Json:
-        """One turn can be several items."""
+        """Return the current assistant message, since one turn can span several items."""
         if not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant", "content": []})
         return messages[-1]
@@ -144,7 +148,7 @@ def _messages(fields: Fields, tools: list[Any]) -> list[Json]:
             arguments = (
                 {"input": item.take("input", str, "")} if is_custom else item.take("arguments")
             )
-            function = {"name": _model_name(item), "arguments": arguments}
+            function = {"name": _qualified_name(item), "arguments": arguments}
             call = {"id": item.take("call_id", str, ""), "function": function}
             assistant().setdefault("tool_calls", []).append(call)
         elif kind in ("function_call_output", "custom_tool_call_output"):

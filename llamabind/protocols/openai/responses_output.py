@@ -1,4 +1,4 @@
-"""The answer of /v1/responses, whole or as events."""
+"""Writes the response of /v1/responses, as one body or as a stream of events."""
 
 import json
 import time
@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import llamabind as lb
-from llamabind.protocols.answers import Addition, additions, event, timings
-from llamabind.protocols.engine_call import Head
+from llamabind.protocols.answers import BlockDelta, block_deltas, event, timings
+from llamabind.protocols.engine_call import ResponseInfo
 
 Json = dict[str, Any]
 
 
-class Declared(NamedTuple):
+class DeclaredTool(NamedTuple):
     """A tool as the client knows it. A custom one takes free text, which the model gives as `input`."""
 
     name: str
@@ -20,7 +20,7 @@ class Declared(NamedTuple):
     is_custom: bool = False
 
 
-def _call_item(call_id: str, tool: Declared) -> Json:
+def _call_item(call_id: str, tool: DeclaredTool) -> Json:
     kind, key = ("custom_tool_call", "input") if tool.is_custom else ("function_call", "arguments")
     item = {"type": kind, "call_id": call_id, "name": tool.name, key: ""}
     return item | {"namespace": tool.namespace} if tool.namespace else item
@@ -36,14 +36,14 @@ def _free_text(arguments: str) -> str:
 class ResponseWriter:
     """The output items, and the events that build them."""
 
-    def __init__(self, tools: dict[str, Declared], repeated: Json, head: Head) -> None:
-        """`tools` go by the names that the model sees. `repeated` is what the answer says of the request."""
+    def __init__(self, tools: dict[str, DeclaredTool], echoed: Json, head: ResponseInfo) -> None:
+        """`tools` is keyed by the names that the model sees. `echoed` has the request's fields to repeat."""
         self._call_id, self._numbers, self._tools = head.id, head.numbers, tools
         self._head = {
             "id": f"resp_{head.id}",
             "object": "response",
             "model": head.model,
-            **repeated,
+            **echoed,
         }
         self._head["created_at"], self._has_begun = head.created, False
         self._items: list[Json] = []
@@ -55,7 +55,7 @@ class ResponseWriter:
         return bool(self._items[-1]["type"] == "custom_tool_call")
 
     @property
-    def _stem(self) -> str:
+    def _event_prefix(self) -> str:
         if self._is_custom:
             return "custom_tool_call_input"
         return {
@@ -65,20 +65,20 @@ class ResponseWriter:
         }[self._block[0]]
 
     @property
-    def _place(self) -> Json:
+    def _location(self) -> Json:
         place = {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}
         return place if self._block[0] == "call" else place | {"content_index": 0, "logprobs": []}
 
     def _part(self, text: str) -> Json:
-        return {"type": self._stem, "text": text, "annotations": [], "logprobs": []}
+        return {"type": self._event_prefix, "text": text, "annotations": [], "logprobs": []}
 
-    def _add(self, addition: Addition) -> Iterator[tuple[str, Json]]:
-        if addition.block != self._block:
+    def _add(self, delta: BlockDelta) -> Iterator[tuple[str, Json]]:
+        if delta.block != self._block:
             yield from self._close(None)
-            self._block, self._texts, (kind, *call) = addition.block, [], addition.block
+            self._block, self._texts, (kind, *call) = delta.block, [], delta.block
             item: Json = {"id": f"item_{self._call_id}_{len(self._items)}", "status": "in_progress"}
             if call:
-                item |= _call_item(call[0], self._tools.get(call[1], Declared(call[1])))
+                item |= _call_item(call[0], self._tools.get(call[1], DeclaredTool(call[1])))
             else:
                 item |= (
                     {"type": "message", "role": "assistant"}
@@ -89,10 +89,12 @@ class ResponseWriter:
             self._items.append(item)
             yield "output_item.added", {"output_index": len(self._items) - 1, "item": item}
             if not call:
-                yield "content_part.added", self._place | {"part": self._part("")}
-        self._texts.append(addition.text)
-        if not self._is_custom:  # its text comes whole, once it can be taken out of its JSON
-            yield f"{self._stem}.delta", self._place | {"delta": addition.text}
+                yield "content_part.added", self._location | {"part": self._part("")}
+        self._texts.append(delta.text)
+        if (
+            not self._is_custom
+        ):  # a custom tool's text is sent at the end, once its JSON can be parsed
+            yield f"{self._event_prefix}.delta", self._location | {"delta": delta.text}
 
     def _close(self, result: lb.Result | None) -> Iterator[tuple[str, Json]]:
         if not self._block:
@@ -103,15 +105,18 @@ class ResponseWriter:
         )
         if self._is_custom:
             item["input"] = text = _free_text(text)
-            yield f"{self._stem}.delta", self._place | {"delta": text}
-            yield f"{self._stem}.done", self._place | {"input": text}
+            yield f"{self._event_prefix}.delta", self._location | {"delta": text}
+            yield f"{self._event_prefix}.done", self._location | {"input": text}
         elif self._block[0] == "call":
             item["arguments"] = text
-            yield f"{self._stem}.done", self._place | {"arguments": text, "name": item["name"]}
+            yield (
+                f"{self._event_prefix}.done",
+                self._location | {"arguments": text, "name": item["name"]},
+            )
         else:
             item["content"] = [self._part(text)]
-            yield f"{self._stem}.done", self._place | {"text": text}
-            yield "content_part.done", self._place | {"part": self._part(text)}
+            yield f"{self._event_prefix}.done", self._location | {"text": text}
+            yield "content_part.done", self._location | {"part": self._part(text)}
         yield "output_item.done", {"output_index": len(self._items) - 1, "item": item}
 
     def events(self, index: int, item: lb.Chunk | lb.Result, usage: lb.Usage) -> Iterator[str]:
@@ -124,8 +129,8 @@ class ResponseWriter:
             yield kind, {"response": self._head | {"status": "in_progress", "output": []}}
         self._has_begun = True
         if isinstance(item, lb.Chunk):
-            for addition in additions(item):
-                yield from self._add(addition)
+            for delta in block_deltas(item):
+                yield from self._add(delta)
         else:
             yield from self._close(item)
             final = self._summary(item)
@@ -133,10 +138,10 @@ class ResponseWriter:
 
     def whole(self, results: list[lb.Result]) -> Json:
         [result] = results
-        parts = [Addition(("reasoning",), result.reasoning), Addition(("text",), result.text)]
+        parts = [BlockDelta(("reasoning",), result.reasoning), BlockDelta(("text",), result.text)]
         for call in result.tool_calls:
             arguments = json.dumps(call.arguments, ensure_ascii=False)
-            parts.append(Addition(("call", call.id, call.name), arguments))
+            parts.append(BlockDelta(("call", call.id, call.name), arguments))
         for part in parts:
             if part.text:
                 list(self._add(part))

@@ -8,14 +8,13 @@ from typing import Any
 import llamabind as lb
 from llamabind import checks
 from llamabind.protocols.problems import Problem
-from llamabind.server.models.model_entry import Entry, configure
+from llamabind.server.models.model_entry import ModelEntry, configure
 from llamabind.server.models.model_queue import ModelTicket
 from llamabind.server.models.registry import Registry
 from llamabind.server.threads import Threads
 
-_POLL = (
-    0.02  # seconds. Callers may be on different event loops, so they cannot share asyncio's locks.
-)
+# Callers may be on different event loops, so they poll instead of sharing an asyncio lock.
+_POLL_SECONDS = 0.02
 
 
 class Models:
@@ -33,11 +32,11 @@ class Models:
         """
         entry, registry = configure(name, model), self._registry
         if entry.spec is None and not entry.open:
-            raise lb.ClosedError(f"The model for {name} is closed. Make a new one.")
-        async with self._turn(name, *entry.aliases or ()):
+            raise lb.ClosedError(f"The model for {name} is closed. Pass an open one, or a source.")
+        async with self._in_order(name, *entry.aliases or ()):
             registry.start()
             registry.add(entry)
-            ticket = ModelTicket(entry)  # it keeps the model loaded until that has its name
+            ticket = ModelTicket(entry)  # keeps the model loaded until it is assigned its name
             try:
                 if name in registry.entries or (entry.spec or {}).get("preload", True):
                     await registry.acquire(ticket)
@@ -49,17 +48,17 @@ class Models:
                 raise
             finally:
                 registry.release(ticket)
-        await self._drained(old)
+        await self._wait_until_drained(old)
 
     async def remove(self, name: str) -> None:
-        """Remove a model with its aliases, and wait for its requests. For an alias, remove only that."""
-        async with self._turn(name):
+        """Remove a model with its aliases, and wait for its requests. Given an alias, remove only the alias."""
+        async with self._in_order(name):
             checks.choice("The name of the model to remove", name, self._registry.entries)
             old = self._registry.assign(name, None)
-        await self._drained(old)
+        await self._wait_until_drained(old)
 
     @asynccontextmanager
-    async def _turn(self, *names: str) -> AsyncIterator[None]:
+    async def _in_order(self, *names: str) -> AsyncIterator[None]:
         """Wait for the earlier changes to any of these names."""
         self._pending[mine := object()] = list(names)
         try:
@@ -67,13 +66,13 @@ class Models:
                 if change is mine:
                     break
                 while change in self._pending and any(name in theirs for name in names):
-                    await asyncio.sleep(_POLL)
+                    await asyncio.sleep(_POLL_SECONDS)
             yield
         finally:
             del self._pending[mine]
 
-    async def _drained(self, old: Entry | None) -> None:
+    async def _wait_until_drained(self, old: ModelEntry | None) -> None:
         if old:
             while self._registry.holds(old):
-                await asyncio.sleep(_POLL)
+                await asyncio.sleep(_POLL_SECONDS)
             self._threads.forget(f"model {old.name}")

@@ -1,16 +1,16 @@
-"""Whether an `IsolatedEngine` has a child that answers. The engine stays open when it has none."""
+"""Health checks for an `IsolatedEngine`, which stays open even when its child process has died."""
 
 import threading
 import time
 
 import llamabind as lb
 
-_SILENCE = 10  # seconds without an answer, after which a child counts as lost
+_SILENCE = 10  # seconds without an answer, after which a child is unhealthy
 _CHILD_FAILURES = (lb.WorkerCrashedError, lb.ModelLoadError, lb.BackendError)
 
 
-class Probe:
-    """The latest news of an isolated engine's child."""
+class ChildProbe:
+    """Tracks whether an isolated engine's child process is healthy."""
 
     def __init__(self, engine: lb.IsolatedEngine) -> None:
         self._engine = engine
@@ -27,14 +27,14 @@ class Probe:
         return not self._failed and (asked_at is None or time.monotonic() - asked_at < _SILENCE)
 
     def note(self, error: BaseException | None) -> None:
-        """Take the way a request ended as news of the child."""
+        """Update the child's health from the way that a request ended."""
         if error is None:
             self._failed = False
         elif isinstance(error, _CHILD_FAILURES):
             self._failed = True
 
     def ask(self) -> None:
-        """Start asking the child, which also restarts a dead one. That can take as long as a load."""
+        """Ping the child in the background. This restarts a dead child, which takes as long as a load."""
         if self.pending:
             return
         self._asked_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""From a model's configuration to the class that serves it."""
+"""Sizing and loading a model from its configuration, with the class that suits its kind."""
 
 import contextlib
 from typing import Any
@@ -20,7 +20,7 @@ _WARM_UP = "a few words to run the kernels on"
 
 
 class RerankingClassifier(lb.Classifier, lb.Reranker):
-    """For a head whose labels do not tell which of the two it is. It serves both routes."""
+    """A model whose labels do not show whether it classifies or reranks. It serves both routes."""
 
 
 def _only(spec: Spec, *keys: str) -> Spec:
@@ -52,18 +52,18 @@ def _class_for_head(header: Header) -> type[lb.Classifier | lb.Reranker]:
     return RerankingClassifier if is_ambiguous else lb.Classifier
 
 
-def chosen(spec: Spec, budget: int | None) -> Spec:
-    """The context's length, where the spec leaves that to us. With a budget of 0, it is the shortest."""
+def choose_context(spec: Spec, budget: int | None) -> Spec:
+    """Choose `n_ctx` if the spec has none. A budget of 0 means that models share it, so choose a short one."""
     if spec.get("n_ctx") is not None:
         return {}
     device = spec.get("device", "auto")
-    # An isolated model's parent should start no driver.
-    is_elsewhere = spec.get("rpc") or (
+    # The parent of an isolated model must not initialize a GPU driver.
+    is_remote_device = spec.get("rpc") or (
         spec.get("isolated") and device != "cpu" and system.build().has_gpu
     )
     on_cpu = spec.get("gpu_layers") == 0 and device == "auto"
-    gpus = {} if is_elsewhere or on_cpu else devices.select(device)
-    on_gpu = bool(gpus or is_elsewhere)
+    gpus = {} if is_remote_device or on_cpu else devices.select(device)
+    on_gpu = bool(gpus or is_remote_device)
     # The engine's own default suits a GPU with no budget, and a CPU whose budget is shared.
     if budget == (None if on_gpu else 0) or kind(spec) is not Kind.GENERATOR:
         return {}
@@ -75,7 +75,7 @@ def chosen(spec: Spec, budget: int | None) -> Spec:
 
     trained = lb.inspect(spec["source"], **_only(spec, "revision")).n_ctx_train or DEFAULT_N_CTX
     n_ctx = None
-    if budget != 0 and not is_elsewhere:
+    if budget != 0 and not is_remote_device:
         free = [devices.describe(*pair).memory_free for pair in gpus.items()]
         total = sum(free) if gpus else host.available_memory() or 0
         with contextlib.suppress(lb.BackendError):  # this build has no estimates
@@ -88,14 +88,14 @@ def chosen(spec: Spec, budget: int | None) -> Spec:
 def size(spec: Spec) -> int:
     if kind(spec) is Kind.GENERATOR:
         options = _only(spec, "n_ctx", "kv_type", "flash_attention", "revision")
-        # The total is much the same anywhere, and an isolated model's parent should start no driver.
+        # The total is similar on every device, and estimating for the CPU initializes no GPU driver.
         with contextlib.suppress(lb.BackendError):  # this build has no estimates
             return lb.estimate(spec["source"], device="cpu", **options).total
     return lb.inspect(spec["source"], **_only(spec, "revision")).size * 3 // 2
 
 
 def cache_ram(spec: Spec, spare: int) -> int:
-    """What a model's prefixes may take of a budget that has `spare` bytes to give."""
+    """The size of a model's RAM prefix cache, when the budget has `spare` bytes left."""
     if kind(spec | {"sha256": None}) is not Kind.GENERATOR:
         return 0
     if spec.get("cache_ram") is not None:
@@ -104,20 +104,21 @@ def cache_ram(spec: Spec, spare: int) -> int:
 
 
 def load(spec: Spec) -> Any:
-    """Options about generating apply only to models that generate."""
+    """Load a model. An encoder ignores the options that only an engine takes."""
     its_kind = kind(spec)
-    taken = {Kind.EMBEDDER: ENCODER_OPTIONS, Kind.RERANKER: ("max_tokens", "truncate")}.get(
-        its_kind, ()
-    )
+    encoder_options = {
+        Kind.EMBEDDER: ENCODER_OPTIONS,
+        Kind.RERANKER: ("max_tokens", "truncate"),
+    }.get(its_kind, ())
     for key in ENCODER_OPTIONS:
-        if spec.get(key) and key not in taken:
+        if spec.get(key) and key not in encoder_options:
             raise lb.InvalidInputError(
                 f"{key} is not an option of {its_kind.value}. Set it only for the models that take it, "
-                "as with --set NAME.KEY=VALUE. The options of a generator's requests go in defaults."
+                "as with --set NAME.KEY=VALUE. For a generating model, put request options in defaults."
             )
-    if taken:
+    if encoder_options:
         encoder = lb.Embedder if its_kind is Kind.EMBEDDER else _class_for_head(_headers(spec)[0])
-        keys = {"threads", *taken, *LoadOptions.__annotations__} - {"truncate", "sha256"}
+        keys = {"threads", *encoder_options, *LoadOptions.__annotations__} - {"truncate", "sha256"}
         return _warmed(encoder(spec["source"], **_only(spec, *keys)))
     options = _only(
         spec, *spec.keys() - {"source", "preload", "isolated", "sha256", *ENCODER_OPTIONS}
@@ -126,7 +127,7 @@ def load(spec: Spec) -> Any:
 
 
 def _warmed(encoder: Encoder) -> Encoder:
-    """A GPU loads or compiles each kernel on first use. An engine sees to that itself."""
+    """A GPU loads or compiles each kernel on first use. An engine does its own warm-up."""
     if encoder.model.device == "cpu":
         return encoder
     try:

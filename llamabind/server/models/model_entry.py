@@ -1,4 +1,4 @@
-"""What is known about one configured model. It changes only under the registry's lock."""
+"""The state of one configured model. It changes only under the registry's lock."""
 
 import contextlib
 import math
@@ -13,7 +13,7 @@ from llamabind.embed.encoder import Encoder
 from llamabind.engine.isolation.engine import EngineOptions
 from llamabind.engine.requests.defaults import Defaults
 from llamabind.runtime.lifetime import Handle
-from llamabind.server.models.child_probe import Probe
+from llamabind.server.models.child_probe import ChildProbe
 
 # Seconds between attempts to load a model that keeps failing. The delay doubles each time.
 FIRST_DELAY = 0.25
@@ -23,27 +23,27 @@ ENCODER_OPTIONS = ("pooling", "max_tokens", "truncate")
 
 
 @dataclass(eq=False)
-class Entry:
+class ModelEntry:
     """A model's name and configuration, and the object that serves it while it is loaded."""
 
     name: str
     spec: dict[str, Any] | None  # None for an object that the caller owns
     aliases: list[str] | None = None  # None keeps those of the model that it replaces
     truncate: bool = False  # the default for an encoder's requests
-    retired: bool = False  # it has no name any more, and is closed after its last request
-    successor: "Entry | None" = None  # what replaced it
+    retired: bool = False  # it was replaced or removed, and is closed after its last request
+    successor: "ModelEntry | None" = None  # what replaced it
     model: Any = None
-    probe: Probe | None = None  # for an `IsolatedEngine`
+    probe: ChildProbe | None = None  # for an `IsolatedEngine`
     size: int | None = None  # in bytes; None until it is measured
-    granted: dict[str, Any] = field(default_factory=dict)  # the options that were measured
+    chosen_options: dict[str, Any] = field(default_factory=dict)  # the options that `size` assumes
     max_length: int | None = None  # in tokens; None until it is configured or has been loaded
     users: int = 0
     last_used: float = 0
     loading: bool = False
     draining: bool = False  # it takes no new users, because another model needs its memory
-    missing: bool = False  # it is to be preloaded or it died, and no load has succeeded since
+    missing: bool = False  # it must be preloaded, or it died, and no load has succeeded since
     unverified: bool = False  # its weights have yet to match its sha256
-    delay: float = 0
+    delay: float = 0  # seconds of backoff after a failed load
     failed_at: float = -math.inf
 
     @property
@@ -74,7 +74,7 @@ class Entry:
 
     def loaded(self, model: Any) -> None:
         self.model, self.last_used = model, time.monotonic()
-        self.probe = Probe(model) if isinstance(model, lb.IsolatedEngine) else None
+        self.probe = ChildProbe(model) if isinstance(model, lb.IsolatedEngine) else None
         with contextlib.suppress(lb.ClosedError):
             self.max_length = model.max_tokens if isinstance(model, Encoder) else model.max_length
         self.loading = self.missing = self.unverified = False
@@ -95,11 +95,11 @@ class Entry:
         return model
 
 
-def configure(name: str, model: Any) -> Entry:
+def configure(name: str, model: Any) -> ModelEntry:
     checks.c_string("A model's name", name)
     spec = dict(model) if isinstance(model, Mapping) else {"source": model}
     source, aliases = spec.get("source"), spec.pop("aliases", None)
-    entry = Entry(name, None, truncate=checks.flag("truncate", spec.get("truncate", False)))
+    entry = ModelEntry(name, None, truncate=checks.flag("truncate", spec.get("truncate", False)))
     if aliases is not None:
         aliases = [aliases] if isinstance(aliases, str) else aliases
         entry.aliases = checks.items(f"The aliases of {name}", aliases, "strings")
@@ -114,7 +114,7 @@ def configure(name: str, model: Any) -> Entry:
     else:
         checks.path(f"The source of {name}", source)
         options = ["preload", "isolated", *EngineOptions.__annotations__, *ENCODER_OPTIONS]
-        Defaults(spec.get("defaults"))  # refuses a typo now, and not at the first request
+        Defaults(spec.get("defaults"))  # reports a typo now, instead of at the first request
         entry.spec, entry.max_length = spec, spec.get("n_ctx")
     for key in spec:
         checks.choice(f"An option of {name}", key, ["source", "aliases", *options])

@@ -1,7 +1,7 @@
-"""The configured models: loaded on first use and after they die, unloaded when idle or in the way.
+"""Loads models on first use or after they die, and unloads them when idle or when memory is needed.
 
-One thread, the keeper, does everything slow, one job at a time and outside the lock. It runs only
-while there is a job to do or to wait for. Every other method but `close` is safe on an event loop.
+The loader thread does all the slow work, one job at a time and outside the lock. It runs only while
+there is a job to do or to wait for. Every public method except `close` is safe on an event loop.
 
 A model that is replaced or removed is retired: it takes no new requests, and is closed after its last.
 """
@@ -19,17 +19,17 @@ from llamabind import checks
 from llamabind.protocols.problems import Problem
 from llamabind.runtime.threads import raisable
 from llamabind.server.models import loading
-from llamabind.server.models.model_entry import Entry, configure
-from llamabind.server.models.model_queue import ModelTicket, Turns
+from llamabind.server.models.model_entry import ModelEntry, configure
+from llamabind.server.models.model_queue import ModelQueue, ModelTicket
 
 _logger = logging.getLogger("llamabind.server")
 LONGEST_WAIT = 300.0  # seconds that a request waits for busy models to make room
 _PROBE_WAIT = 0.5  # seconds that a readiness check waits for child processes
-_TICK = 0.25  # seconds between the keeper's looks at delays and idle times
+_TICK = 0.25  # seconds between the loader's checks of backoff delays and idle times
 
 
 class Registry:
-    """Lends the models to requests, and has a thread load and unload them."""
+    """Gives requests their models, and loads and unloads those on a background thread."""
 
     def __init__(
         self,
@@ -44,17 +44,17 @@ class Registry:
         # By name and by alias. It is replaced and never changed, so it can be read without the lock.
         self.entries = {name: configure(name, model) for name, model in models.items()}
         self._budget, self._idle, self._max_requests = budget, idle, max_requests
-        self._turns, self._on_unload = Turns(budget), on_unload
-        self._to_verify: set[Entry] = set()
+        self._queue, self._on_unload = ModelQueue(budget), on_unload
+        self._to_verify: set[ModelEntry] = set()
         self._changed = threading.Condition()
-        self._keeper: threading.Thread | None = None
+        self._loader: threading.Thread | None = None
         self._started = self._closing = False
         for entry in list(self.entries.values()):
             self.add(entry)
             self.entries |= dict.fromkeys(entry.aliases or (), entry)
 
     def start(self) -> None:
-        """Not in the constructor, which may run before a fork."""
+        """Begin preloading. The constructor cannot do this, because it may run before a fork."""
         with self._changed:
             if self._started:
                 return
@@ -63,12 +63,12 @@ class Registry:
                 if entry.spec and entry.model is None:
                     entry.missing = bool(entry.spec.get("preload"))
                     entry.unverified = bool(entry.spec.get("sha256"))
-            self._repair()
+            self._start_recovery()
 
     async def ready(self) -> bool:
-        """Also starts the repair of whatever is not, since an unready server gets no requests."""
+        """Whether all models are ready. It also starts recovery, since an unready server gets no requests."""
         with self._changed:
-            self._repair()
+            self._start_recovery()
             probes = [entry.probe for entry in self.entries.values() if entry.probe]
             for probe in probes:
                 probe.ask()
@@ -78,15 +78,15 @@ class Registry:
         with self._changed:
             return all(entry.ready for entry in self.entries.values())
 
-    def find(self, name: str) -> Entry:
+    def find(self, name: str) -> ModelEntry:
         # To Ollama's clients, a name is the same with and without its default tag.
         for key in (name, name.removesuffix(":latest"), f"{name}:latest"):
             if entry := self.entries.get(key):
                 return entry
         raise _not_found(name)
 
-    def add(self, entry: Entry) -> None:
-        """Let a model be loaded. Requests reach it only after `assign`."""
+    def add(self, entry: ModelEntry) -> None:
+        """Register a model so that it can be loaded. Requests reach it only after `assign`."""
         with self._changed:
             for alias in entry.aliases or ():
                 if (other := self.entries.get(alias)) and other.name != entry.name:
@@ -94,10 +94,10 @@ class Registry:
                         f"{alias} cannot be an alias of {entry.name}, because it already names the "
                         f"model {other.name}. Choose another alias, or remove that name first."
                     )
-            self._turns.entries.append(entry)
+            self._queue.entries.append(entry)
 
-    def assign(self, name: str, entry: Entry | None) -> Entry | None:
-        """Give a name to a model, or to none. Returns the model that this retires, if any."""
+    def assign(self, name: str, entry: ModelEntry | None) -> ModelEntry | None:
+        """Point a name at a model, or remove it with None. Return the model that this retires, if any."""
         with self._changed:
             entries = dict(self.entries)
             old = entries[name] if name in entries and entries[name].name == name else None
@@ -113,24 +113,24 @@ class Registry:
                 self.retire(old)
             return old
 
-    def retire(self, entry: Entry) -> None:
+    def retire(self, entry: ModelEntry) -> None:
         with self._changed:
             entry.retired = True
             self._to_verify.discard(entry)
-            for ticket in self._turns.waiters(entry):
+            for ticket in self._queue.waiters(entry):
                 if not ticket.for_request:
-                    self._turns.leave(ticket)
+                    self._queue.leave(ticket)
                 elif entry.successor:
                     ticket.entry = entry.successor
-            self._settle()
+            self._reschedule()
 
-    def holds(self, entry: Entry) -> bool:
+    def holds(self, entry: ModelEntry) -> bool:
         """Whether a retired model is still in use, or has yet to be closed."""
         with self._changed:
-            return entry in self._turns.entries
+            return entry in self._queue.entries
 
     async def acquire(self, ticket: ModelTicket) -> Any:
-        """The ticket's model, once it has its turn. However this ends, `release` the ticket."""
+        """Wait for the ticket's model and return it. Always `release` the ticket, even if this raises."""
         with self._changed:
             if self._closing:
                 raise _shutting_down()
@@ -139,21 +139,26 @@ class Registry:
             entry = ticket.entry
             if entry.retired:
                 raise _not_found(entry.name)
-            count = entry.users + sum(other.for_request for other in self._turns.waiters(entry))
+            count = entry.users + sum(other.for_request for other in self._queue.waiters(entry))
             if count >= self._max_requests:
                 raise Problem(
-                    429, f"{entry.name} has {count} requests. Try again later.", "overloaded"
+                    429,
+                    f"{entry.name} already has {count} requests, which is the limit. Try again later.",
+                    "overloaded",
                 )
-            self._turns.join(ticket)
-            self._settle()
+            self._queue.join(ticket)
+            self._reschedule()
         if ticket.model.done():
             return ticket.model.result()
         model = asyncio.wrap_future(ticket.model)
         try:
-            # A load or a download takes as long as it takes.
+            # Only a wait for busy models times out. A load or a download does not.
             while not (await asyncio.wait([model], timeout=LONGEST_WAIT))[0]:
-                if any(other.draining and other.users for other in list(self._turns.entries)):
-                    message = f"{entry.name} waits for memory that a long request holds. Try later."
+                if any(other.draining and other.users for other in list(self._queue.entries)):
+                    message = (
+                        f"{entry.name} is waiting for memory that a long request is using. "
+                        "Try again later."
+                    )
                     raise Problem(503, message, "overloaded")
             return model.result()
         finally:
@@ -161,45 +166,45 @@ class Registry:
 
     def release(self, ticket: ModelTicket) -> None:
         with self._changed:
-            self._turns.leave(ticket)
-            self._settle()
+            self._queue.leave(ticket)
+            self._reschedule()
 
     def close(self) -> None:
-        """Waits for a load in progress, but for no request."""
+        """Unload all models. This waits for a load in progress, but not for requests."""
         with self._changed:
-            self._closing, keeper = True, self._keeper
-            for entry in self._turns.entries:
-                self._turns.refuse(entry, _shutting_down())
+            self._closing, loader = True, self._loader
+            for entry in self._queue.entries:
+                self._queue.refuse(entry, _shutting_down())
             self._to_verify.clear()
             self._changed.notify_all()
-        if keeper:
-            keeper.join()
+        if loader:
+            loader.join()
         with self._changed:
-            models = [e.unload() for e in self._turns.entries if e.spec and e.model is not None]
+            models = [e.unload() for e in self._queue.entries if e.spec and e.model is not None]
         for model in models:
             model.close()
         with self._changed:
             self._started = self._closing = False
-            self._settle()  # the keeper has yet to forget the retired models
+            self._reschedule()  # the loader has yet to forget the retired models
 
-    def _repair(self) -> None:
+    def _start_recovery(self) -> None:
         if self._closing:
             return
         for entry in self.entries.values():
             if entry.missing or entry.dead:
-                if all(ticket.for_request for ticket in self._turns.waiters(entry)):
-                    self._turns.join(ModelTicket(entry, for_request=False))
+                if all(ticket.for_request for ticket in self._queue.waiters(entry)):
+                    self._queue.join(ModelTicket(entry, for_request=False))
             elif entry.unverified:
                 self._to_verify.add(entry)
-        self._settle()
+        self._reschedule()
 
-    def _settle(self) -> None:
-        self._turns.settle()
-        if self._keeper is None and self._has_work():
-            keeper = threading.Thread(target=self._keep, name="llamabind-keeper", daemon=True)
-            keeper.start()
-            self._keeper = keeper
-        elif self._turns.waiting or self._finished():
+    def _reschedule(self) -> None:
+        self._queue.reschedule()
+        if self._loader is None and self._has_work():
+            loader = threading.Thread(target=self._run_loader, name="llamabind-loader", daemon=True)
+            loader.start()
+            self._loader = loader
+        elif self._queue.waiting or self._finished():
             self._changed.notify_all()
 
     def _has_work(self) -> bool:
@@ -207,41 +212,41 @@ class Registry:
             return False
         loaded = any(entry.spec and entry.model is not None for entry in self.entries.values())
         may_expire = loaded and self._idle is not None
-        return bool(self._turns.waiting or self._to_verify or may_expire or self._finished())
+        return bool(self._queue.waiting or self._to_verify or may_expire or self._finished())
 
-    def _finished(self) -> Entry | None:
+    def _finished(self) -> ModelEntry | None:
         """A retired model whose last request has ended."""
-        idle = (entry for entry in self._turns.entries if entry.retired and not entry.users)
-        return next((entry for entry in idle if not self._turns.waiters(entry)), None)
+        idle = (entry for entry in self._queue.entries if entry.retired and not entry.users)
+        return next((entry for entry in idle if not self._queue.waiters(entry)), None)
 
-    def _keep(self) -> None:
+    def _run_loader(self) -> None:
         while True:
             with self._changed:
                 if not self._has_work():
-                    self._keeper = None
+                    self._loader = None
                     return
-                self._turns.settle()
+                self._queue.reschedule()
                 job = self._next_job()
                 if job is None:
                     self._changed.wait(_TICK)
                     continue
             try:
                 job()
-            except Exception:  # everyone who waits depends on this thread
-                _logger.exception("A model did not close")
+            except Exception:  # this thread must survive, because all waiting requests depend on it
+                _logger.exception("Closing a model failed")
 
     def _next_job(self) -> Callable[[], object] | None:
         """Choose what to do outside the lock, and record that it has begun."""
         now = time.monotonic()
         finished = self._finished()
-        if unwanted := finished or self._turns.drained() or self._dead_or_idle(now):
+        if unwanted := finished or self._queue.drained() or self._dead_or_idle(now):
             return functools.partial(self._close, unwanted, unwanted.unload(), bool(finished))
-        for entry in self._turns.line():
+        for entry in self._queue.waiting_models():
             if entry.model is not None:
                 continue
             if self._budget is not None and entry.size is None:
                 return functools.partial(self._attempt, self._measure, entry)
-            if self._turns.fits(entry):
+            if self._queue.fits(entry):
                 entry.loading = True
                 return functools.partial(self._attempt, self._load, entry)
         for entry in list(self._to_verify):
@@ -251,14 +256,14 @@ class Registry:
                 return functools.partial(self._attempt, self._verify, entry)
         return None
 
-    def _dead_or_idle(self, now: float) -> Entry | None:
-        for entry in self._turns.entries:
+    def _dead_or_idle(self, now: float) -> ModelEntry | None:
+        for entry in self._queue.entries:
             expired = self._idle is not None and now - entry.last_used > self._idle
             if entry.dead or (entry.spec and entry.open and not entry.users and expired):
                 return entry
         return None
 
-    def _close(self, entry: Entry, model: Any, is_finished: bool) -> None:
+    def _close(self, entry: ModelEntry, model: Any, is_finished: bool) -> None:
         try:
             self._on_unload(entry.name, model)
             if entry.spec and model is not None:
@@ -266,55 +271,60 @@ class Registry:
         finally:
             if is_finished:
                 with self._changed:
-                    self._turns.entries.remove(entry)
+                    self._queue.entries.remove(entry)
 
-    def _attempt(self, job: Callable[[Entry], None], entry: Entry) -> None:
+    def _attempt(self, job: Callable[[ModelEntry], None], entry: ModelEntry) -> None:
         try:
             job(entry)
         except Exception as error:
-            _logger.error("%s did not load: %s", entry.name, error)
+            _logger.error("Loading %s failed: %s", entry.name, error)
             reason = raisable(error)
             if isinstance(error, lb.InvalidInputError):  # the operator's input, not the client's
                 reason = lb.ModelLoadError(str(error))
             with self._changed:
                 entry.failed()
                 self._to_verify.discard(entry)
-                self._turns.refuse(entry, reason)
-                self._turns.settle()
+                self._queue.refuse(entry, reason)
+                self._queue.reschedule()
 
-    def _verify(self, entry: Entry) -> None:
+    def _verify(self, entry: ModelEntry) -> None:
         assert entry.spec
         loading.verify(entry.spec)
         with self._changed:
             entry.unverified = False
             self._to_verify.discard(entry)
 
-    def _measure(self, entry: Entry) -> None:
+    def _measure(self, entry: ModelEntry) -> None:
         assert entry.spec
         assert self._budget is not None
-        # What one model leaves of a shared budget is for the others, not for its context or cache.
+        # In a shared budget, spare memory is kept for other models instead of a longer context or cache.
         is_shared = any(other.spec and other.name != entry.name for other in self.entries.values())
-        granted = loading.chosen(entry.spec, 0 if is_shared else self._budget)
-        size = loading.size(entry.spec | granted)
+        chosen_options = loading.choose_context(entry.spec, 0 if is_shared else self._budget)
+        size = loading.size(entry.spec | chosen_options)
         cache_ram = loading.cache_ram(entry.spec, 0 if is_shared else self._budget - size)
         size += cache_ram
         if size > self._budget:
             raise lb.BackendError(
-                f"{entry.name} needs {size >> 20} MiB, over the budget of {self._budget >> 20} MiB."
+                f"{entry.name} needs {size >> 20} MiB, over the budget of {self._budget >> 20} MiB. "
+                "Raise memory_budget, or use a smaller n_ctx or model."
             )
         with self._changed:
-            entry.size, entry.granted = size, granted | {"cache_ram": cache_ram}
+            entry.size, entry.chosen_options = size, chosen_options | {"cache_ram": cache_ram}
 
-    def _load(self, entry: Entry) -> None:
+    def _load(self, entry: ModelEntry) -> None:
         assert entry.spec
-        granted = loading.chosen(entry.spec, None) if self._budget is None else entry.granted
-        model = loading.load(entry.spec | granted)
+        chosen_options = (
+            loading.choose_context(entry.spec, None)
+            if self._budget is None
+            else entry.chosen_options
+        )
+        model = loading.load(entry.spec | chosen_options)
         if isinstance(model, lb.Engine | lb.IsolatedEngine):
             _logger.info("%s is loaded, with a context of %d tokens.", entry.name, model.n_ctx)
         with self._changed:
             entry.loaded(model)
-            self._turns.admit(entry)
-            self._turns.settle()
+            self._queue.admit(entry)
+            self._queue.reschedule()
 
 
 def _not_found(name: str) -> Problem:

@@ -1,7 +1,7 @@
 """Reading a JSON body.
 
-The json module holds the GIL until it is done or calls back into Python, so a thread alone would not
-keep the event loop running. So what it reads is bounded first.
+The json module holds the GIL until it finishes or calls back into Python, so parsing on a thread is not
+enough to keep the event loop running. We therefore limit the number of values before parsing.
 """
 
 import json
@@ -11,7 +11,7 @@ from llamabind.protocols.problems import Problem
 from llamabind.text import without_lone_surrogates
 
 MAX_VALUES = 1_000_000  # a key counts too, and an array twice: arrays are the slowest to read
-MAX_NUMBER_LENGTH = 1000  # reading an integer takes time in the square of its length
+MAX_NUMBER_LENGTH = 1000  # parsing an integer takes time quadratic in its length
 
 
 def parse(data: bytes | bytearray) -> Any:
@@ -28,15 +28,13 @@ def parse(data: bytes | bytearray) -> Any:
         text = data.decode(json.detect_encoding(data))
         room = _room_after(text, room)
         text = without_lone_surrogates(text)
-        return json.loads(
-            text, object_hook=count_arguments, parse_int=_integer, parse_float=_fraction
-        )
+        return json.loads(text, object_hook=count_arguments, parse_int=_integer, parse_float=_float)
     except (ValueError, RecursionError) as error:
         raise Problem(400, f"The body is not valid JSON: {error}.") from None
 
 
 def _room_after(text: str, room: int) -> int:
-    """Take a text's values from `room`, counting the punctuation that comes before each."""
+    """Subtract a text's JSON values from `room`. They are counted by the punctuation before each."""
     if '"' in text:
         if "\\" in text:
             text = text.replace("\\\\", "__").replace('\\"', "__")
@@ -59,7 +57,7 @@ def _integer(text: str) -> int:
     return int(_number(text))
 
 
-def _fraction(text: str) -> float:
+def _float(text: str) -> float:
     return float(_number(text))
 
 

@@ -15,10 +15,10 @@ from llamabind.protocols.problems import Problem
 from llamabind.protocols.rules import Table, apply_rules
 from llamabind.server.api_keys import ApiKeys
 from llamabind.server.metrics import Metrics
-from llamabind.server.models.model_entry import Entry
+from llamabind.server.models.model_entry import ModelEntry
 from llamabind.server.models.model_queue import ModelTicket
 from llamabind.server.models.registry import Registry
-from llamabind.server.routes.not_applied import Unapplied
+from llamabind.server.routes.not_applied import NotAppliedFields
 from llamabind.server.threads import Threads
 
 GENERATORS = (lb.Engine, lb.IsolatedEngine)
@@ -40,7 +40,7 @@ class Service:
     stall_timeout: float
     strict: bool
     parse_special: bool
-    logged: set[str] = field(default_factory=set)  # fields that were not applied
+    logged: set[str] = field(default_factory=set)  # not-applied fields that have been logged
 
 
 @dataclass
@@ -51,12 +51,12 @@ class Call:
     _cleanup: ExitStack
     route: str
     id: str
-    scope: str | bool  # the caller's `cache=`
+    scope: str | bool  # the API key's namespace in the prefix cache, or True with no keys
     headers: Mapping[str, str]
     body: dict[str, Any]
     size: int  # of the body, in bytes
-    unapplied: Unapplied
-    numbers: Iterator[int]  # for a stream's events, the last of which may be an error
+    unapplied: NotAppliedFields
+    numbers: Iterator[int]  # sequence numbers for a stream's events, including a final error
 
     def __post_init__(self) -> None:
         self.name: str = Fields({"model": self.body.get("model")}).take("model", str, REQUIRED)
@@ -65,24 +65,23 @@ class Call:
         self._ticket = ModelTicket(self._service.models.find(self.name))
         self._began = time.monotonic()
         self._started: list[lb.Generation] = []
-        self._counted: list[
-            tuple[lb.Generation, float]
-        ] = []  # those that answer, with their delays
+        # The generations that count in the metrics, each with the seconds before it started.
+        self._counted: list[tuple[lb.Generation, float]] = []
         self._lock, self._ended = threading.Lock(), False
 
     @property
-    def entry(self) -> Entry:
+    def entry(self) -> ModelEntry:
         """The model's configuration. Until `model` returns, a replacement can change it."""
         return self._ticket.entry
 
     async def fields(self, table: Table) -> Fields:
-        """The fields of the body that the table honours."""
+        """Return the body's fields that the table supports, and report the rest as not applied."""
         body, unapplied = await self.convert(lambda: apply_rules(self.body, table))
         self.unapplied.add(unapplied)
         return Fields(body)
 
     async def model(self, *kinds: type) -> Any:
-        """The model, which stays loaded until the call ends."""
+        """Return the model, which stays loaded until the call ends."""
         if self._model is None:
             self._cleanup.callback(self._release)
             self._model = await self._service.models.acquire(self._ticket)
@@ -93,13 +92,14 @@ class Call:
         if not isinstance(model, kinds):
             raise Problem(
                 400,
-                f"{self.name} is served as {type(model).__name__}, which this route cannot use.",
+                f"The model {self.name} is of the kind {type(model).__name__}, which this route "
+                "cannot use. Choose another model or route.",
                 param="model",
             )
         return model
 
     async def convert(self, work: Callable[[], T]) -> T:
-        """Run a walk over the body."""
+        """Run work that is proportional to the body's size, on a thread if the body is large."""
         return await self._service.threads.convert(self.size, work)
 
     async def compute(self, work: Callable[[], T], extra_size: int = 0) -> T:
@@ -108,7 +108,7 @@ class Call:
         return await self._service.threads.run(f"model {self.entry.name}", size, work, threads=4)
 
     async def encode(self, size: int, answer: dict[str, Any]) -> bytes:
-        """An answer that may be large: about `size` bytes. `dumps` says how to give its parts."""
+        """Serialize an answer of about `size` bytes, on a thread if it is large. See `dumps` for lazy parts."""
         return await self._service.threads.convert(size, lambda: dumps(answer).encode())
 
     async def run(self, kind: str, work: Callable[[], T]) -> T:
@@ -128,8 +128,8 @@ class Call:
                     generation.cancel()
         return adopted
 
-    def release_when_written(self) -> None:
-        """For a stream, once all is started: its reader may be slow, and needs no model."""
+    def release_when_generated(self) -> None:
+        """Release the model when the started generations finish, so that a slow reader does not hold it."""
         loop, left = asyncio.get_running_loop(), set(self._started)
 
         def finish(generation: lb.Generation) -> None:

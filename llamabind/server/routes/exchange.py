@@ -1,4 +1,7 @@
-"""One request over ASGI: the key, the body, the handler and the answer, cut short if the client goes."""
+"""Serves one ASGI request: checks the key, reads the body, runs the handler and writes the response.
+
+A disconnect cancels all of it.
+"""
 
 import asyncio
 import itertools
@@ -17,18 +20,18 @@ from llamabind.protocols.answers import dumps
 from llamabind.protocols.problems import Problem
 from llamabind.server.routes.bodies import parse
 from llamabind.server.routes.call import Call, Handler, Service
-from llamabind.server.routes.not_applied import Unapplied
+from llamabind.server.routes.not_applied import NotAppliedFields
 
 T = TypeVar("T")
 KEEP_ALIVE_SECONDS = 5.0
 _STREAM_HEADERS = {
     "cache-control": "no-cache",
-    "x-accel-buffering": "no",  # or nginx holds the events back
+    "x-accel-buffering": "no",  # otherwise nginx buffers the events
 }
 _LARGE_BODY = 256 << 10
 _WRITE_BYTES = 1 << 20  # at a time, since each layer below copies what it is given
 _ID_HEADERS = ("x-request-id", "request-id")  # where OpenAI's and Anthropic's clients look
-_LONGEST_RUN = 0.005  # seconds that one stream keeps the event loop
+_LONGEST_RUN = 0.005  # seconds that one stream may hold the event loop before yielding
 
 
 class Endpoint:
@@ -54,23 +57,22 @@ class Exchange:
         self._wrote_at = time.monotonic()
         self._writing = asyncio.Lock()
         self._numbers = itertools.count()  # of a stream's events
-        self._unapplied = Unapplied(self._service.strict, self._service.logged)
+        self._unapplied = NotAppliedFields(self._service.strict, self._service.logged)
         self._watcher: asyncio.Task[None] | None = None
-        self._beats: asyncio.Task[None] | None = None
+        self._pinger: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
         self._work = asyncio.ensure_future(self._answer())
         try:
             await asyncio.wait([self._work])
             if self._work.cancelled() and not self._status:
-                await self._json(
-                    408,
-                    Problem(408, "The request was not completed.").body_for(self._endpoint.route),
-                    {},
+                problem = Problem(
+                    408, "The request was cancelled, because its client stalled or left."
                 )
+                await self._json(408, problem.body_for(self._endpoint.route), {})
         finally:
             self._work.cancel()
-            for task in filter(None, (self._watcher, self._beats)):
+            for task in filter(None, (self._watcher, self._pinger)):
                 task.cancel()
             self._service.metrics.requests.labels(self._endpoint.route, self._status).inc()
 
@@ -109,8 +111,8 @@ class Exchange:
             body["model"] = names.pop() if len(names) == 1 else None
         if route == "/api/show":
             body["model"] = body.get("model") or body.get("name")  # older clients' key
-        if beat := protocols.keep_alive(route, body):
-            self._beats = asyncio.ensure_future(self._keep_alive(beat))
+        if ping := protocols.keep_alive(route, body):
+            self._pinger = asyncio.ensure_future(self._keep_alive(ping))
         request = self._headers, body, len(data), self._unapplied, self._numbers
         return Call(self._service, cleanup, route, self._id, scope, *request)
 
@@ -118,24 +120,24 @@ class Exchange:
         pause_at = time.monotonic() + _LONGEST_RUN
         async for text in events:
             await self._event(text)
-            # While chunks are at hand and the client keeps up, nothing above suspends this task.
+            # While chunks are ready and the client keeps up, nothing above suspends this task.
             if time.monotonic() > pause_at:
                 await asyncio.sleep(0)
                 pause_at = time.monotonic() + _LONGEST_RUN
 
-    async def _keep_alive(self, beat: str) -> None:
+    async def _keep_alive(self, ping: str) -> None:
         """A proxy drops a connection that is silent through a long load, queue or prompt."""
         with suppress(OSError):
             while not self._is_complete:
                 await asyncio.sleep(self._wrote_at + KEEP_ALIVE_SECONDS - time.monotonic())
                 if time.monotonic() >= self._wrote_at + KEEP_ALIVE_SECONDS:
-                    await self._event(beat)
+                    await self._event(ping)
 
     async def _event(self, text: str, more: bool = True) -> None:
         async with self._writing:
             if self._is_complete:
                 return
-            if not self._status:  # only now, so that a quick refusal has its own status
+            if not self._status:  # delayed until now, so that an early error can set the status
                 kind = protocols.stream_type(self._endpoint.route)
                 await self._begin(200, {"content-type": kind, **_STREAM_HEADERS})
             self._wrote_at, self._is_complete = time.monotonic(), not more
@@ -152,15 +154,17 @@ class Exchange:
         message: Message = {"more_body": True}
         is_counted = False
         while message.get("more_body"):
-            message = await self._promptly(self._receive())
+            message = await self._unless_stalled(self._receive())
             data += message.get("body", b"")
             if len(data) > limit:
                 raise too_large
-            # The model, whose own count would refuse it, is not known until all is read.
+            # A model's max_requests cannot apply yet, because the body names the model.
             if len(data) > _LARGE_BODY and not is_counted:
                 if not (is_counted := self._service.large_bodies.acquire(blocking=False)):
                     raise Problem(
-                        429, "There are too many large requests. Try later.", "overloaded"
+                        429,
+                        "There are too many large requests in progress. Try again later.",
+                        "overloaded",
                     )
                 cleanup.callback(self._service.large_bodies.release)
         return data
@@ -170,8 +174,8 @@ class Exchange:
             pass
         self._work.cancel()
 
-    async def _promptly(self, io: Awaitable[T]) -> T:
-        """A client that neither sends nor reads loses its request."""
+    async def _unless_stalled(self, io: Awaitable[T]) -> T:
+        """Await I/O, and cancel the request if the client stalls for `stall_timeout` seconds."""
         timer = asyncio.get_running_loop().call_later(
             self._service.stall_timeout, self._work.cancel
         )
@@ -187,7 +191,7 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 
     async def _write(self, data: bytes, more: bool = False) -> None:
-        await self._promptly(
+        await self._unless_stalled(
             self._send({"type": "http.response.body", "body": data, "more_body": more})
         )
 

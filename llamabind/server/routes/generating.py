@@ -8,72 +8,77 @@ from collections.abc import AsyncIterator, Mapping
 
 import llamabind as lb
 from llamabind import protocols
-from llamabind.protocols.engine_call import Echo, EngineCall, Head, Writer
+from llamabind.protocols.engine_call import Echo, EngineCall, ResponseInfo, Writer
 from llamabind.protocols.problems import Problem
 from llamabind.server.routes.call import GENERATORS, Answer, Call
 
 MAX_COPIED_BYTES = 256 << 20  # the engine keeps a copy of the request for each answer
-_SHARED = (
-    16  # tokens or characters at the start, for which a prompt waits to reuse another's scores
-)
+# Prompts that share this many leading tokens or characters are scored in turn, to reuse the prefix.
+_SHARED = 16
 Engine = lb.Engine | lb.IsolatedEngine
 
 
 async def answer(call: Call) -> Answer:
-    asked, llm = await _read(call)
-    if asked.n > 1 and asked.n * call.size > MAX_COPIED_BYTES:
-        message = f"The body's size times n is over the limit of {MAX_COPIED_BYTES:,} bytes."
+    engine_call, llm = await _read(call)
+    if engine_call.n > 1 and engine_call.n * call.size > MAX_COPIED_BYTES:
+        message = (
+            f"The body's size times n is over the limit of {MAX_COPIED_BYTES:,} bytes. Lower n."
+        )
         raise Problem(413, message, "request_too_large")
-    echoes = await _echoes(call, asked, llm) if asked.echo else []
-    generations = await _start(call, asked, llm)
-    writer = asked.writer(Head(call.id, call.name, int(time.time()), call.numbers, echoes))
-    if asked.stream:
-        call.release_when_written()
+    echoes = await _echoes(call, engine_call, llm) if engine_call.echo else []
+    generations = await _start(call, engine_call, llm)
+    writer = engine_call.writer(
+        ResponseInfo(call.id, call.name, int(time.time()), call.numbers, echoes)
+    )
+    if engine_call.stream:
+        call.release_when_generated()
         return _events(writer, generations)
     results = [await generation for generation in generations]
-    echoed = asked.n * sum(len(echo.text) + 128 * len(echo.logprobs) for echo in echoes)
+    echoed = engine_call.n * sum(len(echo.text) + 128 * len(echo.logprobs) for echo in echoes)
     return await call.encode(echoed + sum(map(_size, results)), writer.whole(results))
 
 
 async def count_tokens(call: Call) -> Answer:
-    asked, llm = await _read(call)
-    tokens = await call.compute(lambda: llm.chat_tokens(asked.prompts[0], **asked.options))
+    engine_call, llm = await _read(call)
+    tokens = await call.compute(
+        lambda: llm.chat_tokens(engine_call.prompts[0], **engine_call.options)
+    )
     return {"input_tokens": len(tokens)}
 
 
 async def _read(call: Call) -> tuple[EngineCall, Engine]:
-    asked = await call.convert(lambda: protocols.read(call.route, call.body))
-    call.unapplied.add(asked.not_applied)  # a strict server refuses before it loads the model
+    engine_call = await call.convert(lambda: protocols.read(call.route, call.body))
+    call.unapplied.add(engine_call.not_applied)  # a strict server refuses before it loads the model
     llm = await call.model(*GENERATORS)
-    await call.run("plain", lambda: asked.fit(llm))
-    call.unapplied.add(asked.not_applied)
-    if asked.method == "generate" and call.parse_special:
-        asked.options.setdefault("parse_special", True)
-    if call.scope is not True:  # keys take turns, whatever a request says about the cache
-        asked.options["caller"] = call.scope
-    # A key's own scope comes before the operator's, unless the cache is turned off.
+    await call.run("plain", lambda: engine_call.fit(llm))
+    call.unapplied.add(engine_call.not_applied)
+    if engine_call.method == "generate" and call.parse_special:
+        engine_call.options.setdefault("parse_special", True)
+    if call.scope is not True:  # schedule keys fairly, even if the request turns the cache off
+        engine_call.options["caller"] = call.scope
+    # The key's cache namespace overrides the engine's default, unless the cache is turned off.
     if call.scope is not True and False not in (
-        asked.options.get("cache"),
+        engine_call.options.get("cache"),
         llm.defaults.get("cache"),
     ):
-        asked.options["cache"] = call.scope
-    return asked, llm
+        engine_call.options["cache"] = call.scope
+    return engine_call, llm
 
 
-async def _start(call: Call, asked: EngineCall, llm: Engine) -> list[lb.Generation]:
-    # Checking these can be slow however few bytes they take, so they have threads of their own.
-    is_constrained = any(map(asked.options.get, ("schema", "tools", "grammar", "regex")))
-    context, is_counted = _traced(call.headers), asked.method != "prompt_logprobs"
+async def _start(call: Call, engine_call: EngineCall, llm: Engine) -> list[lb.Generation]:
+    # Even a small constraint can be slow to compile, so these requests have their own threads.
+    is_constrained = any(map(engine_call.options.get, ("schema", "tools", "grammar", "regex")))
+    context, is_counted = _traced(call.headers), engine_call.method != "prompt_logprobs"
     return await call.run(
         "constrained" if is_constrained else "plain",
-        lambda: context.run(call.adopt, asked.start(llm), is_counted),
+        lambda: context.run(call.adopt, engine_call.start(llm), is_counted),
     )
 
 
 def _traced(headers: Mapping[str, str]) -> contextvars.Context:
-    """A context in which a new span continues the server's own, or else the client's."""
+    """Return a context whose parent span is the server's current one, or else the client's `traceparent`."""
     context = contextvars.copy_context()
-    if "opentelemetry.trace" in sys.modules:  # or no engine has a tracer
+    if "opentelemetry.trace" in sys.modules:  # otherwise no engine can have a tracer
         from opentelemetry import context as spans
         from opentelemetry import propagate, trace
 
@@ -82,7 +87,7 @@ def _traced(headers: Mapping[str, str]) -> contextvars.Context:
     return context
 
 
-async def _echoes(call: Call, asked: EngineCall, llm: Engine) -> list[Echo]:
+async def _echoes(call: Call, engine_call: EngineCall, llm: Engine) -> list[Echo]:
     async def text_of(prompt: str | list[int]) -> str:
         return (
             prompt
@@ -90,16 +95,16 @@ async def _echoes(call: Call, asked: EngineCall, llm: Engine) -> list[Echo]:
             else await call.compute(lambda: llm.detokenize(prompt))
         )
 
-    prompts = asked.prompts
+    prompts = engine_call.prompts
     echoes = [Echo(await text_of(prompt)) for prompt in prompts]
-    if "logprobs" not in asked.options:
+    if "logprobs" not in engine_call.options:
         return echoes
-    # The answers to one question share it. So one of them goes first, and the rest reuse its scores.
+    # The choices of one question share a prefix. Score one first, so that the rest reuse its logprobs.
     leaders = {tuple(p[:_SHARED]): i for i, p in reversed(list(enumerate(prompts)))}
     ahead = sorted(leaders.values())
     for wave in filter(None, (ahead, [i for i in range(len(prompts)) if i not in ahead])):
         scoring = EngineCall(
-            "prompt_logprobs", [prompts[i] for i in wave], asked.options, asked.writer
+            "prompt_logprobs", [prompts[i] for i in wave], engine_call.options, engine_call.writer
         )
         for index, generation in zip(wave, await _start(call, scoring, llm), strict=True):
             result = await generation
@@ -116,7 +121,7 @@ async def _events(writer: Writer, generations: list[lb.Generation]) -> AsyncIter
 async def _merged(
     generations: list[lb.Generation],
 ) -> AsyncIterator[tuple[int, lb.Chunk | lb.Result]]:
-    """Each generation's chunks and then its result, with its index, as they come."""
+    """Yield each generation's chunks and then its result, with its index, in order of arrival."""
     if len(generations) == 1:
         async for chunk in generations[0]:
             yield 0, chunk
@@ -137,6 +142,6 @@ async def _merged(
 
 
 def _size(result: lb.Result) -> int:
-    """Roughly how many bytes of JSON it makes."""
+    """Estimate the size of a result's JSON, in bytes."""
     logprobs = len(result.logprobs) * (1 + len(result.logprobs[0].top)) if result.logprobs else 0
     return 4 * len(result.tokens) + 64 * logprobs

@@ -1,4 +1,4 @@
-"""Telling the client and the operator what a request asked for in vain."""
+"""Reports the fields of a request that were not applied, in a response header and in the log."""
 
 import logging
 from collections.abc import Iterable
@@ -7,11 +7,11 @@ from urllib.parse import quote
 from llamabind.protocols.problems import Problem
 
 HEADER = "llamabind-not-applied"
-_MAX_HEADER_BYTES = 2000  # proxies refuse much more
+_MAX_HEADER_BYTES = 2000  # proxies refuse much larger headers
 _MAX_LOGGED = 1000
 
 
-class Unapplied:
+class NotAppliedFields:
     """The fields of one request that were not applied. `logged` is shared by the app's requests."""
 
     def __init__(self, strict: bool, logged: set[str]) -> None:
@@ -19,10 +19,10 @@ class Unapplied:
         self._names: dict[str, None] = {}
 
     def add(self, names: Iterable[str]) -> None:
-        # The names are a client's text, on their way into a header and a log.
+        # Escape the names, because they come from the client and go into a header and a log.
         safe = [quote(name, safe=":", errors="replace") for name in names]
         if safe and self._strict:
-            message = f"This server is strict, and would not apply: {', '.join(safe)}."
+            message = f"This server is strict, and does not support these fields: {', '.join(safe)}. Remove them."
             raise Problem(400, message, "not_applied", safe[0])
         for name in safe:
             self._names[name] = None

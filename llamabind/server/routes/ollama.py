@@ -20,12 +20,12 @@ from llamabind.protocols.ollama import ollama_input, ollama_models, ollama_outpu
 from llamabind.protocols.openai import embedding_input
 from llamabind.protocols.problems import Problem
 from llamabind.server.models import loading
-from llamabind.server.models.model_entry import Entry
+from llamabind.server.models.model_entry import ModelEntry
 from llamabind.server.routes import generating, vectors
 from llamabind.server.routes.call import GENERATORS, Answer, Call, Service
 from llamabind.server.routes.exchange import Endpoint
 
-API_VERSION = "0.12.11"  # clients turn features on by it, so it is Ollama's and not ours
+API_VERSION = "0.12.11"  # clients enable features by version, so this is one of Ollama's
 
 
 def install(app: FastAPI, service: Service) -> None:
@@ -50,14 +50,16 @@ def install(app: FastAPI, service: Service) -> None:
         app.add_route(f"/api/{name}", status)
     for name in ("pull", "push", "create", "copy", "delete", "blobs/{digest}"):
         app.add_route(f"/api/{name}", refuse, ["POST", "DELETE", "HEAD"])
-    app.add_route("/", lambda request: PlainTextResponse("Ollama is running"))  # clients compare it
+    app.add_route(
+        "/", lambda request: PlainTextResponse("Ollama is running")
+    )  # clients check this text
 
 
 async def _answer(call: Call) -> Answer:
     if not ollama_input.only_loads(call.body):
         return await generating.answer(call)
-    asked = await call.convert(lambda: protocols.read(call.route, call.body))
-    call.unapplied.add([*asked.not_applied, *filter(call.body.get, ["system", "context"])])
+    engine_call = await call.convert(lambda: protocols.read(call.route, call.body))
+    call.unapplied.add([*engine_call.not_applied, *filter(call.body.get, ["system", "context"])])
     # A request to unload the model is not applied, but it must not load it.
     if loads := not re.fullmatch(r"0(\.0)?[a-z]*", str(call.body.get("keep_alive"))):
         await call.model(object)
@@ -67,17 +69,17 @@ async def _answer(call: Call) -> Answer:
     async def lines() -> AsyncIterator[str]:
         yield f"{dumps(answer)}\n"
 
-    return lines() if asked.stream else answer
+    return lines() if engine_call.stream else answer
 
 
 async def _embed(call: Call) -> Answer:
-    """Ollama normalizes the vectors of /api/embed, and not that of the older /api/embeddings."""
+    """Ollama normalizes the vectors of /api/embed, but not the vector of the older /api/embeddings."""
     began, is_older = time.monotonic_ns(), call.route == "/api/embeddings"
     fields = await call.fields(ollama_tables.EMBEDDINGS if is_older else ollama_tables.EMBED)
     key = "prompt" if is_older else "input"
     given = fields.take(key, str if is_older else str | list)
     texts = embedding_input.texts(fields, key, given) if given else []
-    options = fields.same("truncate", "normalize", "input_type", "prompt_name")
+    options = fields.pass_through("truncate", "normalize", "input_type", "prompt_name")
     options |= {"dimensions": fields.take("dimensions", int) or None}
     rows, count = await vectors.embed(call, Fields({"normalize": not is_older} | options), texts)
     if is_older:
@@ -87,8 +89,8 @@ async def _embed(call: Call) -> Answer:
     return await call.encode(20 * sum(map(len, rows)), answer | usage)
 
 
-def _listed(name: str, entry: Entry) -> Json:
-    """From what is in memory, since a list must not wait for a download."""
+def _listed(name: str, entry: ModelEntry) -> Json:
+    """Describe a model from what is in memory, since a listing must not wait for a download."""
     metadata = {}
     with suppress(AttributeError, lb.ClosedError):  # it is unloaded, or in another process
         metadata = entry.model.model.metadata
@@ -101,8 +103,8 @@ async def _show(call: Call) -> Answer:
     return await call.compute(lambda: _describe(call.entry))
 
 
-def _describe(entry: Entry) -> Json:
-    """Clients ask this of every model as they start, so it reads the header and loads nothing."""
+def _describe(entry: ModelEntry) -> Json:
+    """Describe a model from its header without loading it, since clients ask about every model at startup."""
     served, spec = entry.model, entry.spec or {}
     if not spec and not isinstance(served, lb.IsolatedEngine):
         spec = {"source": served.model.path}

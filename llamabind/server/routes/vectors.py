@@ -15,18 +15,18 @@ from llamabind.server.routes.call import GENERATORS, Answer, Call
 
 MAX_TOKENIZE_BYTES = 4 << 20
 MAX_CHARACTERS_PER_TOKEN = 1000
-_SLICE = 256  # a disconnect stops the work between slices
+_GROUP_SIZE = 256  # texts in one call of the model; a disconnect stops the work between calls
 _TEXT_OVERHEAD = 64  # however short a text is, it costs the model about as much as this many bytes
 
 
-async def _each(
+async def _in_groups(
     call: Call, work: Callable[[list[str]], Any], texts: list[str], query: str = ""
 ) -> list[Any]:
     rows: list[Any] = []
     extra_size = len(texts) * (_TEXT_OVERHEAD + len(query))
-    for start in range(0, len(texts), _SLICE):
+    for start in range(0, len(texts), _GROUP_SIZE):
         try:
-            part = functools.partial(work, texts[start : start + _SLICE])
+            part = functools.partial(work, texts[start : start + _GROUP_SIZE])
             rows.extend(await call.compute(part, extra_size))
         except lb.InvalidInputError as error:
             raise type(error)(
@@ -36,9 +36,9 @@ async def _each(
 
 
 def _shorten(encoder: Encoder, what: str, text: str, truncate: bool) -> str:
-    """The text, or if it is far too long the part of it that would be kept, which is too long still.
+    """Roughly cut a text that is far too long. The result is still over the limit, for the model to truncate.
 
-    That spares tokenizing megabytes of which the model can read only the first lines.
+    This avoids tokenizing megabytes when the model can read only the first lines.
     """
     limit = encoder.max_tokens
     length, longest = 16 * limit, MAX_CHARACTERS_PER_TOKEN * limit
@@ -51,7 +51,7 @@ def _shorten(encoder: Encoder, what: str, text: str, truncate: bool) -> str:
             if truncate:
                 return part
             raise lb.ContextOverflowError(
-                f"{what} has over {2 * limit} tokens, and the model takes {limit}. Shorten it."
+                f"{what} has over {2 * limit} tokens, but the model's limit is {limit}. Shorten it."
             )
         if length == longest:
             raise lb.ContextOverflowError(
@@ -62,18 +62,18 @@ def _shorten(encoder: Encoder, what: str, text: str, truncate: bool) -> str:
 
 
 def _fit(encoder: Encoder, texts: list[str], truncate: bool) -> list[str]:
-    """The texts to give the model. One that cannot fit is refused before any is evaluated."""
+    """Return the texts to give the model. One that cannot fit is refused before any is evaluated."""
     fitted, limit = list(texts), encoder.max_tokens
     truncate = encoder._truncates(truncate)  # noqa: SLF001  # with max_tokens, it always cuts
-    for index in sorted(range(len(texts)), key=lambda i: -len(texts[i])):  # the likeliest first
+    for index in sorted(range(len(texts)), key=lambda i: -len(texts[i])):  # the longest first
         what = f"The text at index {index}"
         fitted[index] = text = _shorten(encoder, what, texts[index], truncate)
-        # The model refuses in time within its first slice, and a token takes at least a byte.
-        if not truncate and index >= _SLICE and len(checks.utf8(what, text)) > limit:
+        # The model checks the first group itself. A text never has more tokens than bytes.
+        if not truncate and index >= _GROUP_SIZE and len(checks.utf8(what, text)) > limit:
             count = len(encoder.model.tokenize(text, add_special=True))
             if count > limit:
                 raise lb.ContextOverflowError(
-                    f"{what} has {count} tokens, and the model takes {limit}. "
+                    f"{what} has {count} tokens, but the model's limit is {limit}. "
                     "Shorten it, or pass truncate=True."
                 )
     return fitted
@@ -85,11 +85,11 @@ def _truncates(call: Call) -> bool:
 
 
 async def embed(call: Call, fields: Fields, texts: list[str]) -> tuple[list[Any], int]:
-    """A vector for each text, and the number of tokens that the model read."""
+    """Return a vector for each text, and the number of tokens that the model read."""
     embedder = await call.model(lb.Embedder)
     options = embedding_input.options(fields, embedder, call.unapplied.add, _truncates(call))
     texts = await call.compute(functools.partial(_fit, embedder, texts, options["truncate"]))
-    rows = await _each(call, functools.partial(embedder.embed, **options), texts)
+    rows = await _in_groups(call, functools.partial(embedder.embed, **options), texts)
     counting = functools.partial(embedder.count_tokens, prompt_name=options["prompt_name"])
     count = await call.compute(
         lambda: sum(min(n, embedder.max_tokens) for n in map(counting, texts))
@@ -133,14 +133,16 @@ async def rerank(call: Call) -> Answer:
 
     score = functools.partial(reranker.score, query, normalize=normalize, truncate=truncate)
     fitted = await call.compute(fit)
-    scores = await _each(call, score, fitted, query)
+    scores = await _in_groups(call, score, fitted, query)
 
     def count_tokens() -> int:
-        own, lengths = (
+        query_length, lengths = (
             len(reranker.model.tokenize(query)),
             map(len, map(reranker.model.tokenize, fitted)),
         )
-        return sum(min(own + length - 1, reranker.max_tokens) for length in lengths)  # one start
+        return sum(
+            min(query_length + length - 1, reranker.max_tokens) for length in lengths
+        )  # a pair has one BOS
 
     count = await call.compute(count_tokens)
     results = [
@@ -163,7 +165,7 @@ async def classify(call: Call) -> Answer:
     classifier = await call.model(lb.Classifier)
     options = classification.options(fields, classifier.max_tokens, call.entry.truncate)
     texts = await call.compute(functools.partial(_fit, classifier, texts, options["truncate"]))
-    rows = await _each(call, functools.partial(classifier.predict, **options), texts)
+    rows = await _in_groups(call, functools.partial(classifier.predict, **options), texts)
     limit = options["max_tokens"] or classifier.max_tokens
     tokens = functools.partial(classifier.model.tokenize, add_special=True, parse_special=False)
     count = await call.compute(lambda: sum(min(len(tokens(text)), limit) for text in texts))
