@@ -1,13 +1,13 @@
 cmake_minimum_required(VERSION 3.22...3.31)
 project(llamabind NONE)
 
-set(LLAMABIND_BACKEND "" CACHE STRING "cpu, cuda, vulkan or metal; empty is metal on Apple silicon, else cpu")
+set(LLAMABIND_BACKEND "" CACHE STRING "cpu, cuda, vulkan or metal. The default is metal on Apple silicon, and cpu elsewhere")
 set(LLAMABIND_LIB_DIR "" CACHE PATH "A folder from build_lib.sh, to package instead of compiling")
-set(LLAMABIND_LLAMA_CPP "" CACHE STRING "In place of the pin: a checkout of llama.cpp, or a tag or commit of upstream")
+set(LLAMABIND_LLAMA_CPP "" CACHE STRING "A llama.cpp checkout, tag or commit to build instead of the pinned commit")
 option(LLAMABIND_PORTABLE "Build every CPU variant and choose one at run time" OFF)
 set(LLAMABIND_CPU_VARIANTS ".*" CACHE STRING "A regular expression for the variants that a portable build holds")
 option(LLAMABIND_PLUGIN "Package only the GPU backend, for a project in plugins/" OFF)
-option(LLAMABIND_PEERS "Offer llama-bench and llama-server as targets, on these libraries" OFF)
+option(LLAMABIND_PEERS "Add llama-bench and llama-server as targets, linked to these libraries" OFF)
 
 file(READ cmake/pin.json pin)
 string(JSON LLAMA_PIN GET "${pin}" commit)

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Build the native libraries alone, into build/PRESET/lib.
 # Usage: ./build_lib.sh [PRESET [CMAKE_OPTION...]]
-# LLAMABIND_LLAMA_CPP names another llama.cpp than the pin.
+# LLAMABIND_LLAMA_CPP selects a llama.cpp other than the pinned commit.
 set -eu
 source=${LLAMABIND_LLAMA_CPP:-}
 [ ! -d "$source" ] || source=$(cd "$source" && pwd)
@@ -9,7 +9,7 @@ cd "$(dirname "$0")"
 preset=${1:-cpu}
 [ $# -eq 0 ] || shift
 
-# What the machine lacks comes from a private environment.
+# Build tools that the machine lacks are installed in a private environment.
 python=${PYTHON:-python3}
 needs=""
 command -v cmake >/dev/null || needs="$needs cmake"

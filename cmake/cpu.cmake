@@ -1,7 +1,7 @@
 # Choose the CPU backend's instruction sets.
 #
 # On x86, GGML_NATIVE would build a module that cannot test the CPU it is loaded on. Naming each
-# feature gives the same instructions, and a module that declines a CPU without them.
+# feature gives the same instructions, and a module that refuses to run on a CPU without them.
 
 include(CheckCSourceCompiles)
 

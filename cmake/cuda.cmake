@@ -16,7 +16,7 @@ if(CMAKE_GENERATOR MATCHES "Visual Studio")
     "x64 Native Tools Command Prompt, where it uses Ninja.")
 endif()
 
-# What a partial toolkit lacks may be in NVIDIA's Python packages, as cuBLAS is beside torch.
+# Parts that the toolkit lacks may be in NVIDIA's Python packages. For example, torch installs cuBLAS.
 find_package(Python QUIET COMPONENTS Interpreter)
 set(major ${CUDAToolkit_VERSION_MAJOR})
 file(TO_CMAKE_PATH "$ENV{CMAKE_PREFIX_PATH}" packages)
@@ -41,17 +41,17 @@ if(NOT TARGET CUDA::cuda_driver)
   if(LLAMABIND_PORTABLE AND NOT GGML_CUDA_NO_VMM)
     message(FATAL_ERROR "${no_stub}, or pass -DGGML_CUDA_NO_VMM=ON.")
   endif()
-  message(WARNING "${no_stub}. This build goes without the pool.")
+  message(WARNING "${no_stub}. This build will not use that pool.")
   set(GGML_CUDA_NO_VMM ON)
 endif()
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   choose_cuda_architectures("${CUDAToolkit_NVCC_EXECUTABLE}" CMAKE_CUDA_ARCHITECTURES)
-elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)  # upstream would pass over the variable
+elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)  # upstream would ignore the variable
   set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}")
 endif()
 
-# Where the loader finds this toolkit again. A portable build is for other machines.
+# Record where the loader can find this toolkit's libraries, unless the build is for other machines.
 set(LLAMABIND_TOOLKIT_DIRS "")
 if(WIN32 AND NOT LLAMABIND_PORTABLE)
   set(LLAMABIND_TOOLKIT_DIRS "${CUDAToolkit_BIN_DIR}" "${CUDAToolkit_BIN_DIR}/x64")

@@ -1,4 +1,4 @@
-# Choose the GPU architectures that a CUDA build compiles for. Each one costs a whole compile.
+# Choose the GPU architectures that a CUDA build compiles for. Each one compiles all the kernels again.
 
 # Machine code for each common card, from the T4 and RTX 20 to the B200 and RTX 50, since a driver
 # cannot compile the PTX of a toolkit that is newer than itself. 90 adds PTX, for later cards.

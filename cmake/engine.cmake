@@ -19,11 +19,11 @@ if(WIN32)
   set(CMAKE_SHARED_LIBRARY_PREFIX "")  # MinGW would add "lib"
 endif()
 if(MSVC)
-  # The default, /EHsc, takes it that a C function never throws, and drops the catches around it.
+  # The default, /EHsc, assumes that a C function never throws, and drops the catches around it.
   string(REPLACE "/EHsc" "/EHs" CMAKE_CXX_FLAGS "${CMAKE_CXX_FLAGS}")
-  # Or a mutex crashes where the process has loaded an older msvcp140.dll, as many wheels do.
+  # Without this, a mutex crashes if the process has loaded an older msvcp140.dll, as many wheels do.
   add_compile_definitions(_DISABLE_CONSTEXPR_MUTEX_CONSTRUCTOR)
-  # Visual Studio's generator, which pip takes by default, would compile one file at a time.
+  # Visual Studio's generator, which pip uses by default, would compile one file at a time.
   list(APPEND CMAKE_VS_GLOBALS UseMultiToolTask=true EnforceProcessCountAcrossBuilds=true)
 endif()
 
@@ -72,7 +72,7 @@ if(MINGW)  # its older headers have only the process's form of this structure, w
 endif()
 
 if(MSVC AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND TARGET ggml-cpu-alderlake)
-  target_compile_options(ggml-cpu-alderlake PRIVATE -mavxvnni)  # upstream only defines the macro, which suits MSVC
+  target_compile_options(ggml-cpu-alderlake PRIVATE -mavxvnni)  # upstream only defines the macro, which is enough for MSVC
 endif()
 if(LLAMABIND_TUNE)
   target_compile_options(ggml-cpu PRIVATE ${LLAMABIND_TUNE})
@@ -84,7 +84,7 @@ if(NOT "kernels" IN_LIST LLAMABIND_LEFT_OUT)
   include("${CMAKE_CURRENT_LIST_DIR}/kernels.cmake")
 endif()
 
-# Compile some of upstream's sources with one of our headers in front of them.
+# Compile some of upstream's sources with one of our headers force-included.
 function(force_include header)
   cmake_parse_arguments(arg "" "TARGET" "SOURCES" ${ARGN})
   set(path "${PROJECT_SOURCE_DIR}/native/redirect/${header}")

@@ -1,6 +1,6 @@
 """Fill an empty folder with the pinned llama.cpp: from upstream, else from the mirror.
 
-Both routes deliver git objects, and the checkout is by commit id, so the bytes are the pin's.
+Both routes deliver git objects, and the checkout is by commit id, so the result is the same.
 """
 
 import hashlib
@@ -20,11 +20,11 @@ PIN = json.loads(Path(__file__).with_name("pin.json").read_text())
 def git(folder: Path, *args: str) -> None:
     # A caller inside a git hook exports GIT_DIR, which would redirect these commands.
     env = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_WORK_TREE")}
-    patience = ["-c", "http.lowSpeedLimit=1000", "-c", "http.lowSpeedTime=30"]
+    timeouts = ["-c", "http.lowSpeedLimit=1000", "-c", "http.lowSpeedTime=30"]
     # Upstream has paths that pass Windows' 260 characters from inside a temporary folder.
     settings = ["-c", "core.autocrlf=false", "-c", "core.longpaths=true"]
     done = subprocess.run(
-        ["git", *patience, *settings, "-C", str(folder), *args],
+        ["git", *timeouts, *settings, "-C", str(folder), *args],
         env={**env, "GIT_TERMINAL_PROMPT": "0"},
         capture_output=True,
         encoding="utf-8",
@@ -35,7 +35,7 @@ def git(folder: Path, *args: str) -> None:
 
 
 def from_upstream(repo: Path, ref: str) -> str:
-    """Each route returns what to check out."""
+    """Like `from_mirror`, this returns the ref to check out."""
     git(repo, "fetch", "--quiet", "--depth=1", "--", PIN["url"], ref)
     return "FETCH_HEAD"
 
@@ -60,7 +60,7 @@ def from_mirror(repo: Path, ref: str) -> str:
         archive.seek(0)
         with tarfile.open(fileobj=archive) as tar:
             for member in tar:
-                # Objects alone: the mirror's hooks and config must not reach git.
+                # Only the objects: the mirror's hooks and config must not reach git.
                 name = member.name.partition(f"/{mirror['git_dir']}/")[2]
                 wanted = PurePosixPath(name).parts[:1] in (("objects",), ("shallow",))
                 if wanted and member.isfile() and (data := tar.extractfile(member)):
@@ -74,7 +74,7 @@ def from_mirror(repo: Path, ref: str) -> str:
 def fetch(target: Path, ref: str = PIN["commit"]) -> None:
     failures = []
     target.parent.mkdir(parents=True, exist_ok=True)
-    # The mirror gives objects and no names, so it serves only a commit's id.
+    # The mirror has no tags or branches, so it can serve only a commit id.
     for route in (
         (from_upstream, from_mirror) if re.fullmatch("[0-9a-f]{40}", ref) else (from_upstream,)
     ):

@@ -3,8 +3,8 @@
 # They use GNU extensions, and MinGW's GCC does not align the stack for AVX.
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "Clang" AND (WIN32 OR NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU"))
   if(WIN32 AND CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
-    message(WARNING "This build goes without llamabind's CPU kernels, which need Clang on Windows. "
-      "To have them, set CC=clang-cl, CXX=clang-cl and CMAKE_GENERATOR=Ninja.")
+    message(WARNING "This build leaves out llamabind's CPU kernels, which need Clang on Windows. "
+      "To include them, set CC=clang-cl, CXX=clang-cl and CMAKE_GENERATOR=Ninja.")
   endif()
   return()
 endif()

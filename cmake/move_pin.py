@@ -83,12 +83,12 @@ def watched_changes(old: Path, new: Path) -> list[str]:
 
 def report(old: Path, new: Path) -> str:
     before, after = c_api(old), c_api(new)
-    came = after.keys() - before.keys()
+    added = after.keys() - before.keys()
     sections = {
-        "Names that went": before.keys() - after.keys(),
-        "Names that changed": {n for n in before.keys() & after.keys() if before[n] != after[n]},
-        "New names": came,
-        "New samplers": {name for name in came if name.startswith("llama_sampler_init_")},
+        "Removed names": before.keys() - after.keys(),
+        "Changed names": {n for n in before.keys() & after.keys() if before[n] != after[n]},
+        "New names": added,
+        "New samplers": {name for name in added if name.startswith("llama_sampler_init_")},
         "New architectures": architectures(new) - architectures(old),
     }
     lines = ["# What this llama.cpp changes", ""]
@@ -97,7 +97,7 @@ def report(old: Path, new: Path) -> str:
     return "\n".join(
         [
             *lines,
-            "## Sources that we rest on",
+            "## Upstream code that we depend on",
             "",
             *(watched_changes(old, new) or ["None changed."]),
         ]
@@ -118,7 +118,7 @@ def move(ref: str) -> str:
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:
-        sys.exit("Name a tag, branch or whole commit id of llama.cpp: make move-pin REF=...")
+        sys.exit("Name a tag, branch or full commit id of llama.cpp: make move-pin REF=...")
     REPORT.parent.mkdir(exist_ok=True)
     target = Path(sys.argv[1])
     REPORT.write_text(report(PINNED, target) if target.is_dir() else move(sys.argv[1]), "utf-8")

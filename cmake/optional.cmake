@@ -1,13 +1,13 @@
-# Off the pin, find our files that no longer compile, and the guards that no longer take hold.
+# With a llama.cpp other than the pinned one, find our files that do not compile and our patches that do not apply.
 #
-# On the pin nothing is tried here, so that any such failure stops the build.
+# With the pinned commit this file does nothing, so that any such failure stops the build.
 
 set(LLAMABIND_LEFT_OUT "")
 set(LLAMABIND_UNGUARDED "")
 if(NOT LLAMA_SOURCE)
   return()
 endif()
-message(WARNING "This llama.cpp (${LLAMA_SOURCE}) is not the pin, so llamabind has not been tested with it.")
+message(WARNING "This llama.cpp (${LLAMA_SOURCE}) is not the pinned commit, so llamabind has not been tested with it.")
 
 # Sets `compiles`, and writes the compiler's messages to parts/NAME.log.
 function(try_sources name)
@@ -45,7 +45,7 @@ foreach(source ${sources})
     # pip deletes the build folder, and the log with it.
     file(STRINGS "${PROJECT_BINARY_DIR}/parts/${name}.log" error REGEX "error[: ]" LIMIT_COUNT 1 ENCODING UTF-8)
     message(FATAL_ERROR "native/${source} does not compile with the llama.cpp in ${LLAMA_DIR}. llamabind uses "
-      "private headers of llama.cpp, so LLAMABIND_LLAMA_CPP works only close to the pin, ${LLAMA_PIN}. "
+      "private headers of llama.cpp, so LLAMABIND_LLAMA_CPP works only with commits close to the pinned one, ${LLAMA_PIN}. "
       "Choose a commit nearer to it, or unset the variable. The first error was:\n ${error}")
   endif()
 endforeach()
@@ -59,7 +59,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$" AND CMAKE_CXX_COMPILE
   try_part(kernels SOURCES ${sources} redirect/sgemm_chooser.cpp FLAGS -mavx2 -mfma -mf16c)
 endif()
 
-# A guard redefines a name in one of upstream's files. If that name is gone, all still compiles.
+# A patch (a "guard" in assumptions.json) redefines a name in one of upstream's files. If upstream has removed that name,
+# everything still compiles, but the patch does nothing.
 file(READ "${CMAKE_CURRENT_LIST_DIR}/assumptions.json" assumptions)
 string(JSON count LENGTH "${assumptions}")
 foreach(number RANGE 1 ${count})
@@ -76,7 +77,7 @@ foreach(number RANGE 1 ${count})
     endif()
     string(FIND "${content}" "${text}" place)
     if(place EQUAL -1)
-      message(WARNING "The guard ${ours} may not work: ${upstream} no longer has '${text}'. It assumes: ${assumes}")
+      message(WARNING "The patch in ${ours} may not work: ${upstream} no longer has '${text}'. It assumes: ${assumes}")
       list(APPEND LLAMABIND_UNGUARDED ${ours})
     endif()
   endif()

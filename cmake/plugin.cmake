@@ -1,4 +1,4 @@
-# Put one GPU backend's module into a wheel of its own. The projects in plugins/ come here.
+# Put one GPU backend's module into a wheel of its own. The projects in plugins/ use this file.
 
 file(READ "${LLAMABIND_LIB_DIR}/build.json" build)
 string(JSON cuda GET "${build}" cuda)

@@ -10,7 +10,7 @@ string(JSON built_backend GET "${build}" backend)
 file(SHA256 "${LLAMABIND_LIB_DIR}/include/llamabind.h" built_header)
 file(SHA256 "${PROJECT_SOURCE_DIR}/native/llamabind.h" our_header)
 
-# A plug-in holds nothing of ours, so it serves for as long as the pin does.
+# A plug-in contains none of our code, so it stays valid until the pinned commit changes.
 if(NOT built_pin STREQUAL LLAMA_PIN OR NOT (LLAMABIND_PLUGIN OR built_header STREQUAL our_header))
   message(FATAL_ERROR "${LLAMABIND_LIB_DIR} was built from another version of llamabind. "
     "Run build_lib.sh again.")

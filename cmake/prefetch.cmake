@@ -1,4 +1,4 @@
-# Compile upstream's small-matrix kernels a second time, with prefetches from GCC. They serve the types
+# Compile upstream's small-matrix kernels a second time, with prefetches from GCC. They handle the types
 # and CPUs that native/kernels does not.
 #
 # They read several rows at once, which the CPU's own prefetcher follows badly, so a step of a few
@@ -8,7 +8,7 @@ if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU" OR NOT CMAKE_SYSTEM_PROCESSOR MATCHE
   return()
 endif()
 
-# The latency reaches the next four rows of a narrow model. The other parameters turn off GCC's reasons
+# The latency makes prefetches reach four rows ahead in a small model. The other parameters turn off GCC's reasons
 # to skip or unroll a loop.
 set(chooser "${PROJECT_SOURCE_DIR}/native/redirect/sgemm_chooser.cpp")
 set_property(SOURCE "${chooser}" TARGET_DIRECTORY ggml APPEND PROPERTY COMPILE_OPTIONS

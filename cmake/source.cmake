@@ -1,6 +1,6 @@
 # Make sure that LLAMA_DIR holds llama.cpp: the pinned commit, or what LLAMABIND_LLAMA_CPP names.
 #
-# LLAMA_SOURCE is empty on the pin. Otherwise it tells this source from every other, edits included.
+# LLAMA_SOURCE is empty for the pinned commit. Otherwise it identifies the source, including any edits.
 
 set(wanted "")
 if(LLAMABIND_LLAMA_CPP AND NOT SKBUILD_STATE STREQUAL "sdist")
@@ -18,7 +18,7 @@ if(LLAMABIND_LLAMA_CPP AND NOT SKBUILD_STATE STREQUAL "sdist")
     set(LLAMA_DIR "${PROJECT_BINARY_DIR}/llama.cpp-${wanted}")
   else()
     message(FATAL_ERROR "LLAMABIND_LLAMA_CPP is '${LLAMABIND_LLAMA_CPP}', which has no include/llama.h. "
-      "Give the folder of a llama.cpp checkout, or one of upstream's tags or whole commit ids.")
+      "Give the folder of a llama.cpp checkout, or one of upstream's tags or full commit ids.")
   endif()
 endif()
 
@@ -41,7 +41,7 @@ if(Git_FOUND AND EXISTS "${LLAMA_DIR}/.git")  # the copy in an sdist has none
   execute_process(COMMAND ${git} rev-parse HEAD OUTPUT_VARIABLE head OUTPUT_STRIP_TRAILING_WHITESPACE)
   execute_process(COMMAND ${git} status --porcelain OUTPUT_VARIABLE edits)
   if(NOT wanted AND NOT head STREQUAL LLAMA_PIN)
-    message(FATAL_ERROR "${LLAMA_DIR} is at '${head}', but the pin is ${LLAMA_PIN}. Check out the pin there, "
+    message(FATAL_ERROR "${LLAMA_DIR} is at '${head}', but the pinned commit is ${LLAMA_PIN}. Check that out, "
       "or empty the folder and build again. To build it as it is, set LLAMABIND_LLAMA_CPP to its path.")
   endif()
 endif()

@@ -1,7 +1,7 @@
 # Leave out the CPU variants that the compiler cannot build, such as Arm's SME before GCC 14, and
 # those that LLAMABIND_CPU_VARIANTS does not match.
 #
-# Upstream has no option for that. It makes ggml depend on each variant, so that call is held back.
+# Upstream has no option for that. It makes ggml depend on each variant, so we defer that call.
 
 include(CheckCXXCompilerFlag)
 

@@ -11,7 +11,7 @@ if [[ ${LLAMABIND_BACKEND:-} =~ ^(cuda|vulkan)$ ]]; then
     theirs=(--exclude libllamabind-ggml-base.so --exclude llamabind-ggml-base.dll)  # the base wheel has it
 fi
 
-# MSVC cannot compile our CPU kernels. Visual Studio's Clang makes code that links with its own.
+# MSVC cannot compile our CPU kernels. Visual Studio's Clang can, and its code links with MSVC's.
 if [ "${OS:-}" = Windows_NT ]; then
     export CC=${CC:-clang-cl} CXX=${CXX:-clang-cl} CMAKE_GENERATOR=Ninja
 fi
@@ -24,7 +24,7 @@ LLAMABIND_PORTABLE=ON MACOSX_DEPLOYMENT_TARGET=13.3 \
     "$bin/python" -m pip wheel --verbose --no-deps --wheel-dir "$folder/plain" \
     -Cbuild-dir="$("$bin/python" -c 'import os, sys; print(os.path.abspath(sys.argv[1]))' "$folder")" "$project"
 
-# The drivers' libraries are the machine's, and NVIDIA's others are dependencies.
+# The drivers' libraries come from the user's machine, and NVIDIA's other libraries are pip dependencies.
 case $(uname -s) in
 Linux)
     PATH=$bin:$PATH auditwheel repair --exclude 'libcu*' --exclude 'libvulkan*' "${theirs[@]}" \

@@ -20,7 +20,7 @@ STORE = ROOT / "build" / "cuda-objects"
 
 
 def name_of(command: list[str], source: Path) -> str:
-    """The pin stands for llama.cpp's headers, and nvcc's version for the toolkit's."""
+    """The pinned commit identifies llama.cpp's headers, and nvcc's version the toolkit's."""
     version = subprocess.check_output([command[0], "--version"])
     inputs = (command, version, (ROOT / "cmake/pin.json").read_bytes(), source.read_bytes())
     return hashlib.sha256(repr(inputs).encode()).hexdigest()

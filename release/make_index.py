@@ -14,11 +14,11 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 PROJECTS = ("llamabind", "llamabind-cuda", "llamabind-vulkan")
-MARK = ".llamabind-index"  # in a folder that this script made, and so may replace
+MARK = ".llamabind-index"  # marks a folder that this script made, and may replace
 
 
 class Wheel(NamedTuple):
-    """What an index says of a file."""
+    """A file's entry in the index."""
 
     path: Path
     project: str

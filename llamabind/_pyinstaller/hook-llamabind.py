@@ -1,4 +1,4 @@
-"""What PyInstaller's analysis cannot see: our lazy imports, the library folder and the plug-ins."""
+"""Collect what PyInstaller cannot find by itself: lazy imports, the library folder and plug-ins."""
 
 from PyInstaller.utils.hooks import (
     collect_data_files,

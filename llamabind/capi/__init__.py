@@ -1,4 +1,4 @@
-"""llama.cpp's C API under its own names, unguarded: a wrong call can end the process.
+"""llama.cpp's C API under its own names. Nothing is checked, so a wrong call can crash the process.
 
 The first use of `lib` loads the libraries, and starts and registers every backend. Names that begin
 with `lb_` or `LB_` are private.

@@ -33,15 +33,17 @@ def why_missing(backend: str) -> str:
         is_cuda = backend == "cuda"
         fix = _cuda_libraries(attempt.build) if is_cuda else "the Vulkan loader (libvulkan1)"
         return f"the library {missing} is missing. Install {fix}."
-    hider = {"cuda": "CUDA_VISIBLE_DEVICES", "vulkan": "GGML_VK_VISIBLE_DEVICES"}.get(backend)
+    variable = {"cuda": "CUDA_VISIBLE_DEVICES", "vulkan": "GGML_VK_VISIBLE_DEVICES"}.get(backend)
     advice = (
-        f" Check that the GPU's driver is installed and recent, and check {hider}." if hider else ""
+        f" Check that the GPU's driver is installed and recent, and check {variable}."
+        if variable
+        else ""
     )
     return f"{attempt.problem or 'it found no device'}.{advice}"
 
 
 def _cuda_libraries(build: Mapping[str, str]) -> str:
-    """Those of the major version that built the backend, since no other will load."""
+    """How to install the CUDA libraries. Only the major version that built the backend will load."""
     major = build.get("cuda", "").partition(".")[0]
     names = [f"nvidia-{name}" for name in ("cuda-runtime", "cublas")]
     # NVIDIA dropped the suffix with version 13.
@@ -52,9 +54,9 @@ def _cuda_libraries(build: Mapping[str, str]) -> str:
 def unused_gpus(backends_in_use: Collection[str]) -> dict[str, str]:
     """Each GPU whose backend is not installed, and the command that installs it.
 
-    Call it after the backends have started. One that is installed explains itself in `why_missing`.
+    Call it after the backends have started. For an installed backend, use `why_missing`.
     """
-    if "vulkan" in backends_in_use:  # it takes every vendor's cards
+    if "vulkan" in backends_in_use:  # it supports every vendor's GPUs
         return {}
     wanted = {
         card.name: "cuda" if card.capability >= _OLDEST_CUDA_CARD else "vulkan"

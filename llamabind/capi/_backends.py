@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 
 class Attempt(NamedTuple):
-    """What came of one module: ggml's `registry` of its devices, or else a `problem`."""
+    """The result of starting one module: ggml's `registry` of its devices, or else a `problem`."""
 
     backend: str
     path: Path
@@ -22,7 +22,7 @@ class Attempt(NamedTuple):
 
 
 def find_modules(folder: Path) -> dict[str, list[Path]]:
-    """The variants of each backend."""
+    """The module files of each backend. The CPU backend may have several variants."""
     modules: dict[str, list[Path]] = {}
     for path in sorted(folder.iterdir()):
         if name := re.fullmatch(r"(?:lib)?ggml-([a-z]+)(?:-[\w.]+)?\.(?:so|dll)", path.name):
@@ -33,7 +33,10 @@ def find_modules(folder: Path) -> dict[str, list[Path]]:
 def start_best(
     backend: str, paths: list[Path], mode: int, ffi: Any, shim: Any, toolkit: Sequence[Path] = ()
 ) -> list[Attempt]:
-    """Python opens the files: ggml would read a path in Windows' code page, and not as UTF-8."""
+    """Start the variant with the best score.
+
+    Python opens the files, because ggml would read a path in Windows' code page instead of UTF-8.
+    """
     attempts, modules, scores = [], {}, {}
     for path in paths:
         try:
@@ -62,7 +65,7 @@ def start_best(
 
 
 def missing_library(problem: str) -> str | None:
-    """The library that a loader's message says is absent."""
+    """The name of the missing library in an error from the dynamic loader, if there is one."""
     match = re.match(r"([\w.+-]+): cannot open shared object", problem)
     return match[1] if match else None
 

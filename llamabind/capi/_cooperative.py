@@ -1,7 +1,7 @@
 """Long native calls under gevent's monkey patching, where every thread is really a greenlet.
 
-Only the native call goes to gevent's pool of real threads. All Python code stays in its greenlet,
-so what the shim keeps for each thread is copied back, and a callback is sent back to run there.
+Only the native call runs in gevent's pool of real threads. All Python code stays in its greenlet, so
+the shim's thread-local results are copied back, and callbacks are sent back to run in the greenlet.
 """
 
 import functools
@@ -37,7 +37,7 @@ def wrap(name: str, value: Any, raw: Any) -> Any:
 
 
 class _Call:
-    """A native function. Its error replaces the one that an earlier call brought from the pool."""
+    """A native function. Calling it clears the error that an earlier call copied from a pool thread."""
 
     def __init__(self, raw: Any, function: Any, is_long: bool) -> None:
         self._raw, self._function, self._is_long = raw, function, is_long
@@ -78,7 +78,7 @@ def on_caller(function: Callable[..., Any]) -> Callable[..., Any]:
 def _in_pool(work: Callable[[], Any]) -> Any:
     gevent = sys.modules["gevent"]
     hub = gevent.get_hub()
-    if gevent.getcurrent() is hub:  # it cannot wait
+    if gevent.getcurrent() is hub:  # the hub must not block on itself
         return work()
     inbox = importlib.import_module("gevent.queue").Queue()
 
@@ -90,7 +90,7 @@ def _in_pool(work: Callable[[], Any]) -> Any:
 
     task, interruption = hub.threadpool.spawn(run), None
     task.rawlink(lambda _: inbox.put(lambda: None))
-    while not task.ready():  # a Timeout or a kill must wait, since the caller may free what it uses
+    while not task.ready():  # a Timeout or a kill must wait, or the caller could free memory in use
         interruption = _attempt(lambda: inbox.get()())[1] or interruption
     result, error = task.get()
     return _unwrap(result, interruption or error)

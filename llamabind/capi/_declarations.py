@@ -18,11 +18,11 @@ def find() -> ModuleType:
     except ModuleNotFoundError as error:
         if error.name != _NAME:
             raise
-    return _of_the_installed_package()
+    return _from_installed_package()
 
 
-def _of_the_installed_package() -> ModuleType:
-    """Python that starts in a checkout imports its unbuilt source, even after `pip install .`."""
+def _from_installed_package() -> ModuleType:
+    """When Python starts in a checkout, it imports the unbuilt source, even after `pip install .`."""
     from importlib import metadata  # slow to import, and rarely needed
 
     for installed in metadata.distributions(name="llamabind"):

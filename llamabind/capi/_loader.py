@@ -19,13 +19,13 @@ GPU_BACKENDS = ("cuda", "vulkan", "metal")
 
 _generated = _declarations.find()
 ffi: Any = _generated.ffi
-# These two refer to each other, and cffi aborts if a function's lookup is what first builds them.
+# These structs refer to each other, and cffi aborts if it first builds them while looking up a function.
 for _name in ("struct llama_sampler_i", "struct llama_sampler"):
     _ = ffi.typeof(_name).fields
 
 _KERNELS = ("amx", "avx512", "vnni", "avx2", "upstream")
 _DEPENDENCIES_FIRST = ("-ggml-base", "-ggml", "-llama", "-mtmd", "")
-_BASE, _GGML, _SHIM = 0, 1, 4  # places in that order
+_BASE, _GGML, _SHIM = 0, 1, 4  # indices in that order
 _FILE = {"win32": "llamabind{}.dll", "darwin": "libllamabind{}.dylib"}.get(
     sys.platform, "libllamabind{}.so"
 )
@@ -92,7 +92,7 @@ def start_gpu(backend: str) -> Any:
 
 
 def _try_gpu(backend: str) -> list[Attempt]:
-    """A module in our own folder comes before a plug-in's."""
+    """A module in our own library folder takes precedence over a plug-in's."""
     build, paths = build_info(), find_modules(folder()).get(backend, [])
     if not paths and (plugin := _plugins.find(backend, build)):
         if plugin.refusal:
@@ -115,7 +115,7 @@ def unsupported_cards(backend: str) -> Mapping[int, str]:
 
 
 def load_with_gpus() -> list[Any]:
-    """The libraries as a C program has them, with every backend in ggml's list."""
+    """The open libraries, with every backend registered in ggml as it would be in a C program."""
     global _gpus_are_registered
     load()
     with _lock:
@@ -151,21 +151,22 @@ def _open() -> list[Any]:
         _parts.require(build_info(), "kernels")
     for guard in _parts.listed(build_info(), "unguarded"):
         logging.getLogger("llamabind").warning(
-            "The guard %s may not work with this llama.cpp.", guard
+            "The patch in %s may not work with this llama.cpp, because the code it targets has changed.",
+            guard,
         )
     mode = ffi.RTLD_NOW | ffi.RTLD_LOCAL
     if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "ggml_init"):
-        # Another package made its ggml global, and ours would bind to it.
+        # Another package made its ggml global, and our libraries would bind to it.
         mode |= getattr(os, "RTLD_DEEPBIND", 0)
     # Otherwise ggml replaces the whole process's std::terminate as it loads.
-    ours = "GGML_NO_BACKTRACE" not in os.environ
+    is_set_by_us = "GGML_NO_BACKTRACE" not in os.environ
     os.environ.setdefault("GGML_NO_BACKTRACE", "1")
     try:
         libraries = [_dlopen(folder() / _FILE.format(name), mode) for name in _DEPENDENCIES_FIRST]
     except OSError as error:
         raise BackendError(f"llamabind's libraries did not load: {error}. Reinstall it.") from None
     finally:
-        if ours:
+        if is_set_by_us:
             del os.environ["GGML_NO_BACKTRACE"]
     _mode = mode
     libraries[_SHIM].lb_log_start()

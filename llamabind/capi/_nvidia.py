@@ -1,6 +1,6 @@
 """Ask NVIDIA's driver for its cards, and tell which of them a CUDA build has code for.
 
-On any other card, the first kernel ends the process. These calls take no GPU memory.
+On any other card, the first kernel launch aborts the process. These calls take no GPU memory.
 """
 
 import ctypes
@@ -28,7 +28,7 @@ def driver() -> ctypes.CDLL | None:
 
 
 def cards() -> list[Card]:
-    """In CUDA's order, and none if the driver does not answer. This starts the driver."""
+    """The cards in CUDA's order, or none if the driver does not answer. This starts the driver."""
     cuda = driver()
     count, version, device, major, minor = (ctypes.c_int() for _ in range(5))
     name, to = ctypes.create_string_buffer(256), ctypes.byref
@@ -53,7 +53,10 @@ def cards() -> list[Card]:
 
 
 def why_unsupported(card: Card, build: Mapping[str, str]) -> str | None:
-    """The build's architectures are in CMake's form, such as 89-real, 90 or 120a-virtual."""
+    """Why the build cannot run on this card, or None if it can.
+
+    The build's architectures are in CMake's form, such as 89-real, 90 or 120a-virtual.
+    """
     listed = build.get("cuda_architectures", "")
     has_ptx = False
     for entry in listed.split(";"):

@@ -4,16 +4,16 @@ from collections.abc import Mapping
 
 from llamabind.errors import BackendError
 
-# What each is for, and how its functions' names begin.
+# What each part is for, and the prefixes of its functions' names.
 PARTS = {
     "fit": (
-        "estimating memory and fitting a model to the GPUs with no gpu_layers=",
+        "estimating memory and fitting a model to the GPUs when gpu_layers= is not given",
         ("lb_measure", "lb_fit"),
     ),
-    "mtp": ("speculating with prediction heads", ("lb_mtp_",)),
+    "mtp": ("speculative decoding with MTP", ("lb_mtp_",)),
     "kernels": ("llamabind's CPU kernels", ()),
     "layers": (
-        "finding a model's layers and prediction heads",
+        "finding a model's layers and MTP layers",
         ("lb_layer_devices", "lb_has_mtp", "lb_mark_encoder"),
     ),
     "media": ("images and audio", ("lb_projector_", "lb_media_")),

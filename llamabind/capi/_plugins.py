@@ -22,7 +22,10 @@ def install_command(backend: str) -> str:
 
 
 def find(backend: str, ours: Mapping[str, str]) -> Plugin | None:
-    """ggml's interface to its backends is private, so both must come from one llama.cpp."""
+    """The installed plug-in for a backend, if there is one.
+
+    ggml's interface to its backends is private, so the plug-in must come from our llama.cpp commit.
+    """
     from importlib import metadata  # slow to import, and not needed on the CPU
 
     entry = next(iter(metadata.entry_points(group=GROUP, name=backend)), None)

@@ -200,7 +200,7 @@ def test_a_restarted_child_has_the_current_adapters(files, tmp_path, monkeypatch
             llm._start(late).result()
         assert llm.pid == pid
         os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
-        until(lambda: llm._dispatcher.supervisor.child.death)
+        until(lambda: llm._dispatcher.supervisor.child.crash)
         assert llm.adapters == ("kept", "replaced", "added")
         assert [files.which(start(llm, name)) for name in llm.adapters] == ["a", "b", "b"]
     assert not list(scratch.iterdir())

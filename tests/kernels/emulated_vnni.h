@@ -1,4 +1,4 @@
-// Lets vnni.cpp and avx512.cpp run on a CPU with only AVX2. `make test-vnni` puts this in front of them.
+// Lets vnni.cpp and avx512.cpp run on a CPU with only AVX2. `make test-vnni` force-includes this.
 #include <immintrin.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/dpwssd.h>

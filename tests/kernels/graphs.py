@@ -15,7 +15,7 @@ from llamabind.capi import ffi, lib
 from tests.kernels import reference
 
 Type = gguf.GGMLQuantizationType
-# Where a block keeps its 16-bit scales. Any other bytes are valid, but for MXFP4's exponent.
+# Where a block keeps its 16-bit scales. Any other bytes are valid, except MXFP4's exponent.
 HALVES = {Type.Q4_K: [0, 2], Type.Q5_K: [0, 2], Type.Q6_K: [208], Type.IQ4_XS: [0], Type.MXFP4: []}
 HALVES |= {Type.Q4_0: [0], Type.Q5_0: [0], Type.Q5_1: [0, 2], Type.Q8_0: [0], Type.IQ4_NL: [0]}
 HALVES |= {Type.Q2_K: [80, 82], Type.Q3_K: [108], Type.IQ3_XXS: [0], Type.IQ3_S: [0]}
@@ -80,7 +80,7 @@ def pick(random, *choices):
 
 
 def weights(graph, random, kind, shape, has_extremes=True):
-    if kind in FLOATS:  # the spreads reach both ends of the halves
+    if kind in FLOATS:  # the spreads reach both ends of F16's range
         values = random.standard_t(3, shape).clip(-60, 60) * pick(random, 0.02, 0.02, 1e-6, 1e3)
         values[random.random(shape[:-1]) < 0.2] = pick(random, 0, 65504, -1)  # the largest sums
         return maybe_of_encoder(random, graph.array(values, kind))
@@ -88,7 +88,7 @@ def weights(graph, random, kind, shape, has_extremes=True):
     blocks = random.integers(0, 256, (np.prod(shape) // size, n_bytes), np.uint8)
     extreme = pick(random, 0, 127, 128, 0x77, 255)  # these give each type's largest sums
     blocks[random.random(len(blocks)) < pick(random, 0.1, 0.1, 0.9) * has_extremes] = extreme
-    spread = pick(random, 0.01, 0.01, 1e-6, 1e4)  # the last two reach both ends of the halves
+    spread = pick(random, 0.01, 0.01, 1e-6, 1e4)  # the last two reach both ends of F16's range
     for at in HALVES[kind]:
         scales = random.normal(0, spread, (len(blocks), 1)).astype(np.float16)
         blocks[:, at : at + 2] = scales.view(np.uint8)
@@ -120,7 +120,7 @@ def matrix_shape(random):
     return kind, pick(random, 1, 7, 8, 16, 33, 100, 264), width
 
 
-def product(graph, random):
+def matmul(graph, random):
     kind, rows, width = matrix_shape(random)
     tokens = pick(random, 1, 2, 3, 4, 5, 12, 13, 31, 32, 33, 70, 131)
     batches = pick(random, (1, 1), (1, 1), (1, 3), (2, 2))
@@ -130,7 +130,7 @@ def product(graph, random):
     return lib.ggml_mul_mat(graph.ctx, weights(graph, random, kind, (rows, width)), inputs)
 
 
-def ordinary_product(graph, random):
+def ordinary_matmul(graph, random):
     """Its activations must be rounded."""
     kind, width = (
         pick(random, *(kind for kind in OURS if kind not in FLOATS)),
@@ -285,7 +285,7 @@ def unknown(graph, random):
         kind, shape = pick(random, (Type.Q4_1, (16, 256)), (Type.Q4_K, (2, 16, 256)))
         inputs = graph.array(activations(random, (2, 5, shape[-1])))
         return lib.ggml_mul_mat(graph.ctx, weights(graph, random, kind, shape), inputs)
-    op = pick(random, product, experts, attention, delta_net, convolution)(graph, random)
+    op = pick(random, matmul, experts, attention, delta_net, convolution)(graph, random)
     if choice == 4:
         op.src[7] = graph.array(np.zeros(1))
     else:

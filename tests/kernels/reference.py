@@ -30,14 +30,14 @@ def is_limited(weights):
 def multiply(weights, matrix, inputs):
     allowed = 1e-5 * np.abs(inputs) @ np.abs(matrix).T + 1e-25
     if weights.type in (Type.F16, Type.BF16) and weights.op_params[0] == ENCODER_MARK:
-        # Both sides are rounded to 11,585 steps: allow six deviations of that.
+        # Both sides are rounded to 11,585 steps: allow six standard deviations.
         largest = [np.abs(side).max(axis=1) for side in (inputs, matrix)]
         norms = [np.linalg.norm(side, axis=1) for side in (inputs, matrix)]
         allowed += (
             6 / 11585 / 12**0.5 * (np.outer(largest[0], norms[1]) + np.outer(norms[0], largest[1]))
         )
     if is_limited(weights):
-        # Large activations are rounded to as few as 31 steps: allow six deviations of that.
+        # Large activations are rounded to as few as 31 steps: allow six standard deviations.
         largest = np.abs(inputs).max(axis=1, keepdims=True)
         is_large = (np.abs(inputs) > 0.2 * largest).mean(axis=1, keepdims=True) > 0.1
         is_large |= weights.type == Type.Q8_0  # a single one is too large for these weights
@@ -45,18 +45,18 @@ def multiply(weights, matrix, inputs):
     return inputs @ matrix.T, allowed
 
 
-def product(op):
+def matmul(op):
     inputs = read(op.src[1])
     return multiply(op.src[0], read(op.src[0])[0, 0], inputs.reshape(-1, inputs.shape[-1]))
 
 
-def ordinary_product(op):
-    """In place of an error: the multiple of upstream's that is allowed."""
+def ordinary_matmul(op):
+    """The allowed error is given as a multiple of upstream's error."""
     kind = Type(op.src[0].type)
     if kind in (Type.IQ4_NL, Type.IQ4_XS, Type.Q8_0) and is_limited(op.src[0]):
-        return product(op)[0], np.array(3)
+        return matmul(op)[0], np.array(3)
     # Upstream rounds the activations for a block of 256 weights with one scale, and we with eight.
-    return product(op)[0], np.array(0.8 if gguf.GGML_QUANT_SIZES[kind][0] == 256 else 1.02)
+    return matmul(op)[0], np.array(0.8 if gguf.GGML_QUANT_SIZES[kind][0] == 256 else 1.02)
 
 
 def experts(op):

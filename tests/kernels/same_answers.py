@@ -52,7 +52,7 @@ def cache_cases(model, folder):
     with lb.Engine(model, **ENGINE) as llm:
         yield "the first request", error(llm, [prompt])
         yield "the same request again", error(llm, [prompt])
-        yield "a part from the pool", error(llm, [prompt[:-9] + tokens(20)])
+        yield "a prefix from the KV cache", error(llm, [prompt[:-9] + tokens(20)])
         evict(llm)
         yield "from RAM", error(llm, [prompt])
         assert llm.stats().ram_hits
@@ -102,7 +102,7 @@ def drafts(model):
 
 
 def mixed_load(model, context=None, **options):
-    """Prompts in chunks beside streams, behind a shared prefix."""
+    """Chunked prompts with a shared prefix, while other requests generate."""
     shared, kv_type = tokens(66), (context or {}).get("kv_type", "f16")
     with lb.Engine(model, n_batch=40, kv_type=kv_type, **ENGINE) as llm:
         return error(llm, [shared + tokens(n) for n in (1, 4, 13)], context, **options)
@@ -150,7 +150,7 @@ def cases(folder, weight_types):
 
 
 if __name__ == "__main__":
-    Speed.seconds = lambda self, size: 0.0  # so that the tiers always pay
+    Speed.seconds = lambda self, size: 0.0  # so that restoring from a tier always beats recomputing
     DraftPlanner.length = lambda self, kind, limit, *rest: (min(limit, 5), 1.0)
     for name, found in cases(Path(sys.argv[1]), sys.argv[2:] or WEIGHT_TYPES):
         if found != 0:

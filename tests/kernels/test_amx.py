@@ -16,7 +16,7 @@ def test_a_prompt_runs_before_and_after_another_library_has_used_the_tiles(kerne
     code = """
     import ctypes, mmap
     page = mmap.mmap(-1, mmap.PAGESIZE, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
-    page.write(bytes.fromhex("c4e27849c0 c3"))  # tilerelease and ret, as torch ends a product
+    page.write(bytes.fromhex("c4e27849c0 c3"))  # tilerelease and ret, as torch ends a matmul
     release_tiles = ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(page)))
 
     model = lb.Model(sys.argv[1], device="cpu")

@@ -13,7 +13,7 @@ from tests.support import ROOT, SMOL, run_python
 CHOICES = system.available_kernels()
 OURS = [name for name in CHOICES if name not in ("amx", "upstream")]
 KINDS = [
-    "product",
+    "matmul",
     "lone_tokens",
     "experts",
     "attention",
@@ -60,7 +60,7 @@ def test_results_are_right(kernels, kind, count, tmp_path):
 
 @pytest.mark.parametrize("kernels", OURS)
 def test_activations_are_rounded_as_well_as_upstream_does(kernels, tmp_path):
-    ours, theirs = (run_ops(k, "ordinary_product", 60, tmp_path) for k in (kernels, "upstream"))
+    ours, theirs = (run_ops(k, "ordinary_matmul", 60, tmp_path) for k in (kernels, "upstream"))
     for seed in range(60):
         expected, name = ours[f"expected {seed}"], f"result {seed}"
         our_error, their_error = (np.linalg.norm(side[name] - expected) for side in (ours, theirs))

@@ -1,4 +1,4 @@
-"""The child's main program: an `Engine` behind its standard input and output."""
+"""The child's main program: it runs an `Engine`, and talks to the parent over stdin and stdout."""
 
 import contextlib
 import faulthandler
@@ -26,7 +26,7 @@ _INTERVAL = 0.2  # seconds between messages to a caller who is not streaming
 Send = Callable[..., None]
 
 
-class Relay(Reply):
+class RelayedReply(Reply):
     """Passes a reply's output to the parent."""
 
     def __init__(self, send: Send, request: Request) -> None:
@@ -44,7 +44,7 @@ class Relay(Reply):
             self._flush()
 
     def set_progress(self, share: float) -> bool:
-        with self.lock:  # so that nothing follows the message that ends it
+        with self.lock:  # so that no message follows the "end" message
             if rises := super().set_progress(share):
                 self._send("progress", share)
             return rises
@@ -58,8 +58,8 @@ class Relay(Reply):
 
     def _send_end(self) -> None:
         self._flush()
-        moments = self.began_at, self.first_token_at
-        self._send("end", self.error, self.ending, self.usage, moments)
+        timestamps = self.began_at, self.first_token_at
+        self._send("end", self.error, self.ending, self.usage, timestamps)
 
 
 class _LogRelay(logging.Handler):
@@ -79,7 +79,7 @@ def _exit_with(parent: int) -> None:
 
 
 def _close_and_exit(engine: Engine, *signal_and_frame: object) -> None:
-    """Closing writes the cache. It is left to a thread, since this one may hold a lock."""
+    """Closing writes `cache_dir`. A new thread does it, since the interrupted one may hold a lock."""
 
     def close() -> None:
         engine.close()
@@ -96,18 +96,18 @@ def _answer_call(send: Send, dispatcher: Dispatcher, method: Method, arguments: 
 
 
 def _serve(incoming: IO[bytes], send: Send, dispatcher: Dispatcher) -> None:
-    replies: dict[int, Relay] = {}
+    replies: dict[int, RelayedReply] = {}
     while message := wire.read(incoming):
-        if dispatcher.life.failure:  # the parent gives a message that was not taken to a new child
+        if dispatcher.life.failure:  # the parent resends this message to a new child
             dispatcher.life.close()
             return
         number, verb, *rest = message
         answer = functools.partial(send, number)
         if verb == "start":
             answer("taken")
-            reply = replies[number] = Relay(answer, rest[0])
+            reply = replies[number] = RelayedReply(answer, rest[0])
             reply.watch(functools.partial(replies.pop, number, None))
-            with contextlib.suppress(InvalidInputError):  # the reply has it: its adapter is gone
+            with contextlib.suppress(InvalidInputError):  # the reply already holds this error
                 dispatcher.submit(rest[0], reply)
         elif verb == "call":
             answer("taken")
@@ -120,7 +120,7 @@ def _serve(incoming: IO[bytes], send: Send, dispatcher: Dispatcher) -> None:
 
 
 def main() -> None:
-    # Descriptors of our own, since a site's customization may have replaced the streams.
+    # Use the descriptors directly, since sitecustomize may have replaced sys.stdin and sys.stdout.
     incoming, output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # native code may print
     faulthandler.enable(2, all_threads=False)

@@ -1,4 +1,4 @@
-"""`IsolatedEngine`."""
+"""`IsolatedEngine`, and the dispatcher that forwards its requests to the child process."""
 
 import dataclasses
 import functools
@@ -34,7 +34,7 @@ from llamabind.keyword_hints import explained
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import Future
 
-_SECONDS_TO_WRITE = 60  # for a child that is being closed to fill its `cache_dir`
+_GRACE_SECONDS = 60  # how long a closing child may take to write its `cache_dir`
 
 
 class EngineOptions(LoadOptions, total=False):
@@ -61,9 +61,10 @@ class EngineOptions(LoadOptions, total=False):
 
 @also_takes(Engine)
 class IsolatedEngine(Frontend):
-    """An `Engine` in a child process, so that a crash in llama.cpp or a driver is an exception.
+    """An `Engine` in a child process, which turns a crash in llama.cpp or a driver into an exception.
 
-    Requests in flight raise `WorkerCrashedError`, and the next one starts a new child.
+    After a crash, the running requests raise `WorkerCrashedError`, and the next request starts a new
+    child process.
 
     Args:
         source: As for `Model`.
@@ -75,7 +76,10 @@ class IsolatedEngine(Frontend):
     def __init__(self, source: Source, **options: Unpack[EngineOptions]) -> None:
         checks.path("source", source)
         if getattr(sys, "frozen", False):
-            raise BackendError("A frozen program has no Python to start. Use an Engine.")
+            raise BackendError(
+                "A frozen program has no Python interpreter to start, so it cannot use IsolatedEngine. "
+                "Use an Engine."
+            )
         intake = Intake(
             options.pop("max_queue", None),
             options.pop("defaults", None),
@@ -88,10 +92,10 @@ class IsolatedEngine(Frontend):
         setup = wire.frame(os.getpid(), level, source, sent)
 
         self._life = life = Lifetime("IsolatedEngine")
-        patience = 0 if options.get("cache_dir") is None else _SECONDS_TO_WRITE
+        grace = 0 if options.get("cache_dir") is None else _GRACE_SECONDS
 
         def start() -> ChildDispatcher:
-            supervisor = Supervisor(life, setup, shows_bar, patience)
+            supervisor = Supervisor(life, setup, shows_bar, grace)
             relay.wait_until_ready(life, supervisor.child, progress)
             return ChildDispatcher(life, supervisor, intake)
 
@@ -104,8 +108,8 @@ class IsolatedEngine(Frontend):
         return self._dispatcher.supervisor.child.pid
 
 
-class _Change(Future[None]):
-    """Records a change as soon as the child has made it, even if Ctrl-C has ended the wait."""
+class _AdapterChange(Future[None]):
+    """Records an adapter change as soon as the child has made it, even if Ctrl-C has ended the wait."""
 
     def __init__(self, record: Callable[[], None]) -> None:
         super().__init__()
@@ -127,9 +131,9 @@ class ChildDispatcher(Dispatcher):
     def _dispatch(self, request: Request, reply: Reply) -> None:
         number = self.supervisor.start(reply, dataclasses.replace(request, parse=None))
         reply.on_stream = functools.partial(self.supervisor.tell, number, "stream")
-        reply.hand_over = functools.partial(self._pass_on_stop, number, reply)
+        reply.hand_over = functools.partial(self._forward_stop, number, reply)
 
-    def _pass_on_stop(self, number: int, reply: Reply) -> bool:
+    def _forward_stop(self, number: int, reply: Reply) -> bool:
         """The child answers a cancel with the rest of its output, which ends the reply."""
         if not isinstance(reply.error, CancelledError | DeadlineError):
             return True
@@ -146,13 +150,13 @@ class ChildDispatcher(Dispatcher):
             _discard(old)
 
         try:
-            self._ask(_Change(record), "set_adapter", name, path)
+            self._ask(_AdapterChange(record), "set_adapter", name, path)
         except Error:
             _discard(copy)
             raise
 
     def _copy(self, path: Path) -> Path:
-        """A restarted child must load the same weights, whatever has become of the user's file."""
+        """A restarted child must load the same weights, even if the user's file has changed."""
         copy = None
         try:
             copy = Path(tempfile.mkdtemp(prefix="llamabind-adapter-"), path.name)

@@ -30,24 +30,26 @@ Pending: TypeAlias = Reply | Future[Any]  # what waits for an answer from the ch
 
 
 def _own_reader(pipe: Any) -> io.BufferedReader:
-    """A forked child that closed Popen's reader would wait for its lock. Under gevent, only the
-    raw stream knows how to wait for the descriptor."""
+    """A new reader, because a forked process that closed Popen's own would block on its lock.
+
+    It wraps the raw stream, since under gevent only that can wait for the descriptor.
+    """
     return io.BufferedReader(pipe.raw)
 
 
 class Child:
-    """The process, with threads that read its answers and its last words."""
+    """The process, with threads that read its messages and its stderr."""
 
     def __init__(self, setup: bytes, cwd: str, show_progress: bool) -> None:
         self.ready: Future[Any] = Future()  # the engine's facts, or why it did not start
         self.answered = False  # whether it has finished any request
-        self.death: WorkerCrashedError | None = None
+        self.crash: WorkerCrashedError | None = None
         self._pending: dict[int, Pending] = {0: self.ready}
-        self._untaken: dict[int, Callable[[], None]] = {}
+        self._unacknowledged: dict[int, Callable[[], None]] = {}
         self._lock = threading.Lock()
-        self._lines: deque[str] = deque(maxlen=40)  # a cause, and the stack that follows it
+        self._lines: deque[str] = deque(maxlen=40)  # enough for an error and its stack trace
         self._show_progress = show_progress
-        self.reports: deque[tuple[Any, ...]] = deque()  # of loading; the child waits on each
+        self.reports: deque[tuple[Any, ...]] = deque()  # loading progress; each needs an answer
         paths = [os.path.join(cwd, path) for path in sys.path if isinstance(path, str)]
         try:
             self._process = subprocess.Popen(
@@ -56,7 +58,7 @@ class Child:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 cwd=cwd if os.path.isdir(cwd) else None,
-                # Ctrl-C is for the parent to handle. Each system heeds one of these.
+                # Ctrl-C is for the parent to handle. POSIX uses the first of these, and Windows the second.
                 start_new_session=True,
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
@@ -72,12 +74,12 @@ class Child:
         self.write(setup)
 
     def expect(self, number: int, pending: Pending, resend: Callable[[], None] | None) -> None:
-        """`resend` is called, in place of a failure, if the child dies before taking the request."""
+        """If the child dies before it acknowledges the request, call `resend` instead of failing it."""
         with self._lock:
             self._pending[number] = pending
             if resend:
-                self._untaken[number] = resend
-            if not self.death:
+                self._unacknowledged[number] = resend
+            if not self.crash:
                 return
         self._abandon()
 
@@ -85,14 +87,14 @@ class Child:
         with self._lock:
             abandoned, self._pending = self._pending, {}
         for number, pending in abandoned.items():
-            if resend := self._untaken.pop(number, None):
+            if resend := self._unacknowledged.pop(number, None):
                 resend()
             else:
-                pending.fail(WorkerCrashedError(str(self.death)))
+                pending.fail(WorkerCrashedError(str(self.crash)))
 
     def write(self, data: bytes) -> None:
         assert self._process.stdin
-        with suppress(OSError, ValueError):  # the reader reports a death
+        with suppress(OSError, ValueError):  # the reader reports the crash
             self._process.stdin.write(data)
             self._process.stdin.flush()
 
@@ -101,16 +103,16 @@ class Child:
 
     @property
     def alive(self) -> bool:
-        return self.death is None and self._process.poll() is None
+        return self.crash is None and self._process.poll() is None
 
-    def ask_to_end(self) -> None:
+    def terminate(self) -> None:
         self._process.terminate()
 
-    def reap(self, patience: float = 0) -> None:
-        if patience:
-            self.ask_to_end()
+    def reap(self, grace: float = 0) -> None:
+        if grace:
+            self.terminate()
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(patience)
+                self._process.wait(grace)
         self.kill()
         self._process.wait()
         assert self._process.stdin
@@ -134,7 +136,7 @@ class Child:
             with _own_reader(self._process.stdout) as pipe:
                 self._skip_to_frames(pipe)
                 while message := wire.read(pipe):
-                    self._take(*message)
+                    self._handle(*message)
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(5)
         except Exception as error:
@@ -146,19 +148,19 @@ class Child:
         text = f"The engine's process {names.get(code, f'exited with status {code}')}."
         text += "".join(f"\n  {line}" for line in list(self._lines))
         with self._lock:
-            self.death = WorkerCrashedError(text)
+            self.crash = WorkerCrashedError(text)
         self._abandon()
 
     def _skip_to_frames(self, pipe: IO[bytes]) -> None:
         while (line := pipe.readline()) and not line.endswith(wire.GREETING):
             self._lines.append(line[-4096:].decode(errors="replace").rstrip())
 
-    def _take(self, number: int, verb: str, *rest: Any) -> None:
+    def _handle(self, number: int, verb: str, *rest: Any) -> None:
         if verb == "log":
             self._lines.append(rest[1])
             logging.getLogger(rest[2]).log(rest[0], "%s", rest[1])
         elif verb == "taken":
-            self._untaken.pop(number, None)
+            self._unacknowledged.pop(number, None)
         elif verb in ("result", "error"):
             future = self._pending.pop(number)
             assert isinstance(future, Future)
@@ -186,11 +188,11 @@ class Child:
         error: BaseException | None,
         ending: dict[str, Any],
         usage: Usage,
-        moments: tuple[float | None, float | None],
+        timestamps: tuple[float | None, float | None],
     ) -> None:
         assert isinstance(reply, Reply)
         reply.usage = usage
-        reply.began_at, reply.first_token_at = moments  # the clock is the whole machine's
+        reply.began_at, reply.first_token_at = timestamps  # all processes share this clock
         if error:
             reply.fail(error)
         else:

@@ -1,5 +1,8 @@
-"""Both ends of a progress function. The child waits for an answer to each report, so that a
-cancelled load removes its scratch files before the child ends."""
+"""Relays loading progress from the child to the user's callback in the parent.
+
+The child waits for an answer to each report, so that a cancelled load removes its scratch files
+before the child exits.
+"""
 
 import threading
 import time
@@ -13,7 +16,7 @@ from llamabind.files.progress import Progress, ProgressOption
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import raisable
 
-RELAYED = "relayed"  # stands for the function in the child's options
+RELAYED = "relayed"  # replaces the callback in the child's options
 
 
 def reporter(incoming: IO[bytes], send: Callable[..., None]) -> Callable[[Progress], None]:

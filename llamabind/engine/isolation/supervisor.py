@@ -17,7 +17,7 @@ from llamabind.engine.requests.request import Request
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import Future
 
-# Seconds before a restart, after a child that answered nothing.
+# Backoff in seconds before restarting a child that finished no request.
 FIRST_DELAY = 0.25
 LONGEST_DELAY = 15.0
 
@@ -30,24 +30,24 @@ def _working_directory() -> str:
 
 
 class Supervisor:
-    """Numbers the messages to the child, and starts a new child for the first after a crash."""
+    """Numbers the messages to the child, and starts a new child when one is sent after a crash."""
 
-    def __init__(self, life: Lifetime, setup: bytes, show_progress: bool, patience: float) -> None:
-        """`patience` is the seconds that the child gets to end by itself."""
+    def __init__(self, life: Lifetime, setup: bytes, show_progress: bool, grace: float) -> None:
+        """`grace` is how many seconds the child gets to exit before it is killed."""
         self._setup, self._cwd = setup, _working_directory()
         self._numbers = itertools.count(1)
         self._delay = 0.0
         self._life = life
-        self._messages: dict[int, bytes] = {}  # those still to be sent, whose callers want them
+        self._messages: dict[int, bytes] = {}  # queued, and not yet sent or cancelled
         # For a restart: the file of each adapter that was loaded later, or None if it was unloaded.
         self.adapters: dict[str, Path | None] = {}
         self.child = Child(setup + wire.frame({}), self._cwd, show_progress)
-        life.on_close.append(lambda: self.child.ask_to_end() if patience else self.child.kill())
-        life.on_free.append(lambda: self.child.reap(patience))
-        self._lane = SerialExecutor(life, "requests")
+        life.on_close.append(lambda: self.child.terminate() if grace else self.child.kill())
+        life.on_free.append(lambda: self.child.reap(grace))
+        self._writer = SerialExecutor(life, "requests")
 
     def start(self, reply: Reply, request: Request) -> int:
-        """Returns the request's number. Raises here, in the caller, if something cannot cross."""
+        """Returns the request's number. Raises in the caller if the request cannot be serialized."""
         number = self._queue(reply, "start", request)
         reply.watch(functools.partial(self._messages.pop, number, None))
         return number
@@ -58,23 +58,23 @@ class Supervisor:
         return future
 
     def tell(self, number: int, verb: str) -> None:
-        self._lane.put(lambda: self.child.write(wire.frame(number, verb)))
+        self._writer.put(lambda: self.child.write(wire.frame(number, verb)))
 
     def _queue(self, pending: Pending, *message: Any) -> int:
         number = next(self._numbers)
         self._messages[number] = wire.frame(number, *message)
-        self._lane.put(functools.partial(self._send, number, pending))
+        self._writer.put(functools.partial(self._send, number, pending))
         return number
 
     def _send(self, number: int, pending: Pending) -> None:
-        """A message that a dying child has not taken goes to the next one, once."""
+        """If the child dies before it acknowledges a message, the next child gets it, but only once."""
         data = self._messages.pop(number, None)
         if data is None:
             assert pending.error
-            pending.fail(pending.error)  # it was stopped, and no child has any output of it
+            pending.fail(pending.error)  # it was stopped before any child saw it
             return
         again = functools.partial(self._write, number, pending, data, None)
-        self._write(number, pending, data, lambda: self._lane.put(again))
+        self._write(number, pending, data, lambda: self._writer.put(again))
 
     def _write(
         self, number: int, pending: Pending, data: bytes, resend: Callable[[], None] | None
@@ -83,7 +83,7 @@ class Supervisor:
             if not pending.done and not self.child.alive:
                 self._restart()
             if error := pending.error or self.child.ready.error:
-                raise type(error)(*error.args)  # a copy, since each gets its own `partial`
+                raise type(error)(*error.args)  # a copy, since each reply sets `partial`
         except Exception as error:
             pending.fail(error)
             return

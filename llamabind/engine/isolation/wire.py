@@ -1,4 +1,4 @@
-"""What crosses the pipe: frames of JSON, in which only the classes listed here can be rebuilt."""
+"""The messages between parent and child: JSON frames that can hold only the classes listed here."""
 
 import base64
 import dataclasses
@@ -18,7 +18,7 @@ from llamabind.engine.requests.request import Request
 from llamabind.errors import InvalidInputError, NativeError
 
 MAX_FRAME_BYTES = 1 << 30
-# The child's frames follow this. Whatever started its interpreter may have printed before.
+# This marks the start of the child's frames, since its interpreter may print while it starts.
 GREETING = b"\0llamabind frames follow\0\n"
 _CANDIDATES = [*vars(results).values(), *vars(samplers).values(), Options, Request, RopeScaling]
 _CLASSES: dict[str, Any] = {
@@ -50,12 +50,12 @@ def _encode(value: Any) -> Any:
     name = type(value).__name__
     if isinstance(value, BaseException):
         known = [kind.__name__ for kind in type(value).__mro__ if kind in _ERRORS.values()]
-        figures = [(key, item) for key, item in vars(value).items() if type(item) is int]
-        return {"error": [known[0], str(value), figures] if known else ["NativeError", repr(value)]}
+        numbers = [(key, item) for key, item in vars(value).items() if type(item) is int]
+        return {"error": [known[0], str(value), numbers] if known else ["NativeError", repr(value)]}
     if _CLASSES.get(name) is type(value):
         return {name: [_encode(getattr(value, field.name)) for field in dataclasses.fields(value)]}
     raise InvalidInputError(
-        f"A {name} cannot cross to another process. Leave it out, or use an Engine in this process."
+        f"A {name} cannot be sent to another process. Leave it out, or use an Engine in this process."
     )
 
 
