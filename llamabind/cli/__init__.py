@@ -11,11 +11,11 @@ import click
 import llamabind as lb
 from llamabind.cli import bench, chat, complete, convert, doctor, inspect, rpc_worker, serve, stored
 from llamabind.cli.batch import command as batch
-from llamabind.cli.shared import spell_out_flags
+from llamabind.cli.shared import MODEL_HELP, spell_out_flags
 
 
 class _Commands(click.Group):
-    """The group of commands, which shows our errors as messages."""
+    """The group of commands. It prints llamabind's errors as messages, with no traceback."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         return super().parse_args(ctx, spell_out_flags(args))
@@ -26,27 +26,36 @@ class _Commands(click.Group):
         except lb.Error as error:
             raise click.ClickException(str(error)) from None
         except OSError as error:  # such as a full disk
-            if error.errno == errno.EPIPE:  # click ends quietly
+            if error.errno == errno.EPIPE:  # click exits quietly on a closed pipe
                 raise
             _drop_unwritten_output()
             raise click.ClickException(str(error)) from None
 
 
 def _drop_unwritten_output() -> None:
-    """Or Python would try again at exit, and print a traceback."""
+    """Discard output that cannot be written, or Python would retry at exit and print a traceback."""
     try:
         sys.stdout.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(lb.__version__, prog_name="llamabind")
+@click.group(
+    cls=_Commands, epilog=MODEL_HELP, context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(
+    lb.__version__, prog_name="llamabind", help="Show llamabind's version and exit."
+)
 @click.option("-v", "--verbose", is_flag=True, help="Show llama.cpp's log.")
 def main(verbose: bool) -> None:
     """Run GGUF language models through llama.cpp.
 
-    MODEL is a GGUF file, a folder of safetensors, a hub name (owner/repo[:Q4_K_M]) or ollama://name:tag.
+    To try it, download a small model and ask it a question:
+
+    \b
+      llamabind chat HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
+
+    Run `llamabind COMMAND --help` to see a command's options.
     """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # as under pythonw
@@ -54,7 +63,7 @@ def main(verbose: bool) -> None:
     logger, handler = logging.getLogger("llamabind"), logging.StreamHandler()
     if verbose:
         logger.setLevel(logging.INFO)
-    else:  # our own warnings, such as that layers went to RAM
+    else:  # show only llamabind's own warnings, such as that some layers did not fit on the GPU
         handler.addFilter(lambda record: record.name != "llamabind.native")
     logger.addHandler(handler)
     click.get_current_context().call_on_close(lambda: logger.removeHandler(handler))

@@ -14,10 +14,10 @@ from typing import Any
 import click
 
 import llamabind as lb
-from llamabind.cli.shared import given, placement_options, write
+from llamabind.cli.shared import MODEL_HELP, given, placement_options, write
 
 STREAMS = 8
-_PROMPT, _ANSWER = 512, 128  # tokens at most, which are llama-bench's sizes
+_PROMPT, _ANSWER = 512, 128  # the largest sizes in tokens, which match llama-bench's
 _SECONDS = 7  # for each workload
 _REPEATS = 3
 _TITLES = {"prompt": "a prompt", "one_stream": "one stream", "streams": f"{STREAMS} streams"}
@@ -26,7 +26,7 @@ Report = dict[str, Any]
 
 
 def _rate(run: Callable[[int], int], smallest: int, largest: int) -> Report:
-    """Time `run`, which returns how many tokens it did, at the largest size that there is time for."""
+    """Time `run`, which returns a token count, at the largest size that fits in the time limit."""
     deadline, size = time.monotonic() + _SECONDS, min(smallest, largest)
     rates: list[float] = []
     while True:
@@ -58,7 +58,7 @@ def _measure(model: str, options: dict[str, Any]) -> Report:
             results = [generation.result() for generation in started]
             return sum(result.usage.prompt_tokens + len(result.tokens) - 1 for result in results)
 
-        generate(1, 1, 1)  # reads the file in
+        generate(1, 1, 1)  # a warm-up, which pages the weights in
         most = min(_ANSWER, longest, n_ctx // STREAMS - 1)
         run = {
             "kernels": system.kernels(),
@@ -86,7 +86,7 @@ def _measure(model: str, options: dict[str, Any]) -> Report:
 
 
 def _with_kernels(kernels: str, model: str, options: dict[str, Any]) -> Report:
-    """A process chooses its kernels once, so others need another."""
+    """Measure in a child process, because a process chooses its kernels only once."""
     code = (
         "import json, sys; sys.path[:] = sys.argv[2:]; from llamabind.cli.bench import _measure; "
         "print(json.dumps(_measure(*json.loads(sys.argv[1]))))"
@@ -116,14 +116,15 @@ def _show(report: Report) -> None:
             write(f"{title:<10} {rate:,.1f} tokens/s, over {tokens} tokens\n")
 
 
-@click.command("bench")
+@click.command("bench", epilog=MODEL_HELP)
 @click.argument("model")
 @placement_options
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--json", "as_json", is_flag=True, help="Print the results as one JSON object.")
 def command(model: str, as_json: bool, **options: Any) -> None:
-    """Time a prompt, one stream and several, in about a minute.
+    """Measure a model's speed on this machine.
 
-    On a CPU it runs both our kernels and llama.cpp's.
+    It times prompt processing, one generation and 8 parallel generations, in about a minute.
+    On a CPU it measures both llamabind's kernels and llama.cpp's.
     """
     from llamabind.backend import system
 

@@ -9,21 +9,30 @@ import click
 import llamabind as lb
 from llamabind.cli import text_files
 from llamabind.cli.conversation import Conversation
-from llamabind.cli.shared import engine_options, given, projector_option, sampling_options
+from llamabind.cli.shared import (
+    MODEL_HELP,
+    engine_options,
+    given,
+    projector_option,
+    sampling_options,
+)
 
 
-@click.command("chat")
+@click.command("chat", epilog=MODEL_HELP)
 @click.argument("model")
 @click.argument("prompt", required=False)
-@click.option("-s", "--system", help="A system message.")
+@click.option(
+    "-s", "--system", metavar="TEXT", help="A system message to start the conversation with."
+)
 @click.option(
     "--image",
     "images",
     multiple=True,
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="An image for the first message. Repeatable.",
+    metavar="FILE",
+    help="Attach an image to the first message. Repeat it for more images.",
 )
-@click.option("--stats", is_flag=True, help="Show each answer's speed.")
+@click.option("--stats", is_flag=True, help="Show the speed after each answer.")
 @text_files.encoding_option
 @sampling_options
 @engine_options
@@ -40,14 +49,15 @@ def command(
     seed: int | None,
     **engine: Any,
 ) -> None:
-    """Answer PROMPT, or start a conversation without one.
+    """Answer one prompt, or chat in the terminal.
 
-    Text from a pipe or a file is the prompt, or follows PROMPT.
+    With PROMPT, it prints one answer and exits. Without it, it starts a conversation.
+    Text on standard input is added after PROMPT, or is the whole prompt if there is no PROMPT.
     """
     options: Any = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     text = "\n\n".join(filter(None, [prompt, _piped(encoding)]))
     if not text and (prompt is not None or not sys.stdin.isatty()):
-        raise click.UsageError("The prompt is empty.")
+        raise click.UsageError("The prompt is empty. Give it as an argument or on standard input.")
     with lb.Engine(model, **given(engine)) as llm:
         conversation = Conversation(llm, system, options, stats)
         for image in images:

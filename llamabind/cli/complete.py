@@ -5,16 +5,18 @@ from typing import Any
 import click
 
 import llamabind as lb
-from llamabind.cli.shared import given, model_options, sampling_options, write
+from llamabind.cli.shared import MODEL_HELP, given, model_options, sampling_options, write
 
 
-@click.command("complete")
+@click.command("complete", epilog=MODEL_HELP)
 @click.argument("model")
 @click.argument("prompt")
 @click.option(
     "--parse-special/--no-parse-special",
     default=None,
-    help="Whether the text of a control token in PROMPT becomes that token.",
+    help="Read special tokens in PROMPT, such as <|im_start|>, as tokens, or keep them as "
+    "text. By default they stay text, but a prompt that starts with one needs one of "
+    "these flags.",
 )
 @sampling_options
 @model_options
@@ -27,9 +29,10 @@ def command(
     seed: int | None,
     **engine: Any,
 ) -> None:
-    """Stream what follows PROMPT, with no chat template.
+    """Continue a text, with no chat template.
 
-    It picks the likeliest token unless given --temperature or --seed.
+    It streams the text that follows PROMPT. Decoding is greedy unless you give --temperature or
+    --seed.
     """
     if temperature is None and seed is None:
         temperature = 0

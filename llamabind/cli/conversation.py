@@ -1,4 +1,4 @@
-"""The messages of `llamabind chat`, and showing its answers."""
+"""The conversation of `llamabind chat`: its history, its output and its saved files."""
 
 import base64
 import json
@@ -18,7 +18,7 @@ MAX_FILE_BYTES = 1 << 30
 
 
 class Conversation:
-    """A history that changes only when an answer has been given."""
+    """A chat history. A message is added only once its answer is complete."""
 
     def __init__(
         self, llm: "lb.Engine", system: str | None, options: dict[str, Any], shows_speed: bool
@@ -26,9 +26,9 @@ class Conversation:
         self._llm, self._options, self.shows_speed = llm, options, shows_speed
         self._messages: list[Any] = [{"role": "system", "content": system}] if system else []
         self._images: list[dict[str, Any]] = []  # for the next message
-        self._stamps: list[list[int]] = []  # of the files that hold this conversation's beginning
+        self._stamps: list[list[int]] = []  # identify the files that `save` may replace
         trial: dict[str, Any] = options | {"max_tokens": 0}
-        llm.generate([0], **trial).cancel()  # refuses a wrong flag now
+        llm.generate([0], **trial).cancel()  # reports a bad flag before the user types
 
     def clear(self) -> None:
         self._messages = [m for m in self._messages[:1] if m["role"] == "system"]
@@ -39,7 +39,7 @@ class Conversation:
 
         data = attachments.read("The image", {"type": "image", "image": path}, 0).data
         part = {"type": "image", "image": data}
-        self._llm.chat_tokens([{"role": "user", "content": [part]}])  # refuses it now
+        self._llm.chat_tokens([{"role": "user", "content": [part]}])  # reports a bad image now
         self._images.append(part)
 
     def answer(self, text: str, overflow: Any = None) -> None:
@@ -73,13 +73,13 @@ class Conversation:
         if self.shows_speed:
             read = usage.prompt_tokens - usage.cached_tokens
             remarks.append(
-                f"Read {read} tokens in {timings.prompt:.2f} s, and wrote {usage.completion_tokens} "
-                f"at {timings.tokens_per_second:.1f} tokens/s."
+                f"Processed {read} prompt tokens in {timings.prompt:.2f} s, and generated "
+                f"{usage.completion_tokens} tokens at {timings.tokens_per_second:.1f} tokens/s."
             )
         return remarks
 
     def save(self, path: Path) -> None:
-        """It replaces only a file that this conversation was saved to or loaded from."""
+        """Write the history. It replaces only a file that this conversation was saved to or loaded from."""
         if path.is_file() and path.stat().st_size and stamp(path) not in self._stamps:
             raise lb.InvalidInputError(
                 f"{path} holds something other than this conversation. "
@@ -92,11 +92,13 @@ class Conversation:
         self._stamps.append(stamp(path))
 
     def load(self, path: Path) -> int:
-        """Also takes a bare list of messages. Returns how many there are."""
+        """Read a saved conversation or a plain list of messages, and return the message count."""
         from llamabind.chat.prompt import messages as message_checks
 
         if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
-            raise lb.InvalidInputError(f"{path} is no file, or over {MAX_FILE_BYTES >> 30} GiB.")
+            raise lb.InvalidInputError(
+                f"{path} is not a file, or is over {MAX_FILE_BYTES >> 30} GiB."
+            )
         with path.open("rb") as file:
             text = text_files.read(file, path, limit=MAX_FILE_BYTES)
         try:

@@ -8,17 +8,20 @@ import llamabind as lb
 from llamabind.cli.shared import write
 
 _KERNELS = {
-    "amx": "amx: llama.cpp's AMX products for the weights that they take, and avx512 for the rest",
-    "avx512": "avx512: ours, with AVX-512 VNNI",
-    "vnni": "vnni: ours, with AVX-VNNI",
-    "avx2": "avx2: ours",
-    "upstream": "upstream: llama.cpp's alone",
+    "amx": "amx: llama.cpp's AMX matmuls for the weight types that they support, and avx512 for the rest",
+    "avx512": "avx512: llamabind's, with AVX-512 VNNI",
+    "vnni": "vnni: llamabind's, with AVX-VNNI",
+    "avx2": "avx2: llamabind's",
+    "upstream": "upstream: only llama.cpp's",
 }
 
 
 @click.command("doctor")
 def command() -> None:
-    """Show this installation, and why each backend did or did not load."""
+    """Describe this installation and its devices.
+
+    It shows the versions, the CPU kernels, and why each backend did or did not load.
+    """
     write(f"llamabind  {lb.__version__}\n")
     write(f"Python     {platform.python_version()} on {platform.platform()}\n")
 

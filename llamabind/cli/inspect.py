@@ -7,22 +7,39 @@ from typing import Any
 import click
 
 import llamabind as lb
-from llamabind.cli.shared import write
+from llamabind.cli.shared import MODEL_HELP, write
 
 
-@click.command("inspect")
+@click.command("inspect", epilog=MODEL_HELP)
 @click.argument("model")
-@click.option("--n-ctx", type=int, help="The context to estimate memory for.")
-@click.option("--kv-type", default="f16", help="The cache type to estimate memory for.")
-@click.option("--device", default="cpu", help="The device to estimate memory for.")
+@click.option(
+    "--n-ctx", type=int, metavar="TOKENS", help="The context size to estimate memory for."
+)
+@click.option(
+    "--kv-type",
+    default="f16",
+    metavar="TYPE",
+    show_default=True,
+    help="The data type of the KV cache to estimate memory for.",
+)
+@click.option(
+    "--device",
+    default="cpu",
+    metavar="DEVICE",
+    show_default=True,
+    help="The device to estimate memory for.",
+)
 @click.option(
     "--json",
     "as_json",
     is_flag=True,
-    help="Everything, with metadata, tensors and the chat template.",
+    help="Print everything as JSON, including the metadata, the tensors and the chat template.",
 )
 def command(model: str, n_ctx: int | None, kv_type: Any, device: str, as_json: bool) -> None:
-    """Describe MODEL and the memory it needs, without reading its weights."""
+    """Describe a model and estimate the memory that it needs.
+
+    It does not load the weights.
+    """
     info = lb.inspect(model)
     memory = None
     try:
@@ -44,5 +61,7 @@ def command(model: str, n_ctx: int | None, kv_type: Any, device: str, as_json: b
     }
     for name, part in memory.devices.items() if memory else ():
         sizes = (size >> 20 for size in (part.total, part.weights, part.kv_cache, part.compute))
-        rows[f"memory, {name}"] = "{:,} MiB: weights {:,}, cache {:,}, compute {:,}".format(*sizes)
+        rows[f"memory, {name}"] = "{:,} MiB: weights {:,}, KV cache {:,}, compute {:,}".format(
+            *sizes
+        )
     return write("".join(f"{label:<16}{value}\n" for label, value in rows.items()))

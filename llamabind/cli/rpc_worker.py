@@ -8,13 +8,39 @@ from llamabind.cli.shared import is_loopback
 
 
 @click.command("rpc-worker")
-@click.option("--host", default="127.0.0.1", help="The IPv4 address to listen on.")
-@click.option("--port", default=50052, type=click.IntRange(1, 65535), help="The port to listen on.")
-@click.option("--device", default="auto", help="What to offer: auto, cpu, cuda, vulkan or metal.")
-@click.option("--threads", type=click.IntRange(1, 512), help="CPU threads.")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    metavar="ADDRESS",
+    show_default=True,
+    help="The IPv4 address to listen on.",
+)
+@click.option(
+    "--port",
+    default=50052,
+    type=click.IntRange(1, 65535),
+    metavar="PORT",
+    show_default=True,
+    help="The port to listen on.",
+)
+@click.option(
+    "--device",
+    default="auto",
+    metavar="DEVICE",
+    show_default=True,
+    help="The device to offer: auto, cpu, cuda, vulkan or metal.",
+)
+@click.option(
+    "--threads",
+    type=click.IntRange(1, 512),
+    metavar="N",
+    help="The number of CPU threads. The default is the number of physical cores that the "
+    "process may use.",
+)
 def command(host: str, port: int, device: str, threads: int | None) -> None:
-    """Lend this machine's memory and compute to Model(rpc=["host:port"]).
+    """Run layers for a model on another machine.
 
+    This starts llama.cpp's RPC server, which a program uses with Model(rpc=["host:port"]).
     The protocol has no authentication or encryption: whoever can connect can control this process.
     """
     from llamabind.backend.system import serve_rpc

@@ -9,77 +9,117 @@ from typing import Any
 
 import click
 
-from llamabind.cli.shared import engine_options, given, is_loopback
+from llamabind.cli.shared import MODEL_HELP, engine_options, given, is_loopback
 
 
-@click.command("serve")
+@click.command("serve", epilog=MODEL_HELP)
 @click.argument("models", nargs=-1, required=True, metavar="[NAME=]MODEL...")
-@click.option("--host", default="127.0.0.1", help="The address to listen on.")
-@click.option("--port", default=8000, type=click.IntRange(0, 65535), help="The port to listen on.")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    metavar="ADDRESS",
+    show_default=True,
+    help="The address to listen on.",
+)
+@click.option(
+    "--port",
+    default=8000,
+    type=click.IntRange(0, 65535),
+    metavar="PORT",
+    show_default=True,
+    help="The port to listen on.",
+)
 @click.option(
     "--api-key",
     multiple=True,
     envvar="LLAMABIND_API_KEY",
-    help="A key that clients must send. Repeatable; also read from LLAMABIND_API_KEY.",
+    metavar="KEY",
+    help="A key that clients must send. Repeat it to accept several keys. It can also be set"
+    " with LLAMABIND_API_KEY.",
 )
-@click.option("--no-auth", is_flag=True, help="Allow an address other than loopback with no key.")
+@click.option(
+    "--no-auth",
+    is_flag=True,
+    help="Listen on an address other than loopback without requiring an API key.",
+)
 @click.option(
     "--allow-origin",
     multiple=True,
     metavar="URL",
-    help="Let a web page call the server, such as https://app.example.com. Repeatable.",
+    help="Let web pages from this origin, such as https://app.example.com, call the server "
+    "(CORS). Repeatable.",
 )
 @click.option(
     "--allow-host",
     multiple=True,
     metavar="NAME",
-    help="Answer to this host name as well as to the local ones. Repeatable.",
+    help="Accept requests for this host name, in addition to the local names. Repeatable.",
 )
-@click.option("--isolated", is_flag=True, help="Run each generating model in a child process.")
+@click.option(
+    "--isolated",
+    is_flag=True,
+    help="Run each model that generates text in a child process, so that a crash does not "
+    "stop the server.",
+)
 @click.option(
     "--preload",
     multiple=True,
     metavar="NAME",
-    help="Load before reporting ready. The default is the first model.",
+    help="Load this model before the server reports that it is ready. Repeatable. The "
+    "default is the first model.",
 )
 @click.option(
     "--sha256",
     multiple=True,
     metavar="[NAME=]DIGEST",
-    help="Check a model's weights before reporting ready.",
+    help="Check a model's weights against this SHA-256 digest before reporting ready. "
+    "Without NAME, it applies to the first model. Repeatable.",
 )
 @click.option(
     "--projector",
     multiple=True,
     metavar="[NAME=]SOURCE",
-    help="A model's encoder for images and audio. With no name, the first model's.",
+    help="The projector (mmproj) for a model's images and audio. Without NAME, it applies to"
+    " the first model. Repeatable.",
 )
 @click.option(
     "--memory-budget",
     type=click.IntRange(1),
     metavar="MIB",
-    help="Unload models to stay under this.",
+    help="Unload models as needed to keep their total memory under this size.",
 )
 @click.option(
     "--idle-timeout",
     type=float,
     metavar="SECONDS",
-    help="Unload a model that is unused for this long.",
+    help="Unload a model that has not been used for this long.",
 )
-@click.option("--max-requests", default=256, help="Requests at once for each model, before a 429.")
-@click.option("--strict", is_flag=True, help="Refuse a field that would not be applied.")
+@click.option(
+    "--max-requests",
+    default=256,
+    metavar="N",
+    show_default=True,
+    help="The number of open requests allowed for each model. Further requests get status 429.",
+)
+@click.option(
+    "--strict",
+    is_flag=True,
+    help="Refuse a request that has a field which the server would not apply.",
+)
 @click.option(
     "--parse-special",
     is_flag=True,
-    help="Read control tokens in /v1/completions, as editors that fill in the middle need.",
+    help="Read special tokens in the prompts of /v1/completions as tokens. Code editors need"
+    " this for fill-in-the-middle prompts.",
 )
 @click.option(
     "--set",
     "settings",
     multiple=True,
     metavar="[NAME.]KEY=VALUE",
-    help="An option for one model or for all, such as chat.n_ctx=4096, chat.aliases=gpt-4o, "
-    "embed.truncate=true or defaults.temperature=0.2. A value is JSON, or else text.",
+    help="Set an option for the model NAME, or for all models, as in chat.n_ctx=4096, "
+    "chat.aliases=gpt-4o, embed.truncate=true or defaults.temperature=0.2. VALUE is "
+    "read as JSON if it is valid JSON, and otherwise as text. Repeatable.",
 )
 @engine_options
 def command(
@@ -101,9 +141,15 @@ def command(
     settings: tuple[str, ...],
     **options: Any,
 ) -> None:
-    """Serve models over OpenAI's, Anthropic's and Ollama's HTTP APIs."""
+    """Serve models with the OpenAI, Anthropic and Ollama APIs.
+
+    NAME is the name by which clients ask for a model. Without it, the name is MODEL itself, or for
+    a file, its name without the folder and ".gguf".
+    """
     if not (is_loopback(host) or api_key or no_auth):
-        raise click.UsageError(f"{host} is open to other machines. Give --api-key, or --no-auth.")
+        raise click.UsageError(
+            f"{host} is open to other machines. Give --api-key, or --no-auth to let anyone call it."
+        )
     try:
         import uvicorn
 
@@ -113,7 +159,9 @@ def command(
             f"{error}. In llamabind's source folder, run: pip install '.[server]'"
         ) from None
 
-    specs = {name: {"source": source, **given(options)} for name, source in map(_named, models)}
+    specs = {
+        name: {"source": source, **given(options)} for name, source in map(_name_and_source, models)
+    }
     if len(specs) < len(models):
         raise click.UsageError("Two models have the same name. Write NAME=MODEL.")
     first = next(iter(specs))
@@ -124,12 +172,12 @@ def command(
         _spec(specs, name or first).setdefault("sha256", []).append(digest)
     for entry in projector:
         name, source = (
-            (first, entry) if os.path.exists(entry) or "=" not in entry else _named(entry)
+            (first, entry) if os.path.exists(entry) or "=" not in entry else _name_and_source(entry)
         )
         _spec(specs, name)["projector"] = source
     for setting in settings:
-        _apply(specs, setting)
-    logging.getLogger("llamabind.server").setLevel(logging.INFO)  # it says what it loads, and how
+        _apply_setting(specs, setting)
+    logging.getLogger("llamabind.server").setLevel(logging.INFO)  # to log each model as it loads
     budget = memory_budget and memory_budget << 20
     app = create_app(
         specs,
@@ -146,26 +194,30 @@ def command(
     uvicorn.run(app, host=host, port=port, timeout_graceful_shutdown=300)
 
 
-def _apply(specs: dict[str, dict[str, Any]], setting: str) -> None:
+def _apply_setting(specs: dict[str, dict[str, Any]], setting: str) -> None:
     key, equals, value = setting.partition("=")
     if not equals:
         raise click.UsageError(f"--set {setting} has no value. Write KEY=VALUE.")
     with contextlib.suppress(ValueError):
         value = json.loads(value)
-    # A name may itself hold dots.
+    # A model's name may contain dots, so take the longest name that matches.
     named = max((name for name in specs if key.startswith(f"{name}.")), key=len, default=None)
     outer, _, inner = key.removeprefix(f"{named}.").partition(".")
     outer = outer.replace("-", "_")
-    if outer == "defaults":  # these are keywords too, whereas an adapter's name is the user's own
+    if (
+        outer == "defaults"
+    ):  # only here is the inner key a keyword; an adapter's name keeps its dashes
         inner = inner.replace("-", "_")
     for spec in [specs[named]] if named else specs.values():
         if inner and not isinstance(spec.setdefault(outer, {}), dict):
-            raise click.UsageError(f"--set {key}: {outer} has no parts.")
+            raise click.UsageError(
+                f"--set {key}: {outer} is a single value, so it has no key {inner}."
+            )
         spec[outer] = spec[outer] | {inner: value} if inner else value
 
 
-def _named(argument: str) -> tuple[str, str]:
-    """A file's default name leaves out its folder, which is not for clients to see."""
+def _name_and_source(argument: str) -> tuple[str, str]:
+    """Split NAME=MODEL. A file's default name omits its folder, which clients should not see."""
     if os.path.exists(argument):
         return os.path.basename(os.path.abspath(argument)).removesuffix(".gguf"), argument
     match = re.fullmatch(r"([^=]+)=(.+)", argument)

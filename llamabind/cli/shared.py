@@ -16,6 +16,11 @@ from llamabind.cli.text_files import read_option
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
+MODEL_HELP = (
+    "MODEL is a GGUF file, a folder of safetensors, a Hugging Face repository (owner/repo, or "
+    "owner/repo:Q4_K_M to choose a quantization), or a model in Ollama's store (ollama://name:tag)."
+)
+
 
 def _combine(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
@@ -32,7 +37,7 @@ def _cpu_experts(
     if value is None or value == "all":
         return True if value else None
     if not re.fullmatch("[0-9]{1,9}", value):
-        raise click.BadParameter(f"{value!r} is not a number of layers.")
+        raise click.BadParameter(f"{value!r} is not a number of layers. Give a number, or all.")
     return int(value)
 
 
@@ -41,20 +46,20 @@ def _mebibytes(context: click.Context, option: click.Parameter, value: int | Non
 
 
 def spell_out_flags(arguments: list[str]) -> list[str]:
-    """Give a bare `--cpu-experts` its value, or click would take a MODEL that follows for it."""
-    spelt = list(arguments)
+    """Give a bare `--cpu-experts` a value, so that click does not read a following MODEL as one."""
+    expanded = list(arguments)
     for index, (argument, following) in enumerate(
         zip(arguments, [*arguments[1:], ""], strict=False)
     ):
         if argument == "--":
             break
         if argument == "--cpu-experts" and not re.fullmatch(r"-?[0-9]+|all", following):
-            spelt[index] += "=all"
-    return spelt
+            expanded[index] += "=all"
+    return expanded
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that were on the command line. False is a flag left out, or `--speculate off`."""
+    """The options that the user gave. False means an absent flag, except for `--speculate off`."""
     return {
         key: value
         for key, value in options.items()
@@ -66,22 +71,46 @@ model_options = _combine(
     click.option(
         "--device",
         default="auto",
-        help="auto, cpu, cuda, vulkan or metal, with an optional :index.",
+        metavar="DEVICE",
+        show_default=True,
+        help="Where the model runs: auto, cpu, cuda, vulkan or metal. Add an index to choose one"
+        " GPU, as in cuda:1.",
     ),
-    click.option("--n-ctx", type=int, help="Tokens of context."),
-    click.option("--threads", type=int, help="CPU threads."),
+    click.option(
+        "--n-ctx",
+        type=int,
+        metavar="TOKENS",
+        help="The size of the KV cache, which all requests share. The default is the model's "
+        "trained length, up to 8,192 on a CPU.",
+    ),
+    click.option(
+        "--threads",
+        type=int,
+        metavar="N",
+        help="The number of CPU threads. The default is the number of physical cores that the "
+        "process may use.",
+    ),
 )
 placement_options = _combine(
     model_options,
     click.option(
-        "--gpu-layers", type=int, help="Layers on the GPU; -1 is all. By default, as many as fit."
+        "--gpu-layers",
+        type=int,
+        metavar="N",
+        help="The number of layers to put on the GPU, or -1 for all. The default is as many as "
+        "fit.",
     ),
-    click.option("--kv-type", help="The cache's type: f16, or a smaller one such as q8_0."),
+    click.option(
+        "--kv-type",
+        metavar="TYPE",
+        help="The data type of the KV cache: f16 (the default), or a smaller one such as q8_0.",
+    ),
     click.option(
         "--cpu-experts",
         metavar="[LAYERS]",
         callback=_cpu_experts,
-        help="Keep mixture-of-experts weights in RAM: all, or those of this many layers.",
+        help="Keep the experts of a mixture-of-experts model in RAM: those of this many layers, "
+        "or all of them if no number is given.",
     ),
 )
 engine_options = _combine(
@@ -89,42 +118,72 @@ engine_options = _combine(
     click.option(
         "--speculate",
         callback=lambda context, option, name: False if name == "off" else name,
-        help="off, ngram, mtp, or a smaller model to draft with. The default, auto, is ngram "
-        "where that cannot change an answer.",
+        metavar="METHOD",
+        help="The method of speculative decoding: off, ngram, mtp, or a smaller model to draft "
+        "with. The default, auto, uses ngram where that cannot change an answer.",
     ),
-    click.option("--max-parallel", type=int, help="Requests that run at once."),
-    click.option("--max-image-tokens", type=int, help="Scale each image down to this many tokens."),
+    click.option(
+        "--max-parallel",
+        type=int,
+        metavar="N",
+        help="The number of requests that run at once. The default is at most 32, and depends on"
+        " the model and the device.",
+    ),
+    click.option(
+        "--max-image-tokens",
+        type=int,
+        metavar="TOKENS",
+        help="Scale each image down to at most this many tokens.",
+    ),
     click.option(
         "--cache-ram",
         type=click.IntRange(0),
         metavar="MIB",
         callback=_mebibytes,
-        help="RAM for prefixes that leave the context. By default, a quarter of what is free.",
+        help="The RAM for cached prefixes that are evicted from the KV cache. The default is a "
+        "quarter of the free RAM, up to 8,192 MiB.",
     ),
-    click.option("--cache-dir", metavar="FOLDER", help="Keep prefixes here, over restarts."),
+    click.option(
+        "--cache-dir",
+        metavar="FOLDER",
+        help="Store cached prefixes in this folder, so that they survive a restart.",
+    ),
     click.option(
         "--cache-disk",
         type=click.IntRange(0),
         metavar="MIB",
         callback=_mebibytes,
-        help="The most that the folder may hold. The default is 16,384.",
+        help="The size limit of the prefixes in --cache-dir. The default is 16,384 MiB.",
     ),
     click.option(
         "--chat-template",
         metavar="FILE",
         callback=lambda context, option, name: name and read_option(name),
-        help="A Jinja file to use in place of the model's template.",
+        help="A Jinja file to use in place of the model's chat template.",
     ),
 )
 projector_option = click.option(
     "--projector",
     metavar="SOURCE",
-    help="The encoder for images and audio, in place of the model's own.",
+    help="The projector (mmproj) for images and audio, in place of the model's own.",
 )
 sampling_options = _combine(
-    click.option("-n", "--max-tokens", type=int, help="Stop after this many tokens."),
-    click.option("--temperature", type=float, help="0 always picks the likeliest token."),
-    click.option("--seed", type=int, help="Make sampling repeatable."),
+    click.option(
+        "-n",
+        "--max-tokens",
+        type=int,
+        metavar="TOKENS",
+        help="Stop after generating this many tokens.",
+    ),
+    click.option(
+        "--temperature",
+        type=float,
+        metavar="NUMBER",
+        help="The sampling temperature. 0 always picks the likeliest token.",
+    ),
+    click.option(
+        "--seed", type=int, metavar="N", help="The random seed, which makes sampling repeatable."
+    ),
 )
 
 
@@ -132,12 +191,12 @@ _CONTROLS = {c: f"\\x{c:02x}" for c in (*range(32), *range(127, 160)) if chr(c) 
 
 
 def shown(text: str, stream: TextIO | None) -> str:
-    """A terminal would obey the control characters of a model's text, or of a file's metadata."""
+    """Escape control characters in a model's text or metadata, which a terminal would obey."""
     return text.replace("\r\n", "\n").translate(_CONTROLS) if stream and stream.isatty() else text
 
 
 def write(text: str) -> None:
-    """Print at once. A character that the terminal's encoding lacks becomes a question mark."""
+    """Print and flush. A character that the terminal's encoding lacks becomes a question mark."""
     if sys.stdout is None:  # as under pythonw
         return
     encoding = sys.stdout.encoding or "utf-8"
@@ -148,7 +207,7 @@ def write(text: str) -> None:
 def until_stopped(work: Callable[[], T]) -> T:
     """Run long work that writes files. SIGTERM or Ctrl-C ends it at once, and leaves no scratch file.
 
-    It gets a thread of its own, since a signal's handler cannot run during a native call.
+    The work runs in another thread, because a signal handler cannot run during a native call.
     """
     from llamabind.files import storage
     from llamabind.runtime import native

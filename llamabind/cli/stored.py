@@ -2,18 +2,25 @@
 
 import click
 
-from llamabind.cli.shared import until_stopped, write
+from llamabind.cli.shared import MODEL_HELP, until_stopped, write
 
 
 def _size(size: int) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
-@click.command("pull")
+@click.command("pull", epilog=MODEL_HELP)
 @click.argument("model")
-@click.option("--revision", help="A branch, tag or commit on the hub, in place of main.")
+@click.option(
+    "--revision",
+    metavar="REVISION",
+    help="The branch, tag or commit of the Hugging Face repository. The default is main.",
+)
 def pull(model: str, revision: str | None) -> None:
-    """Fetch the latest of MODEL and convert it, so that it loads offline."""
+    """Download or update a model, so that it loads offline.
+
+    It fetches the latest revision, converts it to GGUF if necessary, and prints the file's path.
+    """
     from llamabind.files.source import locate
 
     def fetch() -> None:
@@ -27,27 +34,37 @@ def pull(model: str, revision: str | None) -> None:
 
 @click.command("list")
 def list_() -> None:
-    """Show the models that are downloaded or converted, with their sizes."""
+    """List the downloaded and converted models and their sizes."""
     from llamabind.files import inventory
 
-    kept = inventory.everything()
-    width = max((len(each.name) for each in kept), default=0)
-    for each in kept:
+    models = inventory.everything()
+    width = max((len(each.name) for each in models), default=0)
+    for each in models:
         kind = "download" if each.is_download else "conversion"
         write(f"{each.name:<{width}}  {kind:<10}  {_size(each.size):>9}\n")
-    click.echo(f"{_size(sum(each.size for each in kept))} in all", err=True)
+    click.echo(f"{_size(sum(each.size for each in models))} in all", err=True)
 
 
 @click.command("rm")
 @click.argument("model")
-@click.option("-y", "--yes", is_flag=True, help="Remove downloads without asking.")
+@click.option(
+    "-y",
+    "--yes",
+    is_flag=True,
+    help="Delete downloads without asking, although other programs may use them.",
+)
 def remove(model: str, yes: bool) -> None:
-    """Remove a line of `llamabind list`, or all of a repository."""
+    """Delete a downloaded or converted model.
+
+    MODEL is a name that `llamabind list` shows, or owner/repo for all files of that repository.
+    """
     from llamabind.files import inventory
 
     found = inventory.named(model)
     if not found:
-        raise click.ClickException(f"Nothing of {model} is kept here. See `llamabind list`.")
+        raise click.ClickException(
+            f"{model} has not been downloaded or converted. See `llamabind list`."
+        )
     if downloads := [each for each in found if each.is_download and not yes]:
         size = _size(sum(each.size for each in downloads))
         question = (

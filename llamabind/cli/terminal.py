@@ -1,4 +1,4 @@
-"""`llamabind chat` at a terminal: reading a message, and the commands."""
+"""The interactive loop of `llamabind chat`, and its slash commands."""
 
 import functools
 import os
@@ -20,10 +20,10 @@ from llamabind.files.storage import cache_root
 HELP = """\
 /image FILE  Attach an image to the next message
 /clear       Forget the conversation
-/save FILE   Write the conversation
-/load FILE   Go on with a saved one
+/save FILE   Save the conversation to a file
+/load FILE   Continue a saved conversation
 /stats       Show or hide the speed
-/bye         Leave, as Ctrl-D does
+/bye         Exit (Ctrl-D also exits)
 Ctrl-C clears the line, or stops an answer."""
 _COMMAND = re.compile(r"/([a-z?]+)(?: +([^\n]*))?")
 
@@ -44,7 +44,7 @@ def converse(conversation: Conversation) -> None:
             if command := _COMMAND.fullmatch(line):
                 if command[1] in ("bye", "exit", "quit"):
                     return
-                click.echo(_obey(conversation, command[1], command[2] or ""), err=True)
+                click.echo(_run_command(conversation, command[1], command[2] or ""), err=True)
             elif line:
                 conversation.answer(line, overflow="drop_oldest")
         except KeyboardInterrupt:
@@ -63,8 +63,8 @@ def _history() -> History:
     return FileHistory(str(path))
 
 
-def _obey(conversation: Conversation, name: str, argument: str) -> str:
-    """Returns what to tell the user."""
+def _run_command(conversation: Conversation, name: str, argument: str) -> str:
+    """Run a slash command, and return the message to show."""
     if name == "clear":
         conversation.clear()
         return "Cleared."
@@ -74,7 +74,7 @@ def _obey(conversation: Conversation, name: str, argument: str) -> str:
     if name not in ("image", "save", "load"):
         return HELP if name in ("help", "?") else f"There is no command /{name}. See /help."
     if not argument:
-        return f"Write /{name} FILE."
+        return f"This command needs a file name: /{name} FILE."
     path = _path(argument)
     try:
         if name == "load":
@@ -85,11 +85,11 @@ def _obey(conversation: Conversation, name: str, argument: str) -> str:
     except OSError as error:
         return f"Error: {path}: {error.strerror or error}."
     conversation.attach(path)
-    return "It goes with your next message."
+    return "The image will be sent with your next message."
 
 
 def _path(text: str) -> Path:
-    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    """Remove the quotes or escapes that a terminal adds when a file is dragged onto it."""
     if len(text) > 2 and text[0] == text[-1] and text[0] in "'\"":
         text = text[1:-1]
     elif os.sep == "/":

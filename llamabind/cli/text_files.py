@@ -81,5 +81,6 @@ def _check_encoding(context: click.Context, option: click.Parameter, name: str |
 encoding_option = click.option(
     "--encoding",
     callback=_check_encoding,
+    metavar="ENCODING",
     help="The input's encoding, such as cp1252, if it is not UTF-8 and has no byte order mark.",
 )

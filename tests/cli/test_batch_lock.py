@@ -34,8 +34,8 @@ def test_every_name_of_an_output_is_refused_while_it_is_written(tmp_path):
 def test_a_killed_run_does_not_block_the_next(tmp_path):
     code = f"""
         import os, pathlib, signal
-        from llamabind.cli.batch.writer import Output
-        with Output(pathlib.Path({str(tmp_path / "out")!r}), iter([]), "run", False):
+        from llamabind.cli.batch.writer import BatchOutput
+        with BatchOutput(pathlib.Path({str(tmp_path / "out")!r}), iter([]), "run", False):
             os.kill(os.getpid(), signal.SIGKILL)
     """
     assert subprocess.run(python_command(code)).returncode == -signal.SIGKILL

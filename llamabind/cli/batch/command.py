@@ -21,22 +21,43 @@ from llamabind.cli import text_files
 from llamabind.cli.batch.reader import Line, read_lines
 from llamabind.cli.batch.template import columns_of
 from llamabind.cli.batch.writer import BatchOutput, Record, is_output
-from llamabind.cli.shared import engine_options, given, projector_option, sampling_options, shown
+from llamabind.cli.shared import (
+    MODEL_HELP,
+    engine_options,
+    given,
+    projector_option,
+    sampling_options,
+    shown,
+)
 from llamabind.files.progress import bar_class
 
-_SHAPING = (
-    "chat_template",
-    "kv_type",
-    "max_image_tokens",
-)  # the engine's flags that change an answer
+_FLAGS_THAT_CHANGE_ANSWERS = ("chat_template", "kv_type", "max_image_tokens")
 _DESCRIPTIVE = re.compile(r"general\.(?!sampling\.)|split\.|quantize\.")
-# A column of one of these names is carried as "input_NAME".
-_OURS = {"line", "input", "run", "error", "text", "reasoning", "tool_calls", "logprobs", "usage"}
-_OURS |= {"finish_reason", "seed", "stop", "parsed", "choice_probs", "timings", "not_applied"}
+# An input column with one of these names is copied to the output as "input_NAME".
+_OUTPUT_FIELDS = {
+    "line",
+    "input",
+    "run",
+    "error",
+    "text",
+    "reasoning",
+    "tool_calls",
+    "logprobs",
+    "usage",
+}
+_OUTPUT_FIELDS |= {
+    "finish_reason",
+    "seed",
+    "stop",
+    "parsed",
+    "choice_probs",
+    "timings",
+    "not_applied",
+}
 
 
 class _BatchJob(NamedTuple):
-    """What the flags ask of every line."""
+    """The settings from the command line that apply to every line."""
 
     template: str | None
     system: str | None
@@ -53,7 +74,7 @@ def _schema(context: click.Context, option: click.Parameter, value: str | None) 
         raise click.BadParameter(f"It must be JSON, or a file of JSON: {error}.") from None
 
 
-@click.command("batch")
+@click.command("batch", epilog=MODEL_HELP)
 @click.argument("model")
 @click.argument(
     "source",
@@ -65,18 +86,36 @@ def _schema(context: click.Context, option: click.Parameter, value: str | None) 
     "--output",
     required=True,
     type=click.Path(dir_okay=False, path_type=Path),
-    help="The results, as JSON lines.",
+    metavar="FILE",
+    help="The file to write the results to, as JSON lines. Required.",
 )
-@click.option("-s", "--system", help="A system message for every line.")
-@click.option("--schema", callback=_schema, help="A JSON Schema for the answers, or its file.")
-@click.option("--template", help="A prompt that names columns, such as 'Summarise: {body}'.")
-@text_files.encoding_option
-@click.option("--retry-failed", is_flag=True, help="Answer again the lines that have an error.")
+@click.option("-s", "--system", metavar="TEXT", help="A system message for every line.")
 @click.option(
-    "--keep", is_flag=True, help="Resume over answers from another model or other options."
+    "--schema",
+    callback=_schema,
+    metavar="SCHEMA",
+    help="A JSON Schema that every answer must match, or a file that contains one.",
 )
-@click.option("--overwrite", is_flag=True, help="Start again, whatever the output holds.")
-@click.option("--progress/--no-progress", default=None, help="The default is a bar on a terminal.")
+@click.option(
+    "--template",
+    metavar="TEXT",
+    help="Build each prompt from the line's columns, as in 'Summarise: {body}'.",
+)
+@text_files.encoding_option
+@click.option(
+    "--retry-failed", is_flag=True, help="Rerun the lines that have an error in the output."
+)
+@click.option(
+    "--keep",
+    is_flag=True,
+    help="Resume even if the existing answers came from another model or other options.",
+)
+@click.option("--overwrite", is_flag=True, help="Discard the existing output and start again.")
+@click.option(
+    "--progress/--no-progress",
+    default=None,
+    help="Show or hide the progress bar. By default it is shown on a terminal.",
+)
 @sampling_options
 @engine_options
 @projector_option
@@ -93,11 +132,13 @@ def command(
     progress: bool | None,
     **flags: Any,
 ) -> None:
-    """Answer each line of INPUT: JSON lines, OpenAI's batch lines or CSV. "-" is standard input.
+    """Answer a file of prompts, and resume if interrupted.
 
-    A line has "messages" or "prompt" (one user message) to chat, or "text" to continue; an optional
-    "id"; and any of chat()'s options. Other columns are carried to the output. Run it again to
-    resume. A line that fails gets an "error".
+    INPUT is JSON lines, a JSON array, an OpenAI batch file, CSV or TSV. Use "-" for standard input.
+
+    Each line has "messages" or "prompt" (one user message) to chat, or "text" to continue. It may
+    also have an "id" and any option of Engine.chat. Other columns are copied to the output, and a
+    line that fails gets an "error" there. Run the same command again to resume.
     """
     defaults = {name: flags.pop(name) for name in ("max_tokens", "temperature", "seed", "schema")}
     job = _BatchJob(template, system, defaults)
@@ -109,7 +150,7 @@ def command(
         reading = source, encoding, columns_of(template or "")
         # This first pass finds every row that cannot be read, before any work.
         total = sum(1 for _ in read_lines(*reading, functools.partial(click.echo, err=True)))
-        run = _run_of(model, job, flags)
+        run = _run_id(model, job, flags)
         out = stack.enter_context(BatchOutput(output, read_lines(*reading), run, overwrite))
         _check_resumed(out, keep)
         again = list(out.failures) if retry_failed else out.edited
@@ -145,7 +186,7 @@ def _refuse_to_overwrite(output: Path, source: Path, model: str, flags: dict[str
             raise click.UsageError("INPUT must not be the output.")
     if not output.is_file():
         raise click.UsageError("The output must be a regular file, so that a run can resume.")
-    if is_output(output):  # which may well lie in the model's folder
+    if is_output(output):  # an earlier output is safe to write, even in the model's folder
         return
     read = text_files.files_of_options()
     for name in (model, flags["projector"], flags["speculate"]):
@@ -162,17 +203,17 @@ def _refuse_to_overwrite(output: Path, source: Path, model: str, flags: dict[str
 def _answerer(
     model: str, first: Line, job: _BatchJob, flags: dict[str, Any], stack: ExitStack
 ) -> Callable[[Iterable[Line]], Iterator[tuple[Line, Record]]]:
-    """Load the model, as the kind that the first line needs."""
+    """Load the model as an `Embedder` or an `Engine`, depending on the first line."""
     from llamabind.cli.batch import embeddings
 
     if embeddings.is_for_embeddings(first):
-        placing = {
+        placement = {
             name: flags[name] for name in ("threads", "device", "gpu_layers") if name in flags
         }
-        embedder = stack.enter_context(lb.Embedder(model, **placing))
+        embedder = stack.enter_context(lb.Embedder(model, **placement))
         return functools.partial(embeddings.answers, embedder)
     llm = stack.enter_context(lb.Engine(model, defaults=job.defaults | {"priority": 1}, **flags))
-    if (schema := job.defaults["schema"]) is not None:  # compiled now, or every line would fail
+    if (schema := job.defaults["schema"]) is not None:  # report a bad schema once, not on each line
         llm.generate([0], schema=schema, max_tokens=0).result()
     return lambda lines: _answers(llm, lines, job)
 
@@ -195,18 +236,20 @@ def _spooled(source: Path, stack: ExitStack) -> Path:
     return copy
 
 
-def _run_of(model: str, job: _BatchJob, flags: dict[str, Any]) -> str:
-    """A name for all that shapes the answers. Version 2 of the output has only its first half."""
+def _run_id(model: str, job: _BatchJob, flags: dict[str, Any]) -> str:
+    """A hash of the model and the options. Version 2 of the output stores only its first half."""
     from llamabind.files.header import fingerprint
     from llamabind.files.identity import Identity
     from llamabind.files.source import locate
 
     headers = locate(model).headers(None)
-    shaping = {name: flags[name] for name in _SHAPING if flags[name] not in (None, "f16")}
-    # The chat template and the sampling settings count too, but not the names.
+    changing = {
+        name: flags[name] for name in _FLAGS_THAT_CHANGE_ANSWERS if flags[name] not in (None, "f16")
+    }
+    # The chat template and the sampling settings change answers, but descriptive metadata does not.
     metadata = {k: v for k, v in headers[0].metadata.items() if not _DESCRIPTIVE.match(k)}
     exact = [Identity(headers).digest, metadata, flags["projector"]]
-    halves = (json.dumps(half).encode() for half in ([fingerprint(headers), job, shaping], exact))
+    halves = (json.dumps(half).encode() for half in ([fingerprint(headers), job, changing], exact))
     return "".join(hashlib.sha256(half).hexdigest()[:12] for half in halves)
 
 
@@ -214,17 +257,17 @@ def _check_resumed(out: BatchOutput, keep: bool) -> None:
     if out.foreign and not keep:
         raise click.ClickException(
             f"The output has {out.foreign} answers from another model or other options. "
-            "Give --overwrite to start again, --keep to go on, or name another output."
+            "Give --overwrite to start again, --keep to keep them and continue, or name another output."
         )
     if out.unmarked:
-        note = f"Keeping {out.unmarked} answers of an earlier release, whose model is not recorded."
+        note = f"Keeping {out.unmarked} answers from a release that did not record the model."
         click.echo(note, err=True)
 
 
 def _answers(
     llm: "lb.Engine", lines: Iterable[Line], job: _BatchJob
 ) -> Iterator[tuple[Line, Record]]:
-    """In the order of the input."""
+    """Yield each line with its output record, in the order of the input."""
     from llamabind.engine.mapping import Window
 
     def start(item: tuple[Line, Record]) -> "lb.Generation | None":
@@ -232,7 +275,7 @@ def _answers(
         item[1].update(record)
         return generation
 
-    # Twice as many as can run, so that the next are already prepared.
+    # Submit twice as many lines as can run, so that the next ones are ready when a slot frees up.
     window: Window[tuple[Line, Record]] = Window(
         ((line, {}) for line in lines), start, 2 * llm.max_parallel
     )
@@ -255,7 +298,7 @@ def _start(llm: "lb.Engine", line: Line, job: _BatchJob) -> tuple[Record, "lb.Ge
     record: Record = {}
     for name, value in carried.items():
         key = name
-        while key in _OURS or key in record or (key != name and key in carried):
+        while key in _OUTPUT_FIELDS or key in record or (key != name and key in carried):
             key = f"input_{key}"
         record[key] = value
     return record | remarks, generation

@@ -1,4 +1,4 @@
-"""The input of `llamabind batch`, as people and their programs save it: JSON or a table."""
+"""Reading the input of `llamabind batch`, which is JSON or a table."""
 
 import functools
 import hashlib
@@ -29,12 +29,12 @@ _NOT_TEXT = {
 
 
 class Line(NamedTuple):
-    """One line of the input, not yet parsed. A row of a table is a line of JSON too."""
+    """One line of the input, not yet parsed. A table's row is converted to a line of JSON."""
 
     number: int
     text: str
     is_row: bool = False  # whether every value is a cell's text
-    as_typed: str = ""  # a row with the spaces after its separators, which the output's digest has
+    as_typed: str = ""  # the row with its cells' leading spaces, which the stored digest includes
 
     @property
     def digest(self) -> str:
@@ -56,7 +56,7 @@ class Line(NamedTuple):
 
 
 def _constant(name: str) -> None:
-    """NaN is how pandas says that a value is missing."""
+    """Read NaN as null, because pandas writes it for a missing value."""
     if name != "NaN":
         raise ValueError(f"{name} is not a JSON value")
 
@@ -67,7 +67,7 @@ def read_lines(
     columns: Collection[str] | None = None,
     tell: Callable[[str], object] = lambda note: None,
 ) -> Iterator[Line]:
-    """`columns` are those that a template names. Without one, a table needs a column of prompts."""
+    """Read the input. `columns` are the template's; without them, a table needs a prompt column."""
     with path.open("rb") as file:
         start = file.read(8)
     for signature, kind in _NOT_TEXT.items():
@@ -138,7 +138,7 @@ def _items(path: Path, lines: Callable[[], Iterator[str]]) -> Iterator[Line]:
     try:
         items = json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
-        # JSON lines, of which the first is a list.
+        # The file may be JSON lines whose first line is a list.
         if (
             getattr(error, "msg", "") == "Extra data"
             and text.partition("\n")[0].strip()[-1:] == "]"

@@ -1,4 +1,4 @@
-"""What a line of `llamabind batch` asks for."""
+"""Turning a line of `llamabind batch` into a call to the engine."""
 
 import ast
 import contextlib
@@ -36,7 +36,7 @@ _ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.' \xa0\u202f])\d{3}(?:\1\d{3})*")
 
 
-class Asked(NamedTuple):
+class LineRequest(NamedTuple):
     """A call of `chat` or `generate`."""
 
     method: str
@@ -47,9 +47,9 @@ class Asked(NamedTuple):
 def start(
     llm: lb.Engine, line: Line, template: str | None, system: str | None, carried: Json
 ) -> tuple[lb.Generation, list[str]]:
-    """A line's generation, and the names of its fields that are not applied.
+    """Start a line's generation. Return it with the names of the fields that were not applied.
 
-    The id and the columns that are no options go into `carried`, even if it then raises.
+    The id and the columns that are not options go into `carried`, even if this raises an error.
     """
     fields = line.parse()
     if "custom_id" not in fields or "body" not in fields:
@@ -58,7 +58,9 @@ def start(
     carried["id"] = carried["custom_id"] = fields["custom_id"]
     url, body = fields.get("url") or _ROUTES[0], fields["body"]
     if url not in _ROUTES or not isinstance(body, dict):
-        raise InvalidInputError(f"A line of OpenAI's needs a body for {' or '.join(_ROUTES)}.")
+        raise InvalidInputError(
+            f"An OpenAI batch line needs a body, and one of these URLs: {' or '.join(_ROUTES)}."
+        )
     call = protocols.read(url, body)
     for name, is_set in {
         "n": call.n > 1,
@@ -74,23 +76,22 @@ def start(
 
 def read(
     fields: Json, is_row: bool, template: str | None, system: str | None, carried: Json
-) -> Asked:
-    """What a line in our own format asks for."""
+) -> LineRequest:
+    """Read a line in llamabind's own format."""
     if template is not None:  # every column is data, even one named "temperature"
         carried |= {_carried_as(name, fields): value for name, value in fields.items()}
         request = {"prompt": filled(template, fields)}
     else:
-        request = _sorted_out(fields, is_row, carried)
+        request = _split_columns(fields, is_row, carried)
     keys = [key for key in PROMPTS if key in request]
     if len(keys) != 1:
         raise InvalidInputError("A line needs one of 'messages', 'prompt' and 'text'.")
     prompt, method = request.pop(keys[0]), "generate" if keys == ["text"] else "chat"
-    request = {
-        name: whole(value) for name, value in request.items()
-    }  # pandas may write counts as floats
+    # pandas may write counts as floats.
+    request = {name: whole(value) for name, value in request.items()}
     if isinstance(biases := request.get("logit_bias"), dict):  # JSON keys are strings
         request["logit_bias"] = {int(token): bias for token, bias in biases.items()}
-    return Asked(method, _with_system(request.pop("system", system), method, prompt), request)
+    return LineRequest(method, _with_system(request.pop("system", system), method, prompt), request)
 
 
 def _with_system(system: str | None, method: str, prompt: Any) -> Any:
@@ -106,9 +107,9 @@ def _carried_as(name: str, fields: Json) -> str:
     return "id" if name.lower() == "id" and "id" not in fields else name
 
 
-def _sorted_out(fields: Json, is_row: bool, carried: Json) -> Json:
+def _split_columns(fields: Json, is_row: bool, carried: Json) -> Json:
     settings: Json = {}
-    problems = []  # carrying such a column through would drop what was to shape the answer
+    problems = []  # a misspelt option must fail, or it would be copied to the output and ignored
     has_prompt = any(name.lower() == "prompt" and value for name, value in fields.items())
     for name, value in fields.items():
         key = name.lower().replace(" ", "_").replace("-", "_")

@@ -13,7 +13,7 @@ PADDING = " \t\r\n\ufeff\x1a"
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # with one column, a comma in a cell needs no quotes
 _MAX_TITLE_ROWS = 10
-_MAX_TOP_LINES = 1000  # in which the header is looked for, blank ones included
+_MAX_TOP_LINES = 1000  # how far to search for the header, counting blank lines
 
 
 class TableHeader(NamedTuple):
@@ -72,7 +72,7 @@ def find_header(lines: Iterable[str], wanted: Collection[str]) -> TableHeader | 
     start = 0
     while start < len(top) and len(found) < _MAX_TITLE_ROWS + 2:  # the header, and a row below it
         if top[start].strip(PADDING + _SEPARATORS + '"'):
-            readings = [_reading(top, start, separator) for separator in separators]
+            readings = [_parse_header(top, start, separator) for separator in separators]
             found.append(max(readings, key=lambda row: (bool(named(row)), len(row.cells))))
             start = found[-1].end
         else:
@@ -103,7 +103,7 @@ def _likeliest(rows: list[TableHeader]) -> TableHeader:
     return rows[0]
 
 
-def _reading(top: list[str], start: int, separator: str) -> TableHeader:
+def _parse_header(top: list[str], start: int, separator: str) -> TableHeader:
     reader = csv.reader(top[start:], delimiter=separator, skipinitialspace=True)
     try:
         cells = next(reader)
@@ -135,7 +135,7 @@ def _are_titles(above: list[TableHeader], header: TableHeader, below: TableHeade
 
 
 def rows(lines: Iterator[str], header: TableHeader, wanted: Collection[str]) -> Iterator[Row]:
-    """Each row that is not blank. One that could be read in two ways raises an error."""
+    """Yield each row that is not blank. An ambiguous row raises an error."""
     names = header.names
     needed = min(index for index, name in enumerate(names) if name.lower() in wanted)
     is_spaced = header.is_spaced
@@ -190,14 +190,14 @@ def _records(
 
 
 def _with_leading_spaces(cells: list[str], lines: list[str], separator: str) -> list[str]:
-    """Spaces before a quoted cell are layout. Spreadsheets write other leading spaces unquoted."""
+    """Keep the leading spaces of unquoted cells. Spaces before a quote are only padding."""
     exact = next(csv.reader(lines, delimiter=separator), [])
     is_same = [cell.lstrip(" ") for cell in exact] == [cell.lstrip(" ") for cell in cells]
     return exact if is_same else cells
 
 
 def _with_stray_quotes(line: str, separator: str) -> list[str] | None:
-    """A line that is not strict CSV, if it has only one reading."""
+    """The cells of a line that is not strict CSV, or None if the line is ambiguous."""
     line = line.rstrip("\r\n\x1a")
     plain = line.split(separator)
     try:  # spaces after a closing quote, as in aligned columns

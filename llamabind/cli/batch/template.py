@@ -16,9 +16,9 @@ def columns_of(template: str) -> list[str]:
 
 
 def filled(template: str, fields: dict[str, Any]) -> str:
-    """In one pass, so that braces in a cell stay text."""
+    """Fill in the columns. It scans the template once, so that braces in a cell stay text."""
     by_name = {name.lower(): value for name, value in fields.items()}
-    escapes = 0  # each {{ that is open. With none, }} is the end of nested JSON
+    escapes = 0  # counts each open {{. When none is open, }} is the end of nested JSON
 
     def text_for(found: re.Match[str]) -> str:
         nonlocal escapes

@@ -16,7 +16,7 @@ from llamabind.cli.batch.reader import Line
 from llamabind.files.storage import remove, replacing
 
 Record = dict[str, Any]
-_RETRY_SECONDS = 2.0  # of retried answers, at least, are what a kill may lose
+_RETRY_SECONDS = 2.0  # the shortest interval between two saves of retried answers
 _START = b'{"line": '  # of every record
 
 
@@ -49,13 +49,13 @@ class BatchOutput:
     """Records in the order of the input. Opening it matches those in the file with their lines."""
 
     def __init__(self, path: Path, lines: Iterator[Line], run: str, overwrite: bool) -> None:
-        """`run` stands for the model and the options."""
+        """`run` identifies the model and the options."""
         self._path, self._run, self._overwrite = path, run, overwrite
         self.unanswered = lines
         self.done = 0
-        self.failures: dict[int, Failure] = {}  # by their records' places
+        self.failures: dict[int, Failure] = {}  # by the index of the record in the output
         self.edited: list[int] = []  # the failures whose lines have changed since
-        self.foreign = self.unmarked = 0  # answers of another run, and of a release that named none
+        self.foreign = self.unmarked = 0  # answers with another run id, and with none
 
     def __enter__(self) -> Self:
         with ExitStack() as self._stack:
@@ -77,7 +77,7 @@ class BatchOutput:
         self._file = self._stack.enter_context(self._path.open("a+b"))
 
     def _start_again(self) -> None:
-        """This waits for the first record, so that a run that cannot start loses nothing."""
+        """Apply --overwrite. It is delayed, so that a run that fails to start loses nothing."""
         if self._overwrite:
             self._file.truncate(0)
             self._overwrite = False
@@ -95,7 +95,7 @@ class BatchOutput:
         self._stack.callback(remove, path)  # while it is still held
 
     def _resume(self) -> None:
-        """An answer must still have its line. A line that failed may have been edited or removed."""
+        """Match the records to the input. Only a failed line may have been edited or removed."""
         line = next(self.unanswered, None)
         unmatched: list[tuple[int, Record]] = []  # failures that wait for the next match
         numbers: dict[int, int | None] = {}  # new line numbers by place. None removes the record
@@ -169,7 +169,7 @@ class BatchOutput:
         self._count(line, record)
 
     def retry(self, places: list[int], answers: Iterable[tuple[Line, Record]]) -> None:
-        """Replace these failed records, now and then, and when the run stops for any reason."""
+        """Replace these failed records. Save at intervals, and when the run stops for any reason."""
         fresh: dict[int, Record] = {}
         due = time.monotonic() + _RETRY_SECONDS
         try:
@@ -178,7 +178,7 @@ class BatchOutput:
                 if (began := time.monotonic()) > due:
                     self._replace(fresh)
                     fresh = {}
-                    # Each time the whole file is copied, which is to take a small share of the run.
+                    # Each save copies the whole file, so limit saving to about 5% of the time.
                     due = began + max(_RETRY_SECONDS, 20 * (time.monotonic() - began))
         finally:
             if fresh and not self._file.closed:
