@@ -9,19 +9,23 @@ LIB := $(CURDIR)/build/$(PRESET)/lib
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/build/tools/bin:$(PATH)
 
-# Usage: $(call environment,NAME,PROJECT_WITH_EXTRAS PACKAGE...). It makes build/NAME, apart from .venv.
+# $(call environment,NAME) creates the virtual environment build/NAME, and installs the target's PACKAGES in it.
+# The first of PACKAGES is this project. They are not an argument, because make splits arguments at commas.
 define environment
 $(BIN)/pip install --quiet uv
 $(BIN)/uv venv --quiet --clear --python $(BIN)/python build/$1
-LLAMABIND_LIB_DIR=$(LIB) $(BIN)/uv pip install --quiet --python build/$1 --editable $2 pytest pytest-timeout hypothesis psutil httpx
+LLAMABIND_LIB_DIR=$(LIB) $(BIN)/uv pip install --quiet --python build/$1 --editable $(PACKAGES) pytest pytest-timeout hypothesis psutil httpx
 endef
 
-.PHONY: move-pin test-off-pin help test-fast test-sdks docs demo test lint format install test-install test-portable test-vulkan test-cuda test-windows test-arm test-clang test-vnni gpu-pack gpu-check test-floors test-examples test-hosts reference peers bench bench-quick soak sanitize api test-architectures FORCE test-frameworks test-convert test-evaluation test-multimodal test-templates wheel test-wheel test-workflows index
+.PHONY: FORCE demo help install test test-fast test-slow lint format api docs soak sanitize reference \
+	test-examples test-floors test-sdks test-frameworks test-transformers \
+	test-portable test-vulkan test-cuda test-windows test-arm test-clang test-vnni gpu-pack gpu-check \
+	wheel test-wheel index move-pin test-workflows peers bench bench-quick
 
 demo: install
 	$(BIN)/llamabind chat $(MODEL) "Why is the sky blue?" --max-tokens 120 </dev/null
 
-# CONTRIBUTING.md has the list, so that it is kept once.
+# This prints the tables of CONTRIBUTING.md, so that there is only one list of targets.
 help:
 	@awk -F ' *[|] *' '/^### /{sub(/### /, ""); print "\n" $$0} /^[|] `make/{gsub(/`|make |[][]|[(]docs[^)]*[)]/, ""); printf "  %-40s %s\n", $$2, $$3}' CONTRIBUTING.md
 
@@ -35,11 +39,16 @@ FAST := tests/backend tests/capi tests/core/test_context.py tests/core/test_samp
 test-fast: build/tiny/done
 	HF_HUB_OFFLINE=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile --tiny-only $(FAST)
 
+test-slow: build/tiny/done
+	$(if $(TESTS),,$(error Name the tests to run, as in TESTS=tests/test_hosts.py. CONTRIBUTING.md lists them))
+	$(BIN)/pytest -m slow $(TESTS)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m tests.cli_reference --check
 
 format: install
 	$(BIN)/ruff check --fix-only --quiet .
@@ -50,7 +59,7 @@ install: .venv/installed-$(PRESET)
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-# The stamp changes only when the build changed something.
+# The stamp file is touched only when a library changed, so that pip does not reinstall on every run.
 build/$(PRESET)/built: FORCE | $(BIN)/pip
 	@PYTHON=$(BIN)/python ./build_lib.sh $(PRESET)
 	@[ -f $@ ] && [ -z "$$(find $(LIB) -type f -newer $@)" ] || touch $@
@@ -59,16 +68,13 @@ build/$(PRESET)/built: FORCE | $(BIN)/pip
 	LLAMABIND_LIB_DIR=$(LIB) $(BIN)/pip install --quiet --editable '.[dev,server]'
 	@rm -f .venv/installed-* && touch $@
 
-# Random two-layer models, one for each kind of memory, from upstream's generator.
+# llama.cpp's generator makes two-layer models with random weights, one for each kind of KV cache or recurrent state.
 build/tiny/done: cmake/pin.json tests/tiny.py | install
 	cmake --build build/$(PRESET) --target test-llama-archs
 	$(BIN)/python -m tests.tiny build/$(PRESET)/test-llama-archs build/tiny
 	touch $@
 
-test-install: install
-	$(BIN)/pytest -m slow tests/test_install.py tests/gpu/test_pack.py
-
-# Each builds that wheel, installs it in an environment of its own, and tests it there.
+# Each of these builds its backend's wheel, and tests it in a separate environment.
 test-vulkan test-cuda: test-%: build/tiny/done
 	tests/platforms/build.sh $*
 	$(BIN)/pytest -m slow tests/platforms/test_$*.py
@@ -95,7 +101,7 @@ index:
 test-windows test-arm test-clang test-vnni: test-%: build/tiny/done
 	tests/platforms/$*.sh
 
-# The oldest release of each dependency that pyproject.toml allows.
+# This tests with the oldest release of each dependency that pyproject.toml allows.
 test-floors: build/tiny/done
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/floors
@@ -109,7 +115,7 @@ test-floors: build/tiny/done
 gpu-pack: install
 	$(BIN)/python -m tests.gpu.pack $(GPU_PYTHON)
 
-# It depends on no other target, since those need a network.
+# This target has no prerequisites, because the others need a network.
 gpu-check:
 	$(PYTHON) -m tests.gpu.check $(GPU) $(if $(MINUTES),--minutes $(MINUTES))
 
@@ -117,13 +123,7 @@ soak: build/tiny/done
 	$(BIN)/pytest -m slow tests/test_soak.py tests/engine/test_machine.py tests/core/test_interrupts.py \
 		tests/files/test_headers.py tests/kernels
 
-test-templates: install
-	$(BIN)/pytest -m "" tests/chat/test_round_trips.py
-
-test-architectures: build/tiny/done
-	$(BIN)/pytest -m slow tests/backend/test_architectures.py
-
-# Two tests are left out: the sanitizer holds freed memory back, and slows a grammar past its limit.
+# Two tests are left out, because the sanitizer delays the reuse of freed memory and slows a grammar past its time limit.
 # Python itself is not instrumented, so the runtime is preloaded, and its own leaks are not counted.
 sanitize: build/tiny/done
 	./build_lib.sh sanitize
@@ -135,29 +135,27 @@ sanitize: build/tiny/done
 		tests/embed/test_reranker.py tests/kernels -k 'not memory_threads_and_files_flat and not a_thousand_names'
 
 # The two variables keep Ray on loopback.
+test-examples: PACKAGES = '.[server]' 'ray[serve,data]'
 test-examples: install
-	$(call environment,ray,'.[server]' 'ray[serve,data]')
+	$(call environment,ray)
 	RAY_USAGE_STATS_ENABLED=0 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 build/ray/bin/python -m pytest -m slow tests/test_examples.py
 
+test-sdks: PACKAGES = '.[server]' anthropic ollama openai
 test-sdks: build/tiny/done
-	$(call environment,sdks,'.[server]' anthropic ollama openai)
+	$(call environment,sdks)
 	build/sdks/bin/python -m pytest tests/server
 
-test-hosts: install
-	$(BIN)/pytest -m slow tests/test_hosts.py
-
-# In an environment of their own, since they pin the SDKs. The variables turn their telemetry off.
+# The frameworks pin their own versions of the SDKs. The two variables turn their telemetry off.
+test-frameworks: PACKAGES = '.[server]' langchain langchain-ollama langchain-openai llama-index-llms-openai-like \
+	llama-index-embeddings-openai-like 'pydantic-ai-slim[openai]' openai-agents instructor
 test-frameworks: install
-	$(call environment,frameworks,'.[server]' langchain langchain-ollama langchain-openai llama-index-llms-openai-like \
-		llama-index-embeddings-openai-like 'pydantic-ai-slim[openai]' openai-agents instructor)
+	$(call environment,frameworks)
 	OTEL_SDK_DISABLED=true LANGSMITH_TRACING=false build/frameworks/bin/python -m pytest -m slow tests/frameworks
 
-BOTH_EXTRAS := '.[convert,server]'
-test-convert: TESTS = tests/files/test_upstream.py tests/embed
-test-evaluation: TESTS = tests/test_evaluation.py
-test-multimodal: TESTS = tests/multimodal
-test-convert test-evaluation test-multimodal: install
-	$(call environment,convert,$(BOTH_EXTRAS) torchvision peft 'lm-eval[api]' sentence-transformers)
+test-transformers: TESTS = tests/files/test_upstream.py tests/embed tests/multimodal tests/test_evaluation.py
+test-transformers: PACKAGES = '.[convert,server]' torchvision peft 'lm-eval[api]' sentence-transformers
+test-transformers: install
+	$(call environment,convert)
 	build/convert/bin/python -m pytest -m slow $(TESTS)
 
 build/reference/bin/python:
@@ -166,14 +164,12 @@ build/reference/bin/python:
 
 api: install
 	$(BIN)/python -m tests.public_api
+	$(BIN)/python -m tests.cli_reference
 
-# The second make reads the new pin.
+# The tests run in a new make process, which sees the new pin.
 move-pin: install
 	$(BIN)/python cmake/move_pin.py $(REF)
 	$(MAKE) test
-
-test-off-pin: build/tiny/done
-	$(BIN)/pytest -m slow tests/pin
 
 build/docs-env/bin/mkdocs: pyproject.toml
 	$(PYTHON) -m venv build/docs-env

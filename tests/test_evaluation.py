@@ -1,4 +1,4 @@
-"""Our scores and vectors, beside those of the programs that people measure with: `make test-evaluation`."""
+"""Compares scores and vectors with those of evaluation tools. Run `make test-transformers`."""
 
 import json
 import subprocess

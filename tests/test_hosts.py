@@ -1,4 +1,4 @@
-"""The installed wheel inside the programs that people run it in: `make test-hosts`."""
+"""The installed wheel inside the programs that people run it in: `make test-slow`."""
 
 import json
 import subprocess

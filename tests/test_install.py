@@ -1,4 +1,4 @@
-"""The build's checks. Those that compile everything run with `make test-install`."""
+"""The build's checks. Those that compile everything run with `make test-slow`."""
 
 import importlib.metadata
 import json

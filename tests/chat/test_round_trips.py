@@ -48,7 +48,7 @@ LEAVES_OUT_NULL = {"MiniMax-M3"}
 # Upstream's grammar lets these write only a string, where a parameter may be one.
 PREFER_STRINGS = ("MiniMax-M3", "deepseek-ai-DeepSeek-V3.2", "deepseek-ai-DeepSeek-V4")
 
-# The rest run in `make test-templates`.
+# The rest run in `make test-slow`.
 ALWAYS = {
     *FAMILIES,
     "openbmb-MiniCPM5-1B",
@@ -100,7 +100,7 @@ def test_nothing_changes_on_the_way(shallow, path):
         kinds.remove("text or list")
     tool, arguments = random_call(random.Random(path.stem), kinds)
     options = {"tools": [tool], "thinking": False}
-    # After a past call, so that both prompts are reshaped alike.
+    # After a past call, so that both prompts are rewritten alike.
     chat = [HI, *exchange("call00000", {"a": 1}), {"role": "assistant", "content": "Warm."}, HI]
     with lb.Engine(shallow, n_ctx=4096, chat_template=path.read_text("utf-8"), threads=1) as llm:
 

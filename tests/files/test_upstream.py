@@ -1,4 +1,4 @@
-"""What upstream's scripts convert, against transformers. Run `make test-convert`."""
+"""What upstream's scripts convert, against transformers. Run `make test-transformers`."""
 
 import numpy as np
 import pytest

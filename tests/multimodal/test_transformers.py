@@ -1,4 +1,4 @@
-"""Vision and audio against transformers, through upstream's converter. Run `make test-multimodal`."""
+"""Compares converted vision and audio models with transformers. Run `make test-transformers`."""
 
 import pytest
 

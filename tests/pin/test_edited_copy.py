@@ -1,4 +1,4 @@
-"""Installing against a copy of the pin that is edited as upstream might. Run `make test-off-pin`."""
+"""Installing against a copy of the pin that is edited as upstream might. Run `make test-slow`."""
 
 import os
 import re
