@@ -1,1 +1,4 @@
-"""From messages and tools to a prompt, and from a reply back to text, reasoning and calls. It knows no engine."""
+"""Turns messages and tools into a prompt, and a reply into text, reasoning and tool calls.
+
+Nothing in this package depends on the engine.
+"""

@@ -1,4 +1,4 @@
-"""Whether an answer reasons, and for how long. The prompt and the answer's plan both follow this."""
+"""Decides whether the model reasons, and for how long. Both the prompt and the `AnswerPlan` follow this."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from llamabind.backend.template import Template
 from llamabind.chat.settings import ChatSettings
 from llamabind.errors import InvalidInputError
 
-# Each as a value of `thinking`, for a template that does not read it.
+# The `thinking` value that stands in for each effort when the template does not read `reasoning_effort`.
 EFFORTS: dict[str, bool | int] = {"none": False, "minimal": 128, "low": 1024, "medium": 4096}
 EFFORTS |= dict.fromkeys(("high", "xhigh", "max"), True)
 
@@ -16,10 +16,11 @@ EFFORTS |= dict.fromkeys(("high", "xhigh", "max"), True)
 class Thinking(NamedTuple):
     """What a request's keywords mean for reasoning on one template."""
 
-    wish: bool | int | None  # a switch or a budget of tokens. None leaves it to the model
-    # What `thinking` asked for. A template that cannot do that is an error, but an effort is a hint.
+    wish: bool | int | None  # On, off, or a budget of tokens. None lets the model decide.
+    # What `thinking` itself asked for. It is an error if the template cannot do this, whereas an effort is only a
+    # hint.
     required: bool | int
-    arguments: dict[str, Any]  # the template's variables, with the effort
+    arguments: dict[str, Any]  # the template's variables, including the effort
 
 
 def resolve(options: ChatSettings, template: Template) -> Thinking:
@@ -42,7 +43,7 @@ def template_arguments(options: ChatSettings, template: Template) -> dict[str, A
 
 
 def with_one_switch(keywords: dict[str, Any]) -> dict[str, Any]:
-    """The keywords, with `template_args["enable_thinking"]` spelled as `thinking`."""
+    """Return the keywords with `template_args["enable_thinking"]` moved to `thinking`."""
     arguments = keywords.get("template_args")
     if not (isinstance(arguments, Mapping) and "enable_thinking" in arguments):
         return keywords
@@ -56,14 +57,14 @@ def with_one_switch(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_overridden(defaults: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """The defaults, but for those on reasoning that the request overrides in any spelling."""
+    """Return the defaults without the reasoning settings that the request overrides, under any of their names."""
     arguments = own.get("template_args")
-    said = {*own, *(arguments if isinstance(arguments, Mapping) else ())}
-    if not said & {"thinking", "reasoning_effort"}:
+    given = {*own, *(arguments if isinstance(arguments, Mapping) else ())}
+    if not given & {"thinking", "reasoning_effort"}:
         return defaults
-    # A request that only turns reasoning on leaves the effort open.
-    is_on = isinstance(wish := own.get("thinking"), int) and wish > 0  # it has yet to be checked
-    keeps_effort = is_on and "reasoning_effort" not in said
+    # A request that only turns reasoning on keeps the default effort.
+    is_on = isinstance(wish := own.get("thinking"), int) and wish > 0  # it is not validated yet
+    keeps_effort = is_on and "reasoning_effort" not in given
 
     def kept(values: Mapping[str, Any]) -> dict[str, Any]:
         has_effort = keeps_effort and values.get("reasoning_effort") != "none"

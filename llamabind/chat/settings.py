@@ -1,4 +1,4 @@
-"""What a request's options mean for its prompt and for parsing its reply."""
+"""The options of a request that affect its prompt or the parsing of its reply."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass
 class ChatSettings:
-    """Checked values. The engine's `Options` extends this."""
+    """These values are already validated. The engine's `Options` extends this class."""
 
     max_tokens: int | None = None
     stop: list[str] = field(default_factory=list)

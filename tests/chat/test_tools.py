@@ -87,7 +87,7 @@ def summary(result):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_split_point_gives_the_same_reply(quick, name, monkeypatch):
-    monkeypatch.setattr(reply_parsers, "_PATIENCE", 0)
+    monkeypatch.setattr(reply_parsers, "_PARSE_INTERVAL_FACTOR", 0)
     text, reasoning, n_calls = FAMILIES[name]
     messages, data = [{"role": "user", "content": "Hi"}], text.encode()
     form = Template(quick._weights, template(name)).render(messages, tools=tool_specs.check(TOOLS))[

@@ -33,7 +33,7 @@ def test_each_assumption_s_text_is_still_in_upstream():
 
 
 @pytest.mark.parametrize(
-    ("name", "mending"),
+    ("name", "function"),
     [
         ("Qwen-Qwen3-0.6B", "_with_whole_numbers"),
         ("Qwen-Qwen3-0.6B", "_object_of"),
@@ -41,19 +41,19 @@ def test_each_assumption_s_text_is_still_in_upstream():
         ("google-gemma-4-31B-it", "_object_of"),
     ],
 )
-def test_the_rules_that_we_mend_are_still_recognized(shallow, monkeypatch, name, mending):
+def test_the_rules_that_we_patch_are_still_recognized(shallow, monkeypatch, name, function):
     """A rule that is not recognized stays as it is, with no error."""
 
     def move(x: float, y: float):
         """Move."""
 
-    mend, changes = getattr(call_grammars, mending), []
+    patch, changes = getattr(call_grammars, function), []
 
     def noting(*arguments):
-        changes.append((mended := mend(*arguments)) not in arguments)
-        return mended
+        changes.append((patched := patch(*arguments)) not in arguments)
+        return patched
 
-    monkeypatch.setattr(call_grammars, mending, noting)
+    monkeypatch.setattr(call_grammars, function, noting)
     with lb.Engine(shallow, n_ctx=1024, chat_template=template(name)) as llm:
         llm.chat_tokens("Go.", tools=[move])
     assert any(changes)

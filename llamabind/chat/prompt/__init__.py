@@ -1,1 +1,1 @@
-"""From messages to the tokens of a prompt."""
+"""Turns chat messages into the tokens of a prompt."""

@@ -1,4 +1,4 @@
-"""Reading image and audio parts of a message. Nothing is fetched, and no string is a path."""
+"""Reads the image and audio parts of a message. It never fetches a URL, or opens a string as a path."""
 
 import base64
 import binascii
@@ -15,16 +15,19 @@ TYPES = ("image", "image_url", "input_image", "audio", "input_audio")
 
 
 class Attachment(NamedTuple):
-    """An image or a sound in a message, still encoded."""
+    """An image or audio clip in a message, not yet decoded."""
 
     offset: int  # in its message's text
     audio: bool
     data: bytes
-    web_only: bool = False  # whether it came as base64, and so perhaps from a stranger
+    # Base64 input may come from an untrusted client, so only the common web formats are decoded.
+    web_only: bool = False
 
 
 def prepared(attachment: Attachment) -> bytes:
-    """Its data as llama.cpp is to get it. This decodes an image, so it is not for a caller's thread."""
+    """Return the data in the form that llama.cpp needs. Decoding an image is slow, so keep it off the caller's
+    thread.
+    """
     if attachment.audio:
         return attachment.data
     from llamabind.chat.prompt import images
@@ -55,7 +58,7 @@ def read(where: str, part: Mapping[str, Any], offset: int) -> Attachment:
 
 
 def _base64_of(where: str, part: Mapping[str, Any]) -> object:
-    """Each provider has its own place for it."""
+    """Find the base64 data, which each provider stores under a different key."""
     holder = part.get("image_url") or part.get("input_audio") or part.get("source") or part
     holder = holder if isinstance(holder, Mapping) else {"url": holder}
     head, comma, text = str(holder.get("url")).partition(",")
@@ -71,7 +74,7 @@ def _base64_of(where: str, part: Mapping[str, Any]) -> object:
 
 def _check_size(where: str, size: int) -> None:
     if not 0 < size <= MAX_BYTES:
-        raise InvalidInputError(f"{where} is empty, or over the limit of {MAX_BYTES >> 20} MiB.")
+        raise InvalidInputError(f"{where} is empty or over the limit of {MAX_BYTES >> 20} MiB.")
 
 
 def _decode(where: str, text: object) -> bytes:
@@ -85,7 +88,7 @@ def _decode(where: str, text: object) -> bytes:
 
 
 def _read_file(where: str, file: Any) -> object:
-    """All of it where it can be rewound, since a chat's history is sent again and again."""
+    """Read a file, from its start if it is seekable, because a chat sends the same history on every turn."""
     try:
         if getattr(file, "seekable", bool)():
             file.seek(0)

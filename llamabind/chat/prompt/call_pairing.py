@@ -1,4 +1,4 @@
-"""Putting tool results in the order of their calls, since most templates pair them by position."""
+"""Sorts tool results into the order of their calls, because most templates pair them by position."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ def in_order(messages: list[Message]) -> list[Message]:
 
 
 def _turns(messages: list[Message]) -> Iterator[list[Message]]:
-    """Each is the assistant's messages, and all up to its next ones. A result never leaves its turn."""
+    """Split the chat before each run of assistant messages. A result is never moved out of its turn."""
     turn: list[Message] = []
     for message in messages:
         if turn and message["role"] == "assistant" != turn[-1]["role"]:
@@ -26,7 +26,8 @@ def _paired(turn: list[Message]) -> Iterator[Message]:
     calls = [call for message in turn for call in message.get("tool_calls", ())]
     answers = _answers(calls, [message for message in turn if message["role"] == "tool"])
     placed = set(map(id, answers.values()))
-    # Behind a later text of the assistant's, a result stays, or that text would be continued.
+    # Results are not moved ahead of a later assistant text. The chat could then end with that text, and the model
+    # would continue it.
     last_text = max(
         (i for i, m in enumerate(turn) if m["role"] == "assistant" and "tool_calls" not in m),
         default=-1,
@@ -45,7 +46,7 @@ def _paired(turn: list[Message]) -> Iterator[Message]:
 
 
 def _answers(calls: list[Message], results: list[Message]) -> dict[int, Message]:
-    """The result of each call, under the call's identity: by its id, else its name, else its place."""
+    """Map `id(call)` to the call's result. Match by call id first, then by tool name, then by position."""
     found: dict[int, Message] = {}
     for keys in (("id", "tool_call_id"), ("name", "name"), None):
         waiting: dict[str, deque[Message]] = defaultdict(deque)

@@ -1,4 +1,4 @@
-"""Reading a message's content, whichever provider's blocks it is made of. No block is dropped."""
+"""Reads a message's content blocks in any provider's format. No content is dropped silently."""
 
 import json
 from collections.abc import Mapping
@@ -15,14 +15,14 @@ _FILES = ("file", "input_file", "container_upload", "video", "video_url", "audio
 _FILE_KEYS = (*_FILES, "file_id", "file_url", "file_data", "base64", "source")
 _MEDIA_KEYS = (*attachments.TYPES, "source", "base64", "data", "file_id")
 _BOOKKEEPING = ("tool_addition", "tool_removal", "mcp_tool_listing", "fallback", "step-start")
-# How the types end whose blocks only their provider could act on.
+# Suffixes of the block types that only their own provider can act on, such as hosted tools.
 _HOSTED = ("_tool_use", "_tool_result", "compaction", "tool_reference", "browser_state")
 _HINTS = {"cache_control", "prompt_cache_breakpoint", "citations", "annotations", "logprobs"}
 _HINTS |= {"id", "index", "extras", "meta", "_meta", "parsed", "parsed_output"}
 
 
 class MessageContent:
-    """The blocks of one message, sorted into what a chat template takes."""
+    """The blocks of one message, sorted into the fields that a chat template takes."""
 
     def __init__(self, role: str, copier: checks.Copier) -> None:
         self._role, self._copier = role, copier
@@ -35,7 +35,7 @@ class MessageContent:
         self.languages: dict[str, str] = {}
 
     def add_text(self, where: str, given: object) -> None:
-        """A line break separates it from a text just before it."""
+        """Append text, with a line break before it if the previous part was text too."""
         self.texts.append("\n" * self._after_text + checks.utf8(where, given).decode())
         self._size, self._after_text = self._size + len(self.texts[-1]), True
         checks.integer("The length of the messages' text", self._size, 0, checks.MAX_TEXT_BYTES)
@@ -63,14 +63,17 @@ class MessageContent:
         self.add_text(where, json.dumps(self._copier.copy(where, value), ensure_ascii=False))
 
     def _add_block(self, where: str, block: dict[str, Any], depth: int) -> None:
-        kind = checks.utf8(f"{where} has a type that", block.get("type")).decode()
+        kind = checks.utf8(f"{where} has a 'type' that", block.get("type")).decode()
         for key in block.keys() & LANGUAGE_KEYS:
             self.languages[key] = checks.utf8(f"{where} has a {key} that", block[key]).decode()
         if kind in (*_TEXT, "refusal"):
             self.add_text(where, block.get("text", block.get("refusal")))
         elif kind in attachments.TYPES:
             checks.integer(
-                "The number of images and sounds", len(self.media) + 1, 0, attachments.MAX_COUNT
+                "The number of images and audio clips",
+                len(self.media) + 1,
+                0,
+                attachments.MAX_COUNT,
             )
             self.media.append(attachments.read(where, block, self._size))
             self._after_text = False
@@ -109,14 +112,14 @@ class MessageContent:
 
 
 def _is_data(content: object) -> bool:
-    """Whether a tool's result is what a function returned, and not a list of blocks or texts."""
+    """Whether a tool result is a function's return value, as opposed to a list of blocks or strings."""
     if isinstance(content, list | tuple):
         return not any(map(_is_block, content)) and not all(isinstance(p, str) for p in content)
     return isinstance(content, Mapping | int | float)
 
 
 def _is_block(part: object) -> bool:
-    """A tool's data may have a "type" too, even "file" or "text", so a block must have its keys."""
+    """A tool's data may have a "type" too, even "file" or "text", so also check for that block type's keys."""
     block = as_dict(part) or {}
     kind = block.get("type")
     if kind in _TEXT:

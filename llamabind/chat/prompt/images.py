@@ -1,4 +1,4 @@
-"""Any image as upright pixels on white, through Pillow."""
+"""Decodes images with Pillow, applies their EXIF rotation, and puts transparent ones on white."""
 
 import io
 import itertools
@@ -11,15 +11,16 @@ from llamabind.backend.media import MAX_PIXELS
 from llamabind.errors import InvalidInputError
 
 WEB_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-_DRAWN_BY_PROGRAMS = ("EPS", "WMF")  # Pillow would hand these to Ghostscript, or to Windows
-_ONE_PICTURE = ("MPO", "PSD")  # further frames are a camera's extra views, or the picture's layers
+_NEED_EXTERNAL_RENDERER = ("EPS", "WMF")  # Pillow would hand these to Ghostscript, or to Windows
+# The extra frames of these formats are a camera's other views or the image's layers, not pages.
+_SINGLE_IMAGE_FORMATS = ("MPO", "PSD")
 _MAX_THUMBNAILS = 32
 
 
 def decode(data: bytes, web_only: bool) -> bytes:
-    """A file's picture, as a BMP, which llama.cpp reads with no decoder to speak of."""
+    """Convert an image file to BMP, so that llama.cpp needs only its simplest decoder."""
     Image.init()
-    formats = WEB_FORMATS if web_only else [f for f in Image.ID if f not in _DRAWN_BY_PROGRAMS]
+    formats = WEB_FORMATS if web_only else [f for f in Image.ID if f not in _NEED_EXTERNAL_RENDERER]
     try:
         with Image.open(io.BytesIO(data), formats=tuple(formats)) as image:
             return _bitmap(image)
@@ -29,13 +30,13 @@ def decode(data: bytes, web_only: bool) -> bytes:
         kinds = "PNG, JPEG, WebP, GIF or BMP" if web_only else "in a format that Pillow reads"
         raise _unusable(f"it is not {kinds}. Convert it") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise _unusable(f"its pixels are over the limit of {MAX_PIXELS}. Scale it down") from None
+        raise _unusable(f"it is over the limit of {MAX_PIXELS} pixels. Scale it down") from None
     except Exception as error:  # a decoder may raise anything
         raise _unusable(f"it is damaged ({error})") from None
 
 
 def encode(value: object) -> bytes | None:
-    """The same for a PIL image or an array. None for anything else."""
+    """Convert a PIL image or an array to BMP. Return None for any other type."""
     if not isinstance(value, Image.Image) and not hasattr(value, "__array__"):
         return None
     try:
@@ -63,7 +64,9 @@ def _from_array(array: Any) -> Image.Image:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
     if array.ndim != 2 and (array.ndim != 3 or array.shape[2] > 4):
-        raise _unusable(f"an array must be height by width by up to 4 channels, not {array.shape}")
+        raise _unusable(
+            f"an array must have the shape (height, width, up to 4 channels), not {array.shape}"
+        )
     _check_size(array.shape[1], array.shape[0])
     return Image.fromarray(_eight_bits(array))
 
@@ -72,7 +75,7 @@ def _eight_bits(array: Any) -> Any:
     if array.dtype == np.uint8:
         return array
     if array.dtype.kind not in "biuf" or not 0 <= array.min() <= float(array.max()) <= 65535:
-        raise _unusable("its values must be from 0 to 1, to 255, or for 16 bits to 65,535")
+        raise _unusable("its values must be from 0 to 1, from 0 to 255, or from 0 to 65,535")
     if array.dtype.kind in "bf" and array.max() <= 1:
         white = 1
     else:
@@ -83,8 +86,12 @@ def _eight_bits(array: Any) -> Any:
 
 
 def _has_more_frames(image: Image.Image) -> bool:
-    """Whether pages or frames would be lost. A caller who moved to a later frame chose that one."""
-    if image.format in _ONE_PICTURE or image.tell() or not getattr(image, "is_animated", False):
+    """Whether pages or frames would be lost. If the caller has moved to a later frame, they chose that one."""
+    if (
+        image.format in _SINGLE_IMAGE_FORMATS
+        or image.tell()
+        or not getattr(image, "is_animated", False)
+    ):
         return False
     if image.format != "TIFF":
         return True
@@ -107,7 +114,7 @@ def _bitmap(image: Image.Image) -> bytes:
     image.load()
     try:
         image = ImageOps.exif_transpose(image) or image
-    except Exception:  # broken EXIF leaves the pixels as good as they were
+    except Exception:  # the pixels are usable even if the EXIF data is corrupt
         image = image.copy()
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         image = Image.fromarray(_eight_bits(np.asarray(image)))

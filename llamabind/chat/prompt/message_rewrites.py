@@ -1,4 +1,7 @@
-"""Ways to say a chat in a shape that a stricter template takes. None loses any text but past reasoning."""
+"""Rewrites that put a chat into a shape that a strict template accepts.
+
+No rewrite loses any text, except the reasoning of past turns.
+"""
 
 import hashlib
 import re
@@ -9,11 +12,11 @@ from llamabind.chat.prompt.messages import Message
 from llamabind.chat.tools import plain_tools
 
 Messages = list[Message]
-PLAIN_ID = re.compile("[A-Za-z0-9]{9}")  # the only kind that some templates take
+PLAIN_ID = re.compile("[A-Za-z0-9]{9}")  # the only form of id that some templates accept
 
 
 def tidy(messages: Messages) -> Messages:
-    """One system message at the start, and calls and results that name each other."""
+    """Leave a single system message at the start, and give calls and their results matching ids and names."""
     tidied: Messages = []
     unanswered: dict[str, tuple[str, str]] = {}  # each call's new id and name, by its old id
     for index, message in enumerate(messages):
@@ -54,7 +57,7 @@ def _joined(first: Message, second: Message) -> Message:
 
 
 def alternate(messages: Messages) -> Messages:
-    """The user begins, and nobody speaks twice in a row."""
+    """Make the user speak first, and merge consecutive messages of the same role."""
     turns: Messages = []
     for message in messages:
         role, last = message["role"], turns[-1] if turns else {"role": "system"}
@@ -67,7 +70,7 @@ def alternate(messages: Messages) -> Messages:
 
 
 def one_call_each(messages: Messages) -> Messages:
-    """Each call is a turn of its own, with no text, and its result follows it."""
+    """Give each call its own message with no text, and put its result right after it."""
     turns: Messages = []
     moved: set[int] = set()
     for index, message in enumerate(messages):
@@ -97,13 +100,13 @@ def without_system(messages: Messages) -> Messages:
 
 
 def without_reasoning(messages: Messages) -> Messages:
-    """For a template that would show a past turn's reasoning in place of its text."""
+    """Drop past reasoning, for a template that would show it in place of the turn's text."""
     *past, last = messages
     return [*({k: v for k, v in m.items() if k != "reasoning_content"} for m in past), last]
 
 
 class Rewrite(NamedTuple):
-    """Steps to take after `tidy`. With `plain`, tools and calls first become text."""
+    """The steps to apply after `tidy`. With `plain`, tools and calls are first turned into text."""
 
     steps: tuple[Callable[[Messages], Messages], ...] = ()
     plain: bool = False
@@ -121,7 +124,7 @@ class Rewrite(NamedTuple):
 
 
 AS_GIVEN = Rewrite(tidies=False)
-_WAYS = (
+_KEEPING_REASONING = (
     Rewrite(),
     Rewrite((alternate,)),
     Rewrite((one_call_each,)),
@@ -131,9 +134,12 @@ _WAYS = (
     Rewrite((alternate,), plain=True),
     Rewrite((without_system, alternate), plain=True),
 )
-# From the least change to the most.
+# Ordered from the smallest change to the largest.
 REWRITES = (
     AS_GIVEN,
-    *_WAYS,
-    *(way._replace(steps=(without_reasoning, *way.steps)) for way in _WAYS),
+    *_KEEPING_REASONING,
+    *(
+        rewrite._replace(steps=(without_reasoning, *rewrite.steps))
+        for rewrite in _KEEPING_REASONING
+    ),
 )

@@ -1,4 +1,4 @@
-"""Checking OpenAI's message dictionaries, and copying them into one plain form."""
+"""Validates chat messages and copies them into one normalized form, based on OpenAI's."""
 
 import json
 from typing import Any
@@ -10,8 +10,9 @@ from llamabind.errors import InvalidInputError
 
 Message = dict[str, Any]
 MAX_MESSAGES = 10_000
-_MAX_MARKS = 1_000_000  # in the arguments of one call
-_SHORT = 100_000  # characters; longer arguments that cannot be copied have met a limit
+_MAX_SEPARATORS = 1_000_000  # commas and opening brackets in one call's arguments
+# If arguments of more than this many characters cannot be copied, the cause is a size limit.
+_SHORT = 100_000
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_KEYS = ("name", "tool_call_id", "reasoning_content")
 
@@ -28,13 +29,16 @@ def check(given: object) -> list[Message]:
         checked += added
         checks.integer("The number of messages", len(checked), 1, MAX_MESSAGES)
         media += sum(len(each.get("media", ())) for each in added)
-        checks.integer("The number of images and sounds", media, 0, attachments.MAX_COUNT)
+        checks.integer("The number of images and audio clips", media, 0, attachments.MAX_COUNT)
         size += sum(len(each.get(key, "")) for each in added for key in ("content", *_TEXT_KEYS))
         checks.integer("The length of the messages' text", size, 0, checks.MAX_TEXT_BYTES)
     while len(checked) > 1 and _is_empty_answer(checked[-1]):  # a client's placeholder
         checked.pop()
     if checked[-1]["role"] == "assistant" and "media" in checked[-1]:
-        raise InvalidInputError("A message that is to be continued cannot hold an image or audio.")
+        raise InvalidInputError(
+            "The last message is an assistant message, which the model would continue, so it cannot "
+            "contain an image or audio. Move that to a user message."
+        )
     if checked[-1].get("tool_calls"):
         raise InvalidInputError(
             "The last message calls tools. Add a 'tool' message with each result."
@@ -50,7 +54,7 @@ def _is_empty_answer(message: Message) -> bool:
 def _messages(
     where: str, raw: object, copier: checks.Copier, is_result: bool = False
 ) -> list[Message]:
-    """Usually one. Results that are blocks of its content, as Anthropic's are, go before it."""
+    """Normalize one message. Tool results among its content blocks (Anthropic's form) become messages before it."""
     given = provider_formats.plain(where, raw)
     role = checks.choice(f"The role of {where}", given["role"], ROLES)
     content, name = MessageContent(role, copier), f"The content of {where}"
@@ -65,7 +69,7 @@ def _messages(
         if key in given:
             message[key] = _label(f"The {key} of {where}", given[key])
     calls = [_call(f"A tool call of {where}", call, copier) for call in given["tool_calls"]]
-    # LangChain gives each call twice, as a block and in `tool_calls`, and proxies the reasoning.
+    # LangChain repeats each call, as a block and in `tool_calls`. Proxies repeat the reasoning in the same way.
     listed = {call["id"] or str(call) for call in calls}
     in_blocks = (_call(f"A tool call of {where}", call, copier) for call in content.calls)
     calls += [call for call in in_blocks if (call["id"] or str(call)) not in listed]
@@ -80,7 +84,7 @@ def _messages(
     message |= {key: value for key, value in optional.items() if value}
     if role != "assistant" and (calls or thought):
         what = "tool_calls" if calls else "reasoning"
-        raise InvalidInputError(f"{where} has {what}, which only an assistant message can.")
+        raise InvalidInputError(f"{where} has {what}, which only an assistant message can have.")
     if content.results and is_result:
         raise InvalidInputError(f"{where} has a tool_result within a tool_result.")
     results = [
@@ -103,7 +107,7 @@ def _call(where: str, given: object, copier: checks.Copier) -> dict[str, Any]:
         )
     arguments = given_arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        # Decoded now, or an escape such as \u003c could hide a control token from us.
+        # Decode now, or an escape such as \u003c could hide a control token from our escaping.
         arguments = _decode(where, arguments)
         if isinstance(arguments, str):  # some proxies encode twice
             arguments = _decode(where, arguments)
@@ -121,12 +125,12 @@ def _call(where: str, given: object, copier: checks.Copier) -> dict[str, Any]:
 
 
 def _decode(where: str, arguments: str) -> object:
-    """The JSON's value, or None. `json` holds the GIL throughout, so its work is bounded first."""
+    """Parse the JSON, or return None. `json` holds the GIL while it parses, so check the size first."""
     checks.integer(
         f"The number of commas and brackets in {where.lower()}",
         sum(map(arguments.count, ",[{")),
         0,
-        _MAX_MARKS,
+        _MAX_SEPARATORS,
     )
     try:
         return json.loads(arguments)

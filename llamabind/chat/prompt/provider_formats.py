@@ -1,4 +1,4 @@
-"""A message as other providers and proxies write it, in OpenAI's plain keys."""
+"""Translates messages from the formats of other providers and proxies into OpenAI's keys."""
 
 import json
 import logging
@@ -27,14 +27,14 @@ _logged: set[str] = set()
 
 
 def as_dict(value: Any) -> dict[str, Any] | None:
-    """A mapping or an SDK's own object, without the keys that are None. None for anything else."""
+    """Convert a mapping or an SDK object to a dict without its None values. Return None for other types."""
     if hasattr(value, "model_dump") and not isinstance(value, type):
         value = value.model_dump()
     return {k: v for k, v in value.items() if v is not None} if isinstance(value, Mapping) else None
 
 
 def plain(where: str, given: Any) -> Message:
-    """Values are not checked here, and the blocks of its content stay as they are."""
+    """Translate a message's keys. This does not validate values, and leaves content blocks as they are."""
     if (keys := as_dict(given)) is None:
         raise checks.wrong_type(where, given, "a dict with a role and content")
     has_content = not isinstance(given, Mapping) or not given.keys().isdisjoint(_TEXTS)
@@ -81,7 +81,7 @@ def _log_once(keys: list[Any]) -> None:
     for key in map(checks.show, keys):
         if key not in _logged and len(_logged) < _MAX_LOGGED:
             _logged.add(key)
-            logging.getLogger("llamabind").info("The key %s of messages is not applied.", key)
+            logging.getLogger("llamabind").info("The message key %s is not applied.", key)
 
 
 def plain_call(given: Any) -> Any:
@@ -99,7 +99,7 @@ def plain_call(given: Any) -> Any:
 
 
 def text_of(value: object, depth: int = 0) -> str:
-    """The readable part of some blocks. What is encrypted means nothing to another model."""
+    """Return the readable text of some blocks. Encrypted content means nothing to another model."""
     if isinstance(value, str):
         return value
     if depth < 4 and isinstance(value, list):
@@ -111,7 +111,7 @@ def text_of(value: object, depth: int = 0) -> str:
 
 
 def typed(part: dict[str, Any]) -> dict[str, Any]:
-    """A part of Gemini's, which one of its keys tells apart, as a block with a type."""
+    """Convert a Gemini part, whose kind is shown by which key it has, to a block with a "type"."""
     if "type" in part:
         return part
     # The REST API writes functionCall, and the Python SDK function_call.
@@ -133,12 +133,12 @@ def typed(part: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_text(value: object) -> str:
-    """An item of a history that only its own provider could act on, for the model to read."""
+    """Format a history item that only its own provider can act on as JSON, so that the model can read it."""
     return json.dumps(_readable(value), ensure_ascii=False)
 
 
 def _readable(value: object, depth: int = 0) -> object:
-    checks.integer("The nesting of a history's item", depth, 0, checks.MAX_DEPTH)
+    checks.integer("The nesting of an item in the history", depth, 0, checks.MAX_DEPTH)
     if isinstance(value, list):
         return [_readable(item, depth + 1) for item in value]
     if not isinstance(value, dict):

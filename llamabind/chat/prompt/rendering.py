@@ -1,4 +1,4 @@
-"""A chat request as prompt tokens and a reply format, or the reason that it cannot be one."""
+"""Renders a chat request into prompt tokens and a reply format."""
 
 import dataclasses
 import functools
@@ -31,11 +31,12 @@ class Prompt(NamedTuple):
     format: Format | None = None
     dropped_messages: int = 0
     media: tuple[tuple[int, Block], ...] = ()
-    plain_calls: Format | None = None  # where tools are described in plain text: the calls' format
+    # The format of tool calls, if the tools are described in plain text.
+    plain_calls: Format | None = None
 
 
 class Chat:
-    """Makes prompts with a model's chat template, or with the one given in its place."""
+    """Builds prompts with the model's chat template, or with the one that overrides it."""
 
     def __init__(
         self, weights: Weights, source: str | None, open_encoder: Callable[[], MediaEncoder]
@@ -46,7 +47,8 @@ class Chat:
         self._probe = template_capabilities.TemplateProbe()
 
     def template(self, stop: StopFlag) -> Template:
-        # Threads may compile it at once, but all use the first: each has an escape mark of its own.
+        # Several threads may compile it at once. All must use the first result, because each has its own escape
+        # marker.
         if not self._compiled:
             self._compiled.append(Template(self._weights, self._source, stop))
         return self._compiled[0]
@@ -60,7 +62,7 @@ class Chat:
         must_fit: bool = True,
         stop: StopFlag | None = None,
     ) -> Prompt:
-        """With `must_fit`, a long prompt of over `max_length` tokens may raise `PromptOverLimitError`."""
+        """Build the prompt. With `must_fit`, one far over `max_length` tokens may raise `PromptOverLimitError`."""
         stop = stop or StopFlag()
         limit = max_length if must_fit else None
         if options.overflow == "error":
@@ -112,14 +114,14 @@ class Chat:
     def _fit(
         self, messages: list[Message], options: ChatSettings, stop: StopFlag, plain: bool = False
     ) -> tuple[list[Message], ChatSettings]:
-        """The chat in a shape that the template takes, and its options, less tools that became text."""
+        """Rewrite the chat so that the template accepts it. Tools that became text are removed from the options."""
         template = self.template(stop)
         chat = list(_with_placeholders(messages, template.escaper))
         options = _with_languages(options, messages, template)
         variables, render = template_arguments(options, template), self._renderer(options, stop)
-        way = self._probe.rewrite_for(chat, bool(options.tools), plain, variables, render)
-        chat = way.apply(chat, options.tools, options.schema)
-        return chat, dataclasses.replace(options, tools=[]) if way.plain else options
+        rewrite = self._probe.rewrite_for(chat, bool(options.tools), plain, variables, render)
+        chat = rewrite.apply(chat, options.tools, options.schema)
+        return chat, dataclasses.replace(options, tools=[]) if rewrite.plain else options
 
     def _refuse_by_excerpts(
         self, limit: int, chat: list[Message], options: ChatSettings, stop: StopFlag
@@ -157,8 +159,8 @@ class Chat:
             stop.check()
             if escaper.placeholder(len(attached)) not in text:
                 raise InvalidInputError(
-                    "The chat template leaves out a message with an image or audio. "
-                    "Move it to a user's turn."
+                    "The chat template leaves out a message that has an image or audio. "
+                    "Move that part to a user message."
                 )
             encoder = self._open_encoder()
             attached.append(expand(encoder, prepared(attachment), attachment.audio, blocks))
@@ -176,20 +178,22 @@ class Chat:
         stop: StopFlag,
         plain: bool = False,
     ) -> tuple[list[Part], Format, Format | None]:
-        """The prompt's text, and the `format` and `plain_calls` of its `Prompt`."""
+        """Return the prompt's text, and the `format` and `plain_calls` fields of its `Prompt`."""
         chat, fitted = self._fit(messages, options, stop, plain)
         if limit is not None:
             self._refuse_by_excerpts(limit, chat, fitted, stop)
         probe, ask = self._probe, self._renderer(fitted, stop)
         render = functools.partial(self._render, chat, fitted, stop)
-        garbled = probe.garbled(ask) if any("tool_calls" in message for message in chat) else ()
+        has_calls = any("tool_calls" in message for message in chat)
+        misprinted = probe.misprinted_types(ask) if has_calls else ()
         shown = probe.tools_to_show(fitted.tools, ask)
-        parts, form = render(tools=shown, garbled=garbled)
+        parts, form = render(tools=shown, as_json=misprinted)
         if not fitted.tools:
             return parts, form, self._plain_calls(options, stop) if options.tools else None
         if not (form.calls_grammar or form.grammar):
             raise InvalidInputError(
-                "This model's chat template shows neither tools nor text. Give another as chat_template=."
+                "This model's chat template cannot show tools, even as plain text. "
+                "Pass another template as chat_template=."
             )
         form = _format_of_calls(form, shown, options, render)
         return parts, dataclasses.replace(form, nulls=probe.nulls(ask)), None
@@ -200,7 +204,7 @@ class Chat:
         chat, parallel = [{"role": "user", "content": ""}], options.parallel_tool_calls
         render = functools.partial(self._plain[0].render, chat, parallel=parallel, stop=stop)
         form = _format_of_calls(None, [], options, render)
-        # As text, even where the vocabulary has a token for the tag.
+        # Trigger on the tag's text, even if the vocabulary has a token for it.
         triggers = [re.escape(plain_tools.CALL_TAG)]
         return dataclasses.replace(form, opening="", trigger_patterns=triggers, trigger_tokens=[])
 
@@ -211,9 +215,9 @@ def _format_of_calls(
     options: ChatSettings,
     render: Callable[..., tuple[list[Part], Format]],
 ) -> Format:
-    """The grammar and parser for the tools as they are. `form`, made for `shown`, may already be that."""
+    """Build the grammar and parser for the real tools. Reuse `form`, which was made for `shown`, if it fits."""
     tools, forced = tool_parameters.with_open_objects(options.tools), options.forced_tools
-    if forced:  # upstream cannot name a tool, so the others are left out
+    if forced:  # llama.cpp cannot force a tool by name, so the others are left out
         tools = [tool for tool in tools if tool["function"]["name"] in forced]
     is_tagged = form is not None and call_grammars.has_tagged_arguments(form.grammar)
     render = functools.partial(
@@ -223,7 +227,7 @@ def _format_of_calls(
         form = render()[1]
     if forced and not form.calls_grammar:
         form = render(forced=True)[1]
-    # Only a request that must call, or may, uses the grammar of calls alone.
+    # The calls-only grammar is needed only if a call is forced, or is the alternative to a schema.
     calls = form.calls_grammar if forced or options.schema is not None else ""
     if call_grammars.has_sorted_members(form.grammar):
         form = dataclasses.replace(
@@ -231,8 +235,8 @@ def _format_of_calls(
         )
     return dataclasses.replace(
         form,
-        grammar=call_grammars.mend(form.grammar, tools),
-        calls_grammar=call_grammars.mend(calls, tools, only_declared=True),
+        grammar=call_grammars.patch(form.grammar, tools),
+        calls_grammar=call_grammars.patch(calls, tools, only_declared=True),
     )
 
 
@@ -244,13 +248,15 @@ def _count(tokenize: Callable[[], list[int]], limit: int) -> int:
 
 
 def _with_languages(options: ChatSettings, chat: list[Message], template: Template) -> ChatSettings:
-    """Upstream takes the languages of TranslateGemma's parts from the template's arguments."""
+    """Move TranslateGemma's language codes from the parts to the template's arguments, where llama.cpp reads them."""
     pairs = {pair for message in chat for pair in message.get("languages", {}).items()}
     if len(dict(pairs)) < len(pairs):
-        raise InvalidInputError("The parts name different languages. Send a request for each pair.")
+        raise InvalidInputError(
+            "The message parts name different languages. Send a separate request for each language pair."
+        )
     if unread := [key for key, _ in pairs if not template.reads(key)]:
         raise InvalidInputError(
-            f"The chat template does not read a part's {min(unread)}. Remove it."
+            f"The chat template does not read {min(unread)}. Remove it from the message's parts."
         )
     return dataclasses.replace(options, template_args=options.template_args | dict(pairs))
 

@@ -1,4 +1,4 @@
-"""Asking a template what it shows, by rendering a chat of the same shape whose texts are numbers."""
+"""Finds out what a template includes, by rendering a chat of the same shape with numbered markers as text."""
 
 import hashlib
 import json
@@ -15,12 +15,12 @@ from llamabind.errors import InvalidInputError
 
 Tools = list[dict[str, Any]]
 Render = Callable[[Messages, Tools], tuple[str, Format]]
-MAX_SHAPES = 256  # that are remembered
+MAX_SHAPES = 256  # entries in each of the probe's caches
 _MARK = re.compile(r"mark(\d+)x")
 
 
 class _Kind(NamedTuple):
-    """What matters of a message to a template."""
+    """The properties of a message that affect how a template treats it."""
 
     role: str
     has_text: bool
@@ -41,7 +41,7 @@ def _kind(message: Message) -> _Kind:
 
 
 def _shape(messages: Messages) -> tuple[_Kind, ...]:
-    """The kinds, without the third and later repeats of any few in a row."""
+    """Return each message's kind. A short pattern that repeats is cut to two repeats, so long chats share a shape."""
     kinds: list[_Kind] = []
     for message in messages:
         kinds.append(_kind(message))
@@ -54,7 +54,7 @@ def _shape(messages: Messages) -> tuple[_Kind, ...]:
 
 
 def _ids(messages: Messages) -> str:
-    """Whether the ids are "plain" and each result has its call, or are "foreign" or "broken"."""
+    """Classify call ids: "broken" if one is missing or unmatched, "plain" if all match `PLAIN_ID`, else "foreign"."""
     called = [call["id"] for message in messages for call in message.get("tool_calls", ())]
     answered = {m.get("tool_call_id") for m in messages if m["role"] == "tool"}
     if not all(called) or not answered <= set(called):
@@ -85,7 +85,7 @@ def _call(call_id: str, value: object) -> dict[str, Any]:
 
 
 def _example(shape: tuple[_Kind, ...], ids: str, has_tools: bool) -> tuple[Messages, Tools, int]:
-    """A chat of that shape, its tools, and how many marks they hold."""
+    """Build a chat of that shape. Return it with its tools and the number of markers that they hold."""
     marks: list[str] = []
 
     def mark() -> str:
@@ -111,36 +111,40 @@ def _example(shape: tuple[_Kind, ...], ids: str, has_tools: bool) -> tuple[Messa
 
 
 class TemplateProbe:
-    """What is known of one template. Several threads may find out the same thing at once."""
+    """Caches what probing has shown about one template. Several threads may run the same probe at once."""
 
     def __init__(self) -> None:
-        self._reshapings: dict[object, Rewrite] = {}
+        self._rewrites: dict[object, Rewrite] = {}
         self._shows_schemas: bool | None = None
         self._hidden: dict[bytes, tool_rewrites.Hidden] = {}
         self._nulls: tuple[str, ...] | None = None
-        self._garbled: tuple[type, ...] | None = None
+        self._misprinted: tuple[type, ...] | None = None
 
     def rewrite_for(
         self, messages: Messages, has_tools: bool, plain: bool, settings: object, render: Render
     ) -> Rewrite:
-        """The least change after which the template shows everything. `settings` may sway it too.
+        """Return the smallest rewrite after which the template includes everything.
 
-        With `plain`, it is one that makes tools text.
+        `settings` is part of the cache key, because it can change what the template does. With `plain`, only rewrites
+        that turn tools into text are tried.
         """
         shape, ids = _shape(messages), _ids(messages)
         key = shape, ids, has_tools, plain, _digest(settings)
-        if (known := self._reshapings.get(key)) is None:
+        if (known := self._rewrites.get(key)) is None:
             example = _example(shape, ids, has_tools)
-            ways = [way for way in REWRITES if way.tidies or ids != "broken"]
-            ways = [way for way in ways if way.plain or not plain]
-            known = next((way for way in ways if _shows_all(way, *example, render)), AS_GIVEN)
-            if len(self._reshapings) >= MAX_SHAPES:
-                self._reshapings = {}
-            self._reshapings[key] = known
+            candidates = [rewrite for rewrite in REWRITES if rewrite.tidies or ids != "broken"]
+            candidates = [rewrite for rewrite in candidates if rewrite.plain or not plain]
+            known = next(
+                (rewrite for rewrite in candidates if _shows_all(rewrite, *example, render)),
+                AS_GIVEN,
+            )
+            if len(self._rewrites) >= MAX_SHAPES:
+                self._rewrites = {}
+            self._rewrites[key] = known
         return known
 
     def tools_to_show(self, tools: Tools, render: Render) -> Tools:
-        """The tools in a form of which the template shows every parameter, choice and description."""
+        """Return the tools in a form in which the template shows every parameter, enum value and description."""
         if tools and self._shows_schemas is None:
             try:
                 self._shows_schemas = "mark0x" in render(_GREETING, [_ODD_TOOL])[0]
@@ -158,7 +162,7 @@ class TemplateProbe:
         return tool_rewrites.described(tools, hidden)
 
     def nulls(self, render: Render) -> tuple[str, ...]:
-        """Where a format writes strings bare, the words that stand for null. Otherwise none."""
+        """Return the words that mean null in a format that writes strings unquoted, and () for other formats."""
         if self._nulls is None:
             text, null = (_with_argument(value, render) for value in ("mark0x", None))
             before, found, after = text.partition("mark0x")
@@ -167,24 +171,26 @@ class TemplateProbe:
             self._nulls = ("null", own if own == "None" else "null") if is_bare else ()
         return self._nulls
 
-    def garbled(self, render: Render) -> tuple[type, ...]:
-        """The types of argument that the template prints bare. Upstream's Jinja then prints null and
-        an object as nothing, and runs an array's items together."""
-        if self._garbled is None:
+    def misprinted_types(self, render: Render) -> tuple[type, ...]:
+        """Return the argument types that the template corrupts by printing them without `tojson`.
+
+        llama.cpp's Jinja then prints null and objects as nothing, and joins an array's items with no separator.
+        """
+        if self._misprinted is None:
             number, null = (_with_argument(value, render) for value in (90210, None))
-            if "90210" not in number:  # perhaps by the fault of this request's options
+            if "90210" not in number:  # this request's options may be the cause, so do not cache
                 return ()
-            is_garbled: dict[type, bool] = {
+            is_misprinted: dict[type, bool] = {
                 type(None): number.replace("90210", "") == null,
                 list: "9021090210" in _with_argument([90210, 90210], render),
                 dict: "90210" not in _with_argument({"key": 90210}, render),
             }
-            self._garbled = tuple(kind for kind, found in is_garbled.items() if found)
-        return self._garbled
+            self._misprinted = tuple(kind for kind, found in is_misprinted.items() if found)
+        return self._misprinted
 
 
 def _with_argument(value: object, render: Render) -> str:
-    """The prompt after a call with this one argument, or nothing if the template refuses that."""
+    """Render a chat whose one call has this argument. Return "" if the template rejects it."""
     exchange: Messages = [
         *_GREETING,
         {"role": "assistant", "content": "", "tool_calls": [_call("call00000", value)]},
@@ -197,18 +203,18 @@ def _with_argument(value: object, render: Render) -> str:
 
 
 def _shows_all(
-    way: Rewrite, messages: Messages, tools: Tools, n_marks: int, render: Render
+    rewrite: Rewrite, messages: Messages, tools: Tools, n_marks: int, render: Render
 ) -> bool:
     try:
-        text, form = render(way.apply(messages, tools), [] if way.plain else tools)
+        text, form = render(rewrite.apply(messages, tools), [] if rewrite.plain else tools)
     except InvalidInputError:
         return False
-    can_call = way.plain or not tools or bool(form.calls_grammar or form.grammar)
+    can_call = rewrite.plain or not tools or bool(form.calls_grammar or form.grammar)
     return can_call and len(set(_MARK.findall(text))) == n_marks and _in_place(messages, text)
 
 
 def _in_place(messages: Messages, text: str) -> bool:
-    """Whether late system messages stay late. At the top, each would make the cached prefix useless."""
+    """Whether later system messages stay in place. Moving one to the top would invalidate the cached prefix."""
     reached = -1
     for message in (message for message in messages if message["content"]):
         if message["role"] not in ("system", "developer"):

@@ -1,6 +1,6 @@
-"""Tools for a template that writes schemas in a notation of its own, and leaves some parts out.
+"""Adapts tools for a template that writes schemas in its own notation and omits parts of them.
 
-What it would leave out is added to the tool's description as JSON, so calls keep the model's format.
+The omitted parts are added to the tool's description as JSON, so that calls can keep the model's format.
 """
 
 import copy
@@ -16,7 +16,7 @@ Hidden = set[tuple[int, str | None]]  # a tool's index, and a parameter's name o
 
 
 def hidden(tools: Tools, render: Callable[[Tools], str]) -> Hidden:
-    """Found by rendering a copy in which descriptions, enums and objects hold numbered marks."""
+    """Find what the template omits, by rendering a copy with numbered markers in descriptions, enums and objects."""
     tools, owners = copy.deepcopy(tools), list[tuple[int, str | None]]()
 
     def mark(owner: tuple[int, str | None]) -> str:

@@ -1,4 +1,4 @@
-"""Where to cut a conversation that has outgrown the context. Pure logic."""
+"""Chooses which messages to drop from a conversation that has outgrown the context."""
 
 import bisect
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,7 +14,7 @@ _MIN_BLOCK = 1 << 18  # characters
 def choose(
     messages: list[Message], budget: int, size: Callable[[str], int], length: Callable[[Cut], int]
 ) -> Cut:
-    """What to leave out, given a text's `size` and the prompt's `length` after a cut, in tokens."""
+    """Choose the messages to drop. `size` counts a text's tokens, and `length` the prompt's after a cut."""
     roles, texts = [m["role"] for m in messages], list(map(_text_of, messages))
     sizes = measure(roles, list(map(len, texts)), lambda i: size(texts[i]) + _MARKUP, budget)
     if sum(sizes) <= 2 * budget and length((0, 0)) <= budget:
@@ -32,10 +32,10 @@ def choose(
 def measure(
     roles: Sequence[str], lengths: Sequence[int], size_of: Callable[[int], int], budget: int
 ) -> list[int]:
-    """The `sizes` for `cuts`, with 0 for old messages that cannot be kept, so that they cost nothing.
+    """Compute `sizes` for `cuts`. Messages too old to be kept get 0, which saves tokenizing them.
 
-    Measuring goes back to the start of a block of text. Blocks are counted from the chat's start,
-    so a growing chat is measured from the same message, and keeps its cuts, for many turns.
+    Measuring goes back to the start of a block of text. Blocks are counted from the start of the chat, so a growing
+    chat is measured from the same message, and keeps the same cuts, for many turns.
     """
     first = _first_turn(roles)
     block = max(_MIN_BLOCK, 16 * budget)
@@ -57,16 +57,16 @@ def _first_turn(roles: Sequence[str]) -> int:
 
 
 def _text_of(message: Message) -> str:
-    """What every template shows of a message."""
+    """Return the part of a message that every template includes."""
     calls = message.get("tool_calls", ())
     values = [value for call in calls for value in call["function"]["arguments"].values()]
     return " ".join([message["content"], *map(str, values)])
 
 
 def within_calls(messages: Sequence[Message]) -> set[int]:
-    """The indexes before which a cut would part a call from its result."""
+    """Return the indexes at which a cut would separate a call from its result."""
     called: dict[str, int] = {}
-    reach = list(range(len(messages)))  # of each message: the index of its last result
+    reach = list(range(len(messages)))  # for each message, the index of its last result
     for index, message in enumerate(messages):
         called |= dict.fromkeys((call["id"] for call in message.get("tool_calls", ())), index)
         if message["role"] == "tool":
@@ -81,11 +81,11 @@ def cuts(
     barred: Collection[int] = (),
     steps: int = 2,
 ) -> Iterator[Cut]:
-    """Ranges of messages to try with `without`, shortest first. `sizes` may be too low, never too high.
+    """Yield ranges of messages to try with `without`, shortest first. `sizes` may be too low, but never too high.
 
-    Leading system messages stay. A range ends at a user's turn or, after the last of those, at a round
-    of calls. There are `steps` cuts to a budget, and each depends only on what precedes it, so a
-    growing chat keeps the same one, and with it its cached prefix, for many turns.
+    Leading system messages are kept. A range ends at a user message or, after the last of those, at a round of tool
+    calls. There are `steps` cuts for each `budget` of tokens. Each cut depends only on the messages before it, so a
+    growing chat keeps the same cut, and therefore its cached prefix, for many turns.
     """
     first = _first_turn(roles)
     totals = [0, *accumulate(sizes)]
@@ -107,7 +107,7 @@ def cuts(
 
 
 def without(messages: list[Message], start: int, end: int) -> list[Message]:
-    """Where old rounds of calls go, the user's message that asked for them stays."""
+    """Drop a range of messages. If it ends among rounds of tool calls, keep the user message that started them."""
     asked = [message for message in messages[start:end] if message["role"] == "user"]
     kept = asked[-1:] if messages[end]["role"] != "user" else []
     return messages[:start] + kept + messages[end:]

@@ -1,1 +1,1 @@
-"""Constraining a model's reply, and parsing it into reasoning, text and tool calls."""
+"""Constrains a model's reply, and parses it into reasoning, text and tool calls."""

@@ -1,4 +1,4 @@
-"""The form of a request's answer. It is decided once, in `prepare/answer.py`, and only read here."""
+"""The plan for a request's answer. `engine/prepare/answer.py` makes it, and this package only reads it."""
 
 import enum
 from collections.abc import Mapping
@@ -13,7 +13,8 @@ class GrammarScope(enum.Enum):
     """The part of a reply that the sampler's grammars describe."""
 
     ANSWER = enum.auto()
-    CALLS = enum.auto()  # tool calls, which can begin within the tag or the opening before them
+    # Tool calls. Their grammar may start inside the preceding tag or the end of the prompt.
+    CALLS = enum.auto()
     WHOLE_REPLY = enum.auto()  # the reasoning too
 
 
@@ -23,24 +24,24 @@ class ReasoningPlan:
 
     start: str
     ends: tuple[str, ...]
-    call_tags: tuple[str, ...]  # these end it too, but only if a call follows
-    is_open: bool  # whether the prompt has begun it
+    call_tags: tuple[str, ...]  # these also end the reasoning, but only if a call follows
+    is_open: bool  # whether the prompt has already opened the reasoning
     required: bool
     budget: int | None  # in tokens
-    allows_gap: bool  # whether white space may come between it and a constrained answer
+    allows_gap: bool  # whether whitespace may come before a constrained answer
 
 
 @dataclass(frozen=True)
 class AnswerPlan:
-    """What constrains an answer, and how its text is taken apart."""
+    """What constrains an answer, and how its text is parsed."""
 
-    constrained: bool = False  # whether the answer's first token already is
+    constrained: bool = False  # whether the constraint applies from the first token
     grammars: tuple[Step, ...] = ()
     grammar_scope: GrammarScope = GrammarScope.ANSWER
     opening: str = ""  # the end of the prompt, which a grammar may start within
     reasoning: ReasoningPlan | None = None
-    markup: Format | None = None  # for a reply that upstream's parser must read
+    markup: Format | None = None  # set if llama.cpp's parser must read the reply
     plain_calls: Format | None = None  # for calls that are written within the answer's text
-    may_call: bool = False  # whether calls, in the sampler's grammar, may take the schema's place
+    may_call: bool = False  # whether the model may call tools instead of following the schema
     other_types: Mapping[str, OtherTypes] = field(default_factory=dict)  # for each tool
-    stops: tuple[str, ...] = ()  # the format's own, for a reply with no markup
+    stops: tuple[str, ...] = ()  # the format's stop strings, for a reply with no markup

@@ -1,5 +1,7 @@
-"""Arguments in the formats that write a string bare. Where a parameter may be a string, upstream
-reads any value as one, such as "null" or "[1, 2]"."""
+"""Restores the types of arguments in formats that write strings without quotes.
+
+If a parameter may be a string, llama.cpp parses every value as one, even "null" or "[1, 2]".
+"""
 
 import json
 import re
@@ -24,9 +26,10 @@ def type_of(value: object) -> str:
 
 
 def with_types(arguments: str, types: OtherTypes, nulls: Collection[str]) -> str:
-    """Arguments, perhaps unfinished, in which a string that spells another of its types is that.
+    """Convert each string argument that spells a value of another allowed type to that value.
 
-    A value that may yet become one is held back, so that a later result begins with an earlier.
+    The arguments may be unfinished. A value that could still be converted is held back, so that each result is a
+    prefix of the next.
     """
     done, at = "", 0
     while before_key := _BEFORE_KEY.match(arguments, at):
@@ -51,7 +54,7 @@ def with_types(arguments: str, types: OtherTypes, nulls: Collection[str]) -> str
 
 
 def _typed(text: str, allowed: frozenset[str], nulls: Collection[str]) -> str | None:
-    """The JSON that the text is, if that has an allowed type."""
+    """Return the text as JSON if it spells a value of an allowed type, and None otherwise."""
     text = "null" if text in nulls else text
     if not any(text.startswith(tuple(_STARTS[name])) for name in allowed):
         return None

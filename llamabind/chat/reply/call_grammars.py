@@ -1,7 +1,7 @@
-"""Mending the GBNF that upstream writes for tool calls.
+"""Patches the GBNF grammar that llama.cpp generates for tool calls.
 
-It stops a number at 16 digits, and wants arguments in one order. A model that has something else in mind
-would be steered to a wrong call. A rule that is not recognised here stays as it is.
+That grammar stops a number at 16 digits and requires arguments in one order, which would steer a model that meant
+something else into a wrong call. Rules that this module does not recognize are left unchanged.
 """
 
 import itertools
@@ -12,8 +12,9 @@ from typing import Any
 from llamabind.schema.number_bounds import MAX_DIGITS, MAX_EXPONENT_DIGITS
 
 Rules = dict[str, str]
-MAX_TRACKED = 5  # members of one object whose order is free; the rules double with each
-MAX_ADDED = 8000  # rules in one grammar, which must compile in time
+# The most members of one object that may come in any order. Each one doubles the number of rules.
+MAX_TRACKED = 5
+MAX_ADDED = 8000  # rules added to one grammar, so that it compiles within the time limit
 _MEMBER = re.compile(r'"\\".*\\"" space ":" space \S+')
 _EXTRA_MEMBER = re.compile(r'\S+ ":" space \S+')
 _OBJECT = re.compile(r'"\{" space (?P<required>[^(]*)(?P<optional>\(.*\)\?)? space "\}"')
@@ -28,8 +29,11 @@ _GEMMA_EXTRA_MEMBER = "gemma4-dict-kv"
 
 
 def has_sorted_members(gbnf: str) -> bool:
-    """Whether the format is Gemma 4's. Its parser too holds the members of every object to the
-    alphabet's order, unless it is made for tools that take anything."""
+    """Whether the format is Gemma 4's.
+
+    Its parser also requires every object's members in alphabetical order, unless it is built for tools that accept
+    any arguments.
+    """
     return f"\n{_GEMMA_EXTRA_MEMBER} ::= " in gbnf
 
 
@@ -39,13 +43,15 @@ def taking_anything(tools: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def has_tagged_arguments(gbnf: str) -> bool:
-    """Whether each argument has a tag of its own. The parser too then holds them to an order,
-    unless it is made for tools in which all are optional."""
+    """Whether each argument has its own tag.
+
+    The parser then also requires one order, unless it is built for tools whose arguments are all optional.
+    """
     return bool(_TAG_RULE.search(gbnf))
 
 
 def all_optional(tools: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """`mend` requires them again. One argument alone has no order."""
+    """Make all arguments optional, until `patch` requires them again. A single argument needs no change."""
     changed = []
     for tool in tools:
         parameters = tool["function"]["parameters"]
@@ -55,7 +61,7 @@ def all_optional(tools: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     return changed
 
 
-def mend(gbnf: str, tools: Sequence[dict[str, Any]], only_declared: bool = False) -> str:
+def patch(gbnf: str, tools: Sequence[dict[str, Any]], only_declared: bool = False) -> str:
     if not gbnf:
         return gbnf
     rules: Rules = dict(line.split(" ::= ", 1) for line in gbnf.split("\n") if " ::= " in line)
@@ -73,7 +79,7 @@ def mend(gbnf: str, tools: Sequence[dict[str, Any]], only_declared: bool = False
 
 
 def _only_declared_calls(rules: Rules) -> None:
-    """Drop the ways to start that are only a part of a call, that call an unknown tool, or none."""
+    """Remove the alternatives of `root` that match only part of a call, a call to an unknown tool, or no call."""
     starts = rules["root"].split(" | ")
     inner = {word.strip("()?*+") for name in starts for word in rules[name].split() if word != name}
     rules["root"] = " | ".join([name for name in starts if name not in inner] or starts)
@@ -109,7 +115,7 @@ def _object_in_any_order(body: str, rules: Rules, added: Rules) -> str:
     optional, extra = [], []
     names = _NAME.findall(found["optional"] or "")
     seen = {"space"}
-    for name in names:  # it grows, by the rules that hold the rest of an object
+    for name in names:  # the list grows as we follow the rules for the rest of the object
         if name not in seen:
             seen.add(name)
             if _MEMBER.fullmatch(rules.get(name, "")):
@@ -162,10 +168,11 @@ def _tags_in_any_order(found: re.Match[str], tools: Sequence[dict[str, Any]], ad
 def _in_any_order(
     required: list[str], optional: list[str], repeated: list[str], separator: str, added: Rules
 ) -> tuple[str, str]:
-    """Add rules for the members. Returns the one that starts with a member, and that with a separator.
+    """Add rules that accept the members in any order.
 
-    Each rule stands for the members that are left. Where there are too many to track, optional ones
-    may repeat, and then the required ones keep their order.
+    Returns the names of two entry rules: one starts with a member, and the other with a separator. Each added rule
+    stands for a set of remaining members. If there are too many members to track, optional ones are allowed to
+    repeat. If there are still too many, the required ones keep their order.
     """
     most = MAX_TRACKED if len(added) < MAX_ADDED else 0
     if len(required + optional) > most:
@@ -176,16 +183,16 @@ def _in_any_order(
     states = [tuple(required + optional)]
     numbers = {states[0]: 0}
     for number, left in enumerate(states):
-        ways = [f"{prefix}-any {prefix}-after-{number}"] if repeated else []
+        alternatives = [f"{prefix}-any {prefix}-after-{number}"] if repeated else []
         for member in left[:1] if keep_order else left:
             rest = tuple(other for other in left if other != member)
             if rest not in numbers:
                 numbers[rest] = len(states)
                 states.append(rest)
-            ways.append(f"{member} {prefix}-after-{numbers[rest]}")
+            alternatives.append(f"{member} {prefix}-after-{numbers[rest]}")
         may_end = not any(member in required for member in left)
-        if ways:
-            added[f"{prefix}-next-{number}"] = " | ".join(ways)
-        following = f"({separator} {prefix}-next-{number})" if ways else '""'
-        added[f"{prefix}-after-{number}"] = following + ("?" if may_end and ways else "")
+        if alternatives:
+            added[f"{prefix}-next-{number}"] = " | ".join(alternatives)
+        following = f"({separator} {prefix}-next-{number})" if alternatives else '""'
+        added[f"{prefix}-after-{number}"] = following + ("?" if may_end and alternatives else "")
     return f"{prefix}-next-0", f"{prefix}-after-0"

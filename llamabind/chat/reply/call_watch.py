@@ -1,7 +1,7 @@
-"""In a free answer, a call's tag is text unless a call follows it.
+"""Lets an unconstrained answer mention a tool-call tag without being forced into a call.
 
-The grammar would force a call behind its tag. So the model samples without the grammar from just
-before the tag's end, until the grammar has refused a token or the call has clearly begun.
+The grammar would force a call after the tag. So from just before the end of the tag, the model samples without the
+grammar, until the grammar rejects a token or a call has clearly begun.
 """
 
 import re
@@ -10,12 +10,13 @@ from llamabind.backend.chain import Chain
 from llamabind.backend.template import Format
 from llamabind.text import partial_start, utf8_decoder
 
-_MAY_BE_PROSE = re.compile(r'\s*| "?\w*')  # behind a tag, even if a tool's name starts so
+_MAY_BE_PROSE = re.compile(r'\s*| "?\w*')  # after a tag, even if a tool's name starts this way
 
 
 def tags_of(form: Format) -> tuple[str, ...]:
-    """The texts behind which the format's grammar demands a call."""
-    if "root ::= trigger\n" in form.grammar:  # it scans for its tag, which upstream does not name
+    """Return the tags after which the format's grammar requires a call."""
+    # This grammar scans for its own tag, which llama.cpp does not report.
+    if "root ::= trigger\n" in form.grammar:
         return (*(tag for tag in form.think_ends if "call" in tag), "<tool_call>")
     patterns = (pattern.replace(r"\s*", "") for pattern in form.trigger_patterns)
     literal = [re.sub(r"\\(.)", r"\1", x) for x in patterns if not re.search(r"(?<!\\)[(^$]", x)]
@@ -27,9 +28,9 @@ class CallWatch:
 
     def __init__(self, tags: tuple[str, ...], chain: Chain) -> None:
         self.tags, self._chain, self._decoder = tags, chain, utf8_decoder()
-        self._text = ""  # since the last mention; of a long text, only the end
-        self._is_first = True  # whether nothing but white space came before that
-        self.pending = False  # whether it has a tag
+        self._text = ""  # the end of the text since a tag was last mentioned
+        self._is_first = True  # whether only whitespace came before that text
+        self.pending = False  # whether a tag has appeared that may still start a call
         self.has_call = False
 
     @property
@@ -39,7 +40,7 @@ class CallWatch:
         return self.pending or any(2 * length > whole for length, whole in begun)
 
     def advance(self, token: int, piece: bytes) -> bool:
-        """Take a token, and return whether a tag has turned out to be text."""
+        """Accept a token, and return whether a tag has turned out to be ordinary text."""
         is_refused = self.is_free and not self._chain.try_grammars([token])
         text = self._decoder.decode(piece)
         if is_refused:
@@ -47,11 +48,11 @@ class CallWatch:
             return True
         self._text += text
         for tag in self.tags:
-            before, found, behind = self._text.partition(tag)
+            before, found, after = self._text.partition(tag)
             if found:
-                # A small model that opens its answer so needs the grammar's help.
-                stands_alone = self._is_first and not before.strip() and "\n" in tag + behind
-                self.has_call = stands_alone or not _MAY_BE_PROSE.fullmatch(behind)
+                # A tag that opens the answer on its own line is a call. Small models need the grammar to finish it.
+                stands_alone = self._is_first and not before.strip() and "\n" in tag + after
+                self.has_call = stands_alone or not _MAY_BE_PROSE.fullmatch(after)
                 self.pending = not self.has_call
                 return False
         start = min(partial_start(self._text, tag) for tag in self.tags)

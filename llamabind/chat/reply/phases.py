@@ -1,7 +1,7 @@
-"""Where a reply's reasoning begins and ends, and so which tokens may come next.
+"""Tracks where a reply's reasoning begins and ends, which decides what tokens may come next.
 
-Nothing else of ours looks for the reasoning's tags. A reply goes through its phases in order, and
-may start in any of them. It is free in its reasoning, and constrained in its answer.
+No other module of ours looks for the reasoning tags. A reply goes through its phases in order, and may start in any
+of them. Constraints apply to the answer, and not to the reasoning.
 """
 
 import enum
@@ -16,22 +16,22 @@ from llamabind.chat.reply.answer_plan import AnswerPlan, GrammarScope
 from llamabind.chat.reply.call_watch import CallWatch, tags_of
 from llamabind.text import StopFilter, utf8_decoder
 
-_MAX_GAP = 2  # tokens of white space between the reasoning and a constrained answer
-_MAX_OVERLAP = 16  # tokens before the answer that a grammar of calls may begin within
+_MAX_GAP = 2  # whitespace tokens between the reasoning and a constrained answer
+_MAX_OVERLAP = 16  # how many tokens before the answer a tool-call grammar may start
 _MAX_CHARACTER = 3  # tokens past a budget, to finish a character
 
 
 class Phase(enum.Enum):
     """The part of a reply that the next token belongs to."""
 
-    OPENING = enum.auto()  # reasoning may yet begin
+    OPENING = enum.auto()  # reasoning may still begin
     REASONING = enum.auto()
     GAP = enum.auto()
     ANSWER = enum.auto()
 
 
 class Branch(enum.Enum):
-    """What an answer has turned out to be, where it may be calls or follow a schema."""
+    """Which way an answer went, when it could either call tools or follow a schema."""
 
     EITHER = enum.auto()
     CALLS = enum.auto()
@@ -44,17 +44,18 @@ class Place(NamedTuple):
     phase: Phase
     reasoning: str = ""
     branch: Branch | None = None
-    mentioned: tuple[str, ...] = ()  # tags of calls, one of which has just turned out to begin none
-    pending: tuple[str, ...] = ()  # tags of calls, one of which may yet begin one
+    # Tool-call tags, one of which has just turned out to be ordinary text.
+    mentioned: tuple[str, ...] = ()
+    pending: tuple[str, ...] = ()  # tool-call tags, one of which may still start a call
 
 
 class Reasoning(enum.Enum):
-    """How a prompt leaves the reasoning."""
+    """The state of the reasoning at the end of the prompt."""
 
     OPEN = enum.auto()
     CLOSED = enum.auto()
     OPTIONAL = enum.auto()
-    UNKNOWN = enum.auto()  # the format names no tags for it
+    UNKNOWN = enum.auto()  # the format has no reasoning tags
 
 
 def reasoning_after_prompt(form: Format) -> Reasoning:
@@ -69,7 +70,7 @@ def reasoning_after_prompt(form: Format) -> Reasoning:
 
 
 def example_reply(form: Format, answer: str) -> str:
-    """A reply that reasons if its prompt lets it, and then gives this answer."""
+    """Build a reply that reasons, if the prompt allows that, and then gives this answer."""
     state = reasoning_after_prompt(form)
     if state is Reasoning.OPEN:
         return "r" + form.think_ends[0] + answer
@@ -79,7 +80,7 @@ def example_reply(form: Format, answer: str) -> str:
 
 
 class Matcher(Protocol):
-    """A request's place in a schema or a regular expression."""
+    """A request's position in a schema or a regular expression."""
 
     @property
     def complete(self) -> bool: ...
@@ -90,7 +91,7 @@ class Matcher(Protocol):
 
 
 class Phases:
-    """One reply's way through its phases. Tokens in `forced` must be the next ones."""
+    """The state machine for one reply. The tokens in `forced` must be generated next."""
 
     def __init__(
         self, plan: AnswerPlan, vocab: Vocab, chain: Chain, matcher: Matcher | None
@@ -103,13 +104,13 @@ class Phases:
         self._has_reasoned = False  # whether the reasoning has had more than white space
         self._start, self._ends = "", StopFilter(())
         self._call_tags: tuple[str, ...] = ()
-        self._possible_call = ""  # one of those and the white space behind it, until more comes
+        self._possible_call = ""  # a call tag and the whitespace after it, until more arrives
         self._start_tokens: list[int] = []
         self._end_tokens: list[int] = []
         self._budget: int | None = None
-        self._gap = 0  # tokens that it may still take
+        self._gap = 0  # whitespace tokens that the gap may still take
         self._branch = Branch.EITHER if plan.may_call else None
-        self._for_calls = self._for_schema = 0  # the tokens that each allowed last, as bits
+        self._for_calls = self._for_schema = 0  # bit masks of the tokens that each last allowed
         self._schema_has_begun = False
         form = plan.plain_calls or plan.markup
         tags = tags_of(form) if form and plan.grammars and not plan.constrained else ()
@@ -149,7 +150,7 @@ class Phases:
 
     @property
     def undecided(self) -> bool:
-        """Whether the model's likeliest token must be shown to `decide` before sampling."""
+        """Whether `decide` must be called with the model's most likely token before sampling."""
         in_between = self.phase in (Phase.OPENING, Phase.GAP)
         return self._plan.constrained and in_between and not self.forced
 
@@ -159,7 +160,7 @@ class Phases:
 
     @property
     def answer_is_owed(self) -> bool:
-        """Whether the reply may not end here."""
+        """Whether a constrained answer is still to come, so the reply may not end here."""
         return self._plan.constrained and self.phase is Phase.REASONING
 
     @property
@@ -179,7 +180,7 @@ class Phases:
         return (self._for_calls | self._for_schema).to_bytes(len(mask), "little")
 
     def decide(self, likeliest: int) -> None:
-        """Let the model reason or pause if it wants to. Otherwise the answer begins."""
+        """Let the model start reasoning or write whitespace if it prefers to. Otherwise start the answer."""
         if self.phase is Phase.OPENING and [likeliest] == self._start_tokens[:1]:
             self.forced += self._start_tokens
         elif self.phase is Phase.GAP and self._vocab.piece(likeliest).isspace():
@@ -192,7 +193,7 @@ class Phases:
         self.forced += self._end_tokens
 
     def advance(self, token: int) -> Place:
-        """Take a token that is not an end of generation. Call `look_ahead` next."""
+        """Accept a token other than an end-of-generation token. Call `look_ahead` next."""
         phase = self.phase
         if phase is Phase.REASONING:
             return self._reason(token)
@@ -214,7 +215,7 @@ class Phases:
         return Place(phase, mentioned=mentioned, pending=watch.tags if watch.pending else ())
 
     def _follow_both(self, token: int) -> None:
-        """The first token that only the calls' grammar or only the schema allows decides."""
+        """Advance both the tool-call grammar and the schema. The first token that only one allows picks the branch."""
         assert self._matcher
         if self._for_calls >> token & 1:
             self._chain.accept([token], others=False)
@@ -238,7 +239,7 @@ class Phases:
                 self.end_reasoning()
 
     def held_reasoning(self) -> str:
-        """At the reply's end: what was held back for an end tag that never came."""
+        """At the end of the reply, return the text that was held back as the possible start of a tag."""
         return self._possible_call + self._ends.flush()
 
     def _open(self, text: str) -> None:
@@ -285,7 +286,7 @@ class Phases:
         return Place(Phase.REASONING, reasoning, mentioned=self._call_tags if mention else ())
 
     def _enter_answer(self, before: str) -> None:
-        """A grammar of calls starts with the longest end of `before` that it takes."""
+        """Start the answer. A tool-call grammar is first fed the longest suffix of `before` that it accepts."""
         self.phase = Phase.ANSWER
         if self._plan.grammar_scope is not GrammarScope.CALLS or not before:
             return

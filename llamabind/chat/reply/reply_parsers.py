@@ -1,4 +1,4 @@
-"""From generated tokens to deltas of text, reasoning and tool calls."""
+"""Parses generated tokens into deltas of text, reasoning and tool calls."""
 
 import contextlib
 import itertools
@@ -20,14 +20,14 @@ from llamabind.chat.tools.calls import ToolCallDelta
 from llamabind.errors import MalformedAnswerError
 from llamabind.text import StopFilter, partial_start, utf8_decoder
 
-# Upstream parses the whole reply each time, so a parse waits this many times its last cost.
-_PATIENCE = 50
-_MAX_LATE_CALLS = 8  # tags in reasoning that was left open, which are tried as the start of calls
+# llama.cpp parses the whole reply each time, so the next parse waits this many times as long as the last one took.
+_PARSE_INTERVAL_FACTOR = 50
+_MAX_LATE_CALLS = 8  # how many tags in unclosed reasoning are tried as the start of a call
 _HIDDEN = "\x00"  # in place of a tag's first character, which is ASCII
 
 
 class Delta(NamedTuple):
-    """What a reply has gained."""
+    """What has been added to a reply since the last delta."""
 
     text: str = ""
     reasoning: str = ""
@@ -35,22 +35,22 @@ class Delta(NamedTuple):
 
 
 class Parser(Protocol):
-    """Takes a reply apart as it grows."""
+    """Parses a reply incrementally."""
 
     @property
     def ended(self) -> bool:
         """Whether the text has reached one of the format's own stop strings."""
 
     def feed(self, token: int, place: Place, eager: bool) -> Delta:
-        """Without `eager`, nobody is waiting, and output may be held until the end."""
+        """Add a token. Without `eager`, nobody is streaming, so output may be held until the end."""
 
     def finish(self, whole: bool, held_reasoning: str = "") -> Delta:
-        """The rest. A reply that is not `whole` was cut short."""
+        """Return the remaining output. `whole` is False if the reply was cut short."""
 
 
 def parser_for(plan: AnswerPlan, vocab: Vocab, options: ChatSettings) -> Parser:
     def is_shown(control: str) -> bool:
-        """A stop string that names a control token must be able to meet it."""
+        """Keep a control token's text if a stop string mentions it, or that stop string could never match."""
         named = (control in stop or control.startswith(stop) for stop in options.stop)
         return options.keep_special_tokens or any(named)
 
@@ -70,7 +70,7 @@ def _always(control: str) -> bool:
 
 
 def _piece(vocab: Vocab, token: int, is_shown: Callable[[str], bool]) -> bytes:
-    """`is_shown` is asked about a control token's text."""
+    """Return a token's bytes. A control token has none, unless `is_shown` accepts its text."""
     if piece := vocab.piece(token, False):
         return piece
     control = vocab.piece(token, True)
@@ -83,7 +83,7 @@ def _joined(first: Delta, second: Delta) -> Delta:
 
 
 class _CallsInText:
-    """Finds the calls of our plain format in the text that another parser gives."""
+    """Finds tool calls in the `plain_tools` format within the text that another parser produces."""
 
     def __init__(self, outer: Parser, calls: "MarkupParser") -> None:
         self._outer, self._calls = outer, calls
@@ -103,7 +103,7 @@ class _CallsInText:
 
 
 class _CallsOrAnswer:
-    """Feeds two parsers, and holds their output until `Phases` knows which the reply is for."""
+    """Feeds two parsers, and holds their output until `Phases` knows which of them applies."""
 
     def __init__(self, calls: Parser, answer: Parser) -> None:
         self._calls, self._answer = calls, answer
@@ -133,7 +133,7 @@ class _CallsOrAnswer:
 
 
 class PlainParser:
-    """For replies that have no markup but the reasoning's tags, which `Phases` has dealt with."""
+    """Parses replies whose only markup is the reasoning tags, which `Phases` has already handled."""
 
     def __init__(self, vocab: Vocab, is_shown: Callable[[str], bool], stops: Sequence[str]) -> None:
         self._vocab, self._is_shown = vocab, is_shown
@@ -155,7 +155,7 @@ class PlainParser:
 
 
 class MarkupParser:
-    """For replies in a template's own format. Upstream's parser reads those whole, tags and all."""
+    """Parses replies in a template's own format, by giving the whole text to llama.cpp's parser."""
 
     def __init__(
         self,
@@ -172,15 +172,15 @@ class MarkupParser:
         self._text, self._tokens = bytearray(), array("i")
         self._not_before = 0.0
         self._mentioned: set[str] = set()  # tags that are only text, hidden from the parser
-        self._pending: tuple[str, ...] = ()  # the same, if the reply ends here
+        self._pending: tuple[str, ...] = ()  # tags to hide as well if the reply ends here
         self._may_reason = False  # whether the last token was reasoning
         self._one_call = one_call  # not every grammar stops at one call
-        self._enough = False  # whether a second call has begun, and is not wanted
+        self._has_extra_call = False  # whether a second call has begun, and is not wanted
         self._sent = self._parse(True)  # a continued message is not sent again
 
     @property
     def ended(self) -> bool:
-        return self._stops.found is not None or self._enough
+        return self._stops.found is not None or self._has_extra_call
 
     def feed(self, token: int, place: Place, eager: bool) -> Delta:
         piece = _piece(self._vocab, token, _always if token in self._preserved else self._is_shown)
@@ -189,16 +189,16 @@ class MarkupParser:
         self._append(self._stops.feed(self._decoder.decode(piece)), piece, token)
         self._may_reason = place.phase is Phase.REASONING
         self._note(place)
-        return self._news(eager)
+        return self._poll(eager)
 
     def _note(self, place: Place) -> None:
         self._pending = place.pending
         if place.mentioned:
             self._hide(place.mentioned)
-            self._not_before = 0.0  # a parser of our plain calls must get the tag now
+            self._not_before = 0.0  # the parser of `plain_tools` calls must see the tag now
 
     def _hide(self, tags: Sequence[str]) -> None:
-        """Upstream's parser would end the reasoning or the text at these."""
+        """Hide these tags from llama.cpp's parser, which would end the reasoning or the text at them."""
         for tag in tags:
             while (at := self._text.find(tag.encode())) >= 0:
                 self._mentioned.add(tag)
@@ -208,7 +208,7 @@ class MarkupParser:
         self._append(self._stops.feed(text))
         if place:
             self._note(place)
-        return self._news(eager) if text else Delta()
+        return self._poll(eager) if text else Delta()
 
     def _is_in_a_call(self) -> bool:
         try:
@@ -216,19 +216,19 @@ class MarkupParser:
         except MalformedAnswerError:
             return False
 
-    def _news(self, eager: bool) -> Delta:
+    def _poll(self, eager: bool) -> Delta:
         if not (eager or self._one_call) or (start := time.perf_counter()) < self._not_before:
             return Delta()
         spent = time.thread_time()
         try:
             return self._delta(self._parse(True), False)
-        except MalformedAnswerError:  # the end of the reply decides whether it is broken
+        except MalformedAnswerError:  # only the final parse decides whether it is malformed
             return Delta()
         finally:
-            self._not_before = start + _PATIENCE * (time.thread_time() - spent)
+            self._not_before = start + _PARSE_INTERVAL_FACTOR * (time.thread_time() - spent)
 
     def finish(self, whole: bool, held_reasoning: str = "") -> Delta:
-        if self._enough:
+        if self._has_extra_call:
             return Delta()
         self._append(self._stops.feed(self._decoder.decode(b"", True)) + self._stops.flush())
         if self._may_reason:
@@ -292,7 +292,7 @@ class MarkupParser:
         return parsed
 
     def _delta(self, parsed: Parsed, final: bool) -> Delta:
-        """What a parse has beyond what was sent."""
+        """Return the part of a parse that has not been sent yet."""
         sent = self._sent
         calls = self._call_deltas(parsed, final)
         text = self._addition(sent.content, parsed.content, final)
@@ -303,15 +303,15 @@ class MarkupParser:
     def _call_deltas(self, parsed: Parsed, final: bool) -> tuple[ToolCallDelta, ...]:
         sent, deltas = self._sent.calls, []
         for index, (call_id, name, arguments) in enumerate(parsed.calls):
-            self._enough = self._one_call and index > 0
-            if not name or self._enough:
+            self._has_extra_call = self._one_call and index > 0
+            if not name or self._has_extra_call:
                 break
             is_new = index == len(sent)
             if is_new:
                 sent.append((call_id or _new_call_id(), name, ""))
             call_id, name, old = sent[index]
             if not arguments and (final or index + 1 < len(parsed.calls)):
-                arguments = "{}"  # the call is over, and has none
+                arguments = "{}"  # the call is complete and has no arguments
             if types := self._other_types.get(name):
                 arguments = with_types(arguments, types, self._format.nulls)
             more = self._addition(old, arguments, final)
@@ -321,10 +321,10 @@ class MarkupParser:
         return tuple(deltas)
 
     def _addition(self, old: str, new: str, final: bool) -> str:
-        # The parser may trim white space that it has already given out.
+        # The parser may trim whitespace that it has already returned.
         if final and not new.startswith(old.rstrip()):
             raise MalformedAnswerError(
-                f"The model's reply does not keep to its format: {bytes(self._text[-200:])!r}."
+                f"The model's reply does not follow its chat format: {bytes(self._text[-200:])!r}."
             )
         return new[len(old) :] if new.startswith(old) else ""
 

@@ -1,1 +1,1 @@
-"""Tool definitions, and running the calls that a model makes."""
+"""Defines tools, and runs the calls that a model makes."""

@@ -1,4 +1,4 @@
-"""Whatever Python can call, as a tool."""
+"""Turns any Python callable into a tool."""
 
 import functools
 import inspect
@@ -14,7 +14,7 @@ from llamabind.schema import from_pydantic
 
 @dataclass(frozen=True)
 class Tool:
-    """`run` takes what `parse` makes of the model's arguments, which are JSON."""
+    """A callable tool. `parse` converts the model's JSON arguments, and `run` takes the result."""
 
     name: str
     schema: dict[str, Any]  # of the parameters, with the tool's "description"
@@ -45,13 +45,13 @@ def resolve(given: Any) -> Tool:
         raise checks.wrong_type("A tool", given, "written in Python, with type annotations")
     name = next(filter(None, map(_name, layers)), "<lambda>")
     doc = _docstring(layers)
-    schema, parse = from_pydantic.of_function(function, name, doc, _open_parameters(layers))
+    schema, parse = from_pydantic.of_function(function, name, doc, _unbound_parameters(layers))
     is_async = inspect.iscoroutinefunction(functions[0])
     return Tool(name, schema, parse, lambda arguments: given(**arguments), is_async)
 
 
 def _layers(outer: Any) -> list[Any]:
-    """A callable and all that it calls through, down to the function that does the work."""
+    """Return a callable and everything that it wraps, down to the function that does the work."""
     if isinstance(outer, functools.partial):
         return [outer, *_layers(outer.func)]
     if inspect.ismethod(outer):
@@ -62,10 +62,11 @@ def _layers(outer: Any) -> list[Any]:
     return [outer] if is_last else [outer, *_layers(outer.__call__)]
 
 
-def _open_parameters(layers: list[Any]) -> list[str]:
-    """What any layer binds is neither shown to the model nor taken from it.
+def _unbound_parameters(layers: list[Any]) -> list[str]:
+    """Return the parameters that no layer binds. The model can neither see nor set the others.
 
-    `inspect.signature` will not do: it skips a partial that has `__wrapped__`, and lets a caller override its keywords.
+    `inspect.signature` is not enough: it skips a partial that has `__wrapped__`, and lets a caller override a
+    partial's keywords.
     """
     names = list(inspect.signature(layers[-1]).parameters)
     for layer in reversed(layers[:-1]):
@@ -91,8 +92,8 @@ def _name(layer: Any) -> str | None:
 
 
 def _docstring(layers: list[Any]) -> str:
-    """The outermost function's, or else one that is inherited or that of a callable object's class."""
+    """Return the outermost function's docstring, or else an inherited one or that of the object's class."""
     own = [inspect.cleandoc(layer.__doc__ or "") for layer in layers if not _is_object(layer)]
-    of_partial = inspect.getdoc(functools.partial)  # which a wrapper around one copies
+    of_partial = inspect.getdoc(functools.partial)  # a wrapper around a partial copies this
     found = [*own, inspect.getdoc(next(x for x in layers if not isinstance(x, functools.partial)))]
     return next((doc for doc in found if doc and doc != of_partial), "")

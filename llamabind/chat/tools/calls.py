@@ -1,4 +1,4 @@
-"""Tool calls as values."""
+"""The tool calls that results and streamed chunks contain."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class ToolCallDelta:
-    """More of call number `index`. The `arguments` of its deltas join into JSON."""
+    """A streamed piece of call number `index`. The `arguments` of a call's deltas concatenate into JSON."""
 
     index: int
     id: str

@@ -1,4 +1,4 @@
-"""An MCP server's tools."""
+"""Makes the tools of an MCP server available to a model."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ _AUDIO = {f"audio/{x}" for x in ("wav", "x-wav", "wave", "mpeg", "mp3", "flac", 
 
 
 async def mcp_tools(session: Any) -> list[Callable[..., Any]]:
-    """The tools of an MCP server, for `tools=` and for `arun_tools`.
+    """Return the tools of an MCP server, for `tools=` and for `arun_tools`.
 
     Args:
         session: A connected `mcp.Client` or an initialized `mcp.ClientSession`. It must stay open
@@ -42,7 +42,7 @@ async def _listed(session: Any) -> list[dict[str, Any]]:
 
     takes_params = "params" in inspect.signature(session.list_tools).parameters
     entries, cursor, seen = [], None, set[str | None]()
-    while cursor not in seen:  # so None ends it, and so does a server that goes in a circle
+    while cursor not in seen:  # stops at None, and also if the server repeats a cursor
         seen.add(cursor)
         if len(seen) > 100 * MAX_TOOLS:
             raise InvalidInputError(
@@ -60,7 +60,7 @@ async def _listed(session: Any) -> list[dict[str, Any]]:
 
 
 def _name(name: str, taken: set[str]) -> str:
-    """The name if a model can write it, or else a similar one that no other tool has."""
+    """Return the name if it is a valid tool name, or else a similar one that no other tool has."""
     if NAME.fullmatch(name):
         return name
     name = "".join(c if NAME.fullmatch(c) else "_" for c in name)[:100]
@@ -71,7 +71,7 @@ def _name(name: str, taken: set[str]) -> str:
 
 
 def _plain(message: Any) -> Any:
-    """With the protocol's own names, which releases of the package spell differently."""
+    """Dump a message with the protocol's field names, because the Python names differ between releases of `mcp`."""
     return message.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
@@ -93,7 +93,7 @@ def _is_for_the_model(block: dict[str, Any]) -> bool:
 
 
 def _is_repeated(data: Any, texts: list[str]) -> bool:
-    """Servers often send the same data as text. The SDK wraps what is no object in "result"."""
+    """Whether the text already holds this data. The SDK wraps a value that is not an object in "result"."""
     values = []
     for text in texts:
         with contextlib.suppress(ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""Tools for a template that has none: described, called and answered within its ordinary turns."""
+"""Tool calling for a template with no tool support. Definitions, calls and results become ordinary text."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from typing import Any
 from llamabind.chat.prompt.messages import Message
 
 CALL_TAG = "<tool_call>"
-# No prompt is made with this. Upstream derives a grammar and a parser from how it writes a call.
+# This template never renders a prompt. llama.cpp derives a grammar and a parser from how it writes a call.
 TEMPLATE = """\
 {%- for tool in tools or [] %}{{ tool | tojson }}{% endfor %}
 {%- for message in messages %}
@@ -40,7 +40,7 @@ def _json(value: Any) -> str:
 def into_turns(
     messages: list[Message], tools: list[dict[str, Any]], schema: object
 ) -> list[Message]:
-    """The chat with nothing but text from the system, the user and the assistant."""
+    """Rewrite the chat so that it has only system, user and assistant text."""
     turns = list(map(_as_text, messages))
     if messages[-1]["role"] == "tool":  # a small model would otherwise repeat its call
         form = "in plain words" if schema is None else "as JSON"

@@ -1,4 +1,4 @@
-"""What a tool returns, as the content of a message."""
+"""Converts a tool's return value to the content of a message."""
 
 import json
 from collections.abc import Collection, Iterable
@@ -23,7 +23,7 @@ def content_of(result: Any) -> str | Parts:
 
 
 def _data(value: Any) -> Any:
-    """For a type that pydantic does not know. A `repr` may leave out any of its data."""
+    """Convert a type that pydantic does not know. We avoid `repr`, because it may leave out data."""
     kind = type(value)
     if hasattr(kind, "to_csv") and hasattr(kind, "index"):  # pandas; its labels are data too
         is_counted = value.index.name is None and list(value.index) == list(range(len(value)))

@@ -1,4 +1,4 @@
-"""`run_tools` and `arun_tools`."""
+"""Runs the tool calls that a model asks for."""
 
 import asyncio
 import inspect
@@ -19,15 +19,16 @@ from llamabind.errors import InvalidInputError, ToolError
 def run_tools(
     calls: Iterable[ToolCall], functions: Iterable[Callable[..., Any]]
 ) -> list[dict[str, Any]]:
-    """Make a model's calls, in order. Returns a "tool" message for each, to append to the history.
+    """Run a model's tool calls in order, and return a "tool" message for each, to append to the history.
 
-    Arguments are converted to their annotated types. A result that is no string becomes JSON. An unknown
-    name, wrong arguments and a `ToolError` are explained to the model in that call's result. Of any other
-    exception the model learns only the class, since its text may hold a secret, and the traceback is logged.
+    Arguments are converted to their annotated types, and a result that is not a string becomes JSON. If a call
+    names an unknown tool, has wrong arguments or raises `ToolError`, its result explains that to the model.
+    For any other exception the model sees only the class, since the text may hold a secret, and the
+    traceback is logged.
 
     Args:
         calls: A result's `tool_calls`.
-        functions: Those that may be called. Within an event loop, `async` ones need `arun_tools`.
+        functions: The functions that the model may call. Inside an event loop, `async` ones need `arun_tools`.
     """
     wanted, tools = _checked(calls, functions)
     if any(tool.is_async for tool in tools.values()) and _has_a_loop():
@@ -46,11 +47,11 @@ def run_tools(
 async def arun_tools(
     calls: Iterable[ToolCall], functions: Iterable[Callable[..., Any]]
 ) -> list[dict[str, Any]]:
-    """As `run_tools`, but side by side: `async` tools on this event loop, and the others on threads.
+    """Like `run_tools`, but concurrent: `async` tools run on this event loop, and the others on threads.
 
     Args:
-        calls: A result's `tool_calls`. The messages come in their order.
-        functions: Those that may be called.
+        calls: A result's `tool_calls`. The returned messages are in the same order.
+        functions: The functions that the model may call.
     """
     wanted, tools = _checked(calls, functions)
 
@@ -85,7 +86,7 @@ def _has_a_loop() -> bool:
 
 
 def _begin(call: ToolCall, tools: dict[str, Tool]) -> Any:
-    """The result's content, or what to await. It never raises: no future can hold a StopIteration."""
+    """Return the result's content or an awaitable. This never raises, since a future cannot hold StopIteration."""
     if call.name not in tools:
         return f"Error: there is no tool {call.name!r}. The tools are: {', '.join(tools)}."
     try:
@@ -115,6 +116,6 @@ def _failure(call: ToolCall, error: Exception) -> str:
 
 
 def _message(call: ToolCall, content: str | Parts) -> dict[str, Any]:
-    # A lone surrogate could not be sent back.
+    # Replace lone surrogates, which `chat` would reject when the message is sent back.
     sent = content.encode(errors="replace").decode() if isinstance(content, str) else list(content)
     return {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": sent}

@@ -1,4 +1,4 @@
-"""Where upstream or a template reads a tool's parameters otherwise than JSON Schema does."""
+"""Adapts a tool's parameters where llama.cpp or a template departs from JSON Schema."""
 
 import copy
 import functools
@@ -14,7 +14,7 @@ _TAKE_BOOLEANS = ("additionalProperties", "unevaluatedProperties", "unevaluatedI
 
 
 def without_booleans(node: Any) -> Any:
-    """The same schema with objects for `true` and `false`, which templates and upstream refuse."""
+    """Replace the schemas `true` and `false` with equivalent objects, since templates and llama.cpp reject them."""
     if not isinstance(node, dict):
         return {} if node is True else {"not": {}} if node is False else node
     usual = {k: v for k, v in node.items() if k in _TAKE_BOOLEANS and isinstance(v, bool)}
@@ -22,9 +22,9 @@ def without_booleans(node: Any) -> Any:
 
 
 def simplified(tools: Tools) -> Tools:
-    """For the prompt of a template that shows only plain types and enums. It is not for a grammar.
+    """Simplify tools for a template that shows only plain types and enums. Do not use the result for a grammar.
 
-    References are written out, and "X or null" becomes X with OpenAPI's `nullable`.
+    References are inlined, and "X or null" becomes X with OpenAPI's `nullable`.
     """
     tools = copy.deepcopy(tools)
     for function in (tool["function"] for tool in tools):
@@ -60,9 +60,9 @@ def _flat(node: Any) -> Any:
 
 
 def with_open_objects(tools: Tools) -> Tools:
-    """An inner object that names no property takes any. Upstream would allow only {}.
+    """Let a nested object that lists no properties have any. llama.cpp would allow only {}.
 
-    Beside `items` it ignores `prefixItems`, so there each item may be any of them.
+    llama.cpp also ignores `prefixItems` next to `items`, so in that case each item may match any of those schemas.
     """
     tools = copy.deepcopy(tools)
     for schema in (tool["function"]["parameters"] for tool in tools):
