@@ -1,1 +1,4 @@
-"""JSON Schemas: from Python types, within limits, lowered for llguidance, and validated. It knows no engine."""
+"""Builds JSON Schemas from Python types, checks their limits, lowers them for llguidance, and validates values.
+
+Nothing in this package depends on the engine.
+"""

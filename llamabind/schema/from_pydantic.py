@@ -1,4 +1,4 @@
-"""Python's types and signatures as JSON Schemas, through pydantic."""
+"""Converts Python types and function signatures to JSON Schemas, through pydantic."""
 
 import contextlib
 import functools
@@ -20,23 +20,23 @@ from llamabind.schema.traversal import Schema, without
 
 
 class Described(NamedTuple):
-    """A JSON Schema, which nobody may change, and what makes a value from JSON that follows it."""
+    """A JSON Schema and the function that parses JSON that matches it. The schema is shared, so do not change it."""
 
     schema: Schema
     parse: Callable[[str], Any]
 
 
 class _ForModels(GenerateJsonSchema):
-    """Says what pydantic will accept, in keywords that a grammar can enforce."""
+    """Describes what pydantic will accept, using keywords that a grammar can enforce."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
-        return False  # they only repeat the names, in a tool's prompt
+        return False  # titles would only repeat the field names in a tool's prompt
 
     def sort(self, value: Any, parent_key: str | None = None) -> Any:
         return value
 
     def set_schema(self, schema: Any) -> Any:
-        return without(super().set_schema(schema), "uniqueItems")  # a set absorbs repeats
+        return without(super().set_schema(schema), "uniqueItems")  # a set drops duplicates
 
     def frozenset_schema(self, schema: Any) -> Any:
         return without(super().frozenset_schema(schema), "uniqueItems")
@@ -49,7 +49,8 @@ class _ForModels(GenerateJsonSchema):
 
     def tagged_union_schema(self, schema: Any) -> Any:
         described = super().tagged_union_schema(schema)
-        described["anyOf"] = described.pop("oneOf")  # a function may tell overlapping members apart
+        # Members may overlap if the discriminator is a function.
+        described["anyOf"] = described.pop("oneOf")
         return described
 
     def dataclass_schema(self, schema: Any) -> Any:
@@ -60,11 +61,11 @@ class _ForModels(GenerateJsonSchema):
 
 
 def _with_notes(schema: Schema, holder: Any) -> Schema:
-    """Take the text in `Annotated[str, "..."]` as a description, which pydantic does not."""
+    """Use the text in `Annotated[str, "..."]` as a description, which pydantic does not do."""
     with contextlib.suppress(NameError, TypeError, AttributeError):
         for name, hint in typed_dicts.hints(holder).items():
             while get_origin(hint) not in (None, Annotated) and len(get_args(hint)) == 1:
-                [hint] = get_args(hint)  # from within NotRequired
+                [hint] = get_args(hint)  # unwrap NotRequired
             notes = [note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)]
             if notes and name in schema.get("properties", ()):
                 schema["properties"][name].setdefault("description", " ".join(notes))
@@ -111,7 +112,7 @@ def _of_hashable(kind: Any) -> Described:
 def of_function(
     function: Callable[..., Any], name: str, doc: str, shown: Collection[str]
 ) -> Described:
-    """The parameters that are `shown` as an object, whose "description" is the rest of `doc`."""
+    """Describe the `shown` parameters as an object, with the rest of `doc` as its "description"."""
     try:
         hints = _hints_of(function, shown)
     except (NameError, TypeError, AttributeError) as error:
@@ -137,7 +138,7 @@ def _hints_of(function: Any, names: Collection[str]) -> dict[str, Any]:
 
 
 def of_model(model: type[pydantic.BaseModel]) -> Described:
-    """A pydantic class as a tool's parameters."""
+    """Describe a pydantic class as a tool's parameters."""
     schema, parse = _describe(model, model.__name__)
     return Described(inlined(without(schema, "title")), parse)
 
@@ -146,8 +147,8 @@ def _field(tool: str, parameter: inspect.Parameter, hints: dict[str, Any]) -> An
     by_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
     if not by_name or parameter.name not in hints:
         raise InvalidInputError(
-            f"The parameter {parameter} of the tool {tool} must have a type annotation and "
-            "be one that can be passed by name."
+            f"The parameter {parameter} of the tool {tool} must have a type annotation, and "
+            "it must be possible to pass it by keyword."
         )
     hint, default = hints[parameter.name], parameter.default
     if isinstance(default, FieldInfo):

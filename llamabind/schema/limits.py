@@ -1,6 +1,6 @@
-"""Limits on a schema that its size does not show, because references and counts multiply.
+"""Limits on a schema's complexity. A small schema can be expensive, because references and counts multiply.
 
-The compilers recurse through references, and cannot be interrupted. So these are checked first.
+The grammar compilers recurse through references and cannot be interrupted, so we check these limits first.
 """
 
 import json
@@ -13,18 +13,18 @@ from llamabind.schema.traversal import Schema, branches, children, typed, walk
 
 MAX_DEPTH = 512  # subschemas; llguidance takes about 4 KiB of stack for each
 MAX_PROPERTIES = 2000  # of one object; compiling is quadratic in them
-MAX_OPTIONAL_PARTS = 5000  # of one pattern; likewise
-MAX_DEMANDED = 65_536  # bytes; llguidance works out all forced text at once, on the engine's thread
+MAX_OPTIONAL_PARTS = 5000  # of one pattern; compiling is quadratic in these too
+MAX_FORCED_BYTES = 65_536  # llguidance computes all forced text at once, on the engine's thread.
 # llama.cpp's compiler, which tools go through, is slower, and expands a reference at each use.
 MAX_OPTIONAL = 1000  # properties of one object
-MAX_BRANCHES = 100_000  # ways through anyOf, oneOf, allOf and $ref, for one value
+MAX_BRANCHES = 100_000  # paths through anyOf, oneOf, allOf and $ref, for one value
 _DEFINITIONS = ("/$defs/", "/definitions/")  # these count only where they are referred to
 
 
 def check(name: str, schema: Schema) -> None:
-    # Both count through references. In a recursive schema, a part that is being measured counts as 0.
+    # Both measures follow references. In a recursive schema, a part that is still being measured counts as 0.
     depths: dict[int, int] = {}
-    sizes: dict[int, int] = {}  # bytes that any value of a subschema has
+    sizes: dict[int, int] = {}  # the size in bytes of each subschema's shortest value
     references = References(schema)
     for node, parts in _innermost_first(schema, references):
         if references.is_broken(node):
@@ -34,18 +34,18 @@ def check(name: str, schema: Schema) -> None:
                 f"{node['$ref']!r:.200}. Put the definition in $defs."
             )
         depths[id(node)] = 1 + max((depths.get(id(part), 0) for part in parts), default=0)
-        sizes[id(node)] = _demanded(node, references, sizes)
+        sizes[id(node)] = _min_size(node, references, sizes)
         _check_node(name, node, depths[id(node)], sizes[id(node)])
 
 
 def check_tool(name: str, schema: Schema) -> None:
     check(name, schema)
     references = References(schema)
-    ways: dict[int, int] = {}
+    n_branches: dict[int, int] = {}
     for node, _ in _innermost_first(schema, references):
         parts = branches(node) + references.targets(node)
-        ways[id(node)] = sum(ways.get(id(part), 1) for part in parts) or 1
-        if ways[id(node)] > MAX_BRANCHES:
+        n_branches[id(node)] = sum(n_branches.get(id(part), 1) for part in parts) or 1
+        if n_branches[id(node)] > MAX_BRANCHES:
             raise InvalidInputError(
                 f"{name} has a value with over {MAX_BRANCHES:,} branches, counting through each "
                 "$ref, which is the limit. Simplify its anyOf, oneOf and allOf."
@@ -59,9 +59,9 @@ def check_tool(name: str, schema: Schema) -> None:
 
 
 def check_pattern(name: str, pattern: str) -> None:
-    if pattern_size.longer_than(MAX_DEMANDED, pattern, max):
+    if pattern_size.longer_than(MAX_FORCED_BYTES, pattern, max):
         raise InvalidInputError(
-            f"With its repetitions written out, {name} is over the limit of {MAX_DEMANDED:,} "
+            f"With its repetitions written out, {name} is over the limit of {MAX_FORCED_BYTES:,} "
             "characters in one alternative. Shorten it."
         )
     if pattern_size.count_optional(pattern) > MAX_OPTIONAL_PARTS:
@@ -72,14 +72,14 @@ def check_pattern(name: str, pattern: str) -> None:
 
 
 def reachable(schema: Schema) -> list[Schema]:
-    """Each subschema that can apply to a value, once."""
+    """Return each subschema that can apply to a value, once."""
     return [node for node, _ in _innermost_first(schema, References(schema))]
 
 
 def _innermost_first(
     schema: Schema, references: References
 ) -> Iterator[tuple[Schema, list[Schema]]]:
-    """Each subschema with its parts. Without recursion: a node comes up again after its parts."""
+    """Yield each subschema with its parts. To avoid recursion, a node is visited again after its parts."""
     seen: set[int] = set()
     todo: list[tuple[Schema, list[Schema] | None]] = [(schema, None)]
     while todo:
@@ -102,7 +102,7 @@ def allow(schema: Schema) -> bool:
     return True
 
 
-def _check_node(name: str, node: Schema, depth: int, demanded: int) -> None:
+def _check_node(name: str, node: Schema, depth: int, min_size: int) -> None:
     if depth > MAX_DEPTH:
         raise InvalidInputError(
             f"{name} is nested over {MAX_DEPTH} deep, counting through each $ref. Flatten it."
@@ -114,14 +114,14 @@ def _check_node(name: str, node: Schema, depth: int, demanded: int) -> None:
             "Split it, or use additionalProperties."
         )
     check_pattern("a pattern of the schema", typed(node, "pattern", str))
-    if demanded > MAX_DEMANDED:
+    if min_size > MAX_FORCED_BYTES:
         raise InvalidInputError(
-            f"{name} has a part whose shortest value is over the limit of {MAX_DEMANDED:,} bytes. "
-            "Shorten its constants, lower minItems or require less."
+            f"{name} has a part whose shortest value is over the limit of {MAX_FORCED_BYTES:,} bytes. "
+            "Shorten its constants, lower minItems, or require fewer properties."
         )
 
 
-def _demanded(node: Schema, references: References, sizes: dict[int, int]) -> int:
+def _min_size(node: Schema, references: References, sizes: dict[int, int]) -> int:
     def size(part: object) -> int:
         return sizes.get(id(part), 0)
 
@@ -137,7 +137,7 @@ def _demanded(node: Schema, references: References, sizes: dict[int, int]) -> in
     return max(
         sum(len(name) + 4 + size(properties.get(name, other)) for name in required),
         count + sum(map(size, first)) + (count - len(first)) * rest,
-        # The longest, since the rest of it is forced once the model has begun it.
+        # Count the longest constant, because the rest of it is forced once the model has begun it.
         max((len(json.dumps(value, ensure_ascii=False)) for value in constants), default=0),
         min(map(size, either), default=0),
         *map(size, typed(node, "allOf", list) + references.targets(node)),

@@ -1,7 +1,7 @@
-"""A JSON Schema as llguidance can enforce it.
+"""Rewrites a JSON Schema into one that llguidance can enforce.
 
-Some changes narrow what may be written, such as closing objects. Others loosen it, and leave the rest
-to the validation of the finished answer.
+Some changes make it stricter, such as forbidding unlisted properties. Others loosen it, and rely on the validation of
+the finished answer.
 """
 
 import copy
@@ -25,9 +25,9 @@ _UNENFORCED = (
     *("dependencies", "dependentRequired", "dependentSchemas", "propertyNames"),
     *("unevaluatedItems", "unevaluatedProperties", "divisibleBy", "disallow", "extends"),
 )
-# llguidance takes these in some arrangements only. They go if the schema fails with them.
-_SOMETIMES = ("minProperties", "maxProperties", "multipleOf", "patternProperties")
-# These say nothing about a value. llguidance would obey or refuse them.
+# llguidance supports these only in some combinations. They are dropped if the schema fails to compile with them.
+_PARTLY_SUPPORTED = ("minProperties", "maxProperties", "multipleOf", "patternProperties")
+# These do not constrain a value, but llguidance would act on them or reject them.
 _ANNOTATIONS = (
     "x-guidance",
     "contentEncoding",
@@ -40,9 +40,14 @@ _ABOUT_OBJECTS = ("properties", "required", "minProperties", "patternProperties"
 
 
 def attempts(original: Schema) -> Iterator[Schema]:
-    """Versions to try in turn, the strictest first."""
+    """Yield versions of the schema to try compiling, strictest first."""
     tried = []
-    for close, drop in [(True, ()), (True, _SOMETIMES), (False, ()), (False, _SOMETIMES)]:
+    for close, drop in [
+        (True, ()),
+        (True, _PARTLY_SUPPORTED),
+        (False, ()),
+        (False, _PARTLY_SUPPORTED),
+    ]:
         schema = copy.deepcopy(original)
         require_tags(schema)
         nodes = {id(node): node for _, node in walk(schema)}
@@ -58,7 +63,7 @@ def attempts(original: Schema) -> Iterator[Schema]:
 
 
 def _relax(node: Schema, references: References, drop: tuple[str, ...]) -> None:
-    """Change a subschema in place."""
+    """Remove or replace, in place, the keywords of a subschema that llguidance cannot enforce."""
     _spell_out_names(node, references)
     gone = [keyword for keyword in (*_ANNOTATIONS, *_UNENFORCED, *drop) if keyword in node]
     gone += [key for key in node if key.startswith("x-") and not isinstance(node[key], dict)]
@@ -75,7 +80,7 @@ def _relax(node: Schema, references: References, drop: tuple[str, ...]) -> None:
         node["format"] = "uuid"
     if "format" in node and not _is_known(str(node["format"])):
         del node["format"]
-    # llguidance's dates include the year 0 and every 29 February, which no parser takes.
+    # llguidance's dates include the year 0 and 29 February of any year, which date parsers reject.
     if node.get("format") in ("date", "date-time"):
         _add(node, "pattern", _REAL_DATE)
 
@@ -88,7 +93,7 @@ def _add(node: Schema, keyword: str, value: Any) -> None:
 
 
 def _spell_out_names(node: Schema, references: References) -> None:
-    """Keys from a list or a pattern, as a dict's type gives them, can be said in other keywords."""
+    """Express `propertyNames` with an enum or a pattern, as typed dict keys produce, in supported keywords."""
     names = node.get("propertyNames")
     if not isinstance(names, dict) or node.keys() & {"properties", "patternProperties"}:
         return
@@ -113,11 +118,12 @@ def _is_known(name: str) -> bool:
 
 
 def _is_beyond_grammars(pattern: str) -> bool:
-    """Look-around and the like. A pattern that is simply wrong stays, to be refused."""
+    """Whether a valid pattern needs look-around or the like. An invalid one is kept, so that it gets reported."""
     if not _fails({"type": "string", "pattern": pattern}):
         return False
     try:
-        regex.compile(regex.sub(r"\{\d+(,\d*)?\}", "{1}", pattern))  # it writes repetitions out
+        # `regex` would expand counted repetitions when it compiles them.
+        regex.compile(regex.sub(r"\{\d+(,\d*)?\}", "{1}", pattern))
     except (regex.error, RecursionError):
         return False
     return True
@@ -126,7 +132,7 @@ def _is_beyond_grammars(pattern: str) -> bool:
 class _Closer:
     """Forbids the properties that a schema does not name, so that the model invents none.
 
-    An object that is composed of parts is closed as a whole, over the names of all of them.
+    An object that is composed of several subschemas is closed once, allowing the properties of all of them.
     """
 
     def __init__(self, references: References) -> None:
@@ -152,7 +158,8 @@ class _Closer:
             targets = self._references.targets(node)
             if id(node) in wholes:
                 self._close(node, wholes[id(node)])
-            elif any(id(target) in shared for target in targets):  # closed here, where it is whole
+            # A shared target is not closed itself, so close it here at the reference.
+            elif any(id(target) in shared for target in targets):
                 self._close(node, self._parts(node))
             elif not targets:
                 self._close(node, [node])
@@ -166,7 +173,7 @@ class _Closer:
         return "allOf" in node or sum([has_own, "anyOf" in node, "$ref" in node]) > 1
 
     def _parts(self, whole: Schema) -> list[Schema]:
-        """The whole, and every subschema that describes the same value."""
+        """Return the schema itself and every subschema that describes the same value."""
         parts, seen = [whole], {id(whole)}
         for node in parts:
             for part in branches(node) + self._references.targets(node):
@@ -189,7 +196,7 @@ class _Closer:
         if is_open or any("minProperties" in p or "patternProperties" in p for p in parts[1:]):
             return
         names = [name for group in described + required for name in group]
-        if not names:  # as with no "properties" at all, it is an object of any keys
+        if not names:  # like a schema with no "properties", this allows any keys
             return
         whole["properties"] = dict.fromkeys(names, True) | whole.get("properties", {})
         whole["additionalProperties"] = False

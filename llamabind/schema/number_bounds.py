@@ -1,10 +1,11 @@
-"""Making a JSON number end. llguidance allows any number of digits, and some models would write them."""
+"""Limits the digits of a JSON number. llguidance allows any number of them, and some models would never stop."""
 
 import re
 
 import numpy as np
 
-MAX_DIGITS = 24  # before or after the point: any 64-bit integer, and any double as Python writes it
+# On each side of the point. This fits any 64-bit integer, and any double as Python writes it.
+MAX_DIGITS = 24
 MAX_EXPONENT_DIGITS = 3
 _DIGITS = b"0123456789"
 _STRINGS = re.compile(rb'"(?:[^"\\]|\\.)*(?P<end>"|\\?\Z)', re.DOTALL)
@@ -12,7 +13,7 @@ _TAIL = re.compile(rb"(?P<exponent>[0-9][eE][-+]?)?(?P<digits>[0-9]*)\Z")
 
 
 class DigitMasks:
-    """For a vocabulary: which tokens fit into what is left of a run of digits."""
+    """Knows which tokens of a vocabulary fit into the remaining length of a run of digits."""
 
     def __init__(self, pieces: list[bytes]) -> None:
         self.pieces = pieces
@@ -20,7 +21,7 @@ class DigitMasks:
         self.longest = int(self._leading.max(initial=0))
 
     def limited(self, mask: bytes, room: int) -> bytes:
-        """The mask without tokens of more digits, unless only those may come."""
+        """Remove tokens that start with more than `room` digits from the mask, unless that would leave none."""
         allowed = np.frombuffer(mask, np.uint8).copy()
         too_long = np.packbits(self._leading > room, bitorder="little")
         allowed[: len(too_long)] &= ~too_long
@@ -28,7 +29,7 @@ class DigitMasks:
 
 
 class NumberWatch:
-    """Follows one JSON text, for the digits at its end."""
+    """Tracks the run of digits at the end of one JSON text as it is generated."""
 
     def __init__(self, masks: DigitMasks) -> None:
         self._masks = masks

@@ -1,4 +1,4 @@
-"""How long a regular expression becomes once its repetitions are written out. Pure logic."""
+"""Measures how long a regular expression becomes once its repetitions are expanded."""
 
 import itertools
 import re
@@ -8,7 +8,7 @@ _ATOM = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?|\{(\d{1,18})(?:,\d*)?\}|.",
 
 
 def longer_than(limit: int, pattern: str, combine: Callable[[int, int], int]) -> bool:
-    """Each repetition counts at its minimum, but at least once. `combine` joins two alternatives."""
+    """Each repetition counts its minimum number of times, but at least once. `combine` joins two alternatives."""
     outer: list[tuple[int, int]] = []  # `earlier` and `current` of each enclosing group
     earlier = current = 0  # the lengths of this group's finished alternatives, and of the next
     last = 0  # the length of what a repetition would repeat
@@ -35,6 +35,6 @@ def longer_than(limit: int, pattern: str, combine: Callable[[int, int], int]) ->
 
 
 def count_optional(pattern: str) -> int:
-    """How many parts of it may match nothing."""
+    """Count the parts of the pattern that may match nothing."""
     atoms = itertools.pairwise(_ATOM.finditer(pattern))
     return sum(before[0] != "(" and (atom[0] in "?*" or atom[1] == "0") for before, atom in atoms)

@@ -1,4 +1,4 @@
-"""`schema=` as a JSON Schema and a parser. pydantic is imported only for a Python type."""
+"""Turns the `schema=` option into a JSON Schema and a parser. pydantic is imported only for a Python type."""
 
 import inspect
 import json
@@ -20,7 +20,7 @@ def json_schema(schema: Any) -> Schema:
 
 
 def parser(schema: Any) -> Callable[[str], Any] | None:
-    """What turns an answer under `schema` into `Result.parsed`."""
+    """Return the function that turns an answer's text into `Result.parsed`."""
     if schema is None:
         return None
     return loads if isinstance(schema, Mapping) else _described(schema).parse

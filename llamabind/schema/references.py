@@ -1,4 +1,4 @@
-"""What each `$ref` of a schema points to, and a schema with its references written out."""
+"""Resolves and inlines the `$ref` references of a schema."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ _MAX_INLINED_DEPTH = 24  # subschemas
 
 
 class References:
-    """The `referencing` package's resolution, which never fetches anything."""
+    """Resolves references with the `referencing` package. It never fetches anything."""
 
     def __init__(self, schema: Schema) -> None:
         self._found: dict[int, list[object]] = {}
@@ -67,7 +67,7 @@ class References:
 
 
 def inlined(schema: Schema) -> Schema:
-    """A copy with each definition where it is used. A recursive one is written out only once."""
+    """Return a copy with each definition inlined where it is used. A recursive one is inlined only once."""
     references, room = References(schema), MAX_INLINED
     recursive, enclosing = {id(schema)}, list[int]()
     is_whole = True

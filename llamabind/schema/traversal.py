@@ -1,4 +1,4 @@
-"""JSON Schemas, and walking their keywords."""
+"""Helpers that walk and combine the keywords of a JSON Schema."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +15,7 @@ _NESTED = (*_ABOUT_ITEMS, *_ABOUT_PROPERTIES, *_COMBINING)
 
 
 def children(schema: Schema) -> Iterator[tuple[str, Schema]]:
-    """The subschemas directly within a schema, each with its JSON Pointer from there."""
+    """Yield the direct subschemas of a schema, each with its relative JSON Pointer."""
     for keyword, value in schema.items():
         found: list[tuple[str, Any]] = []
         if keyword in _MAPS and isinstance(value, dict):
@@ -30,14 +30,14 @@ def children(schema: Schema) -> Iterator[tuple[str, Schema]]:
 
 
 def walk(schema: Schema, path: str = "#") -> Iterator[tuple[str, Schema]]:
-    """Each subschema and its JSON Pointer, innermost first."""
+    """Yield each subschema with its JSON Pointer, innermost first."""
     for step, child in children(schema):
         yield from walk(child, path + step)
     yield path, schema
 
 
 def mapped(schema: Schema, change: Callable[[Any], Any]) -> Schema:
-    """A copy in which `change` has replaced whatever stands in the place of a subschema."""
+    """Return a copy with `change` applied to the value at each position that holds a subschema."""
     result = dict(schema)
     for keyword, value in schema.items():
         if keyword in _MAPS and isinstance(value, dict):
@@ -48,7 +48,7 @@ def mapped(schema: Schema, change: Callable[[Any], Any]) -> Schema:
 
 
 def typed(node: Schema, keyword: str, kind: type) -> Any:
-    """The keyword's value, or an empty one. The compilers report a value of the wrong type."""
+    """Return the keyword's value if it has this type, or else an empty one. The compilers report wrong types."""
     value = node.get(keyword)
     return value if isinstance(value, kind) else kind()
 
@@ -62,7 +62,7 @@ def without(schema: Schema, *keywords: str) -> Schema:
 
 
 def merged(inner: Schema, outer: Schema) -> Schema:
-    """One schema with the keywords of both. An object has the properties of both."""
+    """Merge the keywords of two schemas. The result has the properties of both."""
     both = inner | outer
     if properties := typed(inner, "properties", dict) | typed(outer, "properties", dict):
         both["properties"] = properties

@@ -1,4 +1,4 @@
-"""`typing.TypedDict` for pydantic, which before Python 3.12 takes only `typing_extensions.TypedDict`."""
+"""Lets pydantic use `typing.TypedDict`. Before Python 3.12 it accepts only `typing_extensions.TypedDict`."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ _lock = threading.RLock()
 
 
 def adapter(kind: Any) -> "pydantic.TypeAdapter[Any]":
-    """While it is built, each such class in `kind` has pydantic's own hook, which names a twin of the right kind."""
+    """Build an adapter, while a temporary pydantic hook points each `typing.TypedDict` at an accepted copy."""
     with _lock, contextlib.ExitStack() as hooks:
         for found in _classes_in(kind, set()):
             if type(found).__module__ == "typing" and typing.is_typeddict(found):

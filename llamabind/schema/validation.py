@@ -1,7 +1,7 @@
-"""`jsonschema`, with a limit on its time.
+"""Validates values with `jsonschema`, under a time limit.
 
-Alone, it can follow references an exponential number of times, and it matches patterns with `re`,
-which can backtrack for ever while it holds the GIL. Here the `regex` package matches them.
+Without one, `jsonschema` can follow references an exponential number of times. It also matches patterns with `re`,
+which can backtrack forever while it holds the GIL, so here the `regex` package matches them.
 """
 
 import copy
@@ -22,8 +22,8 @@ from llamabind.schema import limits, pattern_size
 from llamabind.schema.traversal import Schema
 
 SECONDS = 0.5  # of CPU time
-SECONDS_PER_CHARACTER = 1e-5  # of the value, on top
-MAX_PATTERN = 50_000  # characters; `regex` writes out each repetition's minimum when it compiles
+SECONDS_PER_CHARACTER = 1e-5  # extra time for each character of the value
+MAX_PATTERN = 50_000  # characters; `regex` expands each repetition's minimum when it compiles
 _CODE_POINT = re.compile(r"\\(?:[ux]\{([0-9a-fA-F]{1,6})\}|.)")  # as JavaScript and Rust write one
 
 
@@ -32,7 +32,7 @@ class PatternError(ValueError):
 
 
 def first_error(value: Any, schema: Schema) -> tuple[ValidationError, list[str | int]] | None:
-    """The first rule that the value breaks, and the path to that keyword in the schema."""
+    """Return the first rule that the value breaks, and the path to that keyword in the schema."""
     return _Validation(value).first_error(schema)
 
 
@@ -94,7 +94,7 @@ class _Validation:
             raise PatternError(error) from None
 
     def _spell_out(self, by_pattern: Schema) -> Schema:
-        """Three keywords give these patterns to `re`. Each becomes a list of the keys it matches."""
+        """`jsonschema` would match these patterns with `re`, so replace each with a list of the matching keys."""
         keys = sorted(set(_keys(self._value)))
         spelled = _Aliased(by_pattern)
         for pattern, subschema in by_pattern.items():
@@ -106,7 +106,7 @@ class _Validation:
 
 
 def _remembered(check: Callable[..., Any]) -> Callable[..., Any]:
-    """Each branch of a recursive union would otherwise validate all that lies below it again."""
+    """Cache `$ref` results, or each branch of a recursive union would validate everything below it again."""
     first: dict[tuple[int, int], list[ValidationError]] = {}
 
     def remembered(validator: object, reference: str, value: object, schema: Schema) -> Any:
@@ -122,7 +122,7 @@ def _as_python(escape: re.Match[str]) -> str:
 
 
 def _modernize(node: Schema) -> None:
-    """OpenAPI and older generators write the keywords of earlier drafts, and name no draft."""
+    """Update keywords from earlier drafts, which OpenAPI and older generators write without naming a draft."""
     if isinstance(node.get("items"), list):
         node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", True)
     for bound in ("minimum", "maximum"):
@@ -134,7 +134,7 @@ def _modernize(node: Schema) -> None:
 def _multiple_of(
     _: object, step: float, value: object, schema: Schema
 ) -> Iterator[ValidationError]:
-    """In decimal, as JSON is written. In binary, 0.07 is no multiple of 0.01."""
+    """Check `multipleOf` in decimal, as JSON is written. In binary, 0.07 is not a multiple of 0.01."""
     if type(value) in (int, float) and Fraction(str(value)) % Fraction(str(step)):
         yield ValidationError(f"{value!r} is not a multiple of {step}")
 
