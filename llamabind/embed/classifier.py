@@ -50,7 +50,7 @@ class Classifier(CrossEncoder):
         max_tokens: int | None = None,
         progress: bool | None = False,
     ) -> list[dict[str, float]]:
-        """Return a dict of label to probability for each item, which is a text or a pair of texts.
+        """Return a dict of label to probability for each of `texts`. An item is a text or a pair.
 
         Args:
             normalize: If False, return each label's logit instead of its probability.
