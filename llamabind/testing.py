@@ -1,4 +1,4 @@
-"""An engine that says what you tell it to, for testing an application with no download."""
+"""An engine that gives scripted replies, for testing an application without a download."""
 
 import json
 import tempfile
@@ -27,7 +27,7 @@ from llamabind.tokens import common_length
 
 __all__ = ["ScriptedEngine", "ScriptedRequest", "scripted_engine"]
 
-# Each other token is one byte, so a reply is dictated a byte at a time.
+# Every token but these is one byte, so a reply is forced one byte at a time.
 _CONTROLS = ["<unk>", "<s>", "<|im_end|>", "<|im_start|>"]
 _END, _FIRST_BYTE, _SPACE = 2, 4, 260
 _TEMPLATE = (
@@ -53,7 +53,7 @@ class _ScriptedReply(Reply):
 
     def dictate(self, tokens: list[int], logits: NDArray[np.float32]) -> None:
         """A sampler step that leaves only the script's next byte."""
-        written = _spelled(tokens[self.usage.prompt_tokens :])
+        written = _token_bytes(tokens[self.usage.prompt_tokens :])
         wanted = (self.text or "").encode()
         following = [_FIRST_BYTE + byte for byte in wanted[len(written) :][:1]] or [_END]
         force(logits, [*following, _SPACE] if following == [_FIRST_BYTE + 32] else following)
@@ -68,7 +68,7 @@ class _ScriptedReply(Reply):
     def finish(self, finish_reason: FinishReason, **extras: Any) -> None:
         if self.text is not None:
             # A constraint writes some text itself, and may end the answer with no further step.
-            written, wanted = _spelled(self.result().tokens), self.text.encode()
+            written, wanted = _token_bytes(self.result().tokens), self.text.encode()
             is_cut = finish_reason == "length" or extras.get("stop") is not None
             if written != (wanted[: len(written)] if is_cut else wanted):
                 self.fail(self._refusal(written))
@@ -142,7 +142,7 @@ def scripted_engine(replies: Iterable[Any], **options: Any) -> ScriptedEngine:
 
 
 def force(logits: NDArray[np.float32], tokens: list[int]) -> None:
-    """Leave only these tokens, as far as a constraint has left them."""
+    """Mask every token but these. A token that a constraint has masked stays masked."""
     kept, logits[:] = logits[tokens], -np.inf
     logits[tokens] = kept
 
@@ -157,7 +157,9 @@ def _dictated(options: Options, reply: _ScriptedReply, planned: Any) -> Options:
                 f"The script calls {min(missing)}, which this request does not offer."
             )
         texts = [part for part in parts if not isinstance(part, ToolCall)]
-        said = "".join(checks.utf8("What a script has beside a call", t).decode() for t in texts)
+        said = "".join(
+            checks.utf8("The text beside a scripted tool call", t).decode() for t in texts
+        )
         bodies = (_json({"name": call.name, "arguments": call.arguments}) for call in calls)
         reply.text = said + "\n".join(f"{CALL_TAG}\n{body}\n</tool_call>" for body in bodies)
         reply.call_ids = [call.id for call in calls]
@@ -181,7 +183,7 @@ def _json(value: Any) -> str:
     return json.dumps(pydantic_core.to_jsonable_python(value), ensure_ascii=False)
 
 
-def _spelled(tokens: Sequence[int]) -> bytes:
+def _token_bytes(tokens: Sequence[int]) -> bytes:
     return bytes(32 if token == _SPACE else token - _FIRST_BYTE for token in tokens)
 
 

@@ -117,7 +117,7 @@ def test_an_attribute_error_inside_a_property_is_not_hidden():
 
 def test_an_engine_is_not_taken_for_a_function(llm):
     for options in ({"tools": [llm]}, {"sampler": [llm]}, {"logits_processor": llm}):
-        with pytest.raises(lb.InvalidInputError, match="must be .*function"):
+        with pytest.raises(lb.InvalidInputError, match="must be a"):
             llm.chat("Hello", **options)
     with pytest.raises(lb.InvalidInputError, match="not ScriptedEngine"):
         lb.Model("absent.gguf", progress=llm)

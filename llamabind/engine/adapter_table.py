@@ -10,10 +10,10 @@ from llamabind.runtime.lifetime import Lifetime
 
 
 class AdapterTable:
-    """Keeps an adapter loaded for as long as it has a name or an open request."""
+    """Keeps an adapter loaded while it has a name or an unfinished request uses it."""
 
     def __init__(self, life: Lifetime, worker: Worker, owns_model: bool) -> None:
-        """A model that the user made may serve other engines, so its own names stay as they are."""
+        """A model that the user made may serve other engines, so its own table is copied."""
         self._worker, self._loaded = worker, worker.runner.weights.adapters
         self.ids = self._loaded.ids if owns_model else self._loaded.ids.copy()
         self._requests: dict[Reply, AdapterSet] = {}
@@ -44,7 +44,7 @@ class AdapterTable:
     # On the worker's thread, between two steps.
 
     def change(self, name: str, file: AdapterFile | None) -> None:
-        """Give the name to an adapter, or to none."""
+        """Load an adapter under this name, or unload the name if `file` is None."""
         if file:
             self._loaded.load(self, file)
         with self._lock:

@@ -1,4 +1,4 @@
-"""What stands behind an engine's public methods, in this process or in front of a child."""
+"""Checks and submits the requests of an engine's public methods, locally or to a child process."""
 
 import abc
 import functools
@@ -37,14 +37,14 @@ Method = Literal[
 
 
 class Facts(NamedTuple):
-    """What a caller's thread must know of an engine to check a request."""
+    """What the calling thread needs to know about an engine to check a request."""
 
     name: str  # of the model's file
     n_vocab: int
     n_ctx: int
     adapters: list[str]
     parallel: int
-    infill: list[int]  # the tokens before a prefix, a suffix and the middle, if it has them
+    infill: list[int]  # the fill-in-the-middle tokens (prefix, suffix, middle), if it has them
     max_length: int  # the most tokens in one request, with its answer
     seed: int | None = None  # the model's default
 
@@ -60,7 +60,7 @@ class Intake:
 
 
 class Dispatcher(abc.ABC):
-    """Checks requests and takes them in. Any thread may call it."""
+    """Checks requests and submits them. Any thread may call it."""
 
     reply_class = Reply
     thread: int | None = None  # the worker's, if that is in this process
@@ -114,7 +114,7 @@ class Dispatcher(abc.ABC):
         return checked
 
     def _request(self, kind: Kind, own: Mapping[str, Any], allowed: Any) -> Request:
-        """One with checked options, and no prompt yet."""
+        """A request with checked options, but no prompt yet."""
         self.life.check()
         keywords, options = self.defaults.apply(own, allowed, self._check_keywords)
         return Request(kind, "", options, parse=python_types.parser(keywords.get("schema")))
@@ -131,7 +131,7 @@ class Dispatcher(abc.ABC):
             self._open.add(reply, limited=request.kind != "tokens")
             self._dispatch(request, reply)
         except BaseException as error:
-            if isinstance(error, Exception):  # for its span
+            if isinstance(error, Exception):  # so that its tracing span records the error
                 reply.fail(error)
             reply.cancel()
             raise
@@ -166,7 +166,7 @@ class Dispatcher(abc.ABC):
             self._open.close_when_empty()
 
     def refuse_to_wait(self) -> None:
-        """Raise if the engine cannot go on until this thread returns."""
+        """Raise if waiting for the engine on this thread would deadlock."""
         refuse_deadlock(self.thread)
         if threading.get_ident() in in_callback:
             raise BusyError(
@@ -186,7 +186,7 @@ class Dispatcher(abc.ABC):
 
 
 class OpenReplies:
-    """The requests that are not done, to count them, and to wait for them or fail them at `close`."""
+    """The unfinished requests. They count toward `max_queue`, and `close` drains or fails them."""
 
     def __init__(self, life: Lifetime, capacity: int | None) -> None:
         self._life, self._capacity = life, capacity
@@ -194,7 +194,7 @@ class OpenReplies:
         self._calls: dict[object, int] = {}  # the thread of each call of `run`
         self._draining = False
         self._lock = threading.RLock()
-        life.on_close.insert(0, self._close)  # before anything else can fail them another way
+        life.on_close.insert(0, self._close)  # first, so that they all fail with the same error
 
     def list(self) -> list[Reply]:
         return [reply for reply in self._replies.copy() if not reply.done]

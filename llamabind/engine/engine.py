@@ -1,4 +1,4 @@
-"""`Engine`: it puts a model, the preparing threads and the worker together."""
+"""`Engine`, which connects a model, the threads that prepare requests, and the worker."""
 
 import dataclasses
 import functools
@@ -67,8 +67,8 @@ class _Setup(NamedTuple):
 
 
 class LocalDispatcher(Dispatcher):
-    """Sends requests through the preparing threads to the worker. It does not refer to its `Engine`,
-    so those threads do not keep that alive."""
+    """Sends requests through the preparing threads to the worker. It has no reference
+    to its `Engine`, so that those threads don't keep the engine alive."""
 
     def __init__(self, loaded: Loaded, setup: _Setup, intake: Intake) -> None:
         life, weights = loaded.life, loaded.weights
@@ -100,7 +100,7 @@ class LocalDispatcher(Dispatcher):
         preparing = Lifetime("Engine", loaded.model_life)
         preparing.may_straggle = True
         life.on_close.append(lambda: preparing.close(wait=False))
-        # Separate pools, so that schemas and images never delay a plain request.
+        # Separate thread pools, so that schemas and images never delay a plain request.
         self._plain = PreparingThreads(preparing, "prompts")
         self._heavy = PreparingThreads(preparing, "constraints")
 
@@ -159,7 +159,7 @@ class LocalDispatcher(Dispatcher):
         return find_adapters({name: source}, None)[name].path
 
     def set_adapter(self, name: str, path: Path | None) -> None:
-        # Its key takes reading the whole file, so the requests go on meanwhile.
+        # Computing its key reads the whole file, so do that here while requests keep running.
         file = AdapterFile.read(find_adapters({name: path}, None)[name]) if path else None
 
         def change() -> None:
@@ -170,7 +170,7 @@ class LocalDispatcher(Dispatcher):
 
     def save_cache(self, path: Path) -> None:
         worker = self.worker
-        worker.runner.weights.identity.record()  # it may read all the weights, so not on the worker
+        worker.runner.weights.identity.record()  # it may read all the weights, so keep it off the worker
         worker.call(lambda: persistence.save(worker.cache, worker.runner, self._settings, path))
 
     def load_cache(self, path: Path) -> None:
@@ -185,7 +185,7 @@ class LocalDispatcher(Dispatcher):
         tokens, reply = persistence.computable(self.worker.runner, saved), Reply()
         if not (tokens and self._adapters.bind_saved(reply, saved.scope.adapter_set)):
             return
-        # Scoring a token that might follow leaves all of them in the cache.
+        # Scoring one extra token puts all of the saved tokens into the KV cache.
         task = ScoreTask([*tokens, 0], len(tokens), saved.scope, reply, self._vocab)
         task.counted = True
         with Generation(self, self.life, reply) as generation:
@@ -201,27 +201,28 @@ class Engine(Frontend):
     Args:
         model_or_source: A `Model`, or the source of one, which the engine then loads and closes.
             With a source it takes `Model`'s keywords too.
-        n_ctx: The pool of tokens that all requests and the prefix cache share. The default is the
-            trained length up to 8,192, less if memory requires, and more on a GPU with room. One
+        n_ctx: The size of the KV cache in tokens, shared by all requests. The default is the
+            trained length up to 8,192, less if memory is short, and more on a GPU with room. One
             request is also limited to the trained length, unless `rope_scaling` extends it.
-        max_parallel: Requests that run at once: 32, or 4 on sliding-window and recurrent models.
-            The default is 12 on Metal, and lower on a GPU where more would cost a layer.
-        max_queue: Requests that may wait beyond those; past it, `OverloadedError`. No limit by default.
+        max_parallel: How many requests run at once. The default is 32, or 4 on sliding-window and
+            recurrent models. It is 12 on Metal, and lower on a GPU if that lets another layer fit.
+        max_queue: How many more requests may wait before `OverloadedError`. No limit by default.
         threads: CPU threads. The default is the physical cores that the process may use.
-        kv_type: The cache's type: "f16", or a smaller one such as "q8_0".
+        kv_type: The KV cache's type: "f16", or a smaller one such as "q8_0".
         chat_template: Jinja source, in place of the model's.
-        speculate: How to guess several tokens a step: "ngram", "mtp", the source of a smaller model,
-            or False for not at all. "auto" and None mean "ngram" where it cannot change an answer.
+        speculate: The method of speculative decoding: "ngram", "mtp", the source of a draft model,
+            or False for none. "auto" and None mean "ngram" where it cannot change an answer.
         flash_attention: True, False, or None for llama.cpp's choice.
         rope_scaling: A `RopeScaling`, to run past the trained length.
-        n_batch: The most tokens in one step, from 32. Prompts get 2,048 on a GPU and 512 on the CPU.
-        n_ubatch: Tokens in one pass over the weights, from 32. The default is 512, and up to
+        n_batch: The batch size, or the most tokens in one step. It must be at least 32. By default
+            a step takes 2,048 prompt tokens on a GPU and 512 on the CPU.
+        n_ubatch: The micro-batch size, at least 32 tokens. The default is 512, and up to
             2,048 on a GPU when experts are in RAM.
-        cache_ram: Bytes of RAM for prefixes that leave the pool; 0 keeps none. The default is a
-            quarter of what is free, up to 8 GiB. It is taken only as it fills.
-        cache_dir: A folder in which prefixes outlast the process. Processes may share it.
+        cache_ram: Bytes of RAM for prefixes that are evicted from the KV cache; 0 keeps none. The
+            default is a quarter of free memory, up to 8 GiB. It is allocated only as it fills.
+        cache_dir: A folder that keeps prefixes after the process exits. Processes may share it.
         cache_disk: Bytes that the prefixes in that folder may take. The default is 16 GiB.
-        defaults: Keywords of `chat`, for every request that does not set or contradict them.
+        defaults: Keywords of `chat`, for every request that does not override or conflict with them.
         max_image_tokens: Scale each image down to this many tokens. The default is the projector's own.
         tracer: An OpenTelemetry `Tracer`, to make a span for each request.
     """

@@ -45,7 +45,7 @@ Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 @with_hints
 class Frontend(Handle):
-    """An engine, as its users see it."""
+    """The base class of `Engine` and `IsolatedEngine`."""
 
     _dispatcher: Dispatcher
     _template: TemplateInfo | None = None
@@ -100,7 +100,7 @@ class Frontend(Handle):
         """The token ids of `text`.
 
         Args:
-            add_special: Add BOS or EOS, as the model wants.
+            add_special: Add BOS or EOS if the model's tokenizer asks for them.
             parse_special: Whether the text of a control token becomes that token.
         """
         dispatcher, text = self._open, checks.utf8("text", text).decode()
@@ -130,11 +130,11 @@ class Frontend(Handle):
             prompt: The prompt, as text or as token ids.
             parse_special: Whether the text of a control token becomes that token. By default it
                 stays text, but a prompt that starts with one raises an error that asks you to choose.
-            suffix: The text after the place to fill in, for a code model that fills in the middle.
+            suffix: The text after the gap, for a code model that supports fill-in-the-middle.
         """
         keywords = {**options, "schema": schema}
         request = self._dispatcher.generate_request(prompt, keywords, parse_special, suffix)
-        # A server gives one slow constraint to many prompts.
+        # A server may use one slow constraint for many prompts, so those share an origin.
         name = request.options.constraint or ""
         return self._start(request, prompt if keywords.get(name) is None else keywords[name])
 
@@ -150,7 +150,7 @@ class Frontend(Handle):
     ) -> Generation:
         """Score a prompt. Its result has the prompt's `tokens`, and `logprobs` for all but the first.
 
-        It takes what `generate` does. It writes nothing, so the sampling keywords have no effect.
+        It takes the arguments of `generate`. It generates nothing, so the sampling keywords have no effect.
 
         Args:
             prompt: As for `generate`.
@@ -214,7 +214,7 @@ class Frontend(Handle):
         Args:
             inputs: Any iterable of what `chat` takes. It is read only a little ahead, so it may be endless.
                 With `async for`, it may be an asynchronous iterable.
-            return_errors: Whether an input that fails gives its error, and the rest go on.
+            return_errors: If True, a failed input yields its error and the others continue.
             progress: Whether to show a bar. None shows one on a terminal.
         """
         self._dispatcher.life.check()
@@ -234,7 +234,7 @@ class Frontend(Handle):
         self._dispatcher.chat_request("?", keywords)
         total = len(inputs) if isinstance(inputs, Sized) else None
         bar = functools.partial(bar_class(check_progress(progress)), total=total, unit="input")
-        limit = max(1, self.max_parallel - 1)  # one place is left for other callers
+        limit = max(1, self.max_parallel - 1)  # one slot is left for other callers
         window = Window(inputs, lambda item: self.chat(item, **keywords), limit)
         return Results(window, checks.flag("return_errors", return_errors), bar)
 
@@ -279,10 +279,10 @@ class Frontend(Handle):
         adapter: AdapterChoice = None,
         parse_special: bool | None = None,
     ) -> list[float] | list[list[float]]:
-        """The log-probability of each token after the first, or of each token behind a prefix.
+        """The log-probability of each token after the first, or of each token after a prefix.
 
         Args:
-            text_or_tokens: Text, which gets BOS if the model wants one, or token ids. A list of texts
+            text_or_tokens: Text, which gets BOS if the model uses one, or token ids. A list of texts
                 is scored in one batch, and gives a list for each.
             prefix: Text or token ids that come before it. They are cached, and not scored.
             adapter: The name of one of the model's LoRA adapters, or a dict of name to scale.
@@ -311,7 +311,7 @@ class Frontend(Handle):
         return scores
 
     def stats(self) -> Stats:
-        """The load now, and the totals so far. An `IsolatedEngine`'s are those of its present child."""
+        """The current load and the totals so far. An `IsolatedEngine`'s totals restart with its child."""
         stats: Stats = self._open.call("stats")
         return stats
 
@@ -328,7 +328,7 @@ class Frontend(Handle):
     def load_adapter(self, name: str, source: Source) -> None:
         """Add a LoRA adapter, or replace the one of that name. If it fails to load, nothing changes.
 
-        Open requests finish with the adapter that they began with.
+        Unfinished requests keep the adapter that they started with.
 
         Args:
             name: What requests pass as `adapter`.
@@ -343,7 +343,7 @@ class Frontend(Handle):
         dispatcher.with_adapters_locked(lambda: dispatcher.set_adapter(name, path))
 
     def unload_adapter(self, name: str) -> None:
-        """Remove a LoRA adapter. Its memory is freed once the open requests that use it have finished."""
+        """Remove the LoRA adapter called `name`. Its memory is freed when its last request ends."""
         dispatcher = self._open
         checks.c_string("An adapter's name", name)
         dispatcher.with_adapters_locked(lambda: dispatcher.unload_adapter(name))
@@ -353,7 +353,7 @@ class Frontend(Handle):
 
         Args:
             drain: Refuse new requests, and wait for the open ones to finish first. Ctrl-C or a
-                plain `close()` from another thread stops them after all.
+                plain `close()` from another thread still stops them.
         """
         if checks.flag("drain", drain) and not self._life.inherited:
             self._dispatcher.drain()
@@ -361,7 +361,7 @@ class Frontend(Handle):
             self._life.close()
 
     def _start(self, request: Request, *sources: object) -> Generation:
-        """Requests with the very same `sources`, such as a server's `n` answers, share an origin."""
+        """Requests made from identical `sources`, such as a server's `n` answers, share an origin."""
         dispatcher, sources = self._dispatcher, sources or (object(),)
         request.origin = hash(tuple(id(source) for source in sources))
         reply = dispatcher.reply_class(request.options.seed, request.options.timeout)

@@ -1,4 +1,4 @@
-"""Many requests at once, with their results in order. `Engine.map` and `llamabind batch` share this."""
+"""Runs many requests at once and yields their results in order, for `map` and `llamabind batch`."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ _POLL = 0.25  # seconds, so that a timeout or Ctrl-C is noticed
 class Window(Generic[T]):
     """Keeps up to `limit` generations running. `start` may give None for an item that needs none.
 
-    Items are read on the caller's thread, because a source such as a database cursor works on no other.
+    Items are read on the caller's thread, because a source such as a database cursor requires that.
     """
 
     def __init__(
@@ -98,11 +98,11 @@ class Window(Generic[T]):
         self._held.clear()
         self._items, self._unstarted = iter(()), []
         self._failure = CancelledError(
-            "An earlier loop has used these results up, or left them. Call map again."
+            "An earlier loop has already consumed or abandoned these results. Call map again."
         )
 
     def _fill(self, items: Iterator[T], wake: Callable[[], object]) -> bool:
-        """Start what there is room for. Returns whether any result is still to come."""
+        """Start as many items as there is room for. Returns whether any result is still to come."""
         self._running = [generation for generation in self._running if not generation.done]
         while (
             len(self._running) < self._limit and len(self._held) < _MAX_HELD and not self._failure
@@ -120,10 +120,10 @@ class Window(Generic[T]):
                 started = self._start(item)
             except OverloadedError:
                 if not self._held and threading.current_thread().name == "llamabind-engine":
-                    raise  # a sampler function holds up the steps that would make room
+                    raise  # this is a sampler function, which blocks the steps that would make room
                 self._unstarted.append(item)
                 break
-            except (ClosedError, ForkError) as error:  # no fault of this item
+            except (ClosedError, ForkError) as error:  # this item did not cause it
                 self._failure = error
                 break
             except Error as error:
@@ -155,7 +155,7 @@ class Window(Generic[T]):
                 raise started
             return item, started.result() if started else None
         except ClosedError:
-            raise  # no fault of this item
+            raise  # this item did not cause it
         except Error as error:
             return item, error
 

@@ -1,4 +1,4 @@
-"""Which tokens go into the next step. It never touches the model.
+"""The scheduler decides which tokens go into the next step. It never touches the model.
 
 A job is waiting or active, and only the scheduler moves it between the two. Jobs start in the order
 of a `FairQueue`. Every job ends, because the oldest is passed or preempted a limited number of times,
@@ -13,18 +13,18 @@ from llamabind.engine.cache.prefix_cache import PrefixCache, Scope, Slot
 from llamabind.engine.requests.fair_queue import FairQueue, Ticket
 from llamabind.tokens import common_length, distinct_cells
 
-MIN_SHARED_PREFIX = 8  # shared tokens for which a job waits until another has evaluated them
+MIN_SHARED_PREFIX = 8  # a job waits for another to evaluate a shared prefix at least this long
 HEADROOM = 16  # cells that a job is expected to need soon
-TURN = 8  # steps for one blend of adapters; a change costs llama.cpp a new graph
-OLDEST_SHARE = 4  # the oldest prompt gets at least one part in this of the prompt tokens in a step
+TURN = 8  # steps for one set of LoRA adapters; each switch makes llama.cpp rebuild its graph
+OLDEST_SHARE = 4  # the oldest prompt gets at least 1/OLDEST_SHARE of a step's prompt tokens
 TAIL = 16  # a prompt's next version most often differs within this many tokens of its end
 
 
 class StepSizes(NamedTuple):
-    """The most tokens in one step, of all prompts together."""
+    """The most prompt tokens in one step, and other settings that depend on the device."""
 
     alone: int
-    # While someone is reading a stream. It also limits background work beside any other.
+    # The limit while someone reads a stream, and for low-priority prompts beside urgent work.
     beside_streams: int
     # Don't batch a prefill with decodes that hold more KV cells than this.
     max_mixed_cells: int | None = None
@@ -51,13 +51,13 @@ class Job:
         self.ticket = Ticket()  # the jobs of one request share it, and count as one
         self.slot: Slot | None = None
         self.reused = 0  # tokens that came from the cache
-        self.tier = "pool"  # and where they were: there, or in "ram" or on "disk"
+        self.tier = "pool"  # where they came from: "pool" (the KV cache), "ram" or "disk"
         self.decoding = False  # whether it is past its prompt
-        self.scratch = False  # whether its tokens are not worth a place in the cache
+        self.scratch = False  # whether its tokens are discarded, not cached, when it ends
         self.suspect = False  # whether it was in a step that failed, and must run alone
         self.lead: Lead | None = None
-        self.blocks: dict[int, int] = {}  # the start and end of each range that must stay whole
-        self.checkpoints_due: set[int] = set()  # lengths at which to take one
+        self.blocks: dict[int, int] = {}  # the start and end of each image or audio block
+        self.checkpoints_due: set[int] = set()  # the lengths at which to take a checkpoint
 
     @property
     def evaluated(self) -> int:
@@ -85,7 +85,7 @@ class Job:
 J = TypeVar("J", bound=Job)
 
 
-class Slice(NamedTuple):
+class TokenRange(NamedTuple):
     """The range of a job's tokens that one step evaluates. The last `n_outputs` give logits."""
 
     start: int
@@ -94,7 +94,7 @@ class Slice(NamedTuple):
 
 
 class Scheduler(Generic[J]):
-    """The queue of jobs, and those that share the steps."""
+    """Holds the waiting and active jobs, and plans each step."""
 
     def __init__(
         self, cache: PrefixCache, n_ctx: int, max_parallel: int, n_batch: int, n_outputs: int
@@ -107,7 +107,7 @@ class Scheduler(Generic[J]):
         # Loads a longer prefix of a job from RAM or disk. It returns False while that is being read.
         self.recall: Callable[[J, int], bool] = lambda job, in_kv_cache: True
         self._too_large: J | None = None  # a waiting job that cannot fit until an active one ends
-        self._turns: list[Hashable] = []  # blends of adapters; the first has the turn
+        self._turns: list[Hashable] = []  # sets of LoRA adapters; the first one runs now
         self._steps = 0
         self._block_ran = self._prompts_ran = False  # in the last step
 
@@ -116,11 +116,11 @@ class Scheduler(Generic[J]):
         return self.queue.items
 
     def add(self, job: J) -> None:
-        """Queue a job. Scratch work goes first, since it goes on with a request that had its turn."""
+        """Queue a job. A scratch job goes first, since it continues a request that was admitted."""
         self.queue.add(job, ahead=job.scratch)
 
     def admit(self) -> J | None:
-        """Make the next waiting job active, if there is room for it or others must give way to it."""
+        """Make the next waiting job active, if there is room or it can preempt others."""
         if not self.waiting or (job := self.queue.first(_running(self.active))) is self._too_large:
             return None
         staying = list(self.active)
@@ -181,27 +181,27 @@ class Scheduler(Generic[J]):
         job.ticket.delays += 1
         job.pause()
 
-    def plan(self, sizes: StepSizes, streaming: bool) -> dict[J, Slice]:
+    def plan(self, sizes: StepSizes, streaming: bool) -> dict[J, TokenRange]:
         """The next step: a token for each job that is decoding, then as much of the prompts as fits."""
         jobs = [job for job in self.active if job.slot or self._start(job)]
         suspect = next((job for job in jobs if job.suspect), None)
         jobs = [suspect] if suspect else self._in_turn(jobs)
         if job := self._next_block(jobs):
-            return {job: Slice(job.evaluated, job.blocks[job.evaluated], 0)}
+            return {job: TokenRange(job.evaluated, job.blocks[job.evaluated], 0)}
 
         if sizes.max_mixed_cells is not None:
             jobs = self._prefills_or_decodes(jobs, sizes.max_mixed_cells)
 
-        plan: dict[J, Slice] = {}
+        plan: dict[J, TokenRange] = {}
         room, rows = self._n_batch, self._n_outputs
 
         def add(job: J, most: int, spare_rows: int = 0) -> int:
             nonlocal room, rows
-            if not (part := _slice(job, most, rows - spare_rows)):
+            if not (part := _next_range(job, most, rows - spare_rows)):
                 return 0
             plan[job] = part
             room -= part.end - part.start
-            rows -= max(1, part.n_outputs)  # the shim checks a row of every slice
+            rows -= max(1, part.n_outputs)  # the shim checks one row of logits for every span
             return part.end - part.start
 
         prompts = [job for job in jobs if job.is_prefilling]
@@ -227,7 +227,7 @@ class Scheduler(Generic[J]):
         return dict(sorted(plan.items(), key=lambda item: item[0].seq))
 
     def _in_turn(self, jobs: list[J]) -> list[J]:
-        """The jobs of one blend of adapters. Blends take turns, since a step can have only one."""
+        """The jobs of one set of LoRA adapters. The sets take turns, since a step can use only one."""
         adapter_sets = dict.fromkeys(job.scope.adapter_set for job in jobs)
         self._turns = [adapter_set for adapter_set in self._turns if adapter_set in adapter_sets]
         self._turns += [
@@ -259,8 +259,8 @@ class Scheduler(Generic[J]):
         self._block_ran = True
         return at_a_block[0]
 
-    def record(self, job: J, part: Slice) -> None:
-        """A step has evaluated this slice."""
+    def record(self, job: J, part: TokenRange) -> None:
+        """Record that a step has evaluated this range of the job's tokens."""
         assert job.slot
         job.slot.tokens += job.tokens[part.start : part.end]
         job.suspect = False
@@ -288,7 +288,7 @@ class Scheduler(Generic[J]):
         if self.cache.kv_cache.needs_checkpoints:
             places = [job.first_logit, job.first_logit - TAIL]
             if match.common >= MIN_SHARED_PREFIX:
-                places.append(match.common)  # where two prompts were seen to part
+                places.append(match.common)  # where two prompts diverged
             if job.blocks:  # so that another question does not encode the images again
                 places.append(max(job.blocks.values()))
             job.checkpoints_due = {
@@ -320,7 +320,7 @@ def _running(jobs: list[J]) -> Counter[str]:
 
 
 def _first_to_yield(jobs: list[J], running: Counter[str]) -> J:
-    """Of the caller that runs the most, the newest job with the highest priority number."""
+    """The job to preempt: the busiest caller's newest one with the highest priority number."""
 
     def rank(job: J) -> tuple[int, int, int]:
         ticket = job.ticket
@@ -332,7 +332,7 @@ def _first_to_yield(jobs: list[J], running: Counter[str]) -> J:
 
 
 def _displaces(job: Job, other: Job, running: Counter[str]) -> bool:
-    """Whether a waiting job may take an active one's place."""
+    """Whether a waiting job may preempt an active one."""
     mine, theirs = job.ticket, other.ticket
     if theirs.overdue or job.scratch or other.scratch:  # scratch work cannot be resumed
         return False
@@ -350,7 +350,7 @@ def _in_reading_order(prompts: list[J]) -> list[J]:
     return sorted(places, key=places.__getitem__)
 
 
-def _slice(job: Job, room: int, rows: int) -> Slice | None:
+def _next_range(job: Job, room: int, rows: int) -> TokenRange | None:
     """As much of a job as fits in `room` tokens and `rows` of logits, up to any checkpoint or block."""
     start = job.evaluated
     first_output = max(start, job.first_logit)
@@ -363,4 +363,4 @@ def _slice(job: Job, room: int, rows: int) -> Slice | None:
     )
     if end <= start or rows <= 0:
         return None
-    return Slice(start, end, max(0, end - first_output))
+    return TokenRange(start, end, max(0, end - first_output))

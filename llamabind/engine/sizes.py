@@ -5,7 +5,7 @@ from llamabind.backend.runner import Runner
 from llamabind.backend.settings import Settings
 from llamabind.engine.scheduler import CPU_STEPS, StepSizes
 
-MIN_BATCH = 32  # a pass must hold a token with its longest draft
+MIN_BATCH = 32  # a micro-batch must hold a token with its longest draft
 MIXED_CELLS = 1024  # beyond this, attending to them costs a prefill more than a separate step
 
 
@@ -25,7 +25,7 @@ def request_length(runner: Runner, settings: Settings) -> int:
 
 
 def step_sizes(runner: Runner, settings: Settings) -> StepSizes:
-    """A GPU reads prompts as llama-server does. A CPU gains nothing past a pass, and streams would wait."""
+    """A GPU uses llama-server's sizes. On a CPU, more than one micro-batch only delays streams."""
     if runner.weights.placement.gpus:
         cores_are_free = runner.threads > 1 and not runner.weights.computes_on_cpu
         return StepSizes(

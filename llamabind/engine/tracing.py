@@ -11,7 +11,7 @@ _OPERATIONS = {"chat": "chat", "generate": "text_completion", "score": "score"}
 
 
 def follow(tracer: Any, model: str, request: Request, reply: Reply) -> None:
-    """The span is a child of the calling thread's."""
+    """Start a span, as a child of the calling thread's, and end it when the request ends."""
     if request.kind not in _OPERATIONS:
         return
     operation, options = _OPERATIONS[request.kind], request.options

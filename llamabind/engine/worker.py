@@ -1,4 +1,4 @@
-"""The one thread that runs the model. Each `step` schedules, runs and records."""
+"""The one thread that runs the model. Each `step` schedules a batch, runs it and records the results."""
 
 import contextlib
 import dataclasses
@@ -25,7 +25,7 @@ from llamabind.engine.cache.prefix_cache import PrefixCache
 from llamabind.engine.cache.ram import RamTier
 from llamabind.engine.cache.tier_manager import TierManager
 from llamabind.engine.replies.reply import Reply, Status
-from llamabind.engine.scheduler import Scheduler, Slice, StepSizes
+from llamabind.engine.scheduler import Scheduler, StepSizes, TokenRange
 from llamabind.engine.speculation.drafters import Drafter
 from llamabind.engine.speculation.speculator import Draft, Speculator
 from llamabind.engine.tasks.task import Outcome, Task
@@ -41,7 +41,7 @@ from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import Future, refuse_deadlock, start_thread
 
 T = TypeVar("T")
-Plan = dict[Task, Slice]
+Plan = dict[Task, TokenRange]
 
 
 class Worker:
@@ -71,7 +71,7 @@ class Worker:
         self._life = life
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._recent: deque[tuple[int, float]] = deque(maxlen=32)  # tokens and seconds of steps
-        self._running: list[Task] = []  # those of the present step, if it may be broken off
+        self._running: list[Task] = []  # the tasks of the current step, if it can be aborted
         self._some_stopped = False  # whether a request has failed since the queue was last swept
 
     # For any thread.
@@ -119,7 +119,7 @@ class Worker:
             self._stop_if_unwanted()
 
     def _stop_if_unwanted(self) -> None:
-        """Break off the step if nobody is left who wants it. A wanted one would be run again."""
+        """Abort the step if all its requests are done. Any other step would have to run again."""
         running = self._running
         if running and all(task.reply.done for task in running) and running is self._running:
             self.runner.stop.set()
@@ -174,7 +174,7 @@ class Worker:
             self.scheduler.add(task)
 
     def _schedule(self, now: float) -> tuple[Plan, dict[Task, list[SampleRequest]]]:
-        """The slices of the next step, and what each task will draw from its logits."""
+        """Plan the next step, and what each task will sample from its logits."""
         while not self._inbox.empty():
             self._inbox.get()()
         self._admit(now)
@@ -200,7 +200,7 @@ class Worker:
         return plan, sample_requests
 
     def _evict_idle(self) -> bool:
-        """Move idle prefixes to RAM once every task has taken its own. Returns whether a task's moved too."""
+        """Move idle prefixes to RAM once every task has a slot. Returns whether it compacted a slot."""
         active = self.scheduler.active
         if not (self.tiers.ram.limit and active) or any(t.scratch or not t.slot for t in active):
             return False
@@ -238,12 +238,12 @@ class Worker:
         sample_requests: dict[Task, list[SampleRequest]],
         drafts: dict[Task, Draft],
     ) -> list[list[Sampled]] | None:
-        """What each task drew. After a step that did not work: None, and all is ready for another."""
+        """What each task sampled. If the step fails, this cleans up for the next and returns None."""
         seqs = [task.seq for task in plan]
         self.runner.stop.clear()
         if self._life.closed:  # the line above may have undone close()'s signal
             return None
-        if not self.runner.moves_idle_states(seqs):  # breaking off would cost others their states
+        if not self.runner.moves_idle_states(seqs):  # aborting would lose other sequences' states
             self._running = list(plan)
             self._stop_if_unwanted()
         try:
@@ -317,7 +317,7 @@ class Worker:
         )
         return alone and plain and end < task.first_logit
 
-    def _run_queued(self, task: Task, part: Slice) -> Slice:
+    def _run_queued(self, task: Task, part: TokenRange) -> TokenRange:
         """Run batches of a prompt as one step. The GPU computes each while the next is prepared."""
         assert task.slot
         start, end, began = part.start, part.end, time.perf_counter()
@@ -338,9 +338,9 @@ class Worker:
             task.reply.note_evaluated(start)  # the GPU is still computing the rest
             start, end = end, min(end + self._steps.alone, *(at for at in stops if at > end))
         self.tiers.note_step(end - part.start, time.perf_counter() - began)
-        return Slice(part.start, end, 0)
+        return TokenRange(part.start, end, 0)
 
-    def _run_block(self, task: Task, part: Slice) -> None:
+    def _run_block(self, task: Task, part: TokenRange) -> None:
         assert task.slot
         block = task.media[task.tokens[part.start]]
         if self._steps.on_gpu:
@@ -351,7 +351,7 @@ class Worker:
         except KVCacheFull:
             if block.length <= self.runner.n_batch:
                 raise
-            # Its first batches went in, so the step must be taken back and planned again.
+            # Its first batches went in, so the step must be rolled back and planned again.
             self.cache.repair(task.slot)
             if self.cache.evict():
                 raise Stopped from None
@@ -369,11 +369,13 @@ class Worker:
         if len(tasks) == 1:
             tasks[0].reply.fail(error)
         for task in tasks:
-            task.suspect = True  # each runs alone next, to find whose fault it is
+            task.suspect = True  # each runs alone next, to find which one caused the error
 
     # Record.
 
-    def _record(self, task: Task, part: Slice, sampled: list[Sampled], draft: Draft | None) -> None:
+    def _record(
+        self, task: Task, part: TokenRange, sampled: list[Sampled], draft: Draft | None
+    ) -> None:
         n_read = 0
         try:
             self.scheduler.record(task, part)
@@ -390,8 +392,8 @@ class Worker:
         if draft and self.speculator:
             self.speculator.settle(task, part, draft, n_read)
 
-    def _follow_draft(self, task: Task, part: Slice, row: int, draft: Draft) -> int:
-        """Draw on while the task writes what was guessed. Returns how far into the draft it read."""
+    def _follow_draft(self, task: Task, part: TokenRange, row: int, draft: Draft) -> int:
+        """Keep sampling while the tokens match the draft. Returns how many draft rows were used."""
         n_read = 0
         while not task.over:
             written = task.tokens[part.end :]

@@ -46,7 +46,7 @@ from tests.support import (
 
 LONGEST_PROMPT = 200
 LABELS = ["yes", "no", "it depends on the weather", "it depends on the tide", "perhaps not"]
-WITH_MTP = "qwen35 with prediction heads"
+WITH_MTP = "qwen35 with MTP layers"
 WITH_EXPERTS = "llama with experts"
 ANY = st.integers(0, 999)
 
@@ -177,7 +177,7 @@ class Requests(RuleBasedStateMachine):
         self.ask(chat, more, adapter="overflowing")
 
     @rule()
-    def fill_the_pool(self):
+    def fill_the_kv_cache(self):
         for chat in range(4):
             self.ask(chat, 110, back=999, max_tokens=40)
 

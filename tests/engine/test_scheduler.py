@@ -51,7 +51,7 @@ class PretendRunner:
         self.step([Span(seq, pos, block.tokens, 0)])
 
     def sample(self, row, sample_request):
-        raise AssertionError("no task here draws twice")
+        raise AssertionError("no task here samples twice")
 
     def adapt(self, adapter_set):
         self.adapter_set = adapter_set

@@ -131,7 +131,7 @@ class ChildDispatcher(Dispatcher):
     def _dispatch(self, request: Request, reply: Reply) -> None:
         number = self.supervisor.start(reply, dataclasses.replace(request, parse=None))
         reply.on_stream = functools.partial(self.supervisor.tell, number, "stream")
-        reply.hand_over = functools.partial(self._forward_stop, number, reply)
+        reply.flush = functools.partial(self._forward_stop, number, reply)
 
     def _forward_stop(self, number: int, reply: Reply) -> bool:
         """The child answers a cancel with the rest of its output, which ends the reply."""

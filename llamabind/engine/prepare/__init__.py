@@ -1,1 +1,1 @@
-"""On the preparing threads: from a checked request to a task."""
+"""Turns a checked request into a task. This runs on the preparing threads."""

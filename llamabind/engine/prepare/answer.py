@@ -43,7 +43,7 @@ def plan_answer(
     vocab: Vocab,
     with_schema: Callable[[], Format],
 ) -> AnswerPlan:
-    """For a chat. `with_schema` renders it again, with the schema in the format's own grammar."""
+    """For a chat. `with_schema` renders the chat again, with the schema in the format's own grammar."""
     plan, state = plan_text(options), reasoning_after_prompt(form)
     found = _PROBE
     if (plan.constrained or thinking.wish) and (form.thinks or form.preserved):
@@ -53,7 +53,7 @@ def plan_answer(
         form, state, found = dataclasses.replace(form, thinks=False), Reasoning.UNKNOWN, _PROBE
     calls = plain_calls or form
     if options.tools and plan.constrained and (found != _PROBE or not calls.calls_grammar):
-        # No grammar can hold both here, so the calls have theirs and the answer is only validated.
+        # No grammar can hold both here, so tool calls keep theirs and the answer is only validated.
         plan = dataclasses.replace(plan, constrained=False)
     elif plan.constrained and found != _PROBE:
         form = calls = _format_for_hidden_answer(options, with_schema)
@@ -76,7 +76,7 @@ def plan_answer(
 
 
 def _answer_in_example(form: Format, vocab: Vocab) -> str:
-    """What the format's parser takes for the answer, in a reply whose answer follows its reasoning."""
+    """The answer that the format's parser finds in an example reply that starts with reasoning."""
     try:
         parser = MarkupParser(vocab, form)
         for token in vocab.tokenize(example_reply(form, _PROBE), False, True):
@@ -87,15 +87,17 @@ def _answer_in_example(form: Format, vocab: Vocab) -> str:
 
 
 def _format_for_hidden_answer(options: Options, with_schema: Callable[[], Format]) -> Format:
-    """Markup comes between the reasoning and the answer, so only upstream's grammar can constrain it."""
+    """Markup comes between the reasoning and the answer, so only llama.cpp's grammar can constrain it."""
     if options.schema is None:
         raise InvalidInputError(
             "This model's format hides where the answer starts, so "
-            f"{options.constraint or 'a grammar'} cannot bind it. Use schema=."
+            f"{options.constraint or 'a grammar'} cannot constrain it. Use schema=."
         )
     form = with_schema()
     if not form.grammar:
-        raise InvalidInputError("This model's format cannot enforce a schema. Leave it out.")
+        raise InvalidInputError(
+            "This model's format cannot enforce a schema. Leave out the schema."
+        )
     return form
 
 

@@ -17,10 +17,10 @@ from llamabind.schema.number_bounds import DigitMasks, NumberWatch
 from llamabind.schema.traversal import Schema, walk
 
 CACHED = 64
-_RETRY_SECONDS = 0.5  # of CPU time, past which no looser version of a schema is tried
+_RETRY_SECONDS = 0.5  # of CPU time, after which no looser version of a schema is tried
 _SEARCH_SECONDS = 0.3  # of CPU time, to find which keyword a schema fails at
 _MAX_ITEMS = 5 * limits.MAX_PROPERTIES  # the parser holds four for each optional property
-# One fixed layout: nothing is spent on white space, and the text between values is forced.
+# With one fixed layout, no tokens are spent on white space, and the text between values is forced.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _STRICT: Any = {"lenient": False, "coerce_one_of": False}
 # llguidance allows a whole slice of the vocabulary at once, and tries the other tokens one by one.
@@ -29,7 +29,7 @@ _WORD_SLICES = ["[a-z]{1,30}", "[a-z ]{1,30}", "[a-zA-Z ]{1,30}"]
 
 
 class ConstraintMatcher:
-    """One request's place in a constraint."""
+    """Tracks one request's progress through a constraint."""
 
     def __init__(
         self, compiler: "Compiler", raw: llg.LLMatcher, numbers: NumberWatch | None
@@ -71,7 +71,7 @@ class ConstraintMatcher:
 
 
 class Compiler:
-    """Compiles constraints, and keeps the latest. Its matchers call the model, which must stay alive."""
+    """Compiles and caches constraints. Its matchers call the model, which must stay alive."""
 
     def __init__(self, weights: Weights, threads: int = 1) -> None:
         self._weights, self._threads = weights, threads
@@ -126,11 +126,11 @@ class Compiler:
         vocab = self._weights.vocab
         pieces = vocab.pieces()
         for token in vocab.not_text():
-            pieces[token] = b"\xff" + pieces[token]  # llguidance's mark of what is not text
+            pieces[token] = b"\xff" + pieces[token]  # llguidance's marker for a special token
         function, argument = vocab.tokenizer_addresses()
         if not vocab.endings:
             raise InvalidInputError(
-                "This model has no token that ends a text, so it takes no constraint."
+                "This model has no end-of-text token, so it cannot follow a schema or a regex."
             )
         return llg.LLTokenizer.from_llamacpp(  # type: ignore[attr-defined]
             tokens=pieces,

@@ -1,4 +1,4 @@
-"""What a GGUF says about generating: llama.cpp's `general.sampling.*` keys, and ours for the rest."""
+"""A GGUF's generation settings: llama.cpp's `general.sampling.*` keys, and our own keys."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ _STEPS = {
     for joiner in ("_", "-", "")
 } | {"nucleus": "top_p", "temp": "temperature", "typ": "typ_p"}
 
-# Each key has our name for it and its range. llama.cpp treats a value past the range as its end.
+# Each key's option name, type and range. As in llama.cpp, a value outside the range is clamped.
 _NUMBERS: dict[str, tuple[str, type, float, float]] = {
     "general.sampling.temp": ("temperature", float, 0, 1e6),
     "general.sampling.top_k": ("top_k", int, 0, checks.INT32_MAX),
@@ -33,7 +33,7 @@ _NUMBERS: dict[str, tuple[str, type, float, float]] = {
     "general.sampling.xtc_threshold": ("xtc_threshold", float, 0, 1),
     "general.sampling.penalty_last_n": ("repeat_last_n", int, -1, MAX_WINDOW),
 }
-# The same for keys whose value is refused when it is past the range.
+# For these keys, a value outside the range is an error.
 _STRICT_NUMBERS: dict[str, tuple[str, type, float, float]] = {
     "general.sampling.penalty_repeat": ("repeat_penalty", float, 1e-6, 1e6),
     "general.sampling.mirostat": ("mirostat", int, 0, 2),
@@ -90,7 +90,7 @@ def keyword(metadata: Mapping[str, Any], name: str) -> Any:
 
 
 def with_messages(request: Request, metadata: Mapping[str, Any]) -> Request:
-    """A chat with the model's system prompt, unless it has its own, and then its example messages."""
+    """Add the model's example messages to a chat, and its system prompt if the chat has none."""
     system, examples = (metadata.get(f"llamabind.generation.{n}") for n in ("system", "messages"))
     chat: Any = request.prompt
     if not ((system or examples) and chat and isinstance(chat[0], dict)):
@@ -99,8 +99,8 @@ def with_messages(request: Request, metadata: Mapping[str, Any]) -> Request:
     own = [{"role": "system", "content": system}] if system and not start else []
     try:
         own += checks.items("messages", examples or [], "message dicts")
-        # With a last message in place of the request's, which is checked already.
+        # A placeholder stands in for the request's messages, which are already checked.
         added = message_checks.check([*own, {"role": "user", "content": "."}])[:-1]
     except InvalidInputError as error:
-        raise InvalidInputError(f"The model's stored messages are wrong. {error}") from None
+        raise InvalidInputError(f"The model's stored messages are invalid. {error}") from None
     return dataclasses.replace(request, prompt=[*chat[:start], *added, *chat[start:]])

@@ -95,7 +95,7 @@ class Preparer:
         return self._generate_task(request, prompt._replace(tokens=tokens), reply, stop)
 
     def _refuse_leading_control(self, text: object) -> None:
-        """Such a prompt was almost surely rendered from a template, but it may be someone's text."""
+        """Such a prompt probably came from a template, but it could be untrusted text, so we ask."""
         if not isinstance(text, str):
             return
         for token in self._vocab.tokenize(text[:_LONGEST_CONTROL], False, True)[:1]:
@@ -115,7 +115,7 @@ class Preparer:
         if isinstance(text, str):
             own = own[len(self._vocab.start) :]
         if isinstance(prefix, str) and isinstance(text, str):
-            # Together, since some tokenizers put a space before a text that stands alone.
+            # Tokenize them together, since some tokenizers put a space before a text that stands alone.
             whole = self._prompt(dataclasses.replace(request, prompt=prefix + text), stop).tokens
             if whole[: len(before)] == before and len(whole) > len(before):
                 return whole, len(before)
@@ -154,9 +154,8 @@ class Preparer:
         return Prompt(self._vocab.begin(tokens) if tokens else tokens)
 
     def _scope(self, options: Options) -> Scope:
-        adapter_set = tuple(
-            options.adapter.items()
-        )  # the dispatcher has replaced each name by its key
+        # The dispatcher has replaced each adapter's name by its key.
+        adapter_set = tuple(options.adapter.items())
         if options.cache is False:
             return Scope(object(), adapter_set)
         name = "" if options.cache is True else options.cache
@@ -171,11 +170,12 @@ class Preparer:
         continues = messages[-1]["role"] == "assistant" and messages[-1]["content"]
         if continues and (options.constraint == "schema" or options.forced_tools):
             raise InvalidInputError(
-                "A schema or a forced call starts an answer, so it cannot continue one."
+                "A schema or a forced tool call cannot continue an assistant message. "
+                "Remove the last message, or leave out the schema or tool_choice."
             )
 
         def with_schema() -> Format:
-            self._compiler.matcher(options.schema, None)  # refuses what is no valid schema
+            self._compiler.matcher(options.schema, None)  # raises if the schema is invalid
             return self._chat.render(messages, options, stop, schema=options.schema)[1]
 
         thinking = reasoning.resolve(options, self._chat.template(stop))
@@ -201,9 +201,9 @@ class Preparer:
         return TemplateInfo(template.source, template.variables, honours(True), honours(1))
 
     def _with_model_limits(self, options: Options, n_prompt: int) -> Options:
-        """The options, with the model's settings for where an answer ends in place of missing ones."""
+        """Fill in the length limits and stop strings that the request omits from the model's settings."""
         of_model = functools.partial(model_settings.keyword, self._weights.metadata)
-        # A stop string or a least length could break a constraint, and the request comes first.
+        # The model's stop strings or minimum length could break the request's constraint.
         names = ["max_tokens"] if options.bindings else ["max_tokens", "min_tokens", "stop"]
         found = {name: of_model(name) for name in names if name not in options.given}
         if found.get("max_tokens", 0) is None and (total := of_model("max_length")):

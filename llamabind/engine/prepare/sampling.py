@@ -16,7 +16,7 @@ _DEFAULTS |= {"mirostat_tau": 5, "mirostat_eta": 0.1}
 _DEFAULTS |= {"dry_base": 1.75, "dry_allowed_length": 2, "dry_penalty_last_n": 4096}
 # These apply only when neither the request nor the model sets any cutoff.
 _FALLBACK_CUTOFFS = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}
-_ON_HISTORY = ("penalties", "dry")
+_HISTORY_STEPS = ("penalties", "dry")
 # The step that each of a request's settings needs.
 _STEP_OF = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "top_n_sigma")}
 _STEP_OF |= {"typical_p": "typ_p", "xtc_probability": "xtc", "dynatemp_range": "temperature"}
@@ -71,7 +71,7 @@ def _values(options: Options, weights: Weights) -> dict[str, Any]:
 def _steps(values: dict[str, Any], seed: int, max_length: int, limit: int) -> list[s.Step]:
     temperature, order = values["temperature"], values["sequence"]
     named: dict[str, list[s.Step]] = {"infill": [s.Infill()]}
-    named |= _on_history(values, max_length, limit)
+    named |= _history_steps(values, max_length, limit)
     for name, kind in (("top_k", s.TopK), ("top_p", s.TopP), ("min_p", s.MinP)):
         if name in values:
             named[name] = [kind(values[name])]
@@ -81,23 +81,23 @@ def _steps(values: dict[str, Any], seed: int, max_length: int, limit: int) -> li
         named["typ_p"] = [s.Typical(values["typical_p"])]
     if chance := values.get("xtc_probability"):
         named["xtc"] = [s.XTC(chance, values["xtc_threshold"], seed=seed)]
-    heat: s.Step = s.Temperature(temperature)
+    scaling: s.Step = s.Temperature(temperature)
     if spread := values.get("dynatemp_range"):
-        heat = s.DynamicTemperature(temperature, spread, values["dynatemp_exponent"])
-    named["temperature"] = [heat]
+        scaling = s.DynamicTemperature(temperature, spread, values["dynatemp_exponent"])
+    named["temperature"] = [scaling]
 
     last: list[s.Step] = [s.Dist(seed)]
     if temperature == 0 and "temperature" in order:
-        order, last = [name for name in order if name in _ON_HISTORY], [s.Greedy()]
+        order, last = [name for name in order if name in _HISTORY_STEPS], [s.Greedy()]
     elif version := values.get("mirostat"):
-        order = [name for name in order if name in _ON_HISTORY]
+        order = [name for name in order if name in _HISTORY_STEPS]
         mirostat = s.Mirostat if version == 1 else s.MirostatV2
         tau, eta = values["mirostat_tau"], values["mirostat_eta"]
         last = [s.Temperature(temperature), mirostat(tau, eta, seed)]
     return [step for name in order for step in named.get(name, ())] + last
 
 
-def _on_history(values: dict[str, Any], max_length: int, limit: int) -> dict[str, list[s.Step]]:
+def _history_steps(values: dict[str, Any], max_length: int, limit: int) -> dict[str, list[s.Step]]:
     """The steps that look at earlier tokens."""
 
     def window(name: str) -> int:

@@ -14,7 +14,7 @@ from llamabind.errors import BackendError, ClosedError
 from llamabind.runtime.lifetime import Lifetime
 from llamabind.runtime.threads import start_thread
 
-PATIENCE = 0.05  # seconds for which a request holds up the next
+PATIENCE = 0.05  # seconds after which the next request may pass a slow one
 KEPT_THREADS = 2
 MAX_THREADS = 4
 
@@ -32,20 +32,18 @@ class _Preparation:
 
 
 class PreparingThreads:
-    """A queue of preparations, with threads that come as slow ones need them."""
+    """A queue of preparations, which starts more threads when slow ones occupy them all."""
 
     def __init__(self, life: Lifetime, name: str) -> None:
         self._life, self._name = life, name
         self._jobs: FairQueue[_Preparation] = FairQueue()
-        self._signals: queue.SimpleQueue[bool] = (
-            queue.SimpleQueue()
-        )  # True for each job, False to end
+        # It gets True for each job, and False to end the threads.
+        self._signals: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._turn = threading.Lock()  # held by the one thread that waits for the next job
-        self._latest = threading.Event(), 0.0  # the end of the job before, and when to pass it
+        self._latest = threading.Event(), 0.0  # the previous job's end, and when to pass it
         self._lock = threading.Lock()
-        self._copies: dict[
-            int, deque[_Preparation]
-        ] = {}  # for each origin being prepared, its backlog
+        # The jobs that wait behind each origin that is being prepared.
+        self._backlogs: dict[int, deque[_Preparation]] = {}
         self._threads = KEPT_THREADS
         life.on_close.append(lambda: self._signals.put(False))
         for _ in range(KEPT_THREADS):
@@ -63,7 +61,7 @@ class PreparingThreads:
         with contextlib.suppress(ClosedError):
             while self._run_next():
                 with self._lock:
-                    if self._threads - len(self._copies) > KEPT_THREADS:
+                    if self._threads - len(self._backlogs) > KEPT_THREADS:
                         self._threads -= 1
                         return
 
@@ -79,7 +77,7 @@ class PreparingThreads:
             if job.work:
                 self._life.run(job.work)
             job.drop()
-            job = self._next_copy(job.origin)
+            job = self._next_in_backlog(job.origin)
         finished.set()
         return True
 
@@ -95,19 +93,19 @@ class PreparingThreads:
 
     def _claim(self, job: _Preparation) -> bool:
         with self._lock:
-            if job.origin in self._copies:
-                self._copies[job.origin].append(job)
+            if job.origin in self._backlogs:
+                self._backlogs[job.origin].append(job)
                 return False
-            self._copies[job.origin] = deque()
-            if len(self._copies) == self._threads < MAX_THREADS:
+            self._backlogs[job.origin] = deque()
+            if len(self._backlogs) == self._threads < MAX_THREADS:
                 with contextlib.suppress(BackendError):  # the next jobs then wait longer
                     start_thread(self._name, self._run)
                     self._threads += 1
             return True
 
-    def _next_copy(self, origin: int) -> _Preparation | None:
+    def _next_in_backlog(self, origin: int) -> _Preparation | None:
         with self._lock:
-            if self._copies[origin]:
-                return self._copies[origin].popleft()
-            del self._copies[origin]
+            if self._backlogs[origin]:
+                return self._backlogs[origin].popleft()
+            del self._backlogs[origin]
             return None

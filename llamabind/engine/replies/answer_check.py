@@ -1,7 +1,7 @@
 """The last check of a finished answer, in its caller's thread.
 
-No grammar enforces every keyword, and some let a wrong value through without a word. So every answer
-and call is validated, and one that breaks its schema is an error, not a result.
+No grammar enforces every JSON Schema keyword, and some silently allow a wrong value. So every
+answer and tool call is validated, and one that breaks its schema is an error, not a result.
 """
 
 import dataclasses
@@ -32,7 +32,11 @@ def checked_result(options: Options, parse: Callable[[str], Any] | None, result:
     if not (parse and result.finish_reason == "stop"):
         return result
     try:
-        advice = "Try again, or remove it." if result.stop is None else "Leave out the stop string."
+        advice = (
+            "Try again, or remove that keyword."
+            if result.stop is None
+            else "Leave out the stop string."
+        )
         _validate(loads(result.text), options.schema or {}, "The answer", advice)
         return dataclasses.replace(result, parsed=parse(result.text))
     except InvalidAnswerError:
@@ -58,7 +62,7 @@ def _check_cut(options: Options, result: Result) -> None:
         whole = {"pattern": rf"\A(?:{options.regex})\Z"}
         _validate(result.text, whole, "The answer", "Leave out the stop string.")
     elif options.choices and result.text not in options.choices:
-        raise InvalidAnswerError("The answer was cut within its label. Leave out the stop string.")
+        raise InvalidAnswerError("A stop string cut the label short. Leave out the stop string.")
 
 
 def _validate(value: Any, schema: dict[str, Any], what: str, advice: str) -> None:

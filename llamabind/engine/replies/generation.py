@@ -25,8 +25,8 @@ from llamabind.runtime.threads import in_callback, refuse_deadlock, waits_for
 class Generation(Generic[T]):
     """A request that has started. Iterate it for chunks, or `await` it or call `result()`.
 
-    `cancel()`, leaving its `with` block, Ctrl-C, cancelling the task that waits for it and
-    dropping it all stop it.
+    It stops when you call `cancel()`, leave its `with` block, press Ctrl-C while waiting for it,
+    cancel the task that awaits it, or drop the last reference to it.
     """
 
     def __init__(
@@ -39,7 +39,7 @@ class Generation(Generic[T]):
         validates: bool = False,
     ) -> None:
         """`validates` says that `checked_result` may be too slow for an event loop."""
-        self._engine = engine  # dropping it would close it
+        self._engine = engine  # keeps the engine from being garbage collected, which closes it
         self._life, self._reply, self._conclude = life, reply, checked_result
         self._validates, self._seen = validates, 0
         self._result: Result | Error | None = None
@@ -69,9 +69,9 @@ class Generation(Generic[T]):
 
     @property
     def prompt_progress(self) -> float:
-        """How much of the prompt has been read, from 0.0 to 1.0, with any cached prefix.
+        """The fraction of the prompt that has been processed, including any cached prefix.
 
-        It never goes back, waits or raises.
+        It goes from 0.0 to 1.0 and never decreases. Reading it never waits or raises.
         """
         return self._reply.prompt_progress
 
@@ -104,11 +104,11 @@ class Generation(Generic[T]):
 
     @property
     def text_stream(self) -> Stream[str]:
-        """The answer's text in pieces, for `for` or `async for`."""
+        """The answer's text in pieces. Iterate over it with `for` or `async for`."""
         return Stream(self, lambda text: [text] if text else [])
 
     def partials(self) -> Stream[Any]:
-        """The answer's JSON so far, as plain values that grow, for `for` or `async for`."""
+        """Iterate over the answer's JSON as it grows, parsed into plain values. It is also async."""
         return Stream(self, PartialJson().feed)
 
     def __iter__(self) -> Self:
@@ -218,7 +218,7 @@ class Generation(Generic[T]):
             waits_for.pop(me, None)
 
     def _sleep(self, woken: "queue.SimpleQueue[None]") -> bool:
-        """Whether it was woken. Windows cannot interrupt a wait, so it is never long."""
+        """Returns whether it was woken. The wait is short, because Ctrl-C can't end one on Windows."""
         try:
             woken.get(timeout=min(0.5, max(0.0, self._reply.deadline - time.monotonic())))
         except queue.Empty:

@@ -1,4 +1,4 @@
-"""A request's status and output, between whoever produces it and its `Generation`.
+"""A request's status and output, shared between its producer and its `Generation`.
 
 A `Reply` alone knows how far its request has come. Queues and counts read its `status`, and are
 told of its end through `watch`. The first of `finish` and `fail` decides the outcome.
@@ -18,7 +18,7 @@ from llamabind.engine.replies.results import Chunk, FinishReason, Result, Timing
 from llamabind.errors import CancelledError, DeadlineError
 from llamabind.runtime.threads import raisable
 
-HAND_OVER_SECONDS = 0.5  # how long the output of a stopped request may take to arrive
+FLUSH_SECONDS = 0.5  # how long the output of a stopped request may take to arrive
 
 
 class Status(enum.Enum):
@@ -27,7 +27,7 @@ class Status(enum.Enum):
     PREPARING = enum.auto()
     WAITING = enum.auto()  # for room in the engine
     RUNNING = enum.auto()
-    STOPPING = enum.auto()  # it has failed, and its producer is handing over what it wrote
+    STOPPING = enum.auto()  # it has failed, and its producer is flushing the output
     ENDED = enum.auto()
 
 
@@ -60,9 +60,9 @@ class Reply:
         self.streaming = False  # whether anyone reads the chunks
         self.worker: int | None = None  # the thread that must run for it to end
         self.on_stream: Callable[[], object] = lambda: None
-        # Asks the producer to add what it holds back. If that takes time it returns False, and
+        # Asks the producer to flush buffered output. If that takes time it returns False, and
         # the producer calls `fail` or `finish` afterwards.
-        self.hand_over: Callable[[], bool] | None = None
+        self.flush: Callable[[], bool] | None = None
         self.lock = threading.RLock()  # a finalizer may cancel while its thread holds it
         self._seed, self._timeout = seed, timeout
         self._on_chunk: list[Callable[[], object]] = []
@@ -74,7 +74,7 @@ class Reply:
         return self.status in _DONE
 
     def move(self, status: Status) -> bool:
-        """Take on a status, unless it cannot follow the present one."""
+        """Change the status if that transition is allowed. Returns whether it was."""
         with self.lock:
             allowed = status in _TRANSITIONS[self.status]
             if allowed:
@@ -86,7 +86,7 @@ class Reply:
             return allowed
 
     def watch(self, wake: Callable[[], object], chunks_seen: int | None = None) -> None:
-        """Call `wake` when it is done or, given a count, at its next chunk or step toward its end."""
+        """Call `wake` when it is done or, given `chunks_seen`, at its next chunk or when it stops."""
         with self.lock:
             if chunks_seen is None and not self.done:
                 self._on_done.append(wake)
@@ -133,9 +133,9 @@ class Reply:
             if self.done:
                 self._end()
             else:
-                self.error, self.deadline = raisable(error), time.monotonic() + HAND_OVER_SECONDS
+                self.error, self.deadline = raisable(error), time.monotonic() + FLUSH_SECONDS
                 self.move(Status.STOPPING)
-                if self.hand_over is None or self.hand_over():
+                if self.flush is None or self.flush():
                     self._end()
         self._wake_everyone()
 
@@ -146,14 +146,14 @@ class Reply:
         self._wake_everyone()
 
     def expire(self, now: float) -> None:
-        """Fail if the timeout has passed, or end if the producer is late with its hand-over."""
+        """Fail if the timeout has passed, or end if the producer is late with its flush."""
         if now >= self.deadline:
             message = f"The generation ran past its timeout of {self._timeout or 0:g} s."
             self.fail(DeadlineError(message))
 
     def _end(self) -> None:
         self.move(Status.ENDED)
-        self.hand_over, self.deadline = None, math.inf
+        self.flush, self.deadline = None, math.inf
 
     def _wake_everyone(self) -> None:
         self._wake(self._on_done)
@@ -195,7 +195,7 @@ class Reply:
         return Timings(began - self._made_at, first - began, end - first, end - self._made_at, rate)
 
     def tool_calls(self) -> tuple[ToolCall, ...]:
-        """The calls whose arguments are whole."""
+        """The tool calls whose arguments are complete."""
         calls: dict[tuple[int, str, str], list[str]] = {}
         for chunk in self.chunks:
             for delta in chunk.tool_calls:

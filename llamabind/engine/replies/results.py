@@ -17,7 +17,7 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """A token's log-probability before sampling and constraints, and the likeliest in its place."""
+    """A token's log-probability before sampling and constraints, with the `top` alternatives."""
 
     token: int
     piece: bytes
@@ -55,14 +55,15 @@ class Usage:
 
     @property
     def total_tokens(self) -> int:
-        """Those of the prompt and of the completion."""
+        """The sum of the prompt and completion tokens."""
         return self.prompt_tokens + self.completion_tokens
 
 
 @dataclass(frozen=True, slots=True)
 class Timings:
-    """Seconds: until the engine took the request up, from there to the first token, and from there
-    to the end. `tokens_per_second` is the rate of the tokens after the first."""
+    """Durations in seconds: `queued` until the request first ran, `prompt` from then to the first
+    token, and `generation` from then to the end. `tokens_per_second` is the rate of the tokens
+    after the first."""
 
     queued: float = 0.0
     prompt: float = 0.0
@@ -74,7 +75,7 @@ class Timings:
 @with_hints
 @dataclass(frozen=True, slots=True, repr=False)
 class Result(Generic[T]):
-    """A whole generation. `finish_reason` is None only in an error's `partial`.
+    """The complete output of a generation. `finish_reason` is None only in an error's `partial`.
 
     If the answer was cut off, `parsed` is None. When the schema allows null, reading it raises
     `AnswerError` instead.
@@ -119,7 +120,7 @@ class Result(Generic[T]):
 
 
 class UnparsedResult(Result[Any]):
-    """A result that was cut off under a schema that allows null, where None would pass for an answer.
+    """A result that was cut off under a schema that allows null, where None would look like an answer.
 
     `parsed` is not among its fields, so it can still be compared, copied, pickled and made a dict.
     """
@@ -158,7 +159,7 @@ class UnparsedResult(Result[Any]):
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    """An engine's load now, and its totals since it was made."""
+    """An engine's current load, and its totals since it started. "Pool" means the KV cache."""
 
     queued: int
     active: int
@@ -167,7 +168,7 @@ class Stats:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
-    tokens_per_second: float  # generated, over the last steps
+    tokens_per_second: float  # generated tokens, averaged over recent steps
     pool_tokens: int = 0  # what each tier of the prefix cache holds
     ram_bytes: int = 0
     disk_bytes: int = 0

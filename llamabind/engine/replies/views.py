@@ -7,7 +7,7 @@ from llamabind.engine.replies.results import Chunk
 from llamabind.errors import MalformedAnswerError
 
 T = TypeVar("T")
-_ALWAYS_PARSED = 2048  # characters. A longer answer is parsed again when it has grown by a 32nd
+_ALWAYS_PARSED = 2048  # characters; a longer answer is parsed again once it has grown by 1/32
 
 
 class Chunks(Protocol):

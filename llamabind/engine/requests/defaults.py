@@ -15,7 +15,7 @@ _LISTS = ("stop", "choices", "tools", "sampler", "dry_sequence_breakers")
 
 
 def snapshot(keywords: Mapping[str, Any]) -> Keywords:
-    """Those that are set, safe to read many times: iterators are read, and lists and dicts copied."""
+    """Copy the keywords that are not None. Iterators become lists, so that they can be reused."""
 
     def copy(name: str, value: Any) -> Any:
         if name in _LISTS and isinstance(value, Iterable) and not isinstance(value, str):
@@ -34,18 +34,18 @@ class Defaults:
         given = given or {}
         for name in given.keys() - ChatOptions.__annotations__.keys():
             error = keyword_hints.unknown(str(name), ChatOptions.__annotations__)
-            raise WrongTypeError(f"The defaults are wrong. {error}")
+            raise WrongTypeError(f"The engine's defaults are invalid. {error}")
         self.keywords = reasoning.with_one_switch(snapshot(given))
 
     def apply(
         self, own: Mapping[str, Any], allowed: Any, check: Callable[[Keywords], Options]
     ) -> tuple[Keywords, Options]:
-        """The keywords of a request, and their check. A default that contradicts its own is left out."""
+        """Merge and check a request's keywords. A default that conflicts with them is ignored."""
         keywords = reasoning.with_one_switch(snapshot(own))
         defaults = reasoning.without_overridden(self.keywords, keywords)
         if isinstance(arguments := keywords.get("template_args"), Mapping):
             keywords["template_args"] = {**defaults.get("template_args", {}), **arguments}
-        # In the order of `ChatOptions`, where what others depend on comes first.
+        # `ChatOptions` declares each keyword before those that depend on it, so keep its order.
         extra = {
             name: defaults[name]
             for name in allowed.__annotations__

@@ -17,7 +17,7 @@ _arrivals = itertools.count()
 
 @dataclass(eq=False)
 class Ticket:
-    """A request's standing, which all of its jobs share."""
+    """A request's place in the queue, which all of its jobs share."""
 
     priority: int = 0
     caller: str = ""
@@ -40,7 +40,7 @@ class FairQueue(Generic[T]):
     """Items that wait for their turn. It is not thread-safe."""
 
     def __init__(self) -> None:
-        self.items: list[T] = []  # from the oldest
+        self.items: list[T] = []  # oldest first
         self.ahead: list[T] = []  # those that go before all others
         self._callers: dict[str, list[T]] = {}  # in the order of their turns
 

@@ -1,4 +1,4 @@
-"""The keywords of `generate` and `chat`. Each is declared here alone, with its type, check and description.
+"""The keywords of `generate` and `chat`. Each is declared only here, with its type, check and description.
 
 One that has a `Check` becomes an attribute of `Options`. The others depend on the model or on each other, and
 `options.check` reads them.
@@ -39,7 +39,7 @@ class Check:
 
 
 class Sampling(Check):
-    """Its default is the model's, so it goes into `Options.sampling`."""
+    """The check of a sampling option, whose default comes from the model. It goes into `Options.sampling`."""
 
 
 def _integer(low: int, high: int) -> Checker:
@@ -118,13 +118,13 @@ _SIGNED, _WINDOW = Sampling(checks.number), Sampling(_integer(-1, MAX_WINDOW))
 
 
 class GenerateKeywords(TypedDict, total=False):
-    """Those of `GenerateOptions` but `schema`, which decides a result's type."""
+    """`GenerateOptions` without `schema`, which is separate because it decides the result's type."""
 
     max_tokens: Annotated[
         int | None,
         Check(checks.integer),
         Doc(
-            "The most tokens to write. The default is the model's own limit. Without one, the "
+            "The most tokens to generate. The default is the model's own limit. Without one, the "
             "answer runs to its end or fills the context."
         ),
     ]
@@ -155,7 +155,7 @@ class GenerateKeywords(TypedDict, total=False):
     min_p: Annotated[
         float | None,
         _FRACTION,
-        Doc("Keep tokens at least this share as likely as the likeliest. See `top_k`."),
+        Doc("Drop tokens below this fraction of the top token's probability. See `top_k`."),
     ]
     repeat_penalty: Annotated[
         float | None,
@@ -165,7 +165,11 @@ class GenerateKeywords(TypedDict, total=False):
             "The default is the model's own, or 1."
         ),
     ]
-    repeat_last_n: Annotated[int | None, _WINDOW, Doc("The model's own, or 64. -1 covers all.")]
+    repeat_last_n: Annotated[
+        int | None,
+        _WINDOW,
+        Doc("The window of `repeat_penalty` in tokens: the model's own, or 64. -1 covers all."),
+    ]
     frequency_penalty: Annotated[
         float | None,
         _SIGNED,
@@ -179,11 +183,13 @@ class GenerateKeywords(TypedDict, total=False):
     typical_p: Annotated[float | None, _FRACTION, Doc("Below 1, it turns on `samplers.Typical`.")]
     top_n_sigma: Annotated[float | None, _SIGNED, Doc("Above 0, it turns on `samplers.TopNSigma`.")]
     xtc_probability: Annotated[float | None, _FRACTION, Doc("Above 0, it turns on `samplers.XTC`.")]
-    xtc_threshold: Annotated[float | None, _FRACTION, Doc("For XTC. The default is 0.1.")]
+    xtc_threshold: Annotated[float | None, _FRACTION, Doc("XTC's threshold. The default is 0.1.")]
     dynatemp_range: Annotated[
         float | None, _POSITIVE, Doc("Above 0, it turns on `samplers.DynamicTemperature`.")
     ]
-    dynatemp_exponent: Annotated[float | None, _POSITIVE, Doc("For that step. The default is 1.")]
+    dynatemp_exponent: Annotated[
+        float | None, _POSITIVE, Doc("The exponent of the dynamic temperature. The default is 1.")
+    ]
     mirostat: Annotated[
         int | None,
         Sampling(_integer(0, 2)),
@@ -192,13 +198,23 @@ class GenerateKeywords(TypedDict, total=False):
     mirostat_tau: Annotated[
         float | None, Sampling(_number(0, 50)), Doc("Mirostat's target surprise. The default is 5.")
     ]
-    mirostat_eta: Annotated[float | None, _FRACTION, Doc("Its learning rate. The default is 0.1.")]
+    mirostat_eta: Annotated[
+        float | None, _FRACTION, Doc("Mirostat's learning rate. The default is 0.1.")
+    ]
     dry_multiplier: Annotated[float | None, _POSITIVE, Doc("Above 0, it turns on `samplers.Dry`.")]
     dry_base: Annotated[
-        float | None, Sampling(_number(1, 1e6)), Doc("For DRY. The default is 1.75.")
+        float | None,
+        Sampling(_number(1, 1e6)),
+        Doc("The base of DRY's penalty. The default is 1.75."),
     ]
-    dry_allowed_length: Annotated[int | None, _WINDOW, Doc("For DRY. The default is 2.")]
-    dry_penalty_last_n: Annotated[int | None, _WINDOW, Doc("4,096 by default. -1 covers all.")]
+    dry_allowed_length: Annotated[
+        int | None,
+        _WINDOW,
+        Doc("The longest repetition that DRY allows, in tokens. The default is 2."),
+    ]
+    dry_penalty_last_n: Annotated[
+        int | None, _WINDOW, Doc("DRY's window in tokens. The default is 4,096, and -1 covers all.")
+    ]
     dry_sequence_breakers: Annotated[
         Sequence[str] | None,
         Sampling(lambda name, value: samplers.Dry(breakers=value).breakers),
@@ -212,7 +228,7 @@ class GenerateKeywords(TypedDict, total=False):
     seed: Annotated[
         int | None,
         Check(_integer(0, 2**64 - 1)),
-        Doc("Fresh by default, and reported in `Result.seed`."),
+        Doc("The default is a random seed, which is reported in `Result.seed`."),
     ]
     sampler: Annotated[
         Sequence[StepLike] | None,
@@ -234,15 +250,15 @@ class GenerateKeywords(TypedDict, total=False):
     logprobs: Annotated[
         int | None,
         Check(_integer(0, MAX_LOGPROBS)),
-        Doc("Report each token's log-probability, and this many alternatives'."),
+        Doc("Report the log-probability of each token, and of this many alternatives."),
     ]
     ignore_eos: Annotated[
-        bool | None, Check(checks.flag, False), Doc("Never end by the model's own choice.")
+        bool | None, Check(checks.flag, False), Doc("Prevent the model from ending its answer.")
     ]
     keep_special_tokens: Annotated[
         bool | None,
         Check(checks.flag),
-        Doc("Put the text of control tokens into the answer, but for the one that ends it."),
+        Doc("Put the text of control tokens into the answer, except the one that ends it."),
     ]
     timeout: Annotated[
         float | None,
@@ -266,7 +282,7 @@ class GenerateKeywords(TypedDict, total=False):
         bool | str | None,
         Check(_cache, True),
         Doc(
-            "False neither reads nor leaves a cached prefix. A string shares prefixes only with "
+            "False bypasses the prefix cache in both directions. A string shares prefixes only with "
             "requests that give the same one."
         ),
     ]
@@ -299,7 +315,7 @@ class GenerateKeywords(TypedDict, total=False):
 
 
 class ChatKeywords(GenerateKeywords, total=False):
-    """The same for `ChatOptions`."""
+    """`ChatOptions` without `schema`."""
 
     tools: Annotated[
         Sequence[Mapping[str, Any] | Callable[..., Any]] | None,
@@ -328,7 +344,8 @@ class ChatKeywords(GenerateKeywords, total=False):
         Check(_one_of(*EFFORTS)),
         Doc(
             '"none", "minimal", "low", "medium", "high", "xhigh" or "max". A template that reads '
-            "it gets it; for another that reasons it is a budget; otherwise it has no effect."
+            "this variable receives it. For other reasoning models it sets a token budget, and "
+            "otherwise it has no effect."
         ),
     ]
     template_args: Annotated[

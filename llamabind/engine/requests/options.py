@@ -57,7 +57,7 @@ class Options(_Declared):
 
 
 def check(given: dict[str, Any], n_vocab: int, adapters: Collection[str] = ()) -> Options:
-    """No value may be None."""
+    """Check a request's keywords. The caller has removed those that are None."""
     options = Options(given=frozenset(given))
     for name, value in given.items():
         if name in SAMPLING:
@@ -116,7 +116,7 @@ def _check_together(options: Options, given: dict[str, Any]) -> None:
     if options.forced_tools:
         options.schema = None  # the answer is a call
     if options.choices:
-        # A whole label is drawn at once, so there is no token for these to act on.
+        # A whole label is sampled at once, so there is no token for these to act on.
         by_token = [name for name in given if name.endswith(("_penalty", "_bias", "_processor"))]
         by_token += ["dry_multiplier"] if given.get("dry_multiplier") else []
         by_token += [str(s) for s in options.sampler or () if isinstance(s, _BY_TOKEN)]

@@ -12,7 +12,7 @@ Kind = Literal["generate", "chat", "score", "tokens"]
 
 @dataclass
 class Request:
-    """What a caller has asked for. It can cross to another process, but for `parse`."""
+    """What a caller has asked for. Everything except `parse` can be sent to another process."""
 
     kind: Kind
     prompt: str | list[int] | list[dict[str, Any]]
@@ -21,7 +21,7 @@ class Request:
     parse: Callable[[str], Any] | None = None  # makes `Result.parsed`, in the caller's process
     prefix: str | list[int] | None = None  # of a text to score: what comes before it
     suffix: str | None = None  # of a text to generate: what comes after it
-    # Requests that were made from the very same objects share this. They are prepared one at a time.
+    # Requests that were made from identical objects share this. They are prepared one at a time.
     origin: int = 0
 
     def new_ticket(self) -> Ticket:

@@ -1,1 +1,1 @@
-"""Guessing several tokens ahead, and checking the guess in one step."""
+"""Speculative decoding: drafting several tokens, and verifying them in one step."""

@@ -1,4 +1,4 @@
-"""Where guesses come from: earlier text, or a smaller model."""
+"""Sources of draft tokens: n-gram lookup in earlier text, or a draft model."""
 
 import itertools
 import time
@@ -15,16 +15,16 @@ from llamabind.engine.tasks.task import Task
 from llamabind.errors import BackendError, NativeError
 from llamabind.tokens import common_length
 
-_GRAM = 4  # shorter matches are mostly chance
+_NGRAM = 4  # shorter matches are mostly chance
 _WIDTH = array("i").itemsize
 
 
 class Drafter:
-    """A source of guesses at a task's next tokens."""
+    """Predicts a task's next tokens."""
 
     seconds_per_token = 0.0
     longest = LENGTHS[-1]
-    priors: Mapping[Hashable, float] = MappingProxyType({})  # see `Planner`
+    priors: Mapping[Hashable, float] = MappingProxyType({})  # see `DraftPlanner`
 
     def kind(self, task: Task) -> Hashable | None:
         """What sort of draft it could offer now, or None. This is cheap."""
@@ -34,14 +34,14 @@ class Drafter:
         raise NotImplementedError
 
     def kv_cache(self, target: Runner) -> KVCache:
-        """What the prefix cache is to manage."""
+        """The KV cache that the prefix cache should manage."""
         return target
 
     def follow(self, spans: Sequence[Span]) -> None:
-        """The model has just run these."""
+        """Called after the target model has evaluated these spans."""
 
     def accept(self, seq: int, count: int) -> None:
-        """This much of the sequence's last draft stays."""
+        """Called when `count` tokens of the sequence's last draft are kept."""
 
     def _spent(self, seconds: float) -> None:
         old = self.seconds_per_token
@@ -51,10 +51,10 @@ class Drafter:
 class NgramDrafter(Drafter):
     """Guesses that what followed the last few tokens before will follow them again."""
 
-    priors = MappingProxyType({_GRAM.bit_length(): 0.6})  # ordinary prose has many short matches
+    priors = MappingProxyType({_NGRAM.bit_length(): 0.6})  # ordinary prose has many short matches
 
     def __init__(self, only_if_exact: bool = False) -> None:
-        """With `only_if_exact`, it leaves alone a task whose logits may depend on the batch."""
+        """With `only_if_exact`, it skips any task whose logits may depend on the batch."""
         self._only_if_exact = only_if_exact
         # A search of the packed tokens costs far less than attention over them, and needs no index.
         self._packed: WeakKeyDictionary[Task, bytearray | None] = WeakKeyDictionary()
@@ -68,10 +68,10 @@ class NgramDrafter(Drafter):
             return None
         new = task.tokens[len(packed) // _WIDTH :]
         packed += array("i", [max(token, -1) for token in new] if task.media else new)
-        wanted, end = packed[-_GRAM * _WIDTH :], len(packed) - _WIDTH
+        wanted, end = packed[-_NGRAM * _WIDTH :], len(packed) - _WIDTH
         while (start := packed.rfind(wanted, 0, end)) >= 0:
             if start % _WIDTH == 0:
-                return start // _WIDTH + _GRAM
+                return start // _WIDTH + _NGRAM
             end = start + len(wanted) - 1  # that match began in the middle of a token
         return None
 
@@ -108,19 +108,15 @@ class ModelDrafter(Drafter):
         try:
             while len(tokens) < len(task.tokens) + length:
                 tokens += self._step(seq, tokens)
-        except (
-            KVCacheFull,
-            Stopped,
-            NativeError,
-            BackendError,
-        ):  # a draft is never worth failing for
+        except (KVCacheFull, Stopped, NativeError, BackendError):
+            # A failed draft must not fail the request.
             for other, theirs in enumerate(self._held):
                 self._runner.truncate(other, 0)
                 theirs.clear()
         return tokens[len(task.tokens) :]
 
     def _step(self, seq: int, tokens: list[int]) -> list[int]:
-        """Evaluate more of the tokens. Once none is left, the answer is a guess at the next."""
+        """Evaluate more of the tokens. Once none is left, return the predicted next token."""
         held, began = self._held[seq], time.perf_counter()
         new = tokens[len(held) : len(held) + self._most_at_once()]
         sample_requests = [SampleRequest.likeliest()] if len(held) + len(new) == len(tokens) else []

@@ -1,7 +1,7 @@
-"""Drafts from a model's own multi-token-prediction heads.
+"""Drafts from a model's own multi-token prediction (MTP) layers.
 
-The heads read the model's hidden state, so they follow every step, into a cache of their own. What
-that cache lacks makes their guesses worse, and never the output.
+The MTP layers read the model's hidden state, so they run after every step and have their own KV
+cache. Tokens that are missing from that cache make the drafts worse, but never change the output.
 """
 
 import time
@@ -15,22 +15,22 @@ from llamabind.engine.speculation.drafters import Drafter
 from llamabind.engine.tasks.task import Task
 from llamabind.runtime.lifetime import Lifetime
 
-LONGEST = 3  # upstream's default; each token costs a recurrent model another copy of its state
+LONGEST = 3  # llama.cpp's default; each token costs a recurrent model another copy of its state
 
 
 class MtpDrafter(Drafter):
-    """Guesses with the model's own heads."""
+    """Drafts with the model's own MTP layers."""
 
     def __init__(self, life: Lifetime, target: Runner, own: Runner) -> None:
         self.longest, self._own = LONGEST, own
         self._mtp = MtpLayers(life, target, own, LONGEST)
 
     def kv_cache(self, target: Runner) -> KVCache:
-        return _Paired(target, self._own)
+        return _PairedKVCache(target, self._own)
 
     def kind(self, task: Task) -> Hashable | None:
-        # They start from the hidden state of the token before the last.
-        return "heads" if task.evaluated == len(task.tokens) - 1 else None
+        # The MTP layers start from the hidden state of the token before the last.
+        return "mtp" if task.evaluated == len(task.tokens) - 1 else None
 
     def draft(self, task: Task, length: int) -> list[int]:
         assert task.slot
@@ -56,8 +56,8 @@ class MtpDrafter(Drafter):
             self._own.truncate(seq, pos if length > pos else 0)
 
 
-class _Paired:
-    """The model's pool, with the heads' sequences kept in step."""
+class _PairedKVCache:
+    """The model's KV cache, with that of the MTP layers kept in sync."""
 
     def __init__(self, target: Runner, mtp: Runner) -> None:
         self._target, self._mtp = target, mtp

@@ -1,16 +1,16 @@
 """How long a draft should be, from measured step costs and acceptance. Pure logic.
 
-What extra tokens add to a step differs severalfold between kernels: a step of 2 can cost hardly
-more than a step of 1, or more than two. So the answer is often not to draft at all.
+The cost of extra tokens depends on the kernel: a step with two tokens can cost barely more than a
+step with one, or over twice as much. So the best choice is often not to draft at all.
 """
 
 import bisect
 from collections.abc import Hashable, Mapping
 
 LENGTHS = (1, 3, 7, 15, 31)
-_MARGIN = 1.05  # a draft must promise this much more than a plain step
-_PRIOR = 0.85  # the share of drafted tokens that is taken to be right before any is checked
-_MEMORY = 0.2  # the weight of each new measurement
+_MARGIN = 1.05  # a draft's expected throughput must beat a plain step's by this factor
+_PRIOR = 0.85  # the acceptance rate that is assumed before any is measured
+_SMOOTHING = 0.2  # the weight of each new measurement
 
 
 class Costs:
@@ -22,7 +22,7 @@ class Costs:
     def record(self, size: int, seconds: float) -> None:
         old = self._points.get(key := (size - 1).bit_length(), (size, seconds))
         # A step is slow by accident far more often than fast.
-        weight = _MEMORY if seconds > old[1] else 2 * _MEMORY
+        weight = _SMOOTHING if seconds > old[1] else 2 * _SMOOTHING
         self._points[key] = old[0] + weight * (size - old[0]), old[1] + weight * (seconds - old[1])
 
     def __call__(self, size: int) -> float:
@@ -59,7 +59,7 @@ class DraftPlanner:
             self._note((kind, "rest"), accepted - 1, min(accepted, offered - 1))
 
     def age(self) -> None:
-        """Forget slowly, so that drafting is tried again after it has lost."""
+        """Forget slowly, so that drafting is tried again after it was found slower."""
         self._counts = {key: (0.998 * a, 0.998 * o) for key, (a, o) in self._counts.items()}
 
     def length(

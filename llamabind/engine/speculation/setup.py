@@ -1,4 +1,4 @@
-"""From `speculate=` to a drafter."""
+"""Checks `speculate=` and builds the drafter that it names."""
 
 import dataclasses
 import os
@@ -42,7 +42,7 @@ def find_draft(speculate: Source | None, progress: ProgressOption) -> list[Heade
 
 
 def earlier_states(speculate: Source | None) -> int:
-    """Heads draft at every step, where a checkpoint of a recurrent state each time would cost too much."""
+    """How many past recurrent states to keep. MTP drafts at every step, too often for checkpoints."""
     return LONGEST if speculate == "mtp" else 0
 
 
@@ -51,7 +51,7 @@ def drafter(
 ) -> Drafter | None:
     """A draft model runs on the target's device, and is freed with `life`."""
     target = runner.weights
-    if speculate == "auto":  # a recurrent model would need a copy of its state to take a draft back
+    if speculate == "auto":  # a recurrent model would need a copy of its state to roll back a draft
         is_harmless = not target.recurrent and is_batch_invariant(target, settings)
         return NgramDrafter(only_if_exact=True) if is_harmless else None
     if speculate == "ngram":
@@ -68,8 +68,8 @@ def drafter(
     weights.require(Kind.GENERATOR)
     if _pieces(weights) != _pieces(target):
         raise InvalidInputError(
-            f"{draft[0].path.name} has another vocabulary than {target.headers[0].path.name}, so "
-            "it cannot draft for it. Use a smaller model of the same family, or speculate='ngram'."
+            f"{draft[0].path.name} has a different vocabulary from {target.headers[0].path.name}, so "
+            "it cannot be the draft model. Use a smaller model of the same family, or speculate='ngram'."
         )
     return ModelDrafter(Runner.for_text(life, weights, settings, runner))
 

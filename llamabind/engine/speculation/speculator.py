@@ -1,7 +1,7 @@
-"""Adding drafts to a step, and taking back what the model does not confirm.
+"""Adding drafts to a step, and rolling back the tokens that the model rejects.
 
 Each row of logits is sampled exactly as it would be without a draft, and a row counts only if the
-tokens before it are the ones that were drawn. So the output's distribution does not change.
+tokens before it are the ones that were sampled. So the output's distribution does not change.
 """
 
 import time
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from llamabind.backend.runner import Runner, Span
 from llamabind.engine.cache.prefix_cache import PrefixCache
-from llamabind.engine.scheduler import Slice
+from llamabind.engine.scheduler import TokenRange
 from llamabind.engine.speculation.drafters import Drafter
 from llamabind.engine.speculation.planner import DraftPlanner
 from llamabind.engine.tasks.task import Task
@@ -18,11 +18,11 @@ from llamabind.tokens import common_length
 
 
 class Draft(NamedTuple):
-    """Tokens that a step evaluates behind a task's own, on the chance that they are right."""
+    """Tokens that a step evaluates after a task's own, on the chance that they are right."""
 
     tokens: list[int]
     kind: Hashable
-    state: Any = None  # from before the step, for a model that cannot take the step back
+    state: Any = None  # from before the step, for a model that cannot roll it back
 
 
 class Speculator:
@@ -33,23 +33,23 @@ class Speculator:
         self.accepted = 0
         self._drafter, self._cache, self._runner = drafter, cache, runner
         self._n_outputs, self._undoable = runner.n_outputs, runner.undoable
-        # A step's second pass could overwrite the part of a window that a rejected draft returns to.
+        # A second micro-batch could overwrite cells of a sliding window that a rollback needs.
         self._n_batch = runner.n_ubatch if runner.weights.window else runner.n_batch
         self._rest = 0
 
     def rest(self) -> None:
-        """Drafts did not fit, or were in a step that failed."""
+        """Pause drafting, because drafts did not fit or were in a step that failed."""
         self._rest = 64
 
     def follow(self, spans: Sequence[Span], seconds: float, decoding: bool) -> None:
-        """A step has run. One that reads a prompt says nothing of what a draft would cost."""
+        """Called after each step. Only decoding steps are timed, since prefills cost differently."""
         began = time.perf_counter()
         self._drafter.follow(spans)
         if decoding:
             size = sum(len(span.tokens) for span in spans)
             self.planner.costs.record(size, seconds + time.perf_counter() - began)
 
-    def drafts(self, plan: dict[Task, Slice]) -> dict[Task, Draft]:
+    def drafts(self, plan: dict[Task, TokenRange]) -> dict[Task, Draft]:
         self._rest = max(0, self._rest - 1)
         self.planner.age()
         streams = [task for task, part in plan.items() if task.decoding and part.n_outputs]
@@ -75,8 +75,8 @@ class Speculator:
             self._take_checkpoints(plan, drafts)
         return drafts
 
-    def _take_checkpoints(self, plan: dict[Task, Slice], drafts: dict[Task, Draft]) -> None:
-        """Give a state to each draft that the model could not take back."""
+    def _take_checkpoints(self, plan: dict[Task, TokenRange], drafts: dict[Task, Draft]) -> None:
+        """Save the state before each draft that the model could not otherwise roll back."""
         lengths = {task: part.end - part.start for task, part in plan.items()}
         for task, draft in drafts.items():
             lengths[task] += len(draft.tokens)
@@ -86,10 +86,10 @@ class Speculator:
                 state = self._cache.kv_cache.snapshot(task.seq, partial=True)
                 drafts[task] = draft._replace(state=state)
 
-    def settle(self, task: Task, part: Slice, draft: Draft, n_read: int) -> None:
-        """Leave the slot with the confirmed part of the draft, once the task has drawn its tokens.
+    def settle(self, task: Task, part: TokenRange, draft: Draft, n_read: int) -> None:
+        """Keep only the accepted part of the draft in the slot, once the task has sampled.
 
-        It drew from the logits of `n_read` drafted tokens. A task that is over keeps just those, so
+        It used the logits of `n_read` drafted tokens. A task that is over keeps just those, so
         that the prefix cache holds what it would without drafts.
         """
         slot, kv_cache = task.slot, self._cache.kv_cache

@@ -1,1 +1,1 @@
-"""On the worker's thread: what each request does with its logits."""
+"""What each kind of request does with its logits. This runs on the worker's thread."""

@@ -18,7 +18,7 @@ AT_ONCE = 8  # labels of one request in the scheduler
 
 
 class Choice(NamedTuple):
-    """The label that was drawn, with its tokens' log-probabilities and every label's chance."""
+    """The chosen label, with its tokens' log-probabilities and every label's probability."""
 
     label: str
     logprobs: list[Logprob]
@@ -57,7 +57,7 @@ class _Label(ScoreTask):
 
 
 class Chooser:
-    """Draws one of a request's labels. `chain` picks among them as it would among tokens."""
+    """Picks one of a request's labels. `chain` picks among them as it would among tokens."""
 
     def __init__(
         self, vocab: Vocab, labels: list[str], chain: Chain, n_top: int, max_length: int
@@ -66,7 +66,9 @@ class Chooser:
         self._n_top, self._max_length = n_top, max_length
         self._tokens = [vocab.tokenize(label, False, False) for label in labels]
         if not all(self._tokens) or len(set(map(tuple, self._tokens))) < len(labels):
-            raise InvalidInputError("Some of the choices are the same to this model. Reword them.")
+            raise InvalidInputError(
+                "Some of the choices have the same tokens, or none, in this model. Reword them."
+            )
 
     def check_room(self, prompt_length: int) -> None:
         if (needed := prompt_length + max(map(len, self._tokens))) > self._max_length:
@@ -81,7 +83,7 @@ class Chooser:
         resample: Callable[[SampleRequest], Sampled],
         take: Callable[[Choice], Outcome],
     ) -> Outcome:
-        """Score the labels behind a task's tokens, and pass the choice to `take`.
+        """Score the labels as continuations of a task, and pass the choice to `take`.
 
         `resample` reads the logits of a label's first token. Each longer label needs a task.
         """

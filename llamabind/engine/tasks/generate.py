@@ -1,4 +1,4 @@
-"""The task that generates text: it draws a token, lets `Phases` place it and a parser read it."""
+"""The task that generates text: it samples each token, tracks its phase and parses it."""
 
 import contextlib
 import dataclasses
@@ -24,7 +24,7 @@ from llamabind.text import StopFilter
 
 
 class GenerateTask(Task):
-    """Writes up to `limit` tokens behind a prompt, and adds them to its reply as chunks."""
+    """Generates up to `limit` tokens after a prompt, and adds them to its reply as chunks."""
 
     _chain: Chain
     _phases: Phases
@@ -70,14 +70,14 @@ class GenerateTask(Task):
         self._chain.accept_prompt([token for token in self.tokens if token >= 0])
         with self.reply.lock:
             if not self.reply.done:
-                self.reply.hand_over = self._hand_over
+                self.reply.flush = self._flush
         if self._limit:
             if self._chooser:
                 self._chooser.check_room(len(self.tokens))
             self._append_forced()
 
     def sample_requests(self, count: int) -> list[SampleRequest]:
-        return [self._sample_request()]  # only its last token is ever without a successor
+        return [self._sample_request()]  # only its last token needs logits
 
     def _sample_request(self) -> SampleRequest:
         phases, n_top = self._phases, self._options.logprobs
@@ -86,7 +86,7 @@ class GenerateTask(Task):
         if phases.undecided or self._choosing or not self._limit:
             return SampleRequest.likeliest()
         mask = phases.mask()
-        if self._limit - self.room < self._options.min_tokens:  # no constraint goes with it
+        if self._limit - self.room < self._options.min_tokens:  # never set with a constraint
             mask = self._without_endings
         return SampleRequest.sampled(self._chain, mask, phases.grammar_applies, n_top)
 
@@ -121,7 +121,7 @@ class GenerateTask(Task):
 
     def _append(self, token: int) -> None:
         eager = self.reply.streaming or bool(self._options.stop)
-        with self.reply.lock:  # against `_hand_over`
+        with self.reply.lock:  # against `_flush`
             if self.reply.done:
                 return
             place = self._phases.advance(token)
@@ -152,7 +152,7 @@ class GenerateTask(Task):
         return token
 
     def _send(self, delta: Delta, last: bool = False) -> None:
-        """Add a chunk, if there is anything to show. The `last` takes all that is left."""
+        """Add a chunk, if there is anything to show. The `last` chunk takes all that is left."""
         text = self._stops.feed(delta.text)
         if last:
             text += self._stops.flush()
@@ -194,7 +194,7 @@ class GenerateTask(Task):
             if self.reply.done:
                 return
             self._send_the_rest(whole=reason == "stop")
-            self.reply.hand_over = None
+            self.reply.flush = None
         if self._stops.found is not None:
             reason = "stop"
         elif reason == "stop" and (self._calls or self._options.forced_tools):
@@ -209,8 +209,8 @@ class GenerateTask(Task):
             rest = self._parser.finish(whole, self._phases.held_reasoning())
         self._send(rest, last=True)
 
-    def _hand_over(self) -> bool:
-        """The request has stopped early. This runs on whichever thread stopped it."""
+    def _flush(self) -> bool:
+        """Send the buffered output of a request that stopped early, on the thread that stopped it."""
         with contextlib.suppress(MalformedAnswerError):  # text that the format's parser refuses
             self._send_the_rest(whole=False)
         self._send(Delta(), last=True)

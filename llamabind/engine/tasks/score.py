@@ -1,4 +1,4 @@
-"""The task that scores given tokens, and the scores that later ones need not compute again."""
+"""The task that scores given tokens, and a cache of recent scores."""
 
 from collections import deque
 from typing import NamedTuple
@@ -31,7 +31,7 @@ class KnownScores:
         self._texts: deque[_Scored] = deque(maxlen=MAX_KNOWN_TEXTS)
 
     def find(self, tokens: list[int], first: int, kind: tuple[Scope, int]) -> list[Logprob]:
-        """As many as are known, from index `first` on."""
+        """The cached log-probabilities of `tokens` from index `first` on, as far as they are known."""
         found = (
             text.logprobs[first - text.first : common_length(text.tokens, tokens) - text.first]
             for text in self._texts

@@ -13,19 +13,19 @@ from llamabind.engine.replies.results import Logprob
 from llamabind.engine.scheduler import Job
 from llamabind.tokens import position
 
-Resample = Callable[[int, SampleRequest], Sampled]  # another draw from a row of the last step
+Resample = Callable[[int, SampleRequest], Sampled]  # samples again from a row of the last step
 
 
 class Outcome(NamedTuple):
-    """What is to happen once a task that has done its work is out of its slot."""
+    """What the worker does after a finished task has left its slot."""
 
     ending: dict[str, Any] | None = None  # the arguments of `Reply.finish`
-    followers: Sequence["Task"] = ()  # tasks that go on with the request
+    followers: Sequence["Task"] = ()  # tasks that continue the request
     generated: int = 0  # tokens that were added with the ending
 
 
 class Task(Job):
-    """A job with a use for its logits. The worker asks for its `draws`, and has it `record` them."""
+    """A job that uses its logits. The worker runs its `sample_requests`, then calls `record`."""
 
     def __init__(
         self, tokens: list[int], first_logit: int, scope: Scope, reply: Reply, vocab: Vocab
@@ -61,7 +61,7 @@ class Task(Job):
 
     @property
     def masking(self) -> Matcher | None:
-        """The matcher whose mask its next draw needs."""
+        """The matcher whose mask its next sample needs."""
         return None
 
     def begin(self) -> None:
@@ -78,7 +78,7 @@ class Task(Job):
         raise NotImplementedError
 
     def logprob(self, sampled: Sampled) -> Logprob:
-        """The public form of a draw that asked for log-probabilities."""
+        """The public form of a sample that asked for log-probabilities."""
         assert sampled.logprob is not None
         piece = self._vocab.piece
         top = tuple(Logprob(token, piece(token, True), value) for token, value in sampled.top)

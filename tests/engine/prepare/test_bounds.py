@@ -147,8 +147,8 @@ def test_infill_wants_few_candidates(llm):
         llm.generate("A", sampler=[samplers.Infill(), samplers.Greedy()]).result()
 
 
-def test_an_interrupted_draw_leaves_no_error_for_the_next(tiny, monkeypatch):
-    errors = [ValueError("of the first draw")]
+def test_an_interrupted_sample_leaves_no_error_for_the_next(tiny, monkeypatch):
+    errors = [ValueError("of the first sample")]
 
     def step(tokens, logits):
         if errors:

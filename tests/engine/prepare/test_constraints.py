@@ -278,7 +278,7 @@ def test_nested_labels():
     assert shares == pytest.approx([0.2, 0.2, 0.1, 0.5])
 
 
-def test_choices_are_drawn_by_their_probability(llm):
+def test_choices_are_sampled_by_their_probability(llm):
     options = {"choices": ["Heads", "Tails"], "temperature": 50, "min_p": 0, "top_p": 1}
     assert {g.result().text for g in [llm.chat("Toss.", seed=i, **options) for i in range(12)]} == {
         "Heads",

@@ -1,4 +1,4 @@
-"""`speculate="mtp"`, on tiny models that are given heads whose right guesses are known."""
+"""`speculate="mtp"`, on tiny models that are given MTP layers whose right guesses are known."""
 
 import random
 
@@ -59,7 +59,7 @@ def counting_model(source, target):
 
 @pytest.fixture(scope="module", params=KINDS)
 def model(request, tmp_path_factory):
-    path = counting_model(KINDS[request.param], tmp_path_factory.mktemp("heads") / "m.gguf")
+    path = counting_model(KINDS[request.param], tmp_path_factory.mktemp("mtp") / "m.gguf")
     with lb.Model(path, mtp=True) as model:
         yield model
 
@@ -86,7 +86,7 @@ def test_right_guesses_are_all_taken(model, llm):
 
 
 def test_wrong_guesses_are_taken_back(model, llm):
-    prompts = [P[i : i + 30] for i in range(6)]  # with their answers, more than the pool holds
+    prompts = [P[i : i + 30] for i in range(6)]  # with their answers, more than the KV cache holds
     running = [start(llm, prompt, seed=prompt[0], **FREE) for prompt in prompts]
     results = [checked(model, *pair) for pair in zip(prompts, running, strict=True)]
     breaks = sum(np.count_nonzero(np.diff(result.tokens) != 1) for result in results)
@@ -115,7 +115,7 @@ def test_guesses_of_uneven_lengths_are_taken_back(model, llm, monkeypatch, seed)
     assert worker_of(llm).speculator.accepted > 20
 
 
-def test_after_a_wrong_guess_the_heads_read_the_last_right_row(model, llm):
+def test_after_a_wrong_guess_the_mtp_layers_read_the_last_right_row(model, llm):
     result = checked(model, P[:9], start(llm, P[:9], seed=1, max_tokens=120, **FREE))
     tokens, last, expected = [P[8], *result.tokens], 1, 0
     while last < len(tokens) - 2:
@@ -139,7 +139,7 @@ def test_a_cached_or_saved_prefix_still_drafts(model, llm, tmp_path):
         assert worker_of(later).speculator.accepted >= 27
 
 
-def test_missing_heads_say_what_to_do(tiny):
+def test_missing_mtp_layers_say_what_to_do(tiny):
     with pytest.raises(lb.InvalidInputError, match="no MTP layers"):
         lb.Engine(tiny.path, speculate="mtp")
     with pytest.raises(lb.InvalidInputError, match="mtp=True"):

@@ -31,7 +31,7 @@ def test_rejected_drafts_are_rolled_back(always, monkeypatch, kind, drafter):
     drafts = []  # how many tokens each had, and how many of them were right
     monkeypatch.setattr(DraftPlanner, "record", lambda self, kind, *counts: drafts.append(counts))
     speculate = {"itself": tiny_path(kind), "another": tiny_path("gpt2")}.get(drafter, drafter)
-    # Two tokens only, so that n-grams recur; and more than the pool holds.
+    # Two tokens only, so that n-grams recur; and more than the KV cache holds.
     options = {"temperature": 1, "logit_bias": {5: 50, 6: 50}} if drafter == "ngram" else {}
     with (
         lb.Model(tiny_path(kind)) as model,
@@ -98,7 +98,7 @@ def test_sampling_keeps_its_distribution(always, tiny):
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(quick):
-    with pytest.raises(lb.InvalidInputError, match="another vocabulary"):
+    with pytest.raises(lb.InvalidInputError, match="different vocabulary"):
         lb.Engine(quick, n_ctx=256, speculate=tiny_path("llama"))
 
 
