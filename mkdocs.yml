@@ -54,6 +54,8 @@ nav:
       - docs/troubleshooting.md
   - Reference:
       - docs/api.md
+      - docs/cli.md
+      - docs/errors.md
       - docs/limits.md
       - docs/formats.md
       - docs/performance.md
