@@ -108,6 +108,7 @@ def test_sha256_is_that_of_the_published_weights(folder):
             "Git LFS",
         ),
         ("model.safetensors", lambda data: data[:-4] + np.float32(1e6).tobytes(), "BF16"),
+        ("model.safetensors", lambda _: (2**25).to_bytes(8, "little") + b" " * 2**26, "25 MB"),
         ("config.json", lambda data: data[:-4], "not JSON"),
         ("config.json", lambda data: data.replace(b"hidden_size", b"x"), "hidden_size"),
         ("config.json", lambda data: data.replace(b'"llama3"', b'"longrope"'), "RoPE"),

@@ -117,12 +117,17 @@ class Checkpoint:
         return {name: tensor for path in files for name, tensor in self._index(path).items()}
 
     def _index(self, path: Path) -> dict[str, StoredTensor]:
-        from huggingface_hub import errors, parse_local_safetensors_file_metadata
+        from huggingface_hub import constants, errors, parse_local_safetensors_file_metadata
 
         damaged = ModelLoadError(f"{path} is truncated or damaged. Download it again.")
         with path.open("rb") as file:
             refuse_placeholder(path, file.peek(32))
             data = 8 + int.from_bytes(file.read(8), "little")  # where the header ends
+        if (limit := constants.SAFETENSORS_MAX_HEADER_LENGTH) < data - 8 < path.stat().st_size:
+            raise ModelLoadError(
+                f"The header of {path} is larger than the limit of {limit // 10**6} MB. "
+                "Save the checkpoint in smaller shards."
+            )
         try:
             entries = parse_local_safetensors_file_metadata(path).tensors
         except errors.SafetensorsParsingError as error:
