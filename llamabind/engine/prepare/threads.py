@@ -36,16 +36,16 @@ class PreparingThreads:
 
     def __init__(self, life: Lifetime, name: str) -> None:
         self._life, self._name = life, name
-        self._jobs: FairQueue[_Preparation] = FairQueue()
-        # It gets True for each job, and False to end the threads.
-        self._signals: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        # Callers touch only this queue, which Ctrl-C cannot leave half changed. None ends the threads.
+        self._arrivals: queue.SimpleQueue[_Preparation | None] = queue.SimpleQueue()
         self._turn = threading.Lock()  # held by the one thread that waits for the next job
+        self._jobs: FairQueue[_Preparation] = FairQueue()  # guarded by `_turn`
         self._latest = threading.Event(), 0.0  # the previous job's end, and when to pass it
         self._lock = threading.Lock()
         # The jobs that wait behind each origin that is being prepared.
         self._backlogs: dict[int, deque[_Preparation]] = {}
         self._threads = KEPT_THREADS
-        life.on_close.append(lambda: self._signals.put(False))
+        life.on_close.append(lambda: self._arrivals.put(None))
         for _ in range(KEPT_THREADS):
             start_thread(name, self._run)
 
@@ -53,9 +53,7 @@ class PreparingThreads:
         """Jobs of one `origin` run one after another, so that together they take one thread."""
         job = _Preparation(work, origin, ticket)
         reply.watch(job.drop)
-        with self._lock:
-            self._jobs.add(job)
-        self._signals.put(True)
+        self._arrivals.put(job)
 
     def _run(self) -> None:
         with contextlib.suppress(ClosedError):
@@ -69,7 +67,7 @@ class PreparingThreads:
         with self._turn:
             job = self._take()
             if job is None:
-                self._signals.put(False)  # for the next thread
+                self._arrivals.put(None)  # for the next thread
                 return False
             finished = threading.Event()
             self._latest = finished, time.monotonic() + PATIENCE
@@ -82,14 +80,16 @@ class PreparingThreads:
         return True
 
     def _take(self) -> _Preparation | None:
-        while self._signals.get():
+        while True:
             finished, deadline = self._latest
             finished.wait(max(0.0, deadline - time.monotonic()))
-            with self._lock:
-                self._jobs.take(job := self._jobs.first(Counter()))
+            while not (self._jobs.items and self._arrivals.empty()):
+                if (arrival := self._arrivals.get()) is None:
+                    return None
+                self._jobs.add(arrival)
+            self._jobs.take(job := self._jobs.first(Counter()))
             if job.work and self._claim(job):
                 return job
-        return None
 
     def _claim(self, job: _Preparation) -> bool:
         with self._lock:
