@@ -94,8 +94,11 @@ def test_new_requests_are_refused_while_an_event_loop_waits(held):
 
 
 @pytest.mark.parametrize("how", ["close", pytest.param("interrupt", marks=pytest.mark.posix)])
-def test_cutting_the_drain_short(held, how):
+def test_cutting_the_drain_short(held, how, request):
     llm, generation, gate = held
+    # A suite that runs as a shell's background job starts with SIGINT ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     generation.add_done_callback(lambda _: gate.opened.set())
 
     def cut():
