@@ -14,12 +14,22 @@ from typing import Any
 from llamabind.capi._loader import ffi
 
 _LONG = """
-    lb_adapter_load lb_context_new lb_embed lb_fit lb_gguf_open lb_mtp_draft lb_mtp_follow
-    lb_measure lb_media_chunks lb_media_encode lb_media_step lb_model_load lb_pieces lb_projector_new
-    lb_quantize lb_queue lb_render lb_sampler_add_grammar lb_step lb_templates_new lb_tokenize
+    lb_embed lb_fit lb_mtp_draft lb_mtp_follow lb_measure lb_media_step lb_pieces lb_quantize
+    lb_queue lb_render lb_sampler_add_grammar lb_step lb_tokenize
     llama_state_seq_get_data_ext llama_state_seq_set_data_ext
 """
-_LONG_CALLS = frozenset(_LONG.split())
+# These long calls return an object, which must be freed here if their caller was interrupted.
+_FREED_BY = {
+    "lb_adapter_load": "llama_adapter_lora_free",
+    "lb_context_new": "lb_context_free",
+    "lb_gguf_open": "gguf_free",
+    "lb_media_chunks": "mtmd_input_chunks_free",
+    "lb_media_encode": "mtmd_batch_free",
+    "lb_model_load": "llama_model_free",
+    "lb_projector_new": "mtmd_free",
+    "lb_templates_new": "lb_templates_free",
+}
+_LONG_CALLS = frozenset([*_LONG.split(), *_FREED_BY])
 _local = threading.local()
 
 
@@ -33,14 +43,15 @@ def wrap(name: str, value: Any, raw: Any) -> Any:
     if name in ("lb_error", "lb_error_status"):
         return lambda: getattr(_local, "error", {}).get(name, value())
     is_shim_call = name.startswith("lb_") and not name.endswith("_free") and "_log_" not in name
-    return _Call(raw, value, name in _LONG_CALLS) if is_shim_call or name in _LONG_CALLS else value
+    return _Call(raw, value, name) if is_shim_call or name in _LONG_CALLS else value
 
 
 class _Call:
     """A native function. Calling it clears the error that an earlier call copied from a pool thread."""
 
-    def __init__(self, raw: Any, function: Any, is_long: bool) -> None:
-        self._raw, self._function, self._is_long = raw, function, is_long
+    def __init__(self, raw: Any, function: Any, name: str) -> None:
+        self._raw, self._function = raw, function
+        self._is_long, self._free = name in _LONG_CALLS, _FREED_BY.get(name)
 
     def __int__(self) -> int:  # for ffi.cast
         return int(ffi.cast("uintptr_t", self._function))
@@ -49,8 +60,11 @@ class _Call:
         _local.error = {}
         if not (self._is_long and has_greenlets()):
             return self._function(*arguments)
-        result, _local.error, _local.buffers = _in_pool(functools.partial(self._run, arguments))
-        return result
+        outcome, interruption = _in_pool(functools.partial(self._run, arguments))
+        result, _local.error, _local.buffers = outcome
+        if interruption and self._free and result:
+            getattr(self._raw, self._free)(result)
+        return _unwrap(result, interruption)
 
     def _run(self, arguments: tuple[Any, ...]) -> tuple[Any, dict[str, Any], list[Any]]:
         result, buffers = self._function(*arguments), []
@@ -75,11 +89,12 @@ def on_caller(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _in_pool(work: Callable[[], Any]) -> Any:
+def _in_pool(work: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+    """The result of `work`, and any Timeout or kill that arrived meanwhile."""
     gevent = sys.modules["gevent"]
     hub = gevent.get_hub()
     if gevent.getcurrent() is hub:  # the hub must not block on itself
-        return work()
+        return work(), None
     inbox = importlib.import_module("gevent.queue").Queue()
 
     def run() -> tuple[Any, BaseException | None]:
@@ -93,7 +108,7 @@ def _in_pool(work: Callable[[], Any]) -> Any:
     while not task.ready():  # a Timeout or a kill must wait, or the caller could free memory in use
         interruption = _attempt(lambda: inbox.get()())[1] or interruption
     result, error = task.get()
-    return _unwrap(result, interruption or error)
+    return _unwrap(result, error and (interruption or error)), interruption
 
 
 def _attempt(work: Callable[[], Any]) -> tuple[Any, BaseException | None]:

@@ -125,3 +125,31 @@ def test_other_greenlets_run_during_loading_and_embedding(run, quick):
         """,
         quick.path,
     )
+
+
+def test_a_timeout_frees_the_context_that_was_being_made(run):
+    run("""
+        from types import SimpleNamespace
+        from gevent.monkey import get_original
+        from llamabind.capi._library import lib
+
+        call, made, freed = lib.lb_context_new, [], []
+        new, raw, loop, me = call._function, call._raw, gevent.get_hub().loop, gevent.getcurrent()
+        thrown = get_original("queue", "SimpleQueue")()
+
+        def interrupted(*arguments):
+            loop.run_callback_threadsafe(lambda: (me.throw(gevent.Timeout()), thrown.put(None)))
+            thrown.get()
+            made.append(new(*arguments))
+            return made[0]
+
+        call._function = interrupted
+        call._raw = SimpleNamespace(
+            lb_error=raw.lb_error,
+            lb_error_status=raw.lb_error_status,
+            lb_context_free=lambda context: (freed.append(context), raw.lb_context_free(context)),
+        )
+        with pytest.raises(gevent.Timeout):
+            model.context(threads=1)
+        assert made[0] and freed == made
+    """)
