@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 import llamabind as lb
 from llamabind.engine.replies.reply import Reply
 from llamabind.samplers import Greedy
-from tests.support import script, template, until
+from tests.support import script, template, until, worker_of
 
 
 @pytest.fixture(scope="module", params=["Engine", "IsolatedEngine"])
@@ -95,14 +95,23 @@ def test_prompt_progress_follows_the_steps_and_counts_a_cached_prefix(make, tiny
     assert refused.prompt_progress == 0
 
 
-def test_prompt_progress_never_goes_back(make, tiny, progress):
-    """Together they overfill the KV cache, so some are preempted and read their prompts again."""
-    llm = make(tiny, n_ctx=256, n_batch=32, threads=1, cache_ram=0)
-    generations = [llm.generate([i] * 60, max_tokens=120, ignore_eos=True) for i in range(3, 9)]
-    for generation in generations:
-        generation.result()
-        assert progress(generation) == sorted(progress(generation))
-        assert len(set(progress(generation))) > 2 and generation.prompt_progress == 1
+def test_prompt_progress_never_goes_back(tiny, progress, monkeypatch):
+    """The request is preempted partway through its prompt, and reads it again."""
+    with lb.Engine(tiny, n_ctx=256, n_batch=32, threads=1, cache_ram=0) as llm:
+        scheduler, starts = worker_of(llm).scheduler, []
+        record = scheduler.record
+
+        def preempt_once(job, part):
+            record(job, part)
+            starts.append(part.start)
+            if starts == [0, 32]:
+                scheduler.cache.evict_slot(job.slot)
+                scheduler._send_back(job)
+
+        monkeypatch.setattr(scheduler, "record", preempt_once)
+        (generation := llm.generate(range(3, 103), max_tokens=1)).result()
+    assert starts == [0, 32, 0, 32, 64, 96]
+    assert progress(generation)[:5] == [0, 0.32, 0.64, 0.96, 1]
 
 
 def test_a_cancelled_request_s_span_is_no_error(make, tiny):
