@@ -53,7 +53,8 @@ class Projector:
     def __init__(
         self, life: Lifetime, model: Any, placement: Placement, find: Callable[[], Path | None]
     ) -> None:
-        self._life, self._model, self._placement, self._find = life, model, placement, find
+        self._life, self._model, self._placement = life, model, placement
+        self.find = cancellable(find)
         self._lock = threading.Lock()
         self._header: Header | None = None
         self._tokens_at_once = 0
@@ -78,7 +79,7 @@ class Projector:
             )
 
     def _read(self) -> Header:
-        if (path := cancellable(self._find)()) is None:
+        if (path := self.find()) is None:
             raise InvalidInputError(
                 "There is no projector that clearly belongs to this model, so it cannot take images or "
                 "audio. Load a multimodal model, and pass its mmproj file as projector=."

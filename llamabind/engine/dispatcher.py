@@ -14,6 +14,7 @@ from llamabind.backend.adapters import check_choice
 from llamabind.chat.prompt import messages as message_checks
 from llamabind.engine.replies.reply import Reply
 from llamabind.engine.requests.defaults import Defaults, Keywords
+from llamabind.engine.requests.fair_queue import is_full
 from llamabind.engine.requests.keywords import ChatOptions, GenerateOptions
 from llamabind.engine.requests.options import Options
 from llamabind.engine.requests.options import check as check_options
@@ -28,6 +29,7 @@ Method = Literal[
     "tokenize",
     "detokenize",
     "describe_template",
+    "files",
     "stats",
     "save_cache",
     "load_cache",
@@ -128,7 +130,7 @@ class Dispatcher(abc.ABC):
         if (first := self._pending.setdefault(request.origin, request)).prompt == request.prompt:
             request.prompt = first.prompt
         try:
-            self._open.add(reply, limited=request.kind != "tokens")
+            self._open.add(reply, request.options.caller, limited=request.kind != "tokens")
             self._dispatch(request, reply)
         except BaseException as error:
             if isinstance(error, Exception):  # so that its tracing span records the error
@@ -190,7 +192,7 @@ class OpenReplies:
 
     def __init__(self, life: Lifetime, capacity: int | None) -> None:
         self._life, self._capacity = life, capacity
-        self._replies: set[Reply] = set()
+        self._replies: dict[Reply, str] = {}  # with the caller of each
         self._calls: dict[object, int] = {}  # the thread of each call of `run`
         self._draining = False
         self._lock = threading.RLock()
@@ -199,19 +201,20 @@ class OpenReplies:
     def list(self) -> list[Reply]:
         return [reply for reply in self._replies.copy() if not reply.done]
 
-    def add(self, reply: Reply, *, limited: bool) -> None:
+    def add(self, reply: Reply, caller: str = "", *, limited: bool) -> None:
         with self._lock:
             self._check()
             if limited and self._capacity is not None and len(self._replies) >= self._capacity:
                 for other in self.list():
                     other.expire(time.monotonic())
-                if (count := len(self.list())) >= self._capacity:
+                callers = [its for other, its in self._replies.copy().items() if not other.done]
+                if is_full(self._capacity, callers, caller):
                     raise OverloadedError(
-                        f"The engine has {count} requests, which fills its queue. "
+                        f"The engine has {len(callers)} requests, which fills its queue. "
                         "Try again later, or raise max_queue."
                     )
-            self._replies.add(reply)
-        reply.watch(functools.partial(self._replies.discard, reply))
+            self._replies[reply] = caller
+        reply.watch(functools.partial(self._replies.pop, reply, None))
 
     def run(self, work: Callable[[], T]) -> T:
         call = object()

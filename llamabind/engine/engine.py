@@ -140,6 +140,11 @@ class LocalDispatcher(Dispatcher):
         self.life.on_close.append(stop.set)
         return self.life.run(lambda: self.preparer.describe_template(arguments, stop))
 
+    def files(self) -> tuple[Path, Path | None]:
+        """The model's file, and its projector's."""
+        weights = self.worker.runner.weights
+        return weights.headers[0].path, weights.projector.find()
+
     def stats(self) -> Stats:
         replies, worker = self._open.list(), self.worker
         active = sum(reply.status is Status.RUNNING for reply in replies)
@@ -207,6 +212,7 @@ class Engine(Frontend):
         max_parallel: How many requests run at once. The default is 32, or 4 on sliding-window and
             recurrent models. It is 12 on Metal, and lower on a GPU if that lets another layer fit.
         max_queue: How many more requests may wait before `OverloadedError`. No limit by default.
+            A `caller` with less than an equal share of the requests is not refused.
         threads: CPU threads. The default is the physical cores that the process may use.
         kv_type: The KV cache's type: "f16", or a smaller one such as "q8_0".
         chat_template: Jinja source, in place of the model's.

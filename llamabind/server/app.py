@@ -1,7 +1,6 @@
 """`create_app`, which builds the FastAPI app and registers its routes."""
 
 import asyncio
-import threading
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
@@ -65,7 +64,8 @@ def create_app(
         memory_budget: The total bytes for the models that the app loads. It swaps models to stay
             within this.
         idle_timeout: Seconds after which an unused model is unloaded.
-        max_requests: The most concurrent requests for one model. Further requests get a 429.
+        max_requests: The most concurrent requests for one model. Further requests get a 429,
+            unless their API key has less than an equal share.
         max_body_bytes: The largest request body. A larger one gets a 413.
         stall_timeout: Seconds after which a client that neither sends nor reads loses its request.
         strict: Refuse a request that has a field which would not be applied.
@@ -84,7 +84,7 @@ def create_app(
         Threads(),
         ApiKeys(api_keys),
         checks.integer("max_body_bytes", max_body_bytes, 1),
-        threading.Semaphore(max_requests * max(len(models), 1)),
+        max_requests * max(len(models), 1),
         checks.number("stall_timeout", stall_timeout, 0.01),
         checks.flag("strict", strict),
         checks.flag("parse_special", parse_special),

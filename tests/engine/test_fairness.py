@@ -1,5 +1,6 @@
 """Who goes first. Waits are counted in steps, over the pretend runner and on the real engine."""
 
+import contextlib
 import random
 import threading
 
@@ -12,6 +13,7 @@ from llamabind.engine.replies.reply import Reply, Status
 from llamabind.engine.requests.fair_queue import MAX_DELAYS, Ticket
 from llamabind.engine.scheduler import CPU_STEPS
 from llamabind.runtime.lifetime import Lifetime
+from llamabind.samplers import Greedy
 from tests.engine.test_scheduler import Harness
 from tests.support import PLAIN_TEMPLATE, prepared, tiny_path, until, worker_of
 
@@ -196,3 +198,17 @@ def test_a_batch_carries_columns_named_priority_and_caller_as_data():
     carried, row = {}, {"prompt": "Hi", "Priority": "high", "caller": "Ann"}
     assert requests.read(row, True, None, None, carried).options == {}
     assert carried == {"Priority": "high", "caller": "Ann"}
+
+
+def test_one_caller_cannot_fill_the_queue_for_the_others(tiny):
+    go_on = threading.Event()
+    options = {"sampler": [lambda *_: go_on.wait(30) and None, Greedy()], "max_tokens": 1}
+    with lb.Engine(tiny, n_ctx=256, threads=1, max_parallel=1, max_queue=3) as llm:
+        accepted = []
+        for caller in "aaaaabbbcde":
+            with contextlib.suppress(lb.OverloadedError):
+                accepted.append((caller, llm.generate("Hi", caller=caller, **options)))
+        go_on.set()
+        assert (
+            "".join(caller for caller, generation in accepted if generation.result()) == "aaaabbcd"
+        )

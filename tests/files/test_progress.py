@@ -169,3 +169,15 @@ def test_a_stalled_xet_download_is_cancelled(server):
     assert run_python(code, env=env, timeout=30) == "cancelled"
     assert any("/reconstruction" in path for _, path in server.requests)
     assert not [*server.root.glob("home/**/*.gguf"), *server.root.glob("home/**/*.incomplete")]
+
+
+def test_a_served_source_reports_its_download(server):
+    code = """
+        from llamabind.server import http_client
+        stages = {}
+        spec = {"source": "acme/tiny", "threads": 1, "progress": lambda p: stages.setdefault(p.stage)}
+        with http_client({"m": spec}) as http:
+            http.post("/api/generate", json={"model": "m"})
+        print(*stages)
+    """
+    assert run_python(code, env=server.env).split() == ["download", "load"]

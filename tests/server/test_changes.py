@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 import shutil
 import threading
 from contextlib import asynccontextmanager
@@ -268,3 +269,65 @@ async def test_an_adapter_that_is_loaded_later_is_served(tmp_path):
             statuses.append(await client.status(adapter="mine"))
             llm.unload_adapter("mine")
             assert [*statuses, await client.status(adapter="mine")] == [400, 200, 400]
+
+
+@pytest.mark.posix
+@in_a_loop
+async def test_replacing_an_isolated_engine_under_load(loads):
+    statuses, is_done = [], False
+
+    async def hammer(stream):
+        while not is_done:
+            response = await client.ask(stream=stream)
+            statuses.append((response.status_code, '"length"' in response.text))
+
+    async with mounted({"chat": OLD | {"isolated": True}}) as (models, client):
+        clients = asyncio.gather(hammer(False), hammer(True))
+        await until(lambda: statuses)
+        pid = loads[0].pid
+        await models.set("chat", NEW | {"isolated": True})
+        with pytest.raises(ProcessLookupError):
+            os.kill(pid, 0)
+        is_done = True
+        await clients
+        assert (await client.status(), await client.listed()) == (200, {"chat": 512})
+        assert (await client.metrics())[COMPLETED] == 8 * (len(statuses) + 1)
+    assert set(statuses) == {(200, True)}
+
+
+@in_a_loop
+async def test_a_slow_download_holds_up_no_other_model(monkeypatch):
+    locate, entered, opened = loading.source.locate, threading.Event(), threading.Event()
+
+    def slow(source, *options):
+        if source == NEW["source"]:
+            entered.set()
+            assert opened.wait(10)
+        return locate(source, *options)
+
+    monkeypatch.setattr(loading.source, "locate", slow)
+    async with mounted({"chat": OLD}) as (models, client):
+        change = asyncio.ensure_future(models.set("new", NEW))
+        await until(entered.is_set)
+        assert await client.status() == 200
+        await models.remove("chat")
+        assert not change.done()
+        opened.set()
+        await change
+        assert await client.listed() == {"new": 512}
+
+
+@in_a_loop
+async def test_one_key_cannot_fill_the_limit_on_requests(monkeypatch):
+    load = gate(monkeypatch, loading, "load")
+    async with mounted({"chat": OLD}, api_keys=["ann", "bob"], max_requests=2) as (models, client):
+        body = {"model": "chat", "prompt": [5], "max_tokens": 1}
+        waiting, asked = models._registry._queue.waiting, []
+        # The large bodies also count toward their own limit.
+        for key, padding in [("ann", 1 << 19)] * 3 + [("ann", 0), ("bob", 1 << 19), ("bob", 0)]:
+            sent = {"json": body | {"user": " " * padding}, "headers": {"x-api-key": key}}
+            count = len(waiting)
+            asked.append(asyncio.ensure_future(client.http.post("/v1/completions", **sent)))
+            await until(lambda count=count: asked[-1].done() or len(waiting) > count)
+        load.open()
+        assert [(await each).status_code for each in asked] == [200, 200, 429, 429, 200, 429]

@@ -124,3 +124,10 @@ def test_the_command_line(monkeypatch):
                 assert answer["usage"]["prompt_tokens"] == 8
     finally:
         apps[0].state.service.models.close()
+
+
+def test_truncate_for_all_models_leaves_a_generating_one_working(caplog):
+    with http_client({"m": {"source": tiny_path("llama"), "threads": 1, "truncate": True}}) as http:
+        body = {"model": "m", "prompt": [5], "max_tokens": 1}
+        assert http.post("/v1/completions", json=body).status_code == 200
+    assert "truncate is not applied" in caplog.text

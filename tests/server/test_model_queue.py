@@ -128,7 +128,7 @@ def test_a_disconnect_withdraws_a_waiter_and_ends_the_draining(server, loads):
                 client.sendall(f"{head}\r\n\r\n{body}".encode())
                 until(lambda: s.registry.entries["a"].draining, 10)
                 behind = s.queue("a")
-            until(lambda: s.registry.entries["a"].users == 2, 10)
+            until(lambda: len(s.registry.entries["a"].users) == 2, 10)
         assert (behind.result().status_code, s.waiting(), len(loads)) == (200, "", 1)
 
 
@@ -143,7 +143,7 @@ def test_waiters_count_against_max_requests(server):
 def test_closing_refuses_waiters(server, loads):
     with server() as s:
         assert ask(s.url, "a").status_code == 200
-        s.registry.entries["a"].users += 1  # a request that never ends
+        s.registry.entries["a"].users.append(None)  # a request that never ends
         waiter = s.queue("b")
         s.registry.close()
         assert (waiter.result().status_code, loads[0].closed) == (503, True)

@@ -16,9 +16,10 @@ import llamabind as lb
 from llamabind import protocols
 from llamabind.protocols.ollama import ollama_tables
 from llamabind.protocols.problems import Problem
-from llamabind.server import create_app
+from llamabind.server import create_app, http_client
 from llamabind.server.models import loading
 from llamabind.server.routes import exchange
+from tests import ollama_store
 from tests.embed.test_embedder import MINILM
 from tests.support import (
     PLAIN_TEMPLATE,
@@ -283,8 +284,28 @@ def test_an_isolated_engine(serve):
         client.generate("m", "Hi", options=GREEDY).response == llm.chat("Hi", **SAME).result().text
     )
     assert (
-        client.show("m").modelinfo["unknown.context_length"] == client.ps().models[0].context_length
+        client.show("m").modelinfo["llama.context_length"] == client.ps().models[0].context_length
     )
+
+
+def test_vision_follows_the_projector_that_a_model_would_use(tiny, tmp_path, monkeypatch):
+    eyes = random_projector(tmp_path / "p.gguf", tiny.metadata["llama.embedding_length"])
+    ears = rewrite_gguf(eyes, tmp_path / "ears.gguf", {"clip.has_vision_encoder": False})
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "store"))
+    ollama_store.add(tmp_path / "store", "eyes/latest", model=tiny.path, projector=eyes)
+    ollama_store.add(tmp_path / "store", "text/latest", model=tiny.path)
+    small = {"threads": 1, "n_ctx": 256}
+    with (
+        lb.Engine(tiny.path, projector=eyes, **small) as own,
+        lb.IsolatedEngine("ollama://eyes", **small) as isolated,
+    ):
+        seeing = {"own": own, "isolated": isolated, "stored": "ollama://eyes"}
+        seeing["named"] = {"source": tiny.path, "projector": eyes}
+        blind = {"text": "ollama://text", "off": {"source": "ollama://eyes", "projector": None}}
+        blind["audio"] = {"source": tiny.path, "projector": ears}
+        with http_client(seeing | blind) as http:
+            shown = {n: http.post("/api/show", json={"model": n}).json() for n in seeing | blind}
+    assert [name for name in shown if "vision" in shown[name]["capabilities"]] == list(seeing)
 
 
 def test_a_slow_load_is_bridged_with_valid_lines(serve, monkeypatch):

@@ -7,7 +7,7 @@ a limited number of times, so none waits forever.
 import itertools
 from bisect import insort
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
@@ -27,6 +27,14 @@ class Ticket:
     @property
     def overdue(self) -> bool:
         return self.delays >= MAX_DELAYS
+
+
+def is_full(limit: int, callers: Sequence[object], caller: object) -> bool:
+    """Whether to refuse a request. `callers` has the caller of each open one.
+
+    A caller with less than an equal share may go over the limit, so that nobody can shut it out.
+    """
+    return len(callers) >= limit and callers.count(caller) >= limit // len({*callers, caller})
 
 
 class _Ticketed(Protocol):

@@ -19,21 +19,19 @@ def listed(name: str, size: int, metadata: Mapping[str, Any]) -> Json:
     return {"name": name, "model": name, "digest": digest, **about}
 
 
-def shown(info: "lb.ModelInfo | None", max_length: int | None) -> Json:
-    metadata = info.metadata if info else {"general.architecture": "unknown"}
-    family, details = metadata.get("general.architecture"), _details(metadata)
+def shown(info: "lb.ModelInfo", max_length: int | None) -> Json:
+    family, details = info.architecture, _details(info.metadata)
     facts = {
         key: value
-        for key, value in metadata.items()
+        for key, value in info.metadata.items()
         if key.startswith(("general.", f"{family}."))
         and (isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)))
     }
     if max_length:  # clients size their prompts by it
         facts[f"{family}.context_length"] = max_length
-    if info:
-        facts["general.parameter_count"] = count = info.parameters
-        size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
-        details |= {"parameter_size": size, "quantization_level": info.quantization}
+    facts["general.parameter_count"] = count = info.parameters
+    size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
+    details |= {"parameter_size": size, "quantization_level": info.quantization}
     return {"modified_at": _UNKNOWN_TIME, "details": details, "model_info": facts}
 
 

@@ -1,6 +1,7 @@
 """`app.state.models`: adding, replacing and removing the models of a running app."""
 
 import asyncio
+import functools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import llamabind as lb
 from llamabind import checks
 from llamabind.protocols.problems import Problem
+from llamabind.server.models import loading
 from llamabind.server.models.model_entry import ModelEntry, configure
 from llamabind.server.models.model_queue import ModelTicket
 from llamabind.server.models.registry import Registry
@@ -39,11 +41,14 @@ class Models:
             ticket = ModelTicket(entry)  # keeps the model loaded until it is assigned its name
             try:
                 if name in registry.entries or (entry.spec or {}).get("preload", True):
+                    if entry.spec:  # download it here, since the loader does one job at a time
+                        fetch = functools.partial(loading.kind, entry.spec)
+                        await self._threads.run("download", 0, fetch, threads=8)
                     await registry.acquire(ticket)
                 old = registry.assign(name, entry)
             except BaseException as error:
                 registry.retire(entry)
-                if isinstance(error, Problem):
+                if isinstance(error, Problem | lb.InvalidInputError):
                     raise lb.ModelLoadError(f"{name} was not loaded. {error}") from None
                 raise
             finally:

@@ -1,6 +1,7 @@
 """Sizing and loading a model from its configuration, with the class that suits its kind."""
 
 import contextlib
+import logging
 from typing import Any
 
 import llamabind as lb
@@ -12,6 +13,7 @@ from llamabind.embed.encoder import Encoder
 from llamabind.engine.cache import limits, ram
 from llamabind.files import source
 from llamabind.files.header import Header
+from llamabind.files.progress import cancellable
 from llamabind.runtime import devices, host
 from llamabind.server.models.model_entry import ENCODER_OPTIONS
 
@@ -27,9 +29,13 @@ def _only(spec: Spec, *keys: str) -> Spec:
     return {key: spec[key] for key in keys if key in spec}
 
 
+def _locate(spec: Spec) -> source.Located:
+    return source.locate(spec["source"], spec.get("revision"), spec.get("progress"))
+
+
+@cancellable
 def verify(spec: Spec) -> None:
-    found = source.locate(spec["source"], spec.get("revision"))
-    source.verify(found.weights(), source.check_digests(spec["sha256"]))
+    source.verify(_locate(spec).weights(), source.check_digests(spec["sha256"]))
 
 
 def kind(spec: Spec) -> Kind:
@@ -40,7 +46,7 @@ def kind(spec: Spec) -> Kind:
 
 
 def _headers(spec: Spec) -> list[Header]:
-    return source.locate(spec["source"], spec.get("revision")).headers(None)
+    return _locate(spec).headers(spec.get("progress"))
 
 
 def _class_for_head(header: Header) -> type[lb.Classifier | lb.Reranker]:
@@ -110,7 +116,11 @@ def load(spec: Spec) -> Any:
         Kind.EMBEDDER: ENCODER_OPTIONS,
         Kind.RERANKER: ("max_tokens", "truncate"),
     }.get(its_kind, ())
-    for key in ENCODER_OPTIONS:
+    if its_kind is Kind.GENERATOR and spec.get("truncate"):  # as when it is set for all models
+        logging.getLogger("llamabind.server").warning(
+            "truncate is not applied to %s, because it generates text.", spec["source"]
+        )
+    for key in ("pooling", "max_tokens"):
         if spec.get(key) and key not in encoder_options:
             raise lb.InvalidInputError(
                 f"{key} is not an option of {its_kind.value}. Set it only for the models that take it, "

@@ -37,7 +37,7 @@ class ModelEntry:
     size: int | None = None  # in bytes; None until it is measured
     chosen_options: dict[str, Any] = field(default_factory=dict)  # the options that `size` assumes
     max_length: int | None = None  # in tokens; None until it is configured or has been loaded
-    users: int = 0
+    users: list[object] = field(default_factory=list)  # the caller of each request that uses it
     last_used: float = 0
     loading: bool = False
     draining: bool = False  # it takes no new users, because another model needs its memory

@@ -27,8 +27,8 @@ class ModelState(Enum):
 class ModelTicket:
     """A claim on a model. It belongs to a request, or to the server when it preloads or reloads a model."""
 
-    def __init__(self, entry: ModelEntry, for_request: bool = True) -> None:
-        self.entry, self.for_request = entry, for_request
+    def __init__(self, entry: ModelEntry, for_request: bool = True, caller: object = None) -> None:
+        self.entry, self.for_request, self.caller = entry, for_request, caller
         self.state = ModelState.OUTSIDE
         self.model: Future[Any] = Future()
         self.model.set_running_or_notify_cancel()  # only `ModelQueue.leave` withdraws a ticket
@@ -43,9 +43,7 @@ class ModelQueue:
 
     def __init__(self, budget: int | None) -> None:
         self._budget = budget
-        self.entries: list[
-            ModelEntry
-        ] = []  # including those not yet assigned a name, and retired ones
+        self.entries: list[ModelEntry] = []  # including unnamed and retired ones
         self.waiting: list[ModelTicket] = []
 
     def waiters(self, entry: ModelEntry) -> list[ModelTicket]:
@@ -59,7 +57,7 @@ class ModelQueue:
         if ticket.state is ModelState.WAITING:
             self.waiting.remove(ticket)
         elif ticket.state is ModelState.USING:
-            ticket.entry.users -= 1
+            ticket.entry.users.remove(ticket.caller)
             ticket.entry.last_used = time.monotonic()
         ticket.state = ModelState.OUTSIDE
 
@@ -68,7 +66,7 @@ class ModelQueue:
             self.leave(ticket)
             if ticket.for_request:
                 ticket.state = ModelState.USING
-                entry.users += 1
+                entry.users.append(ticket.caller)
             ticket.model.set_result(entry.model)
 
     def refuse(self, entry: ModelEntry, error: BaseException) -> None:
@@ -118,7 +116,7 @@ class ModelQueue:
         resident = self._resident()
         shortage = _total([*resident, entry]) - self._budget
         # Among busy models, prefer those already draining. Otherwise none would ever become idle.
-        resident.sort(key=lambda e: (e.users > 0 or e.loading, not e.draining, e.last_used))
+        resident.sort(key=lambda e: (bool(e.users) or e.loading, not e.draining, e.last_used))
         victims: list[ModelEntry] = []
         for other in resident:
             if _total(victims) < shortage:

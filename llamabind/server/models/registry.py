@@ -16,6 +16,7 @@ from typing import Any
 
 import llamabind as lb
 from llamabind import checks
+from llamabind.engine.requests.fair_queue import is_full
 from llamabind.protocols.problems import Problem
 from llamabind.runtime.threads import raisable
 from llamabind.server.models import loading
@@ -139,11 +140,11 @@ class Registry:
             entry = ticket.entry
             if entry.retired:
                 raise _not_found(entry.name)
-            count = entry.users + sum(other.for_request for other in self._queue.waiters(entry))
-            if count >= self._max_requests:
+            callers = entry.users + [t.caller for t in self._queue.waiters(entry) if t.for_request]
+            if is_full(self._max_requests, callers, ticket.caller):
                 raise Problem(
                     429,
-                    f"{entry.name} already has {count} requests, which is the limit. Try again later.",
+                    f"{entry.name} has {len(callers)} requests, which fills its queue. Try again later.",
                     "overloaded",
                 )
             self._queue.join(ticket)

@@ -36,10 +36,11 @@ class Service:
     threads: Threads
     keys: ApiKeys
     max_body_bytes: int
-    large_bodies: threading.Semaphore  # max_requests for each model that the app began with
+    max_large_bodies: int  # max_requests for each model that the app began with
     stall_timeout: float
     strict: bool
     parse_special: bool
+    large_bodies: list[object] = field(default_factory=list)  # the caller of each
     logged: set[str] = field(default_factory=set)  # not-applied fields that have been logged
 
 
@@ -62,7 +63,7 @@ class Call:
         self.name: str = Fields({"model": self.body.get("model")}).take("model", str, REQUIRED)
         self.parse_special = self._service.parse_special
         self._model: Any = None
-        self._ticket = ModelTicket(self._service.models.find(self.name))
+        self._ticket = ModelTicket(self._service.models.find(self.name), caller=self.scope)
         self._began = time.monotonic()
         self._started: list[lb.Generation] = []
         # The generations that count in the metrics, each with the seconds before it started.

@@ -15,6 +15,7 @@ from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from llamabind import protocols
+from llamabind.engine.requests.fair_queue import is_full
 from llamabind.protocols import problems
 from llamabind.protocols.answers import dumps
 from llamabind.protocols.problems import Problem
@@ -100,7 +101,7 @@ class Exchange:
                 await self._event(problem.event(route, next(self._numbers)), more=False)
 
     async def _call(self, scope: str | bool, cleanup: ExitStack) -> Call:
-        data = await self._body(cleanup)
+        data = await self._body(scope, cleanup)
         self._watcher = asyncio.ensure_future(self._cancel_on_disconnect())
         body = await self._service.threads.convert(len(data), lambda: parse(data))
         if not isinstance(body, dict):
@@ -143,7 +144,7 @@ class Exchange:
             self._wrote_at, self._is_complete = time.monotonic(), not more
             await self._write(text.encode(), more)
 
-    async def _body(self, cleanup: ExitStack) -> bytearray:
+    async def _body(self, caller: object, cleanup: ExitStack) -> bytearray:
         limit, data = self._service.max_body_bytes, bytearray()
         declared = self._headers.get("content-length", "")
         too_large = Problem(
@@ -152,7 +153,7 @@ class Exchange:
         if declared.isdecimal() and (len(declared) > 18 or int(declared) > limit):
             raise too_large
         message: Message = {"more_body": True}
-        is_counted = False
+        is_counted, large = False, self._service.large_bodies
         while message.get("more_body"):
             message = await self._unless_stalled(self._receive())
             data += message.get("body", b"")
@@ -160,13 +161,15 @@ class Exchange:
                 raise too_large
             # A model's max_requests cannot apply yet, because the body names the model.
             if len(data) > _LARGE_BODY and not is_counted:
-                if not (is_counted := self._service.large_bodies.acquire(blocking=False)):
+                if is_full(self._service.max_large_bodies, large, caller):
                     raise Problem(
                         429,
                         "There are too many large requests in progress. Try again later.",
                         "overloaded",
                     )
-                cleanup.callback(self._service.large_bodies.release)
+                is_counted = True
+                large.append(caller)
+                cleanup.callback(large.remove, caller)
         return data
 
     async def _cancel_on_disconnect(self) -> None:

@@ -106,21 +106,24 @@ async def _show(call: Call) -> Answer:
 def _describe(entry: ModelEntry) -> Json:
     """Describe a model from its header without loading it, since clients ask about every model at startup."""
     served, spec = entry.model, entry.spec or {}
-    if not spec and not isinstance(served, lb.IsolatedEngine):
-        spec = {"source": served.model.path}
-    kind = loading.kind(spec) if spec else Kind.GENERATOR  # which first checks any sha256
-    info = lb.inspect(spec["source"], revision=spec.get("revision")) if spec else None
+    if not spec and isinstance(served, GENERATORS):
+        spec["source"], spec["projector"] = served._open.call("files")  # noqa: SLF001
+    elif not spec:
+        spec["source"] = served.model.path
+    kind = loading.kind(spec)  # which first checks any sha256
+    info = lb.inspect(spec["source"], revision=spec.get("revision"))
     shown = ollama_models.shown(info, entry.max_length)
     if isinstance(served, lb.Embedder) or kind is not Kind.GENERATOR:
         embeds = isinstance(served, lb.Embedder) or kind is Kind.EMBEDDER
         return shown | {"capabilities": ["embedding"] if embeds else []}
-    template = spec.get("chat_template") or (info and info.chat_template) or ""
+    template = spec.get("chat_template") or info.chat_template or ""
     thinks = bool(re.search("<think>|enable_thinking|reasoning_effort", template))
     if isinstance(served, GENERATORS):
         with suppress(lb.ClosedError):  # it was unloaded meanwhile
             template, thinks = served.template.source, served.template.can_think
-    projector = spec.get("projector", "auto") if spec else None
+    projector = spec.get("projector", "auto")
     if projector == "auto":
         projector = locate(spec["source"], spec.get("revision")).projector(False)
-    can = {"completion": True, "tools": template, "thinking": thinks, "vision": projector}
+    sees = projector and lb.inspect(projector).metadata.get("clip.has_vision_encoder")
+    can = {"completion": True, "tools": template, "thinking": thinks, "vision": sees}
     return shown | {"template": template, "capabilities": [name for name in can if can[name]]}
