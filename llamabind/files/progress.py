@@ -41,7 +41,8 @@ class _Cancelled(BaseException):
 
 
 def check(progress: ProgressOption) -> ProgressOption:
-    is_function = is_callable(progress) and not inspect.iscoroutinefunction(progress)
+    is_async = any(map(inspect.iscoroutinefunction, (progress, type(progress).__call__)))
+    is_function = is_callable(progress) and not is_async
     if not (is_function or isinstance(progress, bool | None)):
         raise checks.wrong_type("progress", progress, "True, False or a function that is not async")
     return progress

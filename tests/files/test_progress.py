@@ -181,3 +181,12 @@ def test_a_served_source_reports_its_download(server):
         print(*stages)
     """
     assert run_python(code, env=server.env).split() == ["download", "load"]
+
+
+def test_an_object_with_an_async_call_is_refused():
+    class Reporter:
+        async def __call__(self, progress):
+            pass
+
+    with pytest.raises(lb.InvalidInputError, match="not async"):
+        lb.Model("missing.gguf", progress=Reporter())
