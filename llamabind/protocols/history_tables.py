@@ -1,15 +1,15 @@
 """The keys of messages and their parts, in every protocol. Any other key is reported as not applied."""
 
-from llamabind.protocols.rules import ALWAYS_OFF, HONOURED, History, Kinds, NotApplied, Table, each
+from llamabind.protocols.rules import ALWAYS_OFF, APPLIED, History, Kinds, NotApplied, Table, each
 
 _KINDS = """text input_text output_text reasoning_text summary_text refusal image image_url input_image
     input_audio document search_result thinking tool_use tool_result"""
 _DETAIL = NotApplied(("auto",))
 _PART: Table = {
-    **each(HONOURED, "text refusal parsed parsed_output source_lang_code target_lang_code"),
-    **each(HONOURED, "image input_audio source title context content thinking signature"),
-    **each(HONOURED, "id name input tool_use_id is_error"),
-    "image_url": {"url": HONOURED, "detail": _DETAIL},
+    **each(APPLIED, "text refusal parsed parsed_output source_lang_code target_lang_code"),
+    **each(APPLIED, "image input_audio source title context content thinking signature"),
+    **each(APPLIED, "id name input tool_use_id is_error"),
+    "image_url": {"url": APPLIED, "detail": _DETAIL},
     "detail": _DETAIL,
     "caller": NotApplied(({"type": "direct"},)),
 }
@@ -17,20 +17,20 @@ _PART: Table = {
 
 def _parts(keys: Table) -> Kinds:
     """A part of an unknown type is passed on, and the engine either renders or refuses it."""
-    return Kinds(each(keys, _KINDS), unknown=HONOURED)
+    return Kinds(each(keys, _KINDS), unknown=APPLIED)
 
 
 PARTS = _parts(_PART | {"content": _parts(_PART)})
 _MESSAGE: Table = {
-    **each(HONOURED, "role name refusal parsed parts tool_call_id tool_calls function_call"),
-    **each(HONOURED, "reasoning reasoning_content reasoning_text reasoning_details"),
-    **each(HONOURED, "thinking thinking_blocks tool_name"),
+    **each(APPLIED, "role name refusal parsed parts tool_call_id tool_calls function_call"),
+    **each(APPLIED, "reasoning reasoning_content reasoning_text reasoning_details"),
+    **each(APPLIED, "thinking thinking_blocks tool_name"),
     "content": PARTS,
 }
 MESSAGES = History(_MESSAGE)
-OLLAMA_MESSAGES = History(_MESSAGE | {"images": HONOURED})
+OLLAMA_MESSAGES = History(_MESSAGE | {"images": APPLIED})
 ITEM: Table = {
-    **each(HONOURED, "type id status role call_id name namespace arguments parsed_arguments input"),
+    **each(APPLIED, "type id status role call_id name namespace arguments parsed_arguments input"),
     **each(PARTS, "content summary output"),
     **each(ALWAYS_OFF, "async caller"),
 }

@@ -17,13 +17,11 @@ MAX_NAMED = 50  # fields that are reported for one request
 class Simple(enum.Enum):
     """Rules for a field's whole value."""
 
-    HONOURED = (
-        enum.auto()
-    )  # the handler applies it, or it is our own output that a client sent back
+    APPLIED = enum.auto()  # the handler applies it, or it is our own output that a client sent back
     NO_OP = enum.auto()  # it needs no action: it is a label, or asks for what we always do
 
 
-HONOURED, NO_OP = Simple.HONOURED, Simple.NO_OP
+APPLIED, NO_OP = Simple.APPLIED, Simple.NO_OP
 
 
 @dataclass(frozen=True)
@@ -124,12 +122,12 @@ def _apply_rule(value: Any, rule: Rule, name: str, unapplied: dict[str, None]) -
     if isinstance(rule, Kinds):
         kind = value.get("type") or rule.default
         if not isinstance(kind, str):
-            if rule.unknown is HONOURED:
+            if rule.unknown is APPLIED:
                 return value
             raise Problem(400, f"{name} needs a type, as a string.", param=name)
         own = rule.rule_for(kind) or rule.unknown
         if isinstance(own, Mapping):
-            return _apply_rule(value | {"type": kind}, {"type": HONOURED, **own}, name, unapplied)
+            return _apply_rule(value | {"type": kind}, {"type": APPLIED, **own}, name, unapplied)
         shown = name if isinstance(own, History) else f"{name}:{kind[:64]}"
         return _apply_rule(value, own, shown, unapplied)
     kept = {}

@@ -10,7 +10,7 @@ from llamabind.engine.dispatcher import Dispatcher
 from llamabind.protocols.anthropic import anthropic_tables
 from llamabind.protocols.fields import Fields
 from llamabind.protocols.openai import openai_tables
-from llamabind.protocols.rules import HONOURED, Kinds
+from llamabind.protocols.rules import APPLIED, Kinds
 from llamabind.server import create_app, http_client
 from llamabind.server.routes.not_applied import HEADER
 from tests.support import template
@@ -138,7 +138,7 @@ def test_every_honoured_field_is_read(outcome, route, monkeypatch):
         watch(method, count)
     for fields in [{}, *KINDS[route]]:
         assert outcome(route, fields)[0] == 200
-    honoured = {".".join(path) for path, rule in leaves(ROUTES[route][0]) if rule is HONOURED}
+    honoured = {".".join(path) for path, rule in leaves(ROUTES[route][0]) if rule is APPLIED}
     assert honoured - read == set()
 
 

@@ -12,7 +12,7 @@ from openai.types.responses import response_create_params
 
 from llamabind.protocols.anthropic import anthropic_tables
 from llamabind.protocols.openai import openai_tables
-from llamabind.protocols.rules import HONOURED, Kinds
+from llamabind.protocols.rules import APPLIED, Kinds
 
 
 def objects(hint):
@@ -34,7 +34,7 @@ def unplaced(request_type, rule, path=""):
     if isinstance(rule, Kinds):
         for kind in literals(hints.get("type")) or [rule.default]:
             own = rule.rule_for(kind)
-            if own is None and rule.unknown is not HONOURED:
+            if own is None and rule.unknown is not APPLIED:
                 yield f"{path}:{kind}"
             elif isinstance(own, dict):
                 yield from unplaced(request_type, {"type": None, **own}, f"{path}:{kind}")

@@ -3,7 +3,7 @@
 from llamabind.protocols import history_tables
 from llamabind.protocols.rules import (
     ALWAYS_OFF,
-    HONOURED,
+    APPLIED,
     NO_OP,
     NOT_APPLIED,
     STATELESS,
@@ -19,16 +19,16 @@ _HOSTED_TOOLS = """
     bash code_execution browser_toolset memory computer computer_toolset text_editor web_search web_fetch
     tool_search_tool_bm25 tool_search_tool_regex wait advisor mcp_toolset"""
 _THINKING: Table = {"display": NotApplied(("summarized",)), "block_binding": NOT_APPLIED}
-_CHOICE = each(HONOURED, "name disable_parallel_tool_use")
+_CHOICE = each(APPLIED, "name disable_parallel_tool_use")
 MESSAGES: Table = {
-    **each(HONOURED, "model stream max_tokens temperature top_p top_k stop_sequences cache_salt"),
+    **each(APPLIED, "model stream max_tokens temperature top_p top_k stop_sequences cache_salt"),
     "system": History(history_tables.PARTS),
     "messages": history_tables.MESSAGES,
-    **each(HONOURED, "chat_template_kwargs cache_prompt priority"),
+    **each(APPLIED, "chat_template_kwargs cache_prompt priority"),
     "tools": Kinds(
         {
             "custom": {
-                **each(HONOURED, "name description input_schema input_examples strict"),
+                **each(APPLIED, "name description input_schema input_examples strict"),
                 "eager_input_streaming": NO_OP,
                 "defer_loading": ALWAYS_OFF,
                 **each(NOT_APPLIED, "allowed_callers cache_control"),
@@ -43,18 +43,18 @@ MESSAGES: Table = {
     ),
     "thinking": Kinds(
         {
-            "enabled": {"budget_tokens": HONOURED, **_THINKING},
+            "enabled": {"budget_tokens": APPLIED, **_THINKING},
             **each(_THINKING, "adaptive disabled"),
             "between_tools": NOT_APPLIED,
         }
     ),
     "output_config": {
-        "effort": HONOURED,
-        "format": Kinds({"json_schema": {"schema": HONOURED}}, unknown=Refused("use json_schema")),
+        "effort": APPLIED,
+        "format": Kinds({"json_schema": {"schema": APPLIED}}, unknown=Refused("use json_schema")),
         "task_budget": NOT_APPLIED,
     },
     "output_format": Kinds(
-        {"json_schema": {"schema": HONOURED}}, unknown=Refused("use json_schema")
+        {"json_schema": {"schema": APPLIED}}, unknown=Refused("use json_schema")
     ),
     "thread": Kinds({"create": NOT_APPLIED, "continue": STATELESS}),
     "resumption": NotApplied(({"type": "disabled"},)),

@@ -5,12 +5,12 @@ from typing import Any
 
 from llamabind import checks
 from llamabind.protocols.fields import Fields
-from llamabind.protocols.rules import HONOURED, Refused, Table, each
+from llamabind.protocols.rules import APPLIED, Refused, Table, each
 
 _ACTIVATION = ("use_activation", "activation", "softmax")  # vLLM's name, and its two older ones
 TABLE: Table = {
-    **each(HONOURED, "model input truncate truncate_prompt_tokens"),
-    **dict.fromkeys(_ACTIVATION, HONOURED),
+    **each(APPLIED, "model input truncate truncate_prompt_tokens"),
+    **dict.fromkeys(_ACTIVATION, APPLIED),
     **each(Refused("use the field use_activation", ()), "normalize raw_scores"),
     **each(Refused("send the texts as input"), "messages chat_template chat_template_kwargs"),
     **each(Refused("the model's own settings decide how a text is truncated"), "truncation_side"),

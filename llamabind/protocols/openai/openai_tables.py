@@ -3,7 +3,7 @@
 from llamabind.protocols import history_tables
 from llamabind.protocols.rules import (
     ALWAYS_OFF,
-    HONOURED,
+    APPLIED,
     NO_OP,
     NOT_APPLIED,
     STATELESS,
@@ -28,26 +28,26 @@ ENGINE_KEYWORDS = """
 BUDGETS = "thinking_token_budget thinking_budget_tokens reasoning_budget_tokens"
 
 _COMMON: Table = {
-    **each(HONOURED, ENGINE_KEYWORDS),
+    **each(APPLIED, ENGINE_KEYWORDS),
     **each(
-        HONOURED, "model stream stop seed logit_bias repetition_penalty cache_prompt json_schema"
+        APPLIED, "model stream stop seed logit_bias repetition_penalty cache_prompt json_schema"
     ),
-    **each(HONOURED, "guided_json guided_regex guided_choice guided_grammar"),
+    **each(APPLIED, "guided_json guided_regex guided_choice guided_grammar"),
     "structured_outputs": {
-        **each(HONOURED, "json regex choice grammar"),
+        **each(APPLIED, "json regex choice grammar"),
         **each(Refused("use json, regex, choice or grammar"), "json_object structural_tag"),
         **each(
             Refused("JSON is always generated on one line"),
             "whitespace_pattern disable_any_whitespace",
         ),
     },
-    "stream_options": {"include_usage": HONOURED, "include_obfuscation": ALWAYS_OFF},
+    "stream_options": {"include_usage": APPLIED, "include_obfuscation": ALWAYS_OFF},
     **each(NOT_APPLIED, "user metadata safety_identifier moderation"),
     "store": ALWAYS_OFF,
     **each(NOT_APPLIED, "prompt_cache_key prompt_cache_retention prompt_cache_options"),
     "service_tier": _AUTO,
     "length_penalty": NotApplied((1,)),
-    "skip_special_tokens": HONOURED,
+    "skip_special_tokens": APPLIED,
     **each(
         Refused("this server has no such sampler"),
         "use_beam_search bad_words logits_processors repetition_detection watermarking vllm_xargs",
@@ -90,33 +90,33 @@ _COMMON: Table = {
         "prompt_embeds input_prefix input_suffix input_extra",
     ),
 }
-_SCHEMA: Table = {"schema": HONOURED, **each(NO_OP, "name strict"), "description": NOT_APPLIED}
-_FORMATS: Table = {"text": {}, "json_object": {"schema": HONOURED}}
+_SCHEMA: Table = {"schema": APPLIED, **each(NO_OP, "name strict"), "description": NOT_APPLIED}
+_FORMATS: Table = {"text": {}, "json_object": {"schema": APPLIED}}
 _UNKNOWN_FORMAT = Refused("use text, json_object or json_schema")
 _RESPONSE_FORMAT = Kinds(
-    {**_FORMATS, "json_schema": {"json_schema": _SCHEMA, "schema": HONOURED}},
+    {**_FORMATS, "json_schema": {"json_schema": _SCHEMA, "schema": APPLIED}},
     "text",
     _UNKNOWN_FORMAT,
 )
-_FUNCTION = each(HONOURED, "name description parameters strict")
+_FUNCTION = each(APPLIED, "name description parameters strict")
 _FUNCTION["input_schema"] = Refused("name this field parameters")
-_NAMED: Table = {"name": HONOURED}
+_NAMED: Table = {"name": APPLIED}
 
 CHAT: Table = {
     **_COMMON,
-    **each(HONOURED, "max_tokens max_completion_tokens n_predict n n_cmpl logprobs top_logprobs"),
-    **each(HONOURED, "parallel_tool_calls reasoning_effort chat_template_kwargs"),
-    **each(HONOURED, f"enable_thinking think {BUDGETS}"),
-    "reasoning": each(HONOURED, "effort enabled max_tokens"),
-    "thinking": each(HONOURED, "type budget_tokens"),
-    **each(HONOURED, "system documents add_generation_prompt continue_final_message"),
+    **each(APPLIED, "max_tokens max_completion_tokens n_predict n n_cmpl logprobs top_logprobs"),
+    **each(APPLIED, "parallel_tool_calls reasoning_effort chat_template_kwargs"),
+    **each(APPLIED, f"enable_thinking think {BUDGETS}"),
+    "reasoning": each(APPLIED, "effort enabled max_tokens"),
+    "thinking": each(APPLIED, "type budget_tokens"),
+    **each(APPLIED, "system documents add_generation_prompt continue_final_message"),
     "messages": history_tables.MESSAGES,
     "response_format": _RESPONSE_FORMAT,
     "tools": Kinds({"function": {"function": _FUNCTION}, "custom": _NO_CUSTOM}, "function"),
     "tool_choice": Kinds(
         {
             "function": {"function": _NAMED},
-            "allowed_tools": {"allowed_tools": each(HONOURED, "mode tools")},
+            "allowed_tools": {"allowed_tools": each(APPLIED, "mode tools")},
             "custom": _NO_CUSTOM,
         },
         "function",
@@ -131,14 +131,14 @@ CHAT: Table = {
 }
 COMPLETIONS: Table = {
     **_COMMON,
-    **each(HONOURED, "prompt suffix max_tokens n_predict n n_cmpl logprobs echo parse_special"),
+    **each(APPLIED, "prompt suffix max_tokens n_predict n n_cmpl logprobs echo parse_special"),
     "response_format": _RESPONSE_FORMAT,
     "add_special_tokens": Refused("send the prompt as token ids", (True,)),
     "best_of": Refused("ask for n answers, and choose among them", (0, 1)),
 }
 # The fields beyond OpenAI's are those of vLLM, llama-server, TEI, Cohere, Voyage and Jina.
 _ENCODER: Table = {
-    **each(HONOURED, "model truncate normalize"),
+    **each(APPLIED, "model truncate normalize"),
     "truncate_prompt_tokens": Refused(
         "use the field truncate, which truncates at the model's limit", (-1,)
     ),
@@ -151,7 +151,7 @@ _ENCODER: Table = {
 }
 EMBEDDINGS: Table = {
     **_ENCODER,
-    **each(HONOURED, "input encoding_format dimensions input_type prompt_name"),
+    **each(APPLIED, "input encoding_format dimensions input_type prompt_name"),
     "user": NOT_APPLIED,
     "task": Refused("use the field input_type or prompt_name"),
     "output_dimension": Refused("use the field dimensions"),
@@ -165,17 +165,17 @@ EMBEDDINGS: Table = {
 }
 RERANK: Table = {
     **_ENCODER,
-    **each(HONOURED, "query documents top_n return_documents"),
+    **each(APPLIED, "query documents top_n return_documents"),
     "rank_fields": Refused("only a document's text is ranked", (["text"],)),
 }
-TOKENIZE: Table = each(HONOURED, "model content add_special parse_special")
+TOKENIZE: Table = each(APPLIED, "model content add_special parse_special")
 
 _CALLABLE = each(ALWAYS_OFF, "allowed_callers async defer_loading output_schema")
 _OWN_TOOLS: Table = {
     "function": {**_FUNCTION, **_CALLABLE},
     "custom": {
-        **each(HONOURED, "name description"),
-        "format": Kinds({"text": {}, "grammar": each(HONOURED, "syntax definition")}),
+        **each(APPLIED, "name description"),
+        "format": Kinds({"text": {}, "grammar": each(APPLIED, "syntax definition")}),
         **_CALLABLE,
     },
 }
@@ -186,32 +186,32 @@ _HOSTED_TOOLS = """
 _TOOLS = Kinds(
     {
         **_OWN_TOOLS,
-        "namespace": {**each(HONOURED, "name description"), "tools": Kinds(_OWN_TOOLS)},
+        "namespace": {**each(APPLIED, "name description"), "tools": Kinds(_OWN_TOOLS)},
         **each(NOT_APPLIED, _HOSTED_TOOLS),
     },
     "function",
 )
 RESPONSES: Table = {
     **_COMMON,
-    **each(HONOURED, "instructions max_output_tokens parallel_tool_calls truncation metadata"),
-    "chat_template_kwargs": HONOURED,
+    **each(APPLIED, "instructions max_output_tokens parallel_tool_calls truncation metadata"),
+    "chat_template_kwargs": APPLIED,
     "input": Kinds(
         {
             **each(History(history_tables.ITEM), history_tables.ITEM_KINDS),
-            "additional_tools": {**each(HONOURED, "id status role"), "tools": _TOOLS},
+            "additional_tools": {**each(APPLIED, "id status role"), "tools": _TOOLS},
             **each(NOT_APPLIED, "configuration_update reasoning_deadline compaction_trigger"),
             "compaction": Refused("only its provider can read it, so send the conversation itself"),
             "image_generation_call": Refused("send the image as an input_image"),
             "item_reference": STATELESS,
         },
         "message",
-        HONOURED,  # what a hosted tool did, which the model gets as JSON
+        APPLIED,  # what a hosted tool did, which the model gets as JSON
     ),
     "tools": _TOOLS,
     "tool_choice": Kinds(
         {
-            **each({**_NAMED, "namespace": HONOURED}, "function custom"),
-            "allowed_tools": each(HONOURED, "mode tools"),
+            **each({**_NAMED, "namespace": APPLIED}, "function custom"),
+            "allowed_tools": each(APPLIED, "mode tools"),
             **each(_HOSTED, _HOSTED_TOOLS),
         },
         "function",
@@ -222,12 +222,12 @@ RESPONSES: Table = {
         "verbosity": NotApplied(("medium",)),
     },
     "reasoning": {
-        "effort": HONOURED,
+        "effort": APPLIED,
         **each(NOT_APPLIED, "summary generate_summary context mode experimental"),
     },
     "stream_options": {"include_usage": NO_OP, "include_obfuscation": ALWAYS_OFF},
     "top_logprobs": Refused("log-probabilities come from /v1/chat/completions"),
-    "include": HONOURED,
+    "include": APPLIED,
     **each(NOT_APPLIED, "max_tool_calls context_management client_metadata"),
     **each(NOT_APPLIED, "access_programs background_options image storage_routing"),
     **each(STATELESS, "previous_response_id conversation prompt background"),
