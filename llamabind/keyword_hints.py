@@ -148,10 +148,14 @@ def with_hints(cls: C) -> C:
         added["__iter__"] = getattr(cls, "__iter__", None)  # or iter() would use __getitem__
     if hasattr(cls, "close"):  # the classes that load a model
         added["from_pretrained"] = _NoFromPretrained()
-        added["__dir__"] = lambda self: set(object.__dir__(self)) - {"from_pretrained"}
+        added["__dir__"] = _listed_names
     for name, value in added.items():
         setattr(cls, name, value)
     return cls
+
+
+def _listed_names(self: object) -> set[str]:
+    return set(object.__dir__(self)) - {"from_pretrained"}
 
 
 class _NoFromPretrained:

@@ -33,7 +33,7 @@ def test_each_message_in_troubleshooting_occurs_in_the_source():
         for pattern in ("native/*.cpp", "cmake/*.cmake")
         for path in ROOT.glob(pattern)
     ]
-    for path in ROOT.glob("llamabind/**/*.py"):  # parsing joins a message that spans lines
+    for path in Path(lb.__file__).parent.rglob("*.py"):  # parsing joins a message that spans lines
         nodes = ast.walk(ast.parse(path.read_bytes()))
         texts += [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
     page = (ROOT / "docs/troubleshooting.md").read_text(encoding="utf-8")

@@ -101,7 +101,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_download(server):
 
 
 def test_the_projector_is_fetched_only_when_needed(server):
-    code = "model = lb.Model('acme/tiny:Q8_0'); sys.argv[1:] and print(model._weights.projector._find().name)"
+    code = "model = lb.Model('acme/tiny:Q8_0'); sys.argv[1:] and print(model._weights.projector.find().name)"
     run_python(code, env=server.env)
     assert downloads(server) == ["tiny-Q8_0.gguf"]
     assert run_python(code, "image", env=server.env) == "mmproj-Q8_0.gguf"

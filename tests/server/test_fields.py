@@ -122,7 +122,7 @@ def test_false_and_zero_are_values(outcome, route):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_every_honoured_field_is_read(outcome, route, monkeypatch):
+def test_every_applied_field_is_read(outcome, route, monkeypatch):
     read = set()
 
     def watch(method, count):
@@ -134,7 +134,7 @@ def test_every_honoured_field_is_read(outcome, route, monkeypatch):
 
         monkeypatch.setattr(Fields, method, watched)
 
-    for method, count in [("take", 1), ("one_of", 1), ("same", None)]:
+    for method, count in [("take", 1), ("one_of", 1), ("pass_through", None)]:
         watch(method, count)
     for fields in [{}, *KINDS[route]]:
         assert outcome(route, fields)[0] == 200
