@@ -1,6 +1,7 @@
 """The examples and the manual's code run as they are written."""
 
 import ast
+import json
 import multiprocessing
 import os
 import re
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 
 import llamabind as lb
+from benchmarks import chart
 from tests import ollama_store
 from tests.chat.test_images import SMOLVLM, square
 from tests.chat.test_tools import QWEN
@@ -238,3 +240,7 @@ for stream in (False, True):
         [sys.executable, "-c", code], cwd=EXAMPLES, capture_output=True, text=True
     )
     assert done.stdout.count('" Paris"') == 2, done.stderr[-3000:]
+
+
+def test_the_readme_s_chart_shows_the_recorded_results():
+    assert chart.CHART.read_text() == chart.draw(json.loads(chart.RESULTS.read_text()))
