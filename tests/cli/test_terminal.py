@@ -71,7 +71,8 @@ def test_an_image_goes_with_the_next_message_and_is_saved(shallow, tmp_path):
     Image.new("RGB", (48, 48), "red").save(tmp_path / "red square.webp")
     with chatting(tmp_path, shallow.path, "--projector", projector) as say:
         say("/image absent.png\r", b"Error")
-        say("/image red\\ square.webp\r", b"will be sent with")  # as a terminal types a dropped file
+        # A terminal types a dropped file's name like this.
+        say("/image red\\ square.webp\r", b"will be sent with")
         say("What is it?\r", b"was cut")
         say("/save talk.json\r", b"Saved")
         say("/load talk.json\r", b"Loaded 2")
