@@ -49,8 +49,12 @@ struct word_dot : plain_dot {
 struct widened_byte_dot : word_dot {
     static constexpr int  parts       = 2;
     static constexpr bool is_unsigned = false;
+    static constexpr int  gain        = 256; // each weight is left in the high byte, which saves a shift
 
-    static LB_INLINE __m256i weights(__m256i bytes, int part) { return activations(bytes ^ _mm256_set1_epi8(char(128)), part); }
+    static LB_INLINE __m256i weights(__m256i bytes, int part) {
+        const __m256i centred = bytes ^ _mm256_set1_epi8(char(128));
+        return part == 0 ? _mm256_slli_epi16(centred, 8) : bits_of(centred, int(0xff00ff00));
+    }
 
     static LB_INLINE __m256i activations(__m256i bytes, int part) { return _mm256_srai_epi16(part == 0 ? _mm256_slli_epi16(bytes, 8) : bytes, 8); }
 };

@@ -5,13 +5,9 @@
 
 namespace lb::kernels {
 
-// Unpacks eight sub-blocks of 16 bytes, one into each lane. The low nibbles hold a sub-block's first 16 weights.
-LB_INLINE void nibbles_by_lane(const uint8_t * first, size_t stride, __m256i * out) {
-    LB_UNROLL
-    for (int i = 0; i < 4; i++) {
-        out[i] = load_halves(first + i * stride, first + (i + 4) * stride);
-    }
-    transpose_halves(out);
+// Unpacks a sub-block of 16 bytes. The low nibbles hold its first 16 weights.
+LB_INLINE void unpack_nibbles(const eight_rows & rows, size_t offset, __m256i (&out)[8]) {
+    rows.words<4>(offset, out);
     LB_UNROLL
     for (int i = 0; i < 4; i++) {
         out[i + 4] = high_nibbles(out[i]);
@@ -28,7 +24,7 @@ LB_INLINE void look_up(const int8_t * levels, int zero, __m256i (&bytes)[8]) {
     }
 }
 
-// Bit i of a lane of `bits` is the fifth bit of its sub-block's weight i.
+// Bit i of a lane of `bits` is the fifth bit of its row's weight i.
 LB_INLINE void add_fifth_bits(__m256i bits, __m256i (&bytes)[8]) {
     const auto fifth = [](__m256i from) { return _mm256_min_epu8(from & _mm256_set1_epi32(int(0x80402010)), _mm256_set1_epi8(16)); };
     LB_UNROLL
@@ -39,59 +35,69 @@ LB_INLINE void add_fifth_bits(__m256i bits, __m256i (&bytes)[8]) {
     }
 }
 
-struct q4_0 : format<GGML_TYPE_Q4_0, block_q4_0, QK4_0> {
-    static constexpr int zero = 8, largest = 8;
-
-    LB_INLINE explicit q4_0(const block * from) {
-        nibbles_by_lane(from->qs, sizeof(block), values);
-        scales[0] = halves_in(word_of_each(from));
+// A type whose block is one sub-block. `Derived`'s constructor decodes the block at an offset.
+template <class Derived, ggml_type type_, class Block> struct small_blocks : format<type_, Block, 32> {
+    template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
+#pragma GCC unroll 1
+        for (int index = 0; index < 8; index++) {
+            use(index, Derived(rows, index * sizeof(Block)));
+        }
     }
 };
 
-struct q5_0 : format<GGML_TYPE_Q5_0, block_q5_0, QK5_0> {
+struct q4_0 : small_blocks<q4_0, GGML_TYPE_Q4_0, block_q4_0> {
+    static constexpr int zero = 8, largest = 8;
+
+    LB_INLINE q4_0(const eight_rows & rows, size_t start) {
+        scales[0] = halves_in(rows.word(start));
+        unpack_nibbles(rows, start + offsetof(block, qs), values);
+    }
+};
+
+struct q5_0 : small_blocks<q5_0, GGML_TYPE_Q5_0, block_q5_0> {
     static constexpr int zero = 16, largest = 16;
 
-    LB_INLINE explicit q5_0(const block * from) {
-        nibbles_by_lane(from->qs, sizeof(block), values);
-        add_fifth_bits(word_of_each(from, offsetof(block, qh)), values);
-        scales[0] = halves_in(word_of_each(from));
+    LB_INLINE q5_0(const eight_rows & rows, size_t start) {
+        scales[0] = halves_in(rows.word(start));
+        unpack_nibbles(rows, start + offsetof(block, qs), values);
+        add_fifth_bits(rows.word(start + offsetof(block, qh)), values);
     }
 };
 
 // Its values are centred on zero, so that more of their products fit in a 16-bit accumulator.
-struct q5_1 : format<GGML_TYPE_Q5_1, block_q5_1, QK5_1> {
+struct q5_1 : small_blocks<q5_1, GGML_TYPE_Q5_1, block_q5_1> {
     static constexpr int  zero = 16, largest = 16;
     static constexpr bool has_minimums = true;
 
-    LB_INLINE explicit q5_1(const block * from) {
-        nibbles_by_lane(from->qs, sizeof(block), values);
-        add_fifth_bits(word_of_each(from, offsetof(block, qh)), values);
-        const __m256i header = word_of_each(from);
+    LB_INLINE q5_1(const eight_rows & rows, size_t start) {
+        const __m256i header = rows.word(start);
         scales[0]   = halves_in(header);
         minimums[0] = _mm256_fmadd_ps(scales[0], _mm256_set1_ps(zero), halves_in<true>(header));
+        unpack_nibbles(rows, start + offsetof(block, qs), values);
+        add_fifth_bits(rows.word(start + offsetof(block, qh)), values);
     }
 };
 
-struct mxfp4 : format<GGML_TYPE_MXFP4, block_mxfp4, QK_MXFP4> {
+struct mxfp4 : small_blocks<mxfp4, GGML_TYPE_MXFP4, block_mxfp4> {
     static constexpr int zero = 12, largest = 12;
 
-    LB_INLINE explicit mxfp4(const block * from) {
-        nibbles_by_lane(from->qs, sizeof(block), values);
-        look_up(kvalues_mxfp4, zero, values);
+    LB_INLINE mxfp4(const eight_rows & rows, size_t start) {
         // The first byte e stands for 2 to the power e - 128. The two subnormal scales are taken as 0.
-        const __m256i exponents = _mm256_subs_epu8(word_of_each(from) & _mm256_set1_epi32(255), _mm256_set1_epi32(1));
+        const __m256i exponents = _mm256_subs_epu8(bits_of(rows.word(start), 255), _mm256_set1_epi32(1));
         scales[0] = __m256(_mm256_slli_epi32(exponents, 23));
+        unpack_nibbles(rows, start + offsetof(block, qs), values);
+        look_up(kvalues_mxfp4, zero, values);
     }
 };
 
-struct iq4_nl : format<GGML_TYPE_IQ4_NL, block_iq4_nl, QK4_NL> {
+struct iq4_nl : small_blocks<iq4_nl, GGML_TYPE_IQ4_NL, block_iq4_nl> {
     static constexpr int  zero = 127, largest = 127;
     static constexpr bool is_coarse = true;
 
-    LB_INLINE explicit iq4_nl(const block * from) {
-        nibbles_by_lane(from->qs, sizeof(block), values);
+    LB_INLINE iq4_nl(const eight_rows & rows, size_t start) {
+        scales[0] = halves_in(rows.word(start));
+        unpack_nibbles(rows, start + offsetof(block, qs), values);
         look_up(kvalues_iq4nl, zero, values);
-        scales[0] = halves_in(word_of_each(from));
     }
 };
 
@@ -99,32 +105,36 @@ struct iq4_xs : format<GGML_TYPE_IQ4_XS, block_iq4_xs, QK_K> {
     static constexpr int  zero = 127, largest = 127;
     static constexpr bool is_coarse = true;
 
-    LB_INLINE explicit iq4_xs(const block * from) {
-        nibbles_by_lane(from->qs, 16, values);
-        look_up(kvalues_iq4nl, zero, values);
+    template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
         // A sub-block's scale is stored with an offset of 32. Its low four bits are in scales_l, and its top two in
-        // scales_h.
-        const __m256i high = _mm256_srli_epi32(fields_of<2>(from), 12);
-        scales[0] = (as_floats(bits_of(fields_of<4>(from->scales_l), 0x0f) | bits_of(high, 0x30)) - 32) * broadcast_half(from->d);
+        // scales_h, which is the high half of the first word.
+        const __m256i first = rows.word(0), low = rows.word(offsetof(block, scales_l));
+        const __m256  unit  = halves_in(first);
+        LB_UNROLL
+        for (int index = 0; index < 8; index++) {
+            iq4_xs out;
+            out.scales[0] = (as_floats(bits_of(move_bit(low, 4 * index, 0), 0x0f) | bits_of(move_bit(first, 16 + 2 * index, 4), 0x30)) - 32) * unit;
+            unpack_nibbles(rows, offsetof(block, qs) + 16 * index, out.values);
+            look_up(kvalues_iq4nl, zero, out.values);
+            use(index, out);
+        }
     }
 };
 
-struct q8_0 : format<GGML_TYPE_Q8_0, block_q8_0, QK8_0> {
+struct q8_0 : small_blocks<q8_0, GGML_TYPE_Q8_0, block_q8_0> {
     static constexpr int zero = 128, largest = 128;
 
-    LB_INLINE explicit q8_0(const block * from) {
+    LB_INLINE q8_0(const eight_rows & rows, size_t start) {
+        scales[0] = halves_in(rows.word(start));
+        rows.words<8>(start + offsetof(block, qs), values);
         LB_UNROLL
-        for (int i = 0; i < 8; i++) {
-            values[i] = load_halves(from[i % 4].qs + i / 4 * 16, from[i % 4 + 4].qs + i / 4 * 16) ^ _mm256_set1_epi8(char(zero));
+        for (__m256i & vector : values) {
+            vector ^= _mm256_set1_epi8(char(zero));
         }
-        transpose_halves(values);
-        transpose_halves(values + 4);
-        scales[0] = halves_in(word_of_each(from));
     }
 };
 
 struct coarse_q8_0 : q8_0 {
-    using q8_0::q8_0;
     static constexpr bool is_coarse = true;
 };
 

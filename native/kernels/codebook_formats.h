@@ -15,25 +15,27 @@ template <class T> LB_INLINE const T * delay_reads(const T * indices) {
     return indices;
 }
 
-// A sub-block has eight consecutive indices, and each selects the magnitudes of four weights.
-template <int sub_block = 0, class Index> LB_INLINE void look_up_fours(__m256i (&values)[8], const uint32_t * codebook, const Index * indices) {
-    indices = delay_reads(indices);
+// `indices_of(row)` points to the eight indices of a sub-block, and each selects the magnitudes of four weights.
+template <int row = 0, class Indices> LB_INLINE void look_up_fours(__m256i (&values)[8], const uint32_t * codebook, Indices indices_of) {
+    const auto *  indices = delay_reads(indices_of(row));
+    constexpr int bits = 8 * sizeof(*indices), in_word = 32 / bits;
     LB_UNROLL
     for (int i = 0; i < 8; i++) {
-        const __m256i four = broadcast_word(codebook + indices[8 * sub_block + i]);
-        values[i]          = pinned(sub_block == 0 ? four : _mm256_blend_epi32(values[i], four, 1 << sub_block));
+        const uint32_t word = load_value<uint32_t>(indices + i / in_word * in_word); // loads are the limit, so one serves several indices
+        const __m256i  four = broadcast_word(codebook + (word >> i % in_word * bits & ((1 << bits) - 1)));
+        values[i]           = pinned(row == 0 ? four : _mm256_blend_epi32(values[i], four, 1 << row));
     }
-    if constexpr (sub_block < 7) {
-        look_up_fours<sub_block + 1>(values, codebook, indices);
+    if constexpr (row < 7) {
+        look_up_fours<row + 1>(values, codebook, indices_of);
     }
 }
 
-// A sub-block has four entries, each for eight weights. `entry(sub_block, i)` points to one.
+// A sub-block has four entries, each for eight weights. `entry(row, i)` points to one.
 template <class Entry> LB_INLINE void look_up_eights(__m256i (&values)[8], Entry entry) {
     LB_UNROLL
     for (int i = 0; i < 4; i++) {
-        const auto pair = [&](int sub_block) __attribute__((always_inline)) {
-            return _mm_loadh_pi(__m128(_mm_loadl_epi64(reinterpret_cast<const __m128i *>(entry(sub_block, i)))), reinterpret_cast<const __m64 *>(entry(sub_block + 1, i)));
+        const auto pair = [&](int row) __attribute__((always_inline)) {
+            return _mm_loadh_pi(__m128(_mm_loadl_epi64(reinterpret_cast<const __m128i *>(entry(row, i)))), reinterpret_cast<const __m64 *>(entry(row + 1, i)));
         };
         const __m256 first = _mm256_set_m128(pair(4), pair(0)), second = _mm256_set_m128(pair(6), pair(2));
         values[2 * i]     = pinned(__m256i(_mm256_shuffle_ps(first, second, 0x88)));
@@ -41,7 +43,7 @@ template <class Entry> LB_INLINE void look_up_eights(__m256i (&values)[8], Entry
     }
 }
 
-// Bit i of a lane of `signs` makes its sub-block's weight i negative.
+// Bit i of a lane of `signs` makes its row's weight i negative.
 LB_INLINE void apply_signs(__m256i signs, int zero, __m256i (&values)[8]) {
     LB_UNROLL
     for (int i = 0; i < 8; i++) {
@@ -63,29 +65,41 @@ LB_INLINE __m256i packed_signs(__m256i words) {
     return pinned(with_parity(bits_of(pairs, 0x007f007f) | bits_of(_mm256_slli_epi32(pairs, 1), 0x7f007f00)));
 }
 
-LB_INLINE __m256 packed_scales(__m256i words, float unit, uint16_t half) { return pinned((as_floats(_mm256_srli_epi32(words, 28)) + 0.5f) * (unit * broadcast_half(half))); }
+LB_INLINE __m256 packed_scales(__m256i words, __m256 unit) { return pinned((as_floats(_mm256_srli_epi32(words, 28)) + 0.5f) * unit); }
 
-// IQ2_XS and IQ2_S keep a sub-block's two scales in one byte.
-LB_INLINE void scales_in_nibbles(const uint8_t * bytes, uint16_t half, __m256 (&scales)[2]) {
-    const __m256i both = byte_for_each(bytes);
-    const __m256  unit = 0.25f * broadcast_half(half);
-    scales[0] = (as_floats(bits_of(both, 15)) + 0.5f) * unit;
-    scales[1] = (as_floats(_mm256_srli_epi32(both, 4)) + 0.5f) * unit;
-}
+// Each row's eight scale bytes, which are returned one after another.
+class scale_bytes {
+  public:
+    LB_INLINE scale_bytes(const eight_rows & rows, size_t offset) : now(rows.word(offset)), later(rows.word(offset + 4)) {}
 
-// The first or the second 32-bit word of each of eight pairs.
-template <int which> LB_INLINE __m256i word_of_pairs(const uint16_t * pairs) {
-    return __m256i(_mm256_shuffle_ps(__m256(load_halves(pairs, pairs + 16)), __m256(load_halves(pairs + 8, pairs + 24)), which ? 0xdd : 0x88));
-}
+    // IQ2_XS and IQ2_S keep a sub-block's two scales in one byte.
+    LB_INLINE void take(__m256 unit, __m256 (&scales)[2]) {
+        scales[0] = (as_floats(bits_of(now, 15)) + 0.5f) * unit;
+        scales[1] = (as_floats(bits_of(_mm256_srli_epi32(now, 4), 15)) + 0.5f) * unit;
+        now       = _mm256_srli_epi32(now, 8) | _mm256_slli_epi32(later, 24);
+        later     = _mm256_srli_epi32(later, 8);
+    }
+
+  private:
+    __m256i now, later;
+};
 
 struct iq2_xxs : format<GGML_TYPE_IQ2_XXS, block_iq2_xxs, QK_K> {
     static constexpr int zero = 43, largest = 43;
 
-    LB_INLINE explicit iq2_xxs(const block * from) {
-        const __m256i signs = packed_signs(word_of_pairs<1>(from->qs));
-        scales[0]           = packed_scales(word_of_pairs<1>(from->qs), 0.25f, from->d);
-        look_up_eights(values, [=](int sub_block, int i) { return iq2xxs_grid + reinterpret_cast<const uint8_t *>(from->qs)[8 * sub_block + i]; });
-        apply_signs(signs, zero, values);
+    template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
+        const __m256 unit = 0.25f * halves_in(rows.word(0));
+        __m256i      words[16]; // for each sub-block, a word of indices and a word of signs
+        rows.words<16>(offsetof(block, qs), words);
+#pragma GCC unroll 1
+        for (int index = 0; index < 8; index++) {
+            iq2_xxs       out;
+            const __m256i signs = packed_signs(words[2 * index + 1]);
+            out.scales[0]       = packed_scales(words[2 * index + 1], unit);
+            look_up_eights(out.values, [&](int row, int i) { return iq2xxs_grid + reinterpret_cast<const uint8_t *>(words + 2 * index)[4 * row + i]; });
+            apply_signs(signs, zero, out.values);
+            use(index, out);
+        }
     }
 };
 
@@ -93,57 +107,99 @@ struct iq2_xxs : format<GGML_TYPE_IQ2_XXS, block_iq2_xxs, QK_K> {
 struct iq2_xs : format<GGML_TYPE_IQ2_XS, block_iq2_xs, QK_K> {
     static constexpr int scale_sets = 2, zero = 43, largest = 43;
 
-    LB_INLINE explicit iq2_xs(const block * from) {
-        const auto sevens = [=](int at) { return _mm256_srli_epi16(load_halves(from->qs + at, from->qs + at + 16), 9); };
-        const __m256i signs = pinned(with_parity(_mm256_packus_epi16(sevens(0), sevens(8))));
-        look_up_eights(values, [=](int sub_block, int i) { return iq2xs_grid + (from->qs[4 * sub_block + i] & 0x1ff); });
-        apply_signs(signs, zero, values);
-        scales_in_nibbles(from->scales, from->d, scales);
+    template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
+        const __m256 unit = 0.25f * halves_in(rows.word(0));
+        scale_bytes  scales(rows, offsetof(block, scales));
+        __m256i      words[16];
+        rows.words<16>(offsetof(block, qs), words);
+#pragma GCC unroll 1
+        for (int index = 0; index < 8; index++) {
+            iq2_xs        out;
+            const __m256i sevens = _mm256_packus_epi16(_mm256_srli_epi16(words[2 * index], 9), _mm256_srli_epi16(words[2 * index + 1], 9));
+            const __m256i signs  = pinned(with_parity(_mm256_shuffle_epi8(sevens, twice(0x09080100, 0x0b0a0302, 0x0d0c0504, 0x0f0e0706))));
+            look_up_eights(out.values, [&](int row, int i) { return iq2xs_grid + (rows.at<uint16_t>(row, offsetof(block, qs))[4 * index + i] & 0x1ff); });
+            apply_signs(signs, zero, out.values);
+            scales.take(unit, out.scales);
+            use(index, out);
+        }
     }
 };
 
 struct iq2_s : format<GGML_TYPE_IQ2_S, block_iq2_s, QK_K> {
     static constexpr int scale_sets = 2, zero = 43, largest = 43;
 
-    LB_INLINE explicit iq2_s(const block * from) {
-        // Each index has its top two bits in qh. Joining them in vectors is slower, since each load must wait for the store.
-        const uint64_t high = load_value<uint64_t>(from->qh);
-        look_up_eights(values, [=](int sub_block, int i) {
-            const int      place = 8 * sub_block + 2 * i;
-            const uint64_t top   = place < 8 ? high << (8 - place) : high >> (place - 8);
-            return iq2s_grid + (from->qs[4 * sub_block + i] | (top & 0x300));
-        });
-        apply_signs(load32(from->qs + 32), zero, values);
-        scales_in_nibbles(from->scales, from->d, scales);
+    template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
+        // Each index has its top two bits in qh. A multiplication moves those of four indices to the same place.
+        alignas(32) uint16_t indices[lanes][32];
+        const uint16x16      to_top = {256, 64, 16, 4, 256, 64, 16, 4, 256, 64, 16, 4, 256, 64, 16, 4};
+        LB_UNROLL
+        for (int i = 0; i < 2 * lanes; i++) {
+            const block * from  = rows.at<block>(i / 2, 0);
+            const __m256i bytes = _mm256_shuffle_epi8(broadcast_word(from->qh + i % 2 * 4), _mm256_setr_epi64x(0, 0x0001000100010001, 0x0002000200020002, 0x0003000300030003));
+            const __m256i top   = __m256i(((uint16x16(bytes) & 255) * to_top) & 0x300);
+            _mm256_store_si256(reinterpret_cast<__m256i *>(indices) + i, top | _mm256_cvtepu8_epi16(load16(from->qs + i % 2 * 16)));
+        }
+        const __m256 unit = 0.25f * halves_in(rows.word(0));
+        scale_bytes  scales(rows, offsetof(block, scales));
+        __m256i      signs[8];
+        rows.words<8>(offsetof(block, qs) + 32, signs);
+#pragma GCC unroll 1
+        for (int index = 0; index < 8; index++) {
+            iq2_s out;
+            look_up_eights(out.values, [&](int row, int i) { return iq2s_grid + indices[row][4 * index + i]; });
+            apply_signs(signs[index], zero, out.values);
+            scales.take(unit, out.scales);
+            use(index, out);
+        }
     }
 };
 
 struct iq3_xxs : format<GGML_TYPE_IQ3_XXS, block_iq3_xxs, QK_K> {
     static constexpr int zero = 62, largest = 62;
 
-    LB_INLINE explicit iq3_xxs(const block * from) {
-        const __m256i signs = packed_signs(load32(from->qs + 64));
-        scales[0]           = packed_scales(load32(from->qs + 64), 0.5f, from->d);
-        look_up_fours(values, iq3xxs_grid, from->qs);
-        apply_signs(signs, zero, values);
+    template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
+        const __m256 unit = 0.5f * halves_in(rows.word(0));
+        __m256i      words[8];
+        rows.words<8>(offsetof(block, qs) + 64, words);
+#pragma GCC unroll 1
+        for (int index = 0; index < 8; index++) {
+            iq3_xxs       out;
+            const __m256i signs = packed_signs(words[index]);
+            out.scales[0]       = packed_scales(words[index], unit);
+            look_up_fours(out.values, iq3xxs_grid, [&](int row) { return rows.at<uint8_t>(row, offsetof(block, qs) + 8 * index); });
+            apply_signs(signs, zero, out.values);
+            use(index, out);
+        }
     }
 };
 
 struct iq3_s : format<GGML_TYPE_IQ3_S, block_iq3_s, QK_K> {
     static constexpr int zero = 15, largest = 15;
 
-    LB_INLINE explicit iq3_s(const block * from) {
+    template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
         // Each index has its ninth bit in qh.
-        alignas(32) uint16_t indices[64];
+        alignas(32) uint16_t indices[lanes][64];
         const uint16x16      own_bit = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
-        LB_UNROLL
-        for (int first = 0; first < 64; first += 16) {
-            const __m256i ninth = __m256i(((load_value<uint16_t>(from->qh + first / 8) & own_bit) == own_bit) & 256);
-            _mm256_store_si256(reinterpret_cast<__m256i *>(indices + first), ninth | _mm256_cvtepu8_epi16(load16(from->qs + first)));
+        for (int row = 0; row < lanes; row++) {
+            const block * from = rows.at<block>(row, 0);
+            LB_UNROLL
+            for (int first = 0; first < 64; first += 16) {
+                const __m256i ninth = __m256i(((load_value<uint16_t>(from->qh + first / 8) & own_bit) == own_bit) & 256);
+                _mm256_store_si256(reinterpret_cast<__m256i *>(indices[row] + first), ninth | _mm256_cvtepu8_epi16(load16(from->qs + first)));
+            }
         }
-        scales[0] = pinned((2 * as_floats(bits_of(fields_of<4>(from->scales), 15)) + 1) * broadcast_half(from->d));
-        look_up_fours(values, iq3s_grid, indices);
-        apply_signs(load32(from->signs), zero, values);
+        const __m256  unit   = halves_in(rows.word(0));
+        const __m256i scales = rows.word(offsetof(block, scales));
+        __m256i       signs[8];
+        rows.words<8>(offsetof(block, signs), signs);
+#pragma GCC unroll 1
+        for (int index = 0; index < 8; index++) {
+            iq3_s out;
+            out.scales[0] = pinned((2 * as_floats(bits_of(move_bit(scales, 4 * index, 0), 15)) + 1) * unit);
+            look_up_fours(out.values, iq3s_grid, [&](int row) { return indices[row] + 8 * index; });
+            apply_signs(signs[index], zero, out.values);
+            use(index, out);
+        }
     }
 };
 

@@ -1,4 +1,5 @@
-// F32, F16 and BF16. Here a sub-block is every eighth weight of a group, so decoding moves nothing between lanes.
+// F32, F16 and BF16. Here a sub-block is every eighth weight of a group, which is one lane of a row's own vectors.
+// So a batch of few tokens can multiply floats without transposing them.
 #pragma once
 
 #include "format.h"
@@ -23,16 +24,43 @@ template <ggml_type type> LB_INLINE __m256 widened(__m128i eight) {
     return type == GGML_TYPE_F16 ? _mm256_cvtph_ps(eight) : __m256(_mm256_slli_epi32(_mm256_cvtepu16_epi32(eight), 16));
 }
 
+// Transposes a vector of each row, and gives lane i of all of them to sub-block i.
+template <class OfRow, class Give> LB_INLINE void deal_lanes(OfRow of_row, Give give) {
+    __m256i square[lanes];
+    LB_UNROLL
+    for (int row = 0; row < lanes; row++) {
+        square[row] = __m256i(of_row(row));
+    }
+    transpose(square);
+    LB_UNROLL
+    for (int index = 0; index < lanes; index++) {
+        give(index, square[index]);
+    }
+}
+
 // Quantizing the weights costs more than multiplying one token, so only encoders use this format.
 template <ggml_type type_> struct as_words : format<type_, uint16_t, 1, int16_t> {
-    LB_INLINE explicit as_words(const uint16_t * from) {
-        __m256i most = _mm256_setzero_si256(); // as integers, magnitudes keep their order and NaN is the largest
-        LB_UNROLL
-        for (int i = 0; i < 8; i++) {
-            most = _mm256_max_epu16(most, bits_of(load32(from + 16 * i), 0x7fff7fff));
+    template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
+        __m256i words[lanes][8];
+        __m256  scales[lanes];
+        for (int row = 0; row < lanes; row++) {
+            const uint16_t * from = rows.at<uint16_t>(row, 0);
+            __m256i          most = _mm256_setzero_si256(); // as integers, magnitudes keep their order and NaN is the largest
+            LB_UNROLL
+            for (int i = 0; i < 8; i++) {
+                most = _mm256_max_epu16(most, bits_of(load32(from + 16 * i), 0x7fff7fff));
+            }
+            const __m256 ranges = widened<type_>(_mm_max_epu16(_mm256_castsi256_si128(most), _mm256_extracti128_si256(most, 1)));
+            scales[row]         = round_to_words([=](int i) __attribute__((always_inline)) { return widened<type_>(load16(from + lanes * i)); }, ranges, words[row]);
         }
-        const __m256 ranges = widened<type_>(_mm_max_epu16(_mm256_castsi256_si128(most), _mm256_extracti128_si256(most, 1)));
-        this->scales[0]     = round_to_words([=](int i) __attribute__((always_inline)) { return widened<type_>(load16(from + lanes * i)); }, ranges, this->values);
+        as_words out[lanes];
+        deal_lanes([&](int row) { return scales[row]; }, [&](int index, __m256i vector) { out[index].scales[0] = __m256(vector); });
+        for (int i = 0; i < 8; i++) {
+            deal_lanes([&](int row) { return words[row][i]; }, [&](int index, __m256i vector) { out[index].values[i] = vector; });
+        }
+        for (int index = 0; index < lanes; index++) {
+            use(index, out[index]);
+        }
     }
 };
 
@@ -43,10 +71,13 @@ template <ggml_type type_, class Stored> struct unrounded : format<type_, Stored
         return type_ == GGML_TYPE_F32 ? __m256(load32(from)) : widened<type_>(load16(from));
     }
 
-    LB_INLINE explicit unrounded(const Stored * from) {
-        LB_UNROLL
-        for (int i = 0; i < this->vectors; i++) {
-            this->values[i] = __m256i(vector(reinterpret_cast<const char *>(from), i));
+    template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
+        unrounded out[lanes];
+        for (int i = 0; i < unrounded::vectors; i++) {
+            deal_lanes([&](int row) { return vector(rows.starts[row], i); }, [&](int index, __m256i floats) { out[index].values[i] = floats; });
+        }
+        for (int index = 0; index < lanes; index++) {
+            use(index, out[index]);
         }
     }
 };

@@ -1,10 +1,12 @@
 // The common form that every weight type is decoded into, and the decoding steps that several types share.
 //
 // The matmul kernels use these words:
-// - A group is the part of one row that a format's constructor decodes into vectors: 256 quantized weights, or 128 floats.
-// - A sub-block is the eighth of a group whose activations share one scale. Each 32-bit lane of the vectors belongs to one
-//   sub-block, so a sub-block's dot product accumulates within its lane.
+// - A group is the part of a row that is decoded in one call: 256 quantized weights, or 128 floats.
+// - A sub-block is the eighth of a group whose activations share one scale.
 // - A scale set is the part of a sub-block whose weights share one scale. A sub-block has one or two of them.
+//
+// Eight rows are decoded together, and each 32-bit lane of a vector belongs to one row, so no sum crosses lanes. The bytes
+// are transposed into lanes while they are still packed, which takes far fewer shuffles than doing it afterwards.
 #pragma once
 
 #define GGML_COMMON_DECL_CPP
@@ -16,7 +18,32 @@
 
 namespace lb::kernels {
 
-// A weight is (value - zero) × scale + minimum. These are the defaults, which a format overrides.
+// The same group of eight rows. Offsets are in bytes from the start of the group.
+struct eight_rows {
+    const char * starts[lanes];
+
+    template <class T> LB_INLINE const T * at(int row, size_t offset) const { return reinterpret_cast<const T *>(starts[row] + offset); }
+
+    // Each row's 32-bit word at this offset.
+    LB_INLINE __m256i word(size_t offset) const {
+        return diagonal([&](int row) __attribute__((always_inline)) { return broadcast_word(starts[row] + offset); });
+    }
+
+    // The same for `count` consecutive words, where `count` is a multiple of 4.
+    template <int count> LB_INLINE void words(size_t offset, __m256i * out) const {
+        LB_UNROLL
+        for (int first = 0; first < count; first += 4) {
+            LB_UNROLL
+            for (int row = 0; row < 4; row++) {
+                out[first + row] = load_halves(starts[row] + offset + 4 * first, starts[row + 4] + offset + 4 * first);
+            }
+            transpose_halves(out + first);
+        }
+    }
+};
+
+// One decoded sub-block of eight rows. A weight is (value - zero) × scale + minimum. A format overrides these defaults, and
+// defines `decode(rows, use)`, which calls `use(index, sub_block)` for each sub-block of a group, in order.
 //
 // A value is an unsigned byte, a signed 16-bit word or a float. With bytes, a sub-block is 32 consecutive weights, and
 // vector i holds its four weights that start at 4 × i.
@@ -37,27 +64,11 @@ template <ggml_type type_, class Block, int block_width, class Value = uint8_t> 
     __m256  scales[2], minimums[2]; // one for each scale set
 };
 
-// Loads 16 bytes from each of two addresses.
-LB_INLINE __m256i load_halves(const void * low, const void * high) { return _mm256_set_m128i(load16(high), load16(low)); }
-
-// The 32-bit word at this offset of each of eight blocks.
-template <class Block> LB_INLINE __m256i word_of_each(const Block * blocks, size_t offset = 0) {
-    return diagonal([=](int i) __attribute__((always_inline)) { return broadcast_word(reinterpret_cast<const char *>(blocks + i) + offset); });
-}
-
 // Converts the half-precision number in the low or the high half of each lane.
 template <bool high = false> LB_INLINE __m256 halves_in(__m256i words) {
     constexpr int shift  = high ? 0x02020202 : 0;
     const __m256i packed = _mm256_shuffle_epi8(words, twice(0x05040100 + shift, 0x0d0c0908 + shift, 0, 0));
     return _mm256_cvtph_ps(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, _MM_SHUFFLE(2, 0, 2, 0))));
-}
-
-// Eight unsigned bytes, one for each lane.
-LB_INLINE __m256i byte_for_each(const void * bytes) { return _mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i *>(bytes))); }
-
-// Lane i gets `word` shifted right by i × `step` bits.
-template <int step> LB_INLINE __m256i fields_of(const void * word) {
-    return _mm256_srlv_epi32(broadcast_word(word), _mm256_setr_epi32(0, step, 2 * step, 3 * step, 4 * step, 5 * step, 6 * step, 7 * step));
 }
 
 // Copies one byte of each lane to all four of its bytes.
@@ -68,6 +79,19 @@ LB_INLINE __m256i spread_byte(__m256i words, int index) {
 
 LB_INLINE __m256i bits_of(__m256i words, int mask) { return words & _mm256_set1_epi32(mask); }
 
+// Shifts each lane so that its bit `from` becomes bit `to`.
+LB_INLINE __m256i move_bit(__m256i words, int from, int to) { return __m256i(from > to ? uint32x8(words) >> (from - to) : uint32x8(words) << (to - from)); }
+
+LB_INLINE __m256i nibbles(__m256i bytes, bool high) { return high ? high_nibbles(bytes) : low_nibbles(bytes); }
+
 LB_INLINE __m256 as_floats(__m256i integers) { return _mm256_cvtepi32_ps(integers); }
+
+// Each row's byte at this index of consecutive words, times `unit`.
+template <bool is_signed = false> LB_INLINE __m256 scaled_byte(const __m256i * words, int index, __m256 unit) {
+    // A signed byte goes to the top of its lane. In a shuffle, an index of 0x80 gives a zero byte.
+    const auto    from = [=](int lane) { return int(is_signed ? (4 * lane + index % 4) << 24 | 0x808080 : (4 * lane + index % 4) | 0x80808000); };
+    const __m256i byte = _mm256_shuffle_epi8(words[index / 4], twice(from(0), from(1), from(2), from(3)));
+    return as_floats(byte) * (is_signed ? unit * 0x1p-24f : unit);
+}
 
 } // namespace lb::kernels

@@ -1,4 +1,5 @@
-// The dot product of a group of weights and a group of activations. format.h defines groups, sub-blocks and scale sets.
+// A group of activations, and the order in which its products with the weights are added.
+// format.h defines groups, sub-blocks and scale sets.
 // - A partial sum is the dot product of one sub-block, before the scale of its activations is applied.
 // - A chain is a series of vectors whose products fit in one integer accumulator without overflow.
 //
@@ -19,6 +20,7 @@ namespace lb::kernels {
 struct plain_dot {
     static constexpr int  parts       = 1;     // how many vectors each decoded vector expands to
     static constexpr int  capacity    = 16;    // the longest chain
+    static constexpr int  gain        = 1;     // the factor by which `weights` enlarges the values
     static constexpr bool is_unsigned = true;  // whether `weights` keeps the format's zero point
     static constexpr bool limits_sums = false; // whether it has `excess`
 
@@ -66,8 +68,8 @@ template <int vectors> LB_INLINE __m256 largest_of(const float * values) {
     return magnitudes;
 }
 
-// One token's quantized activations for a group, in the order of the format's values. Each sub-block has its own scale, so
-// an outlier reduces the precision of only that sub-block.
+// One token's quantized activations for a group, with a lane for each sub-block. Each sub-block has its own scale, so an
+// outlier reduces the precision of only that sub-block.
 template <class Format, class Dot> struct activations : accumulation_plan<Format, Dot> {
     using plan = accumulation_plan<Format, Dot>;
 
@@ -103,7 +105,7 @@ template <class Format, class Dot> struct activations : accumulation_plan<Format
                 round(from, ranges);
             }
         }
-        scale = ranges / 127;
+        scale = ranges / (127 * Dot::gain);
         for (int c = 0; plan::has_starts && c < plan::chains; c++) {
             starts[c] = -chain_times(c, Format::zero);
         }
@@ -141,58 +143,6 @@ template <class Format, class Dot> struct activations : accumulation_plan<Format
             sum = Dot::multiply_add(sum, _mm256_set1_epi8(char(factor)), values[i]);
         }
         return sum;
-    }
-};
-
-// One row's weights for a group.
-template <class Format, class Dot> struct weights : accumulation_plan<Format, Dot> {
-    using plan = accumulation_plan<Format, Dot>;
-
-    __m256i values[plan::vectors];
-    __m256  scales[Format::scale_sets], minimums[Format::scale_sets];
-
-    weights() = default;
-
-    LB_INLINE explicit weights(const char * from) {
-        const Format decoded(reinterpret_cast<const typename Format::block *>(from));
-        LB_UNROLL
-        for (int i = 0; i < plan::vectors; i++) {
-            values[i] = Dot::weights(decoded.values[i / Dot::parts], i % Dot::parts);
-        }
-        LB_UNROLL
-        for (int set = 0; set < Format::scale_sets; set++) {
-            scales[set]   = plan::is_scaled ? decoded.scales[set] : __m256{};
-            minimums[set] = Format::has_minimums ? decoded.minimums[set] : __m256{};
-        }
-    }
-
-    // Returns the partial sum of each sub-block.
-    LB_INLINE __m256 partials(const activations<Format, Dot> & token) const {
-        __m256 partial = {};
-        LB_UNROLL
-        for (int set = 0; set < Format::scale_sets; set++) {
-            const int first = set * plan::chains_in_set;
-            auto      total = chain_total(first, token);
-            LB_UNROLL
-            for (int c = 1; c < plan::chains_in_set; c++) {
-                total += chain_total(first + c, token);
-            }
-            partial = plan::add_scale_set(set, partial, total, scales[set], minimums[set], Format::has_minimums ? token.sums[set] : partial);
-        }
-        return partial;
-    }
-
-  private:
-    LB_INLINE auto chain_total(int c, const activations<Format, Dot> & token) const {
-        typename Dot::sum products = {};
-        if constexpr (plan::has_starts) {
-            products = token.starts[c];
-        }
-        LB_UNROLL
-        for (int i = c * plan::chain; i < (c + 1) * plan::chain; i++) {
-            products = Dot::multiply_add(products, values[i], token.values[i]);
-        }
-        return Dot::total(products);
     }
 };
 

@@ -1,46 +1,37 @@
-// The K-quants. A block is one group, and each half of a vector comes from one half of its weights.
+// The K-quants. A block is one group. Sub-blocks share their bytes, so `packed` is transposed once for several of them.
 #pragma once
 
 #include "format.h"
 
 namespace lb::kernels {
 
-// Bit r of each of the 32 bytes belongs to sub-block r. This returns the bits for one vector, moved to bit 4.
-LB_INLINE __m256i fifth_bits(const uint8_t * bytes, int vector) {
-    return bits_of(_mm256_slli_epi16(fields_of<1>(bytes + 4 * vector), 4), 0x10101010);
-}
-
-// In each half of a vector, gives word i of `first` twice and then word i of `second` twice.
-LB_INLINE __m256i words_at(__m256i first, __m256i second, int i) {
-    const __m256 a = __m256(first), b = __m256(second);
-    return __m256i(i == 0 ? _mm256_shuffle_ps(a, b, 0x00) : i == 1 ? _mm256_shuffle_ps(a, b, 0x55) : i == 2 ? _mm256_shuffle_ps(a, b, 0xaa) : _mm256_shuffle_ps(a, b, 0xff));
-}
-
-// The 16 bytes alternate between the two scale sets. This moves each byte of one set to the top of its lane.
-LB_INLINE __m256i byte_of_set(__m128i bytes, int set) {
-    const __m256i first = _mm256_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14);
-    // In a shuffle, an index of 0x80 gives a zero byte.
-    const __m256i index = _mm256_slli_epi32(first | _mm256_set1_epi32(set), 24) | _mm256_set1_epi32(0x808080);
-    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytes), index);
-}
-
 // Each 16 weights have a scale in the low nibble of a byte, and a minimum in the high one.
 struct q2_k : format<GGML_TYPE_Q2_K, block_q2_K, QK_K> {
     static constexpr int  scale_sets = 2, largest = 3;
     static constexpr bool has_minimums = true;
 
-    LB_INLINE explicit q2_k(const block * from) {
+    template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
+        const __m256i halves = rows.word(offsetof(block, qs) + sizeof(block::qs));
+        const __m256  unit = halves_in(halves), unit_of_minimums = -halves_in<true>(halves);
+        __m256i       scales[4], packed[8];
+        rows.words<4>(offsetof(block, scales), scales);
         LB_UNROLL
-        for (int i = 0; i < 8; i++) { // each byte has two bits for each of four sub-blocks
-            const __m256i bytes = load_halves(from->qs + i / 4 * 16, from->qs + i / 4 * 16 + 32);
-            values[i]           = bits_of(_mm256_srlv_epi32(words_at(bytes, bytes, i % 4), twice(0, 2, 4, 6)), 0x03030303);
-        }
-        const __m256 halves = _mm256_cvtph_ps(_mm_set1_epi32(load_value<int32_t>(from->qs + sizeof(from->qs))));
-        LB_UNROLL
-        for (int set = 0; set < scale_sets; set++) {
-            const __m256i both = _mm256_srli_epi32(byte_of_set(load16(from->scales), set), 24);
-            scales[set]   = as_floats(bits_of(both, 15)) * _mm256_moveldup_ps(halves);
-            minimums[set] = as_floats(_mm256_srli_epi32(both, 4)) * -_mm256_movehdup_ps(halves);
+        for (int index = 0; index < 8; index++) {
+            if (index % 4 == 0) { // each byte has two bits for each of four sub-blocks
+                rows.words<8>(offsetof(block, qs) + 8 * index, packed);
+            }
+            q2_k out;
+            LB_UNROLL
+            for (int i = 0; i < 8; i++) {
+                out.values[i] = bits_of(move_bit(packed[i], 2 * (index % 4), 0), 0x03030303);
+            }
+            const __m256i low = low_nibbles(scales[index / 2]), high = high_nibbles(scales[index / 2]);
+            LB_UNROLL
+            for (int set = 0; set < scale_sets; set++) {
+                out.scales[set]   = scaled_byte(&low, 2 * (index % 2) + set, unit);
+                out.minimums[set] = scaled_byte(&high, 2 * (index % 2) + set, unit_of_minimums);
+            }
+            use(index, out);
         }
     }
 };
@@ -48,29 +39,35 @@ struct q2_k : format<GGML_TYPE_Q2_K, block_q2_K, QK_K> {
 struct q3_k : format<GGML_TYPE_Q3_K, block_q3_K, QK_K> {
     static constexpr int scale_sets = 2, zero = 4, largest = 4;
 
-    LB_INLINE explicit q3_k(const block * from) {
-        LB_UNROLL
-        for (int set = 0; set < scale_sets; set++) {
-            // A byte of qs has two bits for each of four sub-blocks, and a byte of hmask has the third bit for all eight.
-            // Tables join them into bytes that have a nibble for each of two sub-blocks.
-            const __m256i low  = load_halves(from->qs + 16 * set, from->qs + 16 * set + 32);
-            const __m256i high = low_nibbles(_mm256_srlv_epi32(_mm256_broadcastsi128_si256(load16(from->hmask + 16 * set)), _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4)));
-            const __m256i of_low = twice(0x03020100, 0x13121110, 0x23222120, 0x33323130);
-            const __m256i first  = _mm256_shuffle_epi8(of_low, low_nibbles(low)) | _mm256_shuffle_epi8(_mm256_set1_epi32(0x44400400), high);
-            const __m256i second = _mm256_shuffle_epi8(of_low, high_nibbles(low)) | _mm256_shuffle_epi8(twice(0, 0x04040404, 0x40404040, 0x44444444), high);
-            LB_UNROLL
-            for (int i = 0; i < 4; i++) {
-                values[4 * set + i] = low_nibbles(_mm256_srlv_epi32(words_at(first, second, i), twice(0, 4, 0, 4)));
-            }
-        }
+    template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
         // The scales are stored with an offset of 32: eight bytes of low nibbles, then four bytes with the top two bits.
-        const __m128i low  = _mm_srlv_epi32(_mm_set1_epi64x(load_value<int64_t>(from->scales)), _mm_setr_epi32(0, 0, 4, 4));
-        const __m128i high = _mm_srlv_epi32(_mm_set1_epi32(load_value<int32_t>(from->scales + 8)), _mm_setr_epi32(0, 2, 4, 6));
-        const __m128i stored = (low & _mm_set1_epi8(15)) | (_mm_slli_epi16(high, 4) & _mm_set1_epi8(0x30));
+        __m256i stored[4], scales[4], third_bits[8], low_bits[8], packed[2][8];
+        rows.words<4>(offsetof(block, scales) - 4, stored); // starts early, so as not to read past the block
         LB_UNROLL
-        for (int set = 0; set < scale_sets; set++) {
-            const __m256i own = byte_of_set(_mm_sub_epi8(stored, _mm_set1_epi8(32)), set);
-            scales[set]       = as_floats(_mm256_srai_epi32(own, 24)) * broadcast_half(from->d);
+        for (int i = 0; i < 4; i++) {
+            scales[i] = _mm256_sub_epi8(nibbles(stored[1 + i % 2], i / 2) | bits_of(move_bit(stored[3], 2 * i, 4), 0x30303030), _mm256_set1_epi8(32));
+        }
+        const __m256 unit = halves_in<true>(rows.word(offsetof(block, d) - 2));
+        rows.words<8>(offsetof(block, hmask), third_bits);
+        LB_UNROLL
+        for (int index = 0; index < 8; index++) {
+            if (index % 4 == 0) {
+                rows.words<8>(offsetof(block, qs) + 8 * index, low_bits);
+            }
+            q3_k out;
+            LB_UNROLL
+            for (int i = 0; i < 8; i++) {
+                // A byte of qs has two bits for each of four sub-blocks, and a byte of hmask has the third bit for all eight.
+                // A table joins them into a byte that has a nibble for this sub-block and one for the next but one.
+                if (index % 4 < 2) {
+                    const __m256i table  = index % 2 ? twice(0x04040000, 0x04040000, 0x44444040, 0x44444040) : twice(0x04000400, 0x44404440, 0x04000400, 0x44404440);
+                    packed[index % 2][i] = bits_of(move_bit(low_bits[i], 2 * (index % 2), 0), 0x33333333) | _mm256_shuffle_epi8(table, nibbles(third_bits[i], index / 4));
+                }
+                out.values[i] = nibbles(packed[index % 2][i], index % 4 / 2);
+            }
+            out.scales[0] = scaled_byte<true>(scales, 2 * index, unit);
+            out.scales[1] = scaled_byte<true>(scales, 2 * index + 1, unit);
+            use(index, out);
         }
     }
 };
@@ -80,29 +77,34 @@ template <ggml_type type_, class Block> struct with_minimums : format<type_, Blo
     static constexpr bool has_minimums = true, has_fifth_bit = type_ == GGML_TYPE_Q5_K;
     static constexpr int  largest = has_fifth_bit ? 31 : 15;
 
-    LB_INLINE explicit with_minimums(const Block * from) {
-        LB_UNROLL
-        for (int i = 0; i < 8; i += 2) {
-            const uint8_t * qs    = from->qs + i / 4 * 16;
-            const __m256i   first = load_halves(qs, qs + 64), second = load_halves(qs + 32, qs + 96);
-            const __m256i   pairs = i % 4 == 0 ? _mm256_unpacklo_epi64(first, second) : _mm256_unpackhi_epi64(first, second);
-            this->values[i]     = low_nibbles(_mm256_srlv_epi32(_mm256_shuffle_epi32(pairs, 0xa0), twice(0, 4, 0, 4)));
-            this->values[i + 1] = low_nibbles(_mm256_srlv_epi32(_mm256_shuffle_epi32(pairs, 0xf5), twice(0, 4, 0, 4)));
-            if constexpr (has_fifth_bit) {
-                this->values[i] |= fifth_bits(from->qh, i);
-                this->values[i + 1] |= fifth_bits(from->qh, i + 1);
-            }
+    template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
+        // The header's words are: two halves; scales 0-3; minimums 0-3; the low nibbles of scales and minimums 4-7, whose
+        // top two bits lie above the others' six.
+        __m256i header[4], fifth_bits[8], packed[8];
+        rows.words<4>(0, header);
+        const __m256  unit = halves_in(header[0]), unit_of_minimums = -halves_in<true>(header[0]);
+        const __m256i scales[]   = {bits_of(header[1], 0x3f3f3f3f), low_nibbles(header[3]) | bits_of(move_bit(header[1], 6, 4), 0x30303030)};
+        const __m256i minimums[] = {bits_of(header[2], 0x3f3f3f3f), high_nibbles(header[3]) | bits_of(move_bit(header[2], 6, 4), 0x30303030)};
+        if constexpr (has_fifth_bit) { // each byte has one for every sub-block
+            rows.words<8>(offsetof(Block, qh), fifth_bits);
         }
-        // The header's words are: two halves; scales 0-3; minimums 0-3; the low nibbles of scales and minimums
-        // 4-7, whose top two bits lie above the others' six. They become scales 0-3, minimums 0-3, and the same for 4-7.
-        const __m256i header = _mm256_broadcastsi128_si256(load16(from));
-        const __m256i low    = _mm256_srlv_epi32(_mm256_shuffle_epi32(header, _MM_SHUFFLE(3, 3, 2, 1)), twice(0, 0, 0, 4));
-        const __m256i top    = _mm256_srli_epi32(_mm256_shuffle_epi32(header, _MM_SHUFFLE(2, 1, 2, 1)), 2);
-        const __m256i sixes  = (low & twice(0x3f3f3f3f, 0x3f3f3f3f, 0x0f0f0f0f, 0x0f0f0f0f)) | (top & twice(0, 0, 0x30303030, 0x30303030));
-        const __m256i of_scales = _mm256_setr_epi32(0, 1, 2, 3, 8, 9, 10, 11) | _mm256_set1_epi32(int(0x80808000));
-        const __m256  halves    = _mm256_cvtph_ps(_mm_set1_epi32(load_value<int32_t>(from)));
-        this->scales[0]   = as_floats(_mm256_shuffle_epi8(sixes, of_scales)) * _mm256_moveldup_ps(halves);
-        this->minimums[0] = as_floats(_mm256_shuffle_epi8(sixes, of_scales | _mm256_set1_epi32(4))) * -_mm256_movehdup_ps(halves);
+        LB_UNROLL
+        for (int index = 0; index < 8; index++) {
+            if (index % 2 == 0) {
+                rows.words<8>(offsetof(Block, qs) + 16 * index, packed);
+            }
+            with_minimums out;
+            LB_UNROLL
+            for (int i = 0; i < 8; i++) {
+                out.values[i] = nibbles(packed[i], index % 2);
+                if constexpr (has_fifth_bit) {
+                    out.values[i] |= bits_of(move_bit(fifth_bits[i], index, 4), 0x10101010);
+                }
+            }
+            out.scales[0]   = scaled_byte(scales, index, unit);
+            out.minimums[0] = scaled_byte(minimums, index, unit_of_minimums);
+            use(index, out);
+        }
     }
 };
 
@@ -112,19 +114,27 @@ using q5_k = with_minimums<GGML_TYPE_Q5_K, block_q5_K>;
 struct q6_k : format<GGML_TYPE_Q6_K, block_q6_K, QK_K> {
     static constexpr int scale_sets = 2, zero = 32, largest = 32;
 
-    LB_INLINE explicit q6_k(const block * from) {
+    template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
+        const __m256 unit = halves_in<true>(rows.word(offsetof(block, d) - 2));
+        __m256i      scales[4], top_bits[8], packed[2][8];
+        rows.words<4>(offsetof(block, scales), scales);
         LB_UNROLL
-        for (int set = 0; set < scale_sets; set++) {
+        for (int index = 0; index < 8; index++) {
             // In each half of the block, two sub-blocks share a byte of ql, and all four share a byte of qh.
-            const uint8_t *ql = from->ql + 16 * set, *qh = from->qh + 16 * set;
-            const __m256i  even = load_halves(ql, ql + 64), odd = load_halves(ql + 32, ql + 96), top = load_halves(qh, qh + 32);
-            __m256i * const sub_blocks = values + 4 * set;
-            sub_blocks[0] = low_nibbles(even) | bits_of(_mm256_slli_epi16(top, 4), 0x30303030);
-            sub_blocks[1] = low_nibbles(odd) | bits_of(_mm256_slli_epi16(top, 2), 0x30303030);
-            sub_blocks[2] = high_nibbles(even) | bits_of(top, 0x30303030);
-            sub_blocks[3] = high_nibbles(odd) | bits_of(_mm256_srli_epi16(top, 2), 0x30303030);
-            transpose_halves(sub_blocks);
-            scales[set] = as_floats(_mm256_srai_epi32(byte_of_set(load16(from->scales), set), 24)) * broadcast_half(from->d);
+            if (index % 4 == 0) {
+                rows.words<8>(offsetof(block, qh) + 8 * index, top_bits);
+            }
+            if (index % 4 < 2) {
+                rows.words<8>(offsetof(block, ql) + 64 * (index / 4) + 32 * (index % 2), packed[index % 2]);
+            }
+            q6_k out;
+            LB_UNROLL
+            for (int i = 0; i < 8; i++) {
+                out.values[i] = nibbles(packed[index % 2][i], index % 4 / 2) | bits_of(move_bit(top_bits[i], 2 * (index % 4), 4), 0x30303030);
+            }
+            out.scales[0] = scaled_byte<true>(scales, 2 * index, unit);
+            out.scales[1] = scaled_byte<true>(scales, 2 * index + 1, unit);
+            use(index, out);
         }
     }
 };

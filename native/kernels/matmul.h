@@ -8,14 +8,14 @@
 #include <numeric>
 
 #include "annotations.h"
+#include "few_tokens.h"
 #include "kernels.h"
-#include "panel.h"
 
 namespace lb::kernels {
 
 template <class Format, class Dot, class PanelDot> class matmul_op {
     using token = activations<Format, Dot>;
-    using panel = kernels::panel<Format, Dot, PanelDot>;
+    using panel = kernels::panel<Format, Dot, PanelDot, 2>;
     using split = matmul_split<panel::rows>;
     static constexpr size_t group_bytes = Format::blocks * sizeof(typename Format::block);
     static constexpr int    look_ahead  = 320; // bytes
@@ -168,123 +168,72 @@ template <class Format, class Dot, class PanelDot> class matmul_op {
         const int64_t apart = is_in_order ? 1 : divide_up(end_row - first_row, lanes) | 1;
         const int64_t step = is_in_order ? lanes : 1, end = is_in_order ? end_row : first_row + apart;
         const size_t  fetches_apart = is_in_order ? group_bytes : apart * stride;
-        __m256        partials[split::few_columns][lanes] = {}; // indexed by column and stream, with a lane for each sub-block
         padding       spare[lanes] = {};
         for (int64_t row = first_row; row < end; row += step) {
             const int    streams = int(std::min<int64_t>(lanes, divide_up(end_row - row, apart)));
             const char * first   = row_of<char>(matrices, row, expert);
-            __m256       sums[is_one ? 1 : split::few_columns] = {};
+            __m256       sums[is_one ? 1 : split::few_columns][1] = {};
+            size_t       from_first[lanes];
+            for (int stream = 0; stream < lanes; stream++) {
+                from_first[stream] = std::min(stream, streams - 1) * apart * stride;
+            }
             for (int64_t group = 0; group < n_groups; group++) {
                 const char *    data  = first + offset_of(group);
                 const uintptr_t ahead = is_in_order ? uintptr_t(first) + lanes * (stride + offset_of(group)) : uintptr_t(data) + look_ahead;
                 const auto      fetch = [&](int stream) __attribute__((always_inline)) { prefetch(ahead + stream * fetches_apart, group_bytes); };
-                const auto      of    = [&](int stream) __attribute__((always_inline)) { return whole_group(data + stream * apart * stride, spare[stream]); };
-                const token *   tokens[is_one ? 1 : split::few_columns];
-                for (int i = 0; i < n; i++) {
-                    tokens[i] = quantized + group * n_inputs + sources[first_column + i];
+                eight_rows      rows;
+                LB_UNROLL
+                for (int stream = 0; stream < lanes; stream++) {
+                    rows.starts[stream] = whole_group(data + from_first[stream], spare[stream]);
                 }
-                if constexpr (token::is_scaled) {
-                    for (int stream = 0; stream < streams; stream++) {
-                        fetch(stream);
-                        const weights<Format, Dot> decoded(of(stream));
-#pragma GCC unroll 1
-                        for (int i = 0; i < n; i++) {
-                            partials[i][stream] = decoded.partials(*tokens[i]);
-                        }
-                    }
-                } else {
-                    const char * rows[lanes];
-                    for (int stream = 0; stream < lanes; stream++) {
-                        rows[stream] = of(std::min(stream, streams - 1));
-                    }
-                    for (int i = 0; i + 1 < n; i += 2) {
-                        for (int half = 0; half < lanes; half += lanes / 2) {
-                            float_partials<lanes / 2, 2>(rows + half, tokens + i, partials + i, half, i == 0, fetch);
-                        }
-                    }
-                    if (n % 2) {
-                        float_partials<lanes, 1>(rows, tokens + n - 1, partials + n - 1, 0, n == 1, fetch);
-                    }
-                }
-                for (int i = 0; i < n; i++) {
-                    sums[i] = add_sub_blocks(sums[i], partials[i], *tokens[i]);
-                }
+                few_tokens<Format, Dot, split::few_columns>::template add_group<is_one>(rows, quantized + group * n_inputs, sources + first_column, n, sums, fetch);
             }
             for (int i = 0; i < n; i++) {
                 float * output = outputs[first_column + i] + row;
                 for (int stream = 0; stream < streams; stream++) {
-                    output[stream * apart] = sums[i][stream];
+                    output[stream * apart] = sums[i][0][stream];
                 }
             }
         }
-    }
-
-    // With floats, a sub-block is one long dependency chain, so eight of them are interleaved to hide the FMA latency.
-    template <int streams, int n, class Fetch>
-    static LB_INLINE void float_partials(const char * const * rows, const token * const * tokens, __m256 (*partials)[lanes], int first, bool fetches, Fetch fetch) {
-        __m256 sums[n][streams] = {};
-        LB_UNROLL
-        for (int i = 0; i < Format::vectors; i++) {
-            if (constexpr int every = Format::vectors / streams; i % every == 0 && fetches) {
-                fetch(first + i / every); // spread out, or the prefetches would fill the CPU's queue
-            }
-            const __m256 from_tokens[] = {pinned(__m256(tokens[0]->values[i])), n > 1 ? pinned(__m256(tokens[n - 1]->values[i])) : __m256{}};
-            LB_UNROLL
-            for (int stream = 0; stream < streams; stream++) {
-                const __m256 from_row = pinned(Format::vector(rows[stream], i));
-                LB_UNROLL
-                for (int t = 0; t < n; t++) {
-                    sums[t][stream] = pinned(fmadd(from_row, from_tokens[t], sums[t][stream]));
-                }
-            }
-        }
-        LB_UNROLL
-        for (int i = 0; i < n * streams; i++) {
-            partials[i / streams][first + i % streams] = sums[i / streams][i % streams];
-        }
-    }
-
-    // The transpose makes the partial sums add up in the same order as in a panel.
-    static LB_INLINE __m256 add_sub_blocks(__m256 sums, const __m256 (&by_stream)[lanes], const token & from) {
-        __m256 by_sub_block[lanes];
-        LB_UNROLL
-        for (int i = 0; i < lanes; i++) {
-            by_sub_block[i] = by_stream[i];
-        }
-        transpose(by_sub_block);
-        LB_UNROLL
-        for (int sub_block = 0; sub_block < lanes; sub_block++) {
-            sums = token::add_partial(sums, by_sub_block[sub_block], _mm256_broadcast_ss(reinterpret_cast<const float *>(&from.scale) + sub_block));
-        }
-        return sums;
     }
 
     __attribute__((noinline)) void multiply_many(int64_t expert, int64_t first_row, int n_rows, int64_t first_column, int n_columns) const {
         typename panel::row_sums sums[split::max_columns];
         const size_t stride = matrices->nb[1];
-        padding      spare  = {};
+        padding      spare[lanes] = {};
         for (int64_t group = 0; group < n_groups; group++) {
             const char * data = row_of<char>(matrices, first_row, expert) + offset_of(group);
-            const panel  transposed([&](int row) __attribute__((always_inline)) {
-                // Prefetch the same group of the next panel, since the hardware prefetcher cannot track this many rows.
-                prefetch<_MM_HINT_T1>(reinterpret_cast<uintptr_t>(data) + (row + panel::rows) * stride, group_bytes);
-                return whole_group(data + std::min(row, n_rows - 1) * stride, spare);
-            });
+            panel        decoded;
+#pragma GCC unroll 1
+            for (int part = 0; part < panel::rows / lanes; part++) {
+                eight_rows rows;
+                LB_UNROLL
+                for (int i = 0; i < lanes; i++) {
+                    rows.starts[i] = whole_group(data + std::min(part * lanes + i, n_rows - 1) * stride, spare[i]);
+                }
+                decoded.decode(part, rows, [](int) {});
+            }
+            int          fetched         = 0;
             const size_t first_sub_block = token::has_bytes ? overlap_of(group) / 32 : 0; // the earlier ones are all overlap
             for (int i = 0; i < n_columns; i += PanelDot::tile) {
+                // Prefetch the same group of the next panel, since the hardware prefetcher cannot track this many rows.
+                // All at once, these would fill the CPU's queue and stall it.
+                for (; fetched < panel::rows && fetched * n_columns < (i + PanelDot::tile) * panel::rows; fetched++) {
+                    prefetch<_MM_HINT_T1>(reinterpret_cast<uintptr_t>(data) + (panel::rows + fetched) * stride, group_bytes);
+                }
                 with_constant<PanelDot::tile>(n_columns - i, [&](auto n) {
                     // The outputs are far apart in memory. Writing them between tiles hides most of their cache misses.
                     float * const * const to      = outputs + first_column + i;
                     const bool            is_last = group == n_groups - 1;
                     for (int t = 0; t < n; t++) {
                         if (group == 0) {
-                            sums[i + t][0] = sums[i + t][1] = typename panel::floats{};
+                            std::memset(sums[i + t], 0, sizeof(sums[0]));
                         }
                         if (is_last) {
                             prefetch(reinterpret_cast<uintptr_t>(to[t] + first_row), sizeof(sums[0]));
                         }
                     }
-                    transposed.template accumulate<n>(quantized + group * n_inputs, sources + first_column + i, first_sub_block, sums + i);
+                    decoded.template accumulate<n>(quantized + group * n_inputs, sources + first_column + i, first_sub_block, sums + i);
                     for (int t = 0; is_last && t < n; t++) {
                         if (n_rows == panel::rows) {
                             std::memcpy(to[t] + first_row, sums[i + t], sizeof(sums[0]));

@@ -30,6 +30,9 @@ LB_INLINE __m128i load16(const void * bytes) { return _mm_loadu_si128(static_cas
 
 LB_INLINE __m256i load32(const void * bytes) { return _mm256_loadu_si256(static_cast<const __m256i *>(bytes)); }
 
+// Loads 16 bytes from each of two addresses.
+LB_INLINE __m256i load_halves(const void * low, const void * high) { return _mm256_set_m128i(load16(high), load16(low)); }
+
 LB_INLINE __m256 load_floats(const float * values) { return _mm256_loadu_ps(values); }
 
 LB_INLINE __m256 load_floats(const uint16_t * halves) { return _mm256_cvtph_ps(load16(halves)); }
