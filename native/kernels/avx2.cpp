@@ -8,11 +8,14 @@ namespace {
 // For weights of few bits. A lane holds two 16-bit accumulators. They may wrap around, since only the final sum must fit.
 template <class Format> struct byte_pair_dot : plain_dot {
     using sum = uint16x16;
-    static constexpr int capacity = 32767 / (2 * Format::largest * 127), tile = 4 / Format::scale_sets;
+    static constexpr int  capacity = 32767 / (2 * Format::largest * 127), tile = 4;
+    static constexpr bool scales_totals = Format::has_unit;
 
     static LB_INLINE sum multiply_add(sum to, __m256i weights, __m256i activations) { return to + sum(_mm256_maddubs_epi16(weights, activations)); }
 
-    static LB_INLINE int32x8 total(sum products) { return int32x8(_mm256_madd_epi16(__m256i(products), _mm256_set1_epi16(1))); }
+    static LB_INLINE int32x8 scaled_total(sum products, __m256i scale) { return int32x8(_mm256_madd_epi16(__m256i(products), scale)); }
+
+    static LB_INLINE int32x8 total(sum products) { return scaled_total(products, _mm256_set1_epi16(1)); }
 };
 
 // For the IQ types, whose weights are large but have few levels. The activations are scaled down until the accumulators

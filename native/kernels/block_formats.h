@@ -112,8 +112,10 @@ struct iq4_xs : format<GGML_TYPE_IQ4_XS, block_iq4_xs, QK_K> {
         const __m256  unit  = halves_in(first);
         LB_UNROLL
         for (int index = 0; index < 8; index++) {
-            iq4_xs out;
-            out.scales[0] = (as_floats(bits_of(move_bit(low, 4 * index, 0), 0x0f) | bits_of(move_bit(first, 16 + 2 * index, 4), 0x30)) - 32) * unit;
+            const __m256i stored = bits_of(move_bit(low, 4 * index, 0), 0x0f) | bits_of(move_bit(first, 16 + 2 * index, 4), 0x30);
+            iq4_xs        out;
+            out.integer_scales[0] = _mm256_sub_epi16(unsigned_scale(&stored, 0), _mm256_set1_epi16(32));
+            out.unit              = unit;
             unpack_nibbles(rows, offsetof(block, qs) + 16 * index, out.values);
             look_up(kvalues_iq4nl, zero, out.values);
             use(index, out);

@@ -65,37 +65,48 @@ LB_INLINE __m256i packed_signs(__m256i words) {
     return pinned(with_parity(bits_of(pairs, 0x007f007f) | bits_of(_mm256_slli_epi32(pairs, 1), 0x7f007f00)));
 }
 
-LB_INLINE __m256 packed_scales(__m256i words, __m256 unit) { return pinned((as_floats(_mm256_srli_epi32(words, 28)) + 0.5f) * unit); }
+// A scale is an odd number, and is stored as a nibble without its lowest bit.
+LB_INLINE __m256i odd_scales(__m256i bytes, bool high) { return bits_of(move_bit(bytes, high ? 4 : 0, 1), 0x1e1e1e1e) | _mm256_set1_epi8(1); }
 
-// Each row's eight scale bytes, which are returned one after another.
-class scale_bytes {
+LB_INLINE __m256i packed_scale(__m256i words) {
+    const __m256i scales = odd_scales(words, true);
+    return pinned(unsigned_scale(&scales, 3));
+}
+
+// IQ2_XS and IQ2_S keep a sub-block's two scales in one byte.
+template <class Format> class scale_bytes {
   public:
-    LB_INLINE scale_bytes(const eight_rows & rows, size_t offset) : now(rows.word(offset)), later(rows.word(offset + 4)) {}
+    LB_INLINE explicit scale_bytes(const eight_rows & rows) : unit(0.125f * halves_in(rows.word(0))) {
+        LB_UNROLL
+        for (int i = 0; i < 4; i++) {
+            sets[i % 2][i / 2] = odd_scales(rows.word(offsetof(typename Format::block, scales) + 4 * (i / 2)), i % 2);
+        }
+    }
 
-    // IQ2_XS and IQ2_S keep a sub-block's two scales in one byte.
-    LB_INLINE void take(__m256 unit, __m256 (&scales)[2]) {
-        scales[0] = (as_floats(bits_of(now, 15)) + 0.5f) * unit;
-        scales[1] = (as_floats(bits_of(_mm256_srli_epi32(now, 4), 15)) + 0.5f) * unit;
-        now       = _mm256_srli_epi32(now, 8) | _mm256_slli_epi32(later, 24);
-        later     = _mm256_srli_epi32(later, 8);
+    LB_INLINE void give(int index, Format & to) const {
+        to.integer_scales[0] = unsigned_scale(sets[0], index);
+        to.integer_scales[1] = unsigned_scale(sets[1], index);
+        to.unit              = unit;
     }
 
   private:
-    __m256i now, later;
+    __m256  unit;
+    __m256i sets[2][2];
 };
 
 struct iq2_xxs : format<GGML_TYPE_IQ2_XXS, block_iq2_xxs, QK_K> {
     static constexpr int zero = 43, largest = 43;
 
     template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
-        const __m256 unit = 0.25f * halves_in(rows.word(0));
+        const __m256 unit = 0.125f * halves_in(rows.word(0));
         __m256i      words[16]; // for each sub-block, a word of indices and a word of signs
         rows.words<16>(offsetof(block, qs), words);
 #pragma GCC unroll 1
         for (int index = 0; index < 8; index++) {
             iq2_xxs       out;
-            const __m256i signs = packed_signs(words[2 * index + 1]);
-            out.scales[0]       = packed_scales(words[2 * index + 1], unit);
+            const __m256i signs   = packed_signs(words[2 * index + 1]);
+            out.integer_scales[0] = packed_scale(words[2 * index + 1]);
+            out.unit              = unit;
             look_up_eights(out.values, [&](int row, int i) { return iq2xxs_grid + reinterpret_cast<const uint8_t *>(words + 2 * index)[4 * row + i]; });
             apply_signs(signs, zero, out.values);
             use(index, out);
@@ -108,9 +119,8 @@ struct iq2_xs : format<GGML_TYPE_IQ2_XS, block_iq2_xs, QK_K> {
     static constexpr int scale_sets = 2, zero = 43, largest = 43;
 
     template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
-        const __m256 unit = 0.25f * halves_in(rows.word(0));
-        scale_bytes  scales(rows, offsetof(block, scales));
-        __m256i      words[16];
+        const scale_bytes<iq2_xs> scales(rows);
+        __m256i                   words[16];
         rows.words<16>(offsetof(block, qs), words);
 #pragma GCC unroll 1
         for (int index = 0; index < 8; index++) {
@@ -119,7 +129,7 @@ struct iq2_xs : format<GGML_TYPE_IQ2_XS, block_iq2_xs, QK_K> {
             const __m256i signs  = pinned(with_parity(_mm256_shuffle_epi8(sevens, twice(0x09080100, 0x0b0a0302, 0x0d0c0504, 0x0f0e0706))));
             look_up_eights(out.values, [&](int row, int i) { return iq2xs_grid + (rows.at<uint16_t>(row, offsetof(block, qs))[4 * index + i] & 0x1ff); });
             apply_signs(signs, zero, out.values);
-            scales.take(unit, out.scales);
+            scales.give(index, out);
             use(index, out);
         }
     }
@@ -139,16 +149,15 @@ struct iq2_s : format<GGML_TYPE_IQ2_S, block_iq2_s, QK_K> {
             const __m256i top   = __m256i(((uint16x16(bytes) & 255) * to_top) & 0x300);
             _mm256_store_si256(reinterpret_cast<__m256i *>(indices) + i, top | _mm256_cvtepu8_epi16(load16(from->qs + i % 2 * 16)));
         }
-        const __m256 unit = 0.25f * halves_in(rows.word(0));
-        scale_bytes  scales(rows, offsetof(block, scales));
-        __m256i      signs[8];
+        const scale_bytes<iq2_s> scales(rows);
+        __m256i                  signs[8];
         rows.words<8>(offsetof(block, qs) + 32, signs);
 #pragma GCC unroll 1
         for (int index = 0; index < 8; index++) {
             iq2_s out;
             look_up_eights(out.values, [&](int row, int i) { return iq2s_grid + indices[row][4 * index + i]; });
             apply_signs(signs[index], zero, out.values);
-            scales.take(unit, out.scales);
+            scales.give(index, out);
             use(index, out);
         }
     }
@@ -158,14 +167,15 @@ struct iq3_xxs : format<GGML_TYPE_IQ3_XXS, block_iq3_xxs, QK_K> {
     static constexpr int zero = 62, largest = 62;
 
     template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
-        const __m256 unit = 0.5f * halves_in(rows.word(0));
+        const __m256 unit = 0.25f * halves_in(rows.word(0));
         __m256i      words[8];
         rows.words<8>(offsetof(block, qs) + 64, words);
 #pragma GCC unroll 1
         for (int index = 0; index < 8; index++) {
             iq3_xxs       out;
-            const __m256i signs = packed_signs(words[index]);
-            out.scales[0]       = packed_scales(words[index], unit);
+            const __m256i signs   = packed_signs(words[index]);
+            out.integer_scales[0] = packed_scale(words[index]);
+            out.unit              = unit;
             look_up_fours(out.values, iq3xxs_grid, [&](int row) { return rows.at<uint8_t>(row, offsetof(block, qs) + 8 * index); });
             apply_signs(signs, zero, out.values);
             use(index, out);
@@ -189,13 +199,14 @@ struct iq3_s : format<GGML_TYPE_IQ3_S, block_iq3_s, QK_K> {
             }
         }
         const __m256  unit   = halves_in(rows.word(0));
-        const __m256i scales = rows.word(offsetof(block, scales));
+        const __m256i stored = rows.word(offsetof(block, scales)), scales[] = {odd_scales(stored, false), odd_scales(stored, true)};
         __m256i       signs[8];
         rows.words<8>(offsetof(block, signs), signs);
 #pragma GCC unroll 1
         for (int index = 0; index < 8; index++) {
             iq3_s out;
-            out.scales[0] = pinned((2 * as_floats(bits_of(move_bit(scales, 4 * index, 0), 15)) + 1) * unit);
+            out.integer_scales[0] = unsigned_scale(scales + index % 2, index / 2);
+            out.unit              = unit;
             look_up_fours(out.values, iq3s_grid, [&](int row) { return indices[row] + 8 * index; });
             apply_signs(signs[index], zero, out.values);
             use(index, out);

@@ -37,11 +37,15 @@ template <class Format, class Dot, int most> class few_tokens {
             }
         } else if constexpr (is_one) { // each sub-block is multiplied while it is still in registers
             const token * const tokens[] = {all + chosen[0]};
+            row_sums            of_group = {};
             Format::decode(rows, [&](int index, const auto & decoded) __attribute__((always_inline)) {
                 fetch(index);
                 decoded_sub_block<Format, Dot, Dot, 1> weights;
                 weights.set(0, decoded);
-                weights.accumulate(index, tokens, sums);
+                weights.accumulate(index, tokens, Format::has_unit ? &of_group : sums);
+                if (Format::has_unit && index == lanes - 1) {
+                    sums[0][0] = fmadd(of_group[0], decoded.unit, sums[0][0]);
+                }
             });
         } else {
             panel<Format, Dot, Dot, 1> weights;

@@ -42,8 +42,11 @@ struct eight_rows {
     }
 };
 
-// One decoded sub-block of eight rows. A weight is (value - zero) × scale + minimum. A format overrides these defaults, and
-// defines `decode(rows, use)`, which calls `use(index, sub_block)` for each sub-block of a group, in order.
+// One decoded sub-block of eight rows. A format overrides these defaults, and defines `decode(rows, use)`, which calls
+// `use(index, sub_block)` for each sub-block of a group, in order.
+//
+// A weight is (value - zero) × scale + minimum. If a block is a whole group, its scales are small integers, and that
+// result is then multiplied by the block's `unit`.
 //
 // A value is an unsigned byte, a signed 16-bit word or a float. With bytes, a sub-block is 32 consecutive weights, and
 // vector i holds its four weights that start at 4 × i.
@@ -55,13 +58,15 @@ template <ggml_type type_, class Block, int block_width, class Value = uint8_t> 
     static constexpr int       width = sizeof(Value) == 1 ? 256 : 128, blocks = width / block_width; // weights and blocks in a group
     static constexpr int       vectors = width * sizeof(Value) / 32;
     static constexpr int       scale_sets = 1; // with 2, the last four vectors have scales of their own
-    static constexpr bool      has_minimums = false;
+    static constexpr bool      has_minimums = false, has_unit = blocks == 1;
     static constexpr int       zero = 0, largest = 0; // the most that a byte can differ from `zero`
     // Whether an instruction set may trade a little of the activations' 8-bit precision for speed.
     static constexpr bool is_coarse = false;
 
     __m256i values[vectors];
     __m256  scales[2], minimums[2]; // one for each scale set
+    __m256i integer_scales[2];      // with a unit, these replace `scales`. Both 16-bit halves of a lane hold the same number
+    __m256  unit;
 };
 
 // Converts the half-precision number in the low or the high half of each lane.
@@ -86,12 +91,16 @@ LB_INLINE __m256i nibbles(__m256i bytes, bool high) { return high ? high_nibbles
 
 LB_INLINE __m256 as_floats(__m256i integers) { return _mm256_cvtepi32_ps(integers); }
 
-// Each row's byte at this index of consecutive words, times `unit`.
-template <bool is_signed = false> LB_INLINE __m256 scaled_byte(const __m256i * words, int index, __m256 unit) {
-    // A signed byte goes to the top of its lane. In a shuffle, an index of 0x80 gives a zero byte.
-    const auto    from = [=](int lane) { return int(is_signed ? (4 * lane + index % 4) << 24 | 0x808080 : (4 * lane + index % 4) | 0x80808000); };
-    const __m256i byte = _mm256_shuffle_epi8(words[index / 4], twice(from(0), from(1), from(2), from(3)));
-    return as_floats(byte) * (is_signed ? unit * 0x1p-24f : unit);
+// Each row's byte at this index of consecutive words. It is repeated at the start of every `size` bytes of its lane, and
+// the other bytes are 0.
+template <int size> LB_INLINE __m256i byte_at(const __m256i * words, int index) {
+    // In a shuffle, an index of 0x80 or more gives a zero byte.
+    const auto first = [](int lane) { return int(size == 2 ? 0x80008000 + 0x40004 * lane : 0x80808000 + 4 * lane); };
+    return _mm256_shuffle_epi8(words[index / 4], twice(first(0), first(1), first(2), first(3)) | _mm256_set1_epi8(char(index % 4)));
 }
+
+LB_INLINE __m256i unsigned_scale(const __m256i * words, int index) { return byte_at<2>(words, index); }
+
+LB_INLINE __m256i signed_scale(const __m256i * words, int index) { return _mm256_srai_epi16(spread_byte(words[index / 4], index % 4), 8); }
 
 } // namespace lb::kernels

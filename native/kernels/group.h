@@ -4,7 +4,8 @@
 // - A chain is a series of vectors whose products fit in one integer accumulator without overflow.
 //
 // Every loop computes an output in the same order. It goes along the row, and adds each partial sum times its activations'
-// scale with a single rounding. So an output does not depend on the other tokens in the batch.
+// scale with a single rounding. If the format has a unit, each group is added up separately and then multiplied by it. So
+// an output does not depend on the other tokens in the batch.
 //
 // `Dot` is the instruction set's arithmetic for one format. `plain_dot` explains its members.
 #pragma once
@@ -18,11 +19,12 @@ namespace lb::kernels {
 // The defaults of a `Dot`. Each `Dot` also defines the accumulator type `sum`, `multiply_add(sum, weights, activations)`,
 // and `tile`, which is the number of tokens that a panel multiplies at once.
 struct plain_dot {
-    static constexpr int  parts       = 1;     // how many vectors each decoded vector expands to
-    static constexpr int  capacity    = 16;    // the longest chain
-    static constexpr int  gain        = 1;     // the factor by which `weights` enlarges the values
-    static constexpr bool is_unsigned = true;  // whether `weights` keeps the format's zero point
-    static constexpr bool limits_sums = false; // whether it has `excess`
+    static constexpr int  parts         = 1;     // how many vectors each decoded vector expands to
+    static constexpr int  capacity      = 16;    // the longest chain
+    static constexpr int  gain          = 1;     // the factor by which `weights` enlarges the values
+    static constexpr bool is_unsigned   = true;  // whether `weights` keeps the format's zero point
+    static constexpr bool limits_sums   = false; // whether it has `excess`
+    static constexpr bool scales_totals = false; // whether it has `scaled_total`, which also applies an integer scale
 
     static LB_INLINE __m256i weights(__m256i values, int /* part */) { return values; }
 
@@ -42,17 +44,6 @@ template <class Format, class Dot> struct accumulation_plan {
     // weights.
     static constexpr bool has_starts = Dot::is_unsigned && Format::zero != 0;
     static_assert(chain * chains_in_set * Format::scale_sets == vectors);
-
-    // Adds one scale set to a sub-block's partial sum. `activations` is the sum of that set's quantized activations.
-    template <class Floats, class Total> static LB_INLINE Floats add_scale_set(int set, Floats partial, Total total, Floats scale, Floats minimum, Floats activations) {
-        const Floats products = __builtin_convertvector(total, Floats);
-        if constexpr (Format::has_minimums) {
-            return fmadd(products, scale, set == 0 ? minimum * activations : fmadd(minimum, activations, partial));
-        }
-        return !is_scaled ? products : set == 0 ? products * scale : fmadd(products, scale, partial);
-    }
-
-    template <class Floats> static LB_INLINE Floats add_partial(Floats sum, Floats partial, Floats scale) { return is_scaled ? fmadd(partial, scale, sum) : sum + partial; }
 };
 
 // Compares magnitudes as integers, which keeps their order and makes NaN the largest.

@@ -5,15 +5,30 @@
 
 namespace lb::kernels {
 
+// Q2_K, Q4_K and Q5_K have a half for the scales and another for the minimums. The first is the unit, and the second is
+// divided by it. If the first is 0, the unit is 1 and the scales are cleared instead.
+struct two_units {
+    __m256  unit, of_minimums;
+    __m256i scale_mask;
+
+    LB_INLINE explicit two_units(__m256i halves) {
+        const __m256 first = halves_in(halves);
+        scale_mask  = __m256i(first != 0);
+        unit        = _mm256_blendv_ps(_mm256_set1_ps(1), first, __m256(scale_mask));
+        of_minimums = -halves_in<true>(halves) / unit;
+    }
+
+    LB_INLINE __m256 minimum(const __m256i * words, int index) const { return as_floats(byte_at<4>(words, index)) * of_minimums; }
+};
+
 // Each 16 weights have a scale in the low nibble of a byte, and a minimum in the high one.
 struct q2_k : format<GGML_TYPE_Q2_K, block_q2_K, QK_K> {
     static constexpr int  scale_sets = 2, largest = 3;
     static constexpr bool has_minimums = true;
 
     template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
-        const __m256i halves = rows.word(offsetof(block, qs) + sizeof(block::qs));
-        const __m256  unit = halves_in(halves), unit_of_minimums = -halves_in<true>(halves);
-        __m256i       scales[4], packed[8];
+        const two_units units(rows.word(offsetof(block, qs) + sizeof(block::qs)));
+        __m256i         scales[4], packed[8];
         rows.words<4>(offsetof(block, scales), scales);
         LB_UNROLL
         for (int index = 0; index < 8; index++) {
@@ -25,12 +40,13 @@ struct q2_k : format<GGML_TYPE_Q2_K, block_q2_K, QK_K> {
             for (int i = 0; i < 8; i++) {
                 out.values[i] = bits_of(move_bit(packed[i], 2 * (index % 4), 0), 0x03030303);
             }
-            const __m256i low = low_nibbles(scales[index / 2]), high = high_nibbles(scales[index / 2]);
+            const __m256i low = low_nibbles(scales[index / 2]) & units.scale_mask, high = high_nibbles(scales[index / 2]);
             LB_UNROLL
             for (int set = 0; set < scale_sets; set++) {
-                out.scales[set]   = scaled_byte(&low, 2 * (index % 2) + set, unit);
-                out.minimums[set] = scaled_byte(&high, 2 * (index % 2) + set, unit_of_minimums);
+                out.integer_scales[set] = unsigned_scale(&low, 2 * (index % 2) + set);
+                out.minimums[set]       = units.minimum(&high, 2 * (index % 2) + set);
             }
+            out.unit = units.unit;
             use(index, out);
         }
     }
@@ -65,8 +81,9 @@ struct q3_k : format<GGML_TYPE_Q3_K, block_q3_K, QK_K> {
                 }
                 out.values[i] = nibbles(packed[index % 2][i], index % 4 / 2);
             }
-            out.scales[0] = scaled_byte<true>(scales, 2 * index, unit);
-            out.scales[1] = scaled_byte<true>(scales, 2 * index + 1, unit);
+            out.integer_scales[0] = signed_scale(scales, 2 * index);
+            out.integer_scales[1] = signed_scale(scales, 2 * index + 1);
+            out.unit              = unit;
             use(index, out);
         }
     }
@@ -82,9 +99,10 @@ template <ggml_type type_, class Block> struct with_minimums : format<type_, Blo
         // top two bits lie above the others' six.
         __m256i header[4], fifth_bits[8], packed[8];
         rows.words<4>(0, header);
-        const __m256  unit = halves_in(header[0]), unit_of_minimums = -halves_in<true>(header[0]);
-        const __m256i scales[]   = {bits_of(header[1], 0x3f3f3f3f), low_nibbles(header[3]) | bits_of(move_bit(header[1], 6, 4), 0x30303030)};
-        const __m256i minimums[] = {bits_of(header[2], 0x3f3f3f3f), high_nibbles(header[3]) | bits_of(move_bit(header[2], 6, 4), 0x30303030)};
+        const two_units units(header[0]);
+        const __m256i   high_scales = low_nibbles(header[3]) | bits_of(move_bit(header[1], 6, 4), 0x30303030);
+        const __m256i   scales[]    = {bits_of(header[1], 0x3f3f3f3f) & units.scale_mask, high_scales & units.scale_mask};
+        const __m256i   minimums[]  = {bits_of(header[2], 0x3f3f3f3f), high_nibbles(header[3]) | bits_of(move_bit(header[2], 6, 4), 0x30303030)};
         if constexpr (has_fifth_bit) { // each byte has one for every sub-block
             rows.words<8>(offsetof(Block, qh), fifth_bits);
         }
@@ -101,8 +119,9 @@ template <ggml_type type_, class Block> struct with_minimums : format<type_, Blo
                     out.values[i] |= bits_of(move_bit(fifth_bits[i], index, 4), 0x10101010);
                 }
             }
-            out.scales[0]   = scaled_byte(scales, index, unit);
-            out.minimums[0] = scaled_byte(minimums, index, unit_of_minimums);
+            out.integer_scales[0] = unsigned_scale(scales, index);
+            out.minimums[0]       = units.minimum(minimums, index);
+            out.unit              = units.unit;
             use(index, out);
         }
     }
@@ -132,8 +151,9 @@ struct q6_k : format<GGML_TYPE_Q6_K, block_q6_K, QK_K> {
             for (int i = 0; i < 8; i++) {
                 out.values[i] = nibbles(packed[index % 2][i], index % 4 / 2) | bits_of(move_bit(top_bits[i], 2 * (index % 4), 4), 0x30303030);
             }
-            out.scales[0] = scaled_byte<true>(scales, 2 * index, unit);
-            out.scales[1] = scaled_byte<true>(scales, 2 * index + 1, unit);
+            out.integer_scales[0] = signed_scale(scales, 2 * index);
+            out.integer_scales[1] = signed_scale(scales, 2 * index + 1);
+            out.unit              = unit;
             use(index, out);
         }
     }

@@ -55,9 +55,10 @@ template <class Format, class Dot, class PanelDot> class matmul_op {
             }
             const split share(n_rows, end - first, busy_experts, thread.nth);
             for (; item < first_item + share.items; item = next_item(thread)) {
-                const int64_t row    = (item - first_item) % share.row_blocks * share.rows;
-                const int64_t column = (item - first_item) / share.row_blocks * share.columns + first;
-                multiply(expert, row, std::min(n_rows, row + share.rows), column, int(std::min(share.columns, end - column)));
+                const int64_t block = (item - first_item) % share.row_blocks, column = (item - first_item) / share.row_blocks * share.columns + first;
+                if (const int64_t row = share.first_row(block); row < n_rows) {
+                    multiply(expert, row, std::min(n_rows, share.first_row(block + 1)), column, int(std::min(share.columns, end - column)));
+                }
             }
             first_item += share.items;
         }

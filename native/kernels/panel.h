@@ -28,7 +28,11 @@ template <class Format, class Dot, class PanelDot, int row_vectors> class decode
         }
         LB_UNROLL
         for (int set = 0; set < (plan::is_scaled ? Format::scale_sets : 0); set++) {
-            store(scales[set], from.scales[set]);
+            if constexpr (PanelDot::scales_totals) {
+                store(scales[set], from.integer_scales[set]);
+            } else {
+                store(scales[set], Format::has_unit ? as_floats(_mm256_srai_epi32(from.integer_scales[set], 16)) : from.scales[set]);
+            }
             if constexpr (Format::has_minimums) {
                 store(minimums[set], from.minimums[set]);
             }
@@ -37,24 +41,28 @@ template <class Format, class Dot, class PanelDot, int row_vectors> class decode
 
     // Adds its partial sums to the accumulators of n tokens. `index` is its place in the group.
     template <int n> LB_INLINE void accumulate(size_t index, const token * const (&tokens)[n], row_sums * __restrict sums) const {
-        floats partials[n][row_vectors] = {};
+        // If the scales are applied to the integers, one total serves every scale set.
+        constexpr int chains_in_total = PanelDot::scales_totals ? plan::chains : plan::chains_in_set;
+        decltype(PanelDot::total(sum())) totals[n][row_vectors] = {};
+        floats                           partials[n][row_vectors] = {};
         LB_UNROLL
-        for (int set = 0; set < Format::scale_sets; set++) {
-            decltype(PanelDot::total(sum())) totals[n][row_vectors] = {};
-            LB_UNROLL
-            for (int c = 0; c < plan::chains_in_set; c++) {
-                sum products[n][row_vectors];
-                multiply_chain(set * plan::chains_in_set + c, index, tokens, products);
-                for_each<n>([&](int t, int v) __attribute__((always_inline)) {
-                    totals[t][v] = c == 0 ? PanelDot::total(products[t][v]) : totals[t][v] + PanelDot::total(products[t][v]);
-                });
-            }
+        for (int c = 0; c < plan::chains; c++) {
+            const int set = c / plan::chains_in_set;
+            sum       products[n][row_vectors];
+            multiply_chain(c, index, tokens, products);
             for_each<n>([&](int t, int v) __attribute__((always_inline)) {
-                const floats activations = Format::has_minimums ? broadcast_lane<floats>(tokens[t]->sums + set, index) : floats{};
-                const floats scale = plan::is_scaled ? floats(scales[set][v]) : floats{}, minimum = Format::has_minimums ? floats(minimums[set][v]) : floats{};
-                partials[t][v] = plan::add_scale_set(set, partials[t][v], totals[t][v], scale, minimum, activations);
-                if (set == Format::scale_sets - 1) {
-                    sums[t][v] = plan::add_partial(sums[t][v], partials[t][v], broadcast_lane<floats>(&tokens[t]->scale, index));
+                const auto total = total_of(products[t][v], set, v);
+                totals[t][v]     = c % chains_in_total == 0 ? total : totals[t][v] + total;
+                if ((c + 1) % chains_in_total == 0) {
+                    const floats converted = __builtin_convertvector(totals[t][v], floats);
+                    if constexpr (PanelDot::scales_totals || !plan::is_scaled) {
+                        partials[t][v] = converted;
+                    } else {
+                        partials[t][v] = set == 0 ? converted * floats(scales[set][v]) : fmadd(converted, floats(scales[set][v]), partials[t][v]);
+                    }
+                }
+                if (c == plan::chains - 1) {
+                    sums[t][v] = add_partial(sums[t][v], partials[t][v], *tokens[t], index, v);
                 }
             });
         }
@@ -65,6 +73,22 @@ template <class Format, class Dot, class PanelDot, int row_vectors> class decode
 
     template <class To> static LB_INLINE To broadcast_lane(const void * vectors, size_t lane) {
         return To(vector_of<int32_t, vector_rows>{} + load_value<int32_t>(static_cast<const int32_t *>(vectors) + lane));
+    }
+
+    LB_INLINE auto total_of(sum products, int set, int v) const {
+        if constexpr (PanelDot::scales_totals) {
+            return PanelDot::scaled_total(products, scales[set][v]);
+        } else {
+            return PanelDot::total(products);
+        }
+    }
+
+    LB_INLINE floats add_partial(floats to, floats partial, const token & from, size_t index, int v) const {
+        LB_UNROLL
+        for (int set = 0; set < (Format::has_minimums ? Format::scale_sets : 0); set++) {
+            partial = fmadd(floats(minimums[set][v]), broadcast_lane<floats>(from.sums + set, index), partial);
+        }
+        return plan::is_scaled ? fmadd(partial, broadcast_lane<floats>(&from.scale, index), to) : to + partial;
     }
 
     template <int n, class Visit> static LB_INLINE void for_each(Visit visit) {
@@ -113,6 +137,9 @@ template <class Format, class Dot, class PanelDot, int row_vectors> class panel 
         Format::decode(from, [&](int index, const auto & decoded) __attribute__((always_inline)) {
             meanwhile(index);
             sub_blocks[index].set(part, decoded);
+            if (Format::has_unit && index == 0) {
+                reinterpret_cast<__m256 *>(units)[part] = decoded.unit;
+            }
         });
     }
 
@@ -123,17 +150,24 @@ template <class Format, class Dot, class PanelDot, int row_vectors> class panel 
         for (int t = 0; t < n; t++) {
             tokens[t] = all + chosen[t];
         }
+        row_sums of_group[n] = {};
 #pragma GCC unroll 1
         for (size_t index = first_sub_block; index < lanes; index++) {
             if constexpr (!token::has_bytes) { // these activations are too large to stay in the L2 cache
                 prefetch(reinterpret_cast<uintptr_t>(tokens[n - 1] + 1) + index * (n * sizeof(token) / lanes), n * sizeof(token) / lanes);
             }
-            sub_blocks[index].accumulate(index, tokens, sums);
+            sub_blocks[index].accumulate(index, tokens, Format::has_unit ? of_group : sums);
+        }
+        LB_UNROLL
+        for (int i = 0; i < (Format::has_unit ? n * row_vectors : 0); i++) {
+            const int t = i / row_vectors, v = i % row_vectors;
+            sums[t][v]  = fmadd(of_group[t][v], units[v], sums[t][v]);
         }
     }
 
   private:
     sub_block sub_blocks[lanes];
+    alignas(sub_block) row_sums units;
 };
 
 } // namespace lb::kernels

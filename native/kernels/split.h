@@ -29,6 +29,10 @@ template <int panel_rows> struct matmul_split {
         columns = divide_up(n_columns, std::max(filling, divide_up(n_columns, max_columns)));
         items   = row_blocks * divide_up(n_columns, columns);
     }
+
+    // With few columns, an item is read as eight streams with an odd number of rows each. Moving every other boundary by
+    // eight rows keeps all eight streams full.
+    constexpr int64_t first_row(int64_t block) const { return block * rows + (columns <= few_columns && block % 2 && block < row_blocks ? 8 : 0); }
 };
 
 // A work item of attention is one run group, one block of KV heads, and one share of the partitions of their cells.
