@@ -91,6 +91,7 @@ def weights(graph, random, kind, shape, has_extremes=True):
     spread = pick(random, 0.01, 0.01, 1e-6, 1e4)  # the last two reach both ends of F16's range
     for at in HALVES[kind]:
         scales = random.normal(0, spread, (len(blocks), 1)).astype(np.float16)
+        scales[1 + at % 7 :: 11] = 0  # in different blocks for a type's scales and its minimums
         blocks[:, at : at + 2] = scales.view(np.uint8)
     if kind is Type.MXFP4:
         blocks[:, 0] = random.integers(0, 6, len(blocks)) + pick(random, 120, 120, 60, 200)
