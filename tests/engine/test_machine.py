@@ -45,6 +45,7 @@ from tests.support import (
 )
 
 LONGEST_PROMPT = 200
+LONGEST_RESUMED = 255  # with one more token, this is the tiny models' trained length
 LABELS = ["yes", "no", "it depends on the weather", "it depends on the tide", "perhaps not"]
 WITH_MTP = "qwen35 with MTP layers"
 WITH_EXPERTS = "llama with experts"
@@ -248,14 +249,12 @@ class Requests(RuleBasedStateMachine):
         return {
             slot.seq: (list(slot.tokens), slot.scope.name)
             for slot in slots
-            if 0 < len(slot.tokens) < 400 and not slot.scope.adapter_set
+            if 0 < len(slot.tokens) < LONGEST_RESUMED and not slot.scope.adapter_set
         }
 
     def resume(self, tokens, scope, more):
-        prompt, options = (
-            tokens + self.tokens(more),
-            {"max_tokens": 1, "logprobs": 5, "cache": scope},
-        )
+        prompt = (tokens + self.tokens(more))[:LONGEST_RESUMED]
+        options = {"max_tokens": 1, "logprobs": 5, "cache": scope}
         generation = self.llm.generate(prompt, seed=0, **options)
         self.asked.append(Asked(generation, None, prompt, options, []))
         return generation
