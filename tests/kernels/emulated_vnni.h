@@ -18,7 +18,7 @@ inline vector_of<long long, 8> pinned(vector_of<long long, 8> value) { return va
 inline vector_of<uint32_t, 16> pinned(vector_of<uint32_t, 16> value) { return value; }
 inline vector_of<float, 16>    pinned(vector_of<float, 16> value) { return value; }
 
-inline vector_of<float, 16> fused(vector_of<float, 16> a, vector_of<float, 16> b, vector_of<float, 16> c) {
+inline vector_of<float, 16> fmadd(vector_of<float, 16> a, vector_of<float, 16> b, vector_of<float, 16> c) {
     for (int i = 0; i < 16; i++) {
         c[i] = __builtin_fmaf(a[i], b[i], c[i]);
     }
