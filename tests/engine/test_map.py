@@ -93,10 +93,11 @@ def test_a_finished_result_comes_before_more_is_read(llm):
         for index in range(5):
             events.append("read")
             yield str(index)
-            until(lambda: llm.stats().active + llm.stats().queued == 0)
+            # An isolated engine's statistics can show no work before the result has arrived.
+            until(lambda: all(generation.done for generation in results._window._running))
 
     async def later():
-        async for _ in llm.map(slow(), **OPTIONS):
+        async for _ in results:
             events.append("result")
 
     def check():
@@ -105,8 +106,10 @@ def test_a_finished_result_comes_before_more_is_read(llm):
         assert events[: events.index("result")].count("read") <= 2
         events.clear()
 
-    events.extend("result" for _ in llm.map(slow(), **OPTIONS))
+    results = llm.map(slow(), **OPTIONS)
+    events.extend("result" for _ in results)
     check()
+    results = llm.map(slow(), **OPTIONS)
     asyncio.run(later())
     check()
 
