@@ -1,6 +1,6 @@
 """Draws the README's chart, docs/speed.svg, from benchmarks/results.json: python -m benchmarks.chart
 
-To measure again first: RESULTS=benchmarks/results.json python -m benchmarks.cpu one prompt many footprint
+To measure again first: RESULTS=benchmarks/results.json python -m benchmarks.cpu one prompt streams many footprint
 """
 
 import json
