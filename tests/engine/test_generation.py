@@ -163,9 +163,9 @@ def test_a_small_context(make):
     llm = make(n_ctx=256)
     with pytest.raises(lb.ContextOverflowError, match=r"300 tokens.* 256"):
         llm.generate(" a" * 300).result()
-    result = llm.generate(" a" * 250).result()
+    result = llm.generate(" a" * 250, temperature=0).result()
     assert (result.finish_reason, len(result.tokens)) == ("length", 6)
-    assert llm.chat("Hi", max_tokens=5).result().text
+    assert llm.chat("Hi", max_tokens=5, temperature=0).result().text
 
 
 def test_mistakes_raise_from_the_call(llm):
