@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.routing import Route
+from starlette.routing import Route, Router
 
 from llamabind import checks, protocols
 from llamabind.protocols.problems import Problem
@@ -103,10 +103,16 @@ def create_app(
         for path, handler in _ROUTES.items()
     ]
     app.state.service, app.state.models = service, Models(service.models, service.threads)
+    # Owners of an app often add these two paths to it, so ours answer only if no other route matches.
+    app.router.default = Router([Route("/health", _health), Route("/", ollama.greet)])
     _add_status_routes(app, service)
     ollama.install(app, service)
     browser_guard.install(app, bool(service.keys), allow_origins, allow_hosts)
     return app
+
+
+async def _health(request: Request) -> Response:
+    return JSONResponse({"status": "ok"})
 
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:
@@ -129,10 +135,7 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
             problem.body_for(request.url.path, request.headers), problem.status, problem.headers
         )
 
-    @app.get("/health")
-    @app.get("/healthz")
-    async def healthz() -> Response:
-        return JSONResponse({"status": "ok"})
+    app.add_route("/healthz", _health)
 
     @app.get("/readyz")
     async def readyz() -> Response:

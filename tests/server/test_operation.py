@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import llamabind as lb
-from llamabind.server import create_app
+from llamabind.server import create_app, http_client
 from tests.cli.test_commands import run
 from tests.support import free_port, serving, tiny_path, until
 
@@ -271,3 +271,14 @@ def test_the_tiers_show_in_the_metrics_and_count_in_the_budget(quick, tmp_path):
     assert all(metrics[f'llamabind_cache_bytes{{model="m",tier="{t}"}}'] for t in ("ram", "disk"))
     with serving(create_app({"m": spec | {"cache_ram": 1 << 30}}, memory_budget=1 << 30)) as url:
         assert httpx.post(f"{url}/v1/completions", json=body, timeout=60).status_code == 500
+
+
+@pytest.mark.parametrize("path", ["/", "/health"])
+def test_an_owners_route_replaces_ours_on_a_common_path(path):
+    app = create_app({"m": tiny_path("llama")})
+    with http_client(app) as http:
+        assert http.get(path).status_code == 200
+        app.get(path)(lambda: "mine")
+        assert http.get(path).text == '"mine"'
+        missing = http.get("/nothing")
+        assert (missing.status_code, missing.json()) == (404, {"detail": "Not Found"})

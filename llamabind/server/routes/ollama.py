@@ -50,9 +50,10 @@ def install(app: FastAPI, service: Service) -> None:
         app.add_route(f"/api/{name}", status)
     for name in ("pull", "push", "create", "copy", "delete", "blobs/{digest}"):
         app.add_route(f"/api/{name}", refuse, ["POST", "DELETE", "HEAD"])
-    app.add_route(
-        "/", lambda request: PlainTextResponse("Ollama is running")
-    )  # clients check this text
+
+
+async def greet(request: Request) -> Response:
+    return PlainTextResponse("Ollama is running")  # clients check this text
 
 
 async def _answer(call: Call) -> Answer:
