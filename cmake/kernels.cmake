@@ -35,7 +35,8 @@ function(link_kernels module name)
 endfunction()
 
 file(GLOB avx2_sources CONFIGURE_DEPENDS "${kernels}/*.cpp")
-list(FILTER avx2_sources EXCLUDE REGEX "/(hook|vnni|avx512)\\.cpp$")
+list(FILTER avx2_sources EXCLUDE REGEX "/(hook|vnni|avx512.*)\\.cpp$")
+set(avx512_sources "${kernels}/avx512.cpp" "${kernels}/avx512_narrow.cpp")
 
 foreach(module ${cpu_modules})
   # Upstream defines these for every compiler, whatever the flags are called.
@@ -46,7 +47,7 @@ foreach(module ${cpu_modules})
   endif()
   link_kernels(${module} avx2 SOURCES ${avx2_sources})
   if(LLAMABIND_SIMDE)  # for the tests, on a CPU without VNNI
-    link_kernels(${module} simde SOURCES "${kernels}/vnni.cpp" "${kernels}/avx512.cpp" FLAGS -Wno-psabi
+    link_kernels(${module} simde SOURCES "${kernels}/vnni.cpp" ${avx512_sources} FLAGS -Wno-psabi
       -isystem "${LLAMABIND_SIMDE}" "SHELL:-include ${PROJECT_SOURCE_DIR}/tests/kernels/emulated_vnni.h")
     target_compile_definitions(${module} PRIVATE LB_AVX_VNNI LB_AVX512_VNNI)
   else()
@@ -55,7 +56,7 @@ foreach(module ${cpu_modules})
       target_compile_definitions(${module} PRIVATE LB_AVX_VNNI)
     endif()
     if("GGML_AVX512_VNNI" IN_LIST features)
-      link_kernels(${module} avx512-vnni SOURCES "${kernels}/avx512.cpp" FLAGS -mavx512vl -mavx512bw -mavx512vnni)
+      link_kernels(${module} avx512-vnni SOURCES ${avx512_sources} FLAGS -mavx512vl -mavx512bw -mavx512vnni)
       target_compile_definitions(${module} PRIVATE LB_AVX512_VNNI)
     endif()
   endif()

@@ -55,7 +55,7 @@ foreach(part ${optional})
 endforeach()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$" AND CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   file(GLOB sources RELATIVE "${PROJECT_SOURCE_DIR}/native" "${PROJECT_SOURCE_DIR}/native/kernels/*.cpp")
-  list(REMOVE_ITEM sources kernels/vnni.cpp kernels/avx512.cpp)  # they use no more of upstream than avx2.cpp does
+  list(REMOVE_ITEM sources kernels/vnni.cpp kernels/avx512.cpp kernels/avx512_narrow.cpp)  # they use no more of upstream than avx2.cpp does
   try_part(kernels SOURCES ${sources} redirect/sgemm_chooser.cpp FLAGS -mavx2 -mfma -mf16c)
 endif()
 

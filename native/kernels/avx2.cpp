@@ -1,13 +1,15 @@
 // The matmuls in AVX2. Another instruction set needs a file like this one, and an entry in hook.cpp.
+#define LB_VARIANT avx2
 #include "float_matmul.h"
 #include "matmul.h"
 
 namespace lb::kernels {
-namespace {
+namespace avx2 {
 
 // For weights of few bits. A lane holds two 16-bit accumulators. They may wrap around, since only the final sum must fit.
 template <class Format> struct byte_pair_dot : plain_dot {
-    using sum = uint16x16;
+    using term = uint16_t;
+    using sum  = uint16x16;
     static constexpr int  capacity = 32767 / (2 * Format::largest * 127), tile = 4;
     static constexpr bool scales_totals = Format::has_unit;
 
@@ -42,7 +44,8 @@ template <class Format> struct limited_byte_pair_dot : byte_pair_dot<Format> {
 };
 
 struct word_dot : plain_dot {
-    using sum = uint32x8;
+    using term = uint32_t;
+    using sum  = uint32x8;
     static constexpr int tile = 4;
 
     static LB_INLINE sum multiply_add(sum to, __m256i weights, __m256i activations) { return to + sum(_mm256_madd_epi16(weights, activations)); }
@@ -64,7 +67,7 @@ struct widened_byte_dot : word_dot {
 
 template <class Format> auto dot_for() {
     if constexpr (sizeof(typename Format::value) == 4) {
-        return float_dot<lanes>();
+        return float_dot();
     } else if constexpr (sizeof(typename Format::value) == 2) {
         return word_dot();
     } else if constexpr (Format::largest == 128 && !Format::is_coarse) {
@@ -76,12 +79,12 @@ template <class Format> auto dot_for() {
 
 template <class Format> struct avx2_dot : decltype(dot_for<Format>()) {};
 
-} // namespace
+} // namespace avx2
 
-kernel & avx2_matmul() { return singleton<matmul_kernel<avx2_dot>>(); }
+kernel & avx2_matmul() { return singleton<avx2::matmul_kernel<avx2::avx2_dot>>(); }
 
 const float_matmuls avx2_float_matmuls = matmuls_of_size<8>;
 
-bool has_matmul_for(const ggml_tensor * weights) { return formats::find(weights->type, [](auto *) {}); }
+bool has_matmul_for(const ggml_tensor * weights) { return avx2::formats::find(weights->type, [](auto *) {}); }
 
 } // namespace lb::kernels

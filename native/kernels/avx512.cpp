@@ -1,17 +1,12 @@
-// The matmuls in AVX-512 with VNNI. Only the panels use 512-bit vectors, because a batch of few tokens is memory-bound.
+// The matmuls in AVX-512 with VNNI.
+#define LB_VARIANT avx512
+#define LB_SIXTEEN_ROWS
 #include "float_matmul.h"
 #include "vnni.h"
 
 namespace lb::kernels {
-namespace {
 
-template <class Format> struct avx512_dot : vnni<Format, 8> {};
-
-template <class Format> struct avx512_panel_dot : vnni<Format, 16> {};
-
-} // namespace
-
-kernel & avx512_matmul() { return singleton<matmul_kernel<avx512_dot, avx512_panel_dot>>(); }
+kernel & avx512_matmul() { return singleton<avx512::matmul_kernel<avx512::vnni_dot>>(); }
 
 const float_matmuls avx512_float_matmuls = matmuls_of_size<16>;
 

@@ -1,46 +1,49 @@
-// One group of eight rows times a few tokens, as in decoding. Every output is summed in the same order as in a large batch.
+// One `row_group` times a few tokens, as in decoding. Every output is summed in the same order as in a large batch.
 #pragma once
 
 #include "panel.h"
 
-namespace lb::kernels {
+namespace lb::kernels::LB_VARIANT {
 
 template <class Format, class Dot, int most> class few_tokens {
     using token = activations<Format, Dot>;
     static constexpr int tile = 8;
 
   public:
-    using row_sums = __m256[1];
+    using row_sums = row_floats[1];
 
     // Adds the products with the n tokens, at most `most`, that `chosen` selects from `all`. `fetch(row)` prefetches later
     // weights of one row. Those calls are spread out, or the prefetches would fill the CPU's queue.
-    template <bool is_one, class Fetch> static LB_INLINE void add_group(const eight_rows & rows, const token * all, const int32_t * chosen, int n, row_sums * sums, Fetch fetch) {
+    template <bool is_one, class Fetch> static LB_INLINE void add_group(const row_group & rows, const token * all, const int32_t * chosen, int n, row_sums * sums, Fetch fetch) {
         if constexpr (!token::is_scaled) {
             // Floats are too large to transpose for so few tokens, so their partial sums are transposed instead.
-            __m256        partials[is_one ? 1 : most][lanes];
+            __m256        partials[is_one ? 1 : most][row_lanes];
             const token * tokens[is_one ? 1 : most];
             for (int i = 0; i < n; i++) {
                 tokens[i] = all + chosen[i];
             }
             for (int i = 0; i + 1 < n; i += 2) {
-                for (int half = 0; half < lanes; half += lanes / 2) {
+                for (int half = 0; half < row_lanes; half += lanes / 2) {
                     float_partials<2>(rows.starts + half, tokens + i, partials + i, half, i == 0, fetch);
                 }
             }
-            if (n % 2) {
-                float_partials<1>(rows.starts, tokens + n - 1, partials + n - 1, 0, n == 1, fetch);
+            for (int first = 0; n % 2 && first < row_lanes; first += lanes) {
+                float_partials<1>(rows.starts + first, tokens + n - 1, partials + n - 1, first, n == 1, fetch);
             }
             for (int i = 0; i < n; i++) {
-                __m256 sum = sums[i][0];
-                deal_lanes([&](int row) { return partials[i][row]; }, [&](int, __m256i partial) { sum += __m256(partial); });
+                row_floats sum = sums[i][0];
+                deal_lanes([&](int row) { return partials[i][row]; }, [&](int, row_bits partial) { sum += row_floats(partial); });
                 sums[i][0] = sum;
             }
         } else if constexpr (is_one) { // each sub-block is multiplied while it is still in registers
             const token * const tokens[] = {all + chosen[0]};
             row_sums            of_group = {};
             Format::decode(rows, [&](int index, const auto & decoded) __attribute__((always_inline)) {
-                fetch(index);
-                decoded_sub_block<Format, Dot, Dot, 1> weights;
+                LB_UNROLL
+                for (int i = 0; i < row_lanes / lanes; i++) {
+                    fetch(index * (row_lanes / lanes) + i);
+                }
+                decoded_sub_block<Format, Dot, 1> weights;
                 weights.set(0, decoded);
                 weights.accumulate(index, tokens, Format::has_unit ? &of_group : sums);
                 if (Format::has_unit && index == lanes - 1) {
@@ -48,10 +51,15 @@ template <class Format, class Dot, int most> class few_tokens {
                 }
             });
         } else {
-            panel<Format, Dot, Dot, 1> weights;
+            panel<Format, Dot, 1> weights;
             weights.decode(0, rows, fetch);
             for (int i = 0; i < n; i += tile) {
-                with_constant<tile>(n - i, [&](auto count) { weights.template accumulate<count>(all, chosen + i, 0, sums + i); });
+                const auto fetch_rest = [=](int index) __attribute__((always_inline)) { // decoding has fetched only eight rows
+                    if (row_lanes > lanes && i == 0) {
+                        fetch(lanes + index);
+                    }
+                };
+                with_constant<tile>(n - i, [&](auto count) { weights.template accumulate<count>(all, chosen + i, 0, sums + i, fetch_rest); });
             }
         }
     }
@@ -59,7 +67,7 @@ template <class Format, class Dot, int most> class few_tokens {
   private:
     // Each partial sum is one long dependency chain, so eight of them are interleaved to hide the FMA latency.
     template <int n, class Fetch>
-    static LB_INLINE void float_partials(const char * const * rows, const token * const * tokens, __m256 (*partials)[lanes], int first_row, bool fetches, Fetch fetch) {
+    static LB_INLINE void float_partials(const char * const * rows, const token * const * tokens, __m256 (*partials)[row_lanes], int first_row, bool fetches, Fetch fetch) {
         constexpr int at_once = lanes / n, fetch_every = Format::vectors / at_once;
         __m256        chains[n][at_once] = {};
         LB_UNROLL
@@ -84,4 +92,4 @@ template <class Format, class Dot, int most> class few_tokens {
     }
 };
 
-} // namespace lb::kernels
+} // namespace lb::kernels::LB_VARIANT

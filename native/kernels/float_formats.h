@@ -4,7 +4,7 @@
 
 #include "format.h"
 
-namespace lb::kernels {
+namespace lb::kernels::LB_VARIANT {
 
 // Quantizes 128 floats to 16-bit integers, and returns each lane's scale. `load(i)` returns the floats that start at 8 × i.
 // These integers multiply about twice as fast as floats, and keep more bits than F16 does.
@@ -24,39 +24,41 @@ template <ggml_type type> LB_INLINE __m256 widened(__m128i eight) {
     return type == GGML_TYPE_F16 ? _mm256_cvtph_ps(eight) : __m256(_mm256_slli_epi32(_mm256_cvtepu16_epi32(eight), 16));
 }
 
-// Transposes a vector of each row, and gives lane i of all of them to sub-block i.
+// Transposes a 256-bit vector of each row, and gives lane i of all of them to sub-block i.
 template <class OfRow, class Give> LB_INLINE void deal_lanes(OfRow of_row, Give give) {
-    __m256i square[lanes];
-    LB_UNROLL
-    for (int row = 0; row < lanes; row++) {
-        square[row] = __m256i(of_row(row));
-    }
-    transpose(square);
+    row_bits dealt[lanes];
+    by_eight_rows<lanes>(dealt, [&](int first_row, __m256i (&square)[lanes]) __attribute__((always_inline)) {
+        LB_UNROLL
+        for (int row = 0; row < lanes; row++) {
+            square[row] = __m256i(of_row(first_row + row));
+        }
+        transpose(square);
+    });
     LB_UNROLL
     for (int index = 0; index < lanes; index++) {
-        give(index, square[index]);
+        give(index, dealt[index]);
     }
 }
 
 // Quantizing the weights costs more than multiplying one token, so only encoders use this format.
 template <ggml_type type_> struct as_words : format<type_, uint16_t, 1, int16_t> {
-    template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
-        __m256i words[lanes][8];
-        __m256  scales[lanes];
-        for (int row = 0; row < lanes; row++) {
+    template <class Use> static LB_INLINE void decode(const row_group & rows, Use use) {
+        __m256i words[row_lanes][8];
+        __m256  scales[row_lanes];
+        for (int row = 0; row < row_lanes; row++) {
             const uint16_t * from = rows.at<uint16_t>(row, 0);
             __m256i          most = _mm256_setzero_si256(); // as integers, magnitudes keep their order and NaN is the largest
             LB_UNROLL
             for (int i = 0; i < 8; i++) {
-                most = _mm256_max_epu16(most, bits_of(load32(from + 16 * i), 0x7fff7fff));
+                most = _mm256_max_epu16(most, load32(from + 16 * i) & _mm256_set1_epi16(0x7fff));
             }
             const __m256 ranges = widened<type_>(_mm_max_epu16(_mm256_castsi256_si128(most), _mm256_extracti128_si256(most, 1)));
             scales[row]         = round_to_words([=](int i) __attribute__((always_inline)) { return widened<type_>(load16(from + lanes * i)); }, ranges, words[row]);
         }
         as_words out[lanes];
-        deal_lanes([&](int row) { return scales[row]; }, [&](int index, __m256i vector) { out[index].scales[0] = __m256(vector); });
+        deal_lanes([&](int row) { return scales[row]; }, [&](int index, row_bits vector) { out[index].scales[0] = row_floats(vector); });
         for (int i = 0; i < 8; i++) {
-            deal_lanes([&](int row) { return words[row][i]; }, [&](int index, __m256i vector) { out[index].values[i] = vector; });
+            deal_lanes([&](int row) { return words[row][i]; }, [&](int index, row_bits vector) { out[index].values[i] = vector; });
         }
         for (int index = 0; index < lanes; index++) {
             use(index, out[index]);
@@ -71,10 +73,10 @@ template <ggml_type type_, class Stored> struct unrounded : format<type_, Stored
         return type_ == GGML_TYPE_F32 ? __m256(load32(from)) : widened<type_>(load16(from));
     }
 
-    template <class Use> static LB_INLINE void decode(const eight_rows & rows, Use use) {
+    template <class Use> static LB_INLINE void decode(const row_group & rows, Use use) {
         unrounded out[lanes];
         for (int i = 0; i < unrounded::vectors; i++) {
-            deal_lanes([&](int row) { return vector(rows.starts[row], i); }, [&](int index, __m256i floats) { out[index].values[i] = floats; });
+            deal_lanes([&](int row) { return vector(rows.starts[row], i); }, [&](int index, row_bits floats) { out[index].values[i] = floats; });
         }
         for (int index = 0; index < lanes; index++) {
             use(index, out[index]);
@@ -86,4 +88,4 @@ using f32  = unrounded<GGML_TYPE_F32, float>;
 using f16  = unrounded<GGML_TYPE_F16, uint16_t>;
 using bf16 = unrounded<GGML_TYPE_BF16, uint16_t>;
 
-} // namespace lb::kernels
+} // namespace lb::kernels::LB_VARIANT

@@ -6,7 +6,7 @@
 #include "float_formats.h"
 #include "k_formats.h"
 
-namespace lb::kernels {
+namespace lb::kernels::LB_VARIANT {
 
 template <class... Formats> struct format_list {
     // Calls `use` with a null pointer to the type's format. Returns false if it has none.
@@ -22,4 +22,4 @@ using formats = format_list<f32, f16, bf16, q4_0, q5_0, q5_1, q8_0, mxfp4, iq4_n
 // these faster formats take precedence.
 using encoder_formats = format_list<as_words<GGML_TYPE_F16>, as_words<GGML_TYPE_BF16>, coarse_q8_0>;
 
-} // namespace lb::kernels
+} // namespace lb::kernels::LB_VARIANT

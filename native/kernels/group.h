@@ -14,10 +14,10 @@
 
 #include "formats.h"
 
-namespace lb::kernels {
+namespace lb::kernels::LB_VARIANT {
 
-// The defaults of a `Dot`. Each `Dot` also defines the accumulator type `sum`, `multiply_add(sum, weights, activations)`,
-// and `tile`, which is the number of tokens that a panel multiplies at once.
+// The defaults of a `Dot`. Each `Dot` also defines `term`, which is the type of an accumulator's elements,
+// `multiply_add(accumulator, weights, activations)`, and `tile`, which is the number of tokens that a panel multiplies at once.
 struct plain_dot {
     static constexpr int  parts         = 1;     // how many vectors each decoded vector expands to
     static constexpr int  capacity      = 16;    // the longest chain
@@ -26,7 +26,7 @@ struct plain_dot {
     static constexpr bool limits_sums   = false; // whether it has `excess`
     static constexpr bool scales_totals = false; // whether it has `scaled_total`, which also applies an integer scale
 
-    static LB_INLINE __m256i weights(__m256i values, int /* part */) { return values; }
+    static LB_INLINE row_bits weights(row_bits values, int /* part */) { return values; }
 
     static LB_INLINE __m256i activations(__m256i values, int /* part */) { return values; }
 
@@ -63,11 +63,12 @@ template <int vectors> LB_INLINE __m256 largest_of(const float * values) {
 // outlier reduces the precision of only that sub-block.
 template <class Format, class Dot> struct activations : accumulation_plan<Format, Dot> {
     using plan = accumulation_plan<Format, Dot>;
+    using sum  = vector_of<typename Dot::term, 32 / sizeof(typename Dot::term)>;
 
-    __m256i           values[plan::vectors];
-    typename Dot::sum starts[plan::has_starts ? plan::chains : 0];
-    __m256            sums[Format::has_minimums ? Format::scale_sets : 0];
-    __m256            scale;
+    __m256i values[plan::vectors];
+    sum     starts[plan::has_starts ? plan::chains : 0];
+    __m256  sums[Format::has_minimums ? Format::scale_sets : 0];
+    __m256  scale;
 
     void fill(const float * from) {
         if constexpr (plan::has_bytes) {
@@ -128,23 +129,22 @@ template <class Format, class Dot> struct activations : accumulation_plan<Format
         }
     }
 
-    LB_INLINE typename Dot::sum chain_times(int c, int factor) const {
-        typename Dot::sum sum = {};
+    LB_INLINE sum chain_times(int c, int factor) const {
+        sum total = {};
         for (int i = c * plan::chain; i < (c + 1) * plan::chain; i++) {
-            sum = Dot::multiply_add(sum, _mm256_set1_epi8(char(factor)), values[i]);
+            total = Dot::multiply_add(total, _mm256_set1_epi8(char(factor)), values[i]);
         }
-        return sum;
+        return total;
     }
 };
 
-// The `Dot` of floats, on vectors of any width.
-template <int width> struct float_dot : plain_dot {
-    using sum = vector_of<float, width>;
+struct float_dot : plain_dot {
+    using term = float;
     static constexpr int tile = 6; // the fastest when measured
 
-    template <class Bits> static LB_INLINE sum multiply_add(sum to, Bits weights, Bits activations) { return fmadd(sum(weights), sum(activations), to); }
+    static LB_INLINE row_floats multiply_add(row_floats to, row_bits weights, row_bits activations) { return fmadd(row_floats(weights), row_floats(activations), to); }
 
-    static LB_INLINE sum total(sum products) { return products; }
+    static LB_INLINE row_floats total(row_floats products) { return products; }
 };
 
-} // namespace lb::kernels
+} // namespace lb::kernels::LB_VARIANT

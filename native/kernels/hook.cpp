@@ -26,6 +26,7 @@ namespace {
 struct choice {
     const char * name;
     kernel & (*matmul)();
+    kernel & (*matmul_for_one)(); // for at most one token for each matrix, on average
     const float_matmuls * for_attention;
     bool                  has_amx = false;
 };
@@ -34,15 +35,15 @@ struct choice {
 // they copy the weights.
 constexpr choice choices[] = {
 #ifdef LB_AVX512_VNNI
-    {"avx512", avx512_matmul, &avx512_float_matmuls},
+    {"avx512", avx512_matmul, avx512_narrow_matmul, &avx512_float_matmuls},
 #endif
 #ifdef LB_AVX_VNNI
-    {"vnni", vnni_matmul, &avx2_float_matmuls},
+    {"vnni", vnni_matmul, vnni_matmul, &avx2_float_matmuls},
 #endif
-    {"avx2", avx2_matmul, &avx2_float_matmuls},
-    {"upstream", nullptr, nullptr, true},
+    {"avx2", avx2_matmul, avx2_matmul, &avx2_float_matmuls},
+    {"upstream", nullptr, nullptr, nullptr, true},
 #ifdef LB_AMX
-    {"amx", avx512_matmul, &avx512_float_matmuls, true},
+    {"amx", avx512_matmul, avx512_narrow_matmul, &avx512_float_matmuls, true},
 #endif
 };
 
@@ -76,7 +77,7 @@ class before_repacking : public ggml::cpu::extra_buffer_type {
     ggml::cpu::tensor_traits * get_tensor_traits(const ggml_tensor * op) override {
         for (kernel * one : ours) {
             if (one->accepts(op)) {
-                return one;
+                return one == matmul && ggml_nrows(op) <= op->src[0]->ne[2] ? matmul_for_one : one;
             }
         }
         return repacking->get_tensor_traits(op);
@@ -84,7 +85,8 @@ class before_repacking : public ggml::cpu::extra_buffer_type {
 
   private:
     extra_buffer_type * repacking;
-    kernel * const      ours[7] = {&mean(), &chosen().matmul(), &attention(), &delta_net(), &convolution(), &activation(), &row_ops()};
+    kernel * const      matmul = &chosen().matmul(), * const matmul_for_one = &chosen().matmul_for_one();
+    kernel * const      ours[7] = {&mean(), matmul, &attention(), &delta_net(), &convolution(), &activation(), &row_ops()};
 };
 
 } // namespace

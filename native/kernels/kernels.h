@@ -23,6 +23,7 @@ struct kernel : ggml::cpu::tensor_traits {
 kernel & avx2_matmul();
 kernel & vnni_matmul();
 kernel & avx512_matmul();
+kernel & avx512_narrow_matmul();
 kernel & attention();
 kernel & delta_net();
 kernel & convolution();

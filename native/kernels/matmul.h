@@ -11,12 +11,12 @@
 #include "few_tokens.h"
 #include "kernels.h"
 
-namespace lb::kernels {
+namespace lb::kernels::LB_VARIANT {
 
-template <class Format, class Dot, class PanelDot> class matmul_op {
+template <class Format, class Dot> class matmul_op {
     using token = activations<Format, Dot>;
-    using panel = kernels::panel<Format, Dot, PanelDot, 2>;
-    using split = matmul_split<panel::rows>;
+    using panel = LB_VARIANT::panel<Format, Dot, 2>;
+    using split = matmul_split<panel::rows, row_lanes == 16 && token::has_bytes ? 32 : 12>;
     static constexpr size_t group_bytes = Format::blocks * sizeof(typename Format::block);
     static constexpr int    look_ahead  = 320; // bytes
 
@@ -159,32 +159,32 @@ template <class Format, class Dot, class PanelDot> class matmul_op {
         }
     }
 
-    // For a few tokens, as in decoding, where memory bandwidth is the limit. It multiplies eight rows at a time, and reads
-    // the weights as eight sequential memory streams.
+    // For a few tokens, as in decoding, where memory bandwidth is the limit. It multiplies one vector of rows at a time,
+    // and reads each lane's rows as a sequential memory stream.
     template <bool is_one> __attribute__((noinline)) void multiply_few(int64_t expert, int64_t first_row, int64_t end_row, int64_t first_column, int n_columns) const {
         const int    n = is_one ? 1 : n_columns;
         const size_t stride = matrices->nb[1];
         // Streams that are far apart get an odd number of rows, so that they map to different sets of the CPU cache.
         const bool    is_in_order = reads_best_in_order();
-        const int64_t apart = is_in_order ? 1 : divide_up(end_row - first_row, lanes) | 1;
-        const int64_t step = is_in_order ? lanes : 1, end = is_in_order ? end_row : first_row + apart;
+        const int64_t apart = is_in_order ? 1 : divide_up(end_row - first_row, row_lanes) | 1;
+        const int64_t step = is_in_order ? row_lanes : 1, end = is_in_order ? end_row : first_row + apart;
         const size_t  fetches_apart = is_in_order ? group_bytes : apart * stride;
-        padding       spare[lanes] = {};
+        padding       spare[row_lanes] = {};
         for (int64_t row = first_row; row < end; row += step) {
-            const int    streams = int(std::min<int64_t>(lanes, divide_up(end_row - row, apart)));
+            const int    streams = int(std::min<int64_t>(row_lanes, divide_up(end_row - row, apart)));
             const char * first   = row_of<char>(matrices, row, expert);
-            __m256       sums[is_one ? 1 : split::few_columns][1] = {};
-            size_t       from_first[lanes];
-            for (int stream = 0; stream < lanes; stream++) {
+            row_floats   sums[is_one ? 1 : split::few_columns][1] = {};
+            size_t       from_first[row_lanes];
+            for (int stream = 0; stream < row_lanes; stream++) {
                 from_first[stream] = std::min(stream, streams - 1) * apart * stride;
             }
             for (int64_t group = 0; group < n_groups; group++) {
                 const char *    data  = first + offset_of(group);
-                const uintptr_t ahead = is_in_order ? uintptr_t(first) + lanes * (stride + offset_of(group)) : uintptr_t(data) + look_ahead;
-                const auto      fetch = [&](int stream) __attribute__((always_inline)) { prefetch(ahead + stream * fetches_apart, group_bytes); };
-                eight_rows      rows;
+                const uintptr_t ahead = is_in_order ? uintptr_t(first) + row_lanes * (stride + offset_of(group)) : uintptr_t(data) + look_ahead;
+                const auto      fetch = [=](int stream) __attribute__((always_inline)) { prefetch(ahead + stream * fetches_apart, group_bytes); };
+                row_group      rows;
                 LB_UNROLL
-                for (int stream = 0; stream < lanes; stream++) {
+                for (int stream = 0; stream < row_lanes; stream++) {
                     rows.starts[stream] = whole_group(data + from_first[stream], spare[stream]);
                 }
                 few_tokens<Format, Dot, split::few_columns>::template add_group<is_one>(rows, quantized + group * n_inputs, sources + first_column, n, sums, fetch);
@@ -201,28 +201,28 @@ template <class Format, class Dot, class PanelDot> class matmul_op {
     __attribute__((noinline)) void multiply_many(int64_t expert, int64_t first_row, int n_rows, int64_t first_column, int n_columns) const {
         typename panel::row_sums sums[split::max_columns];
         const size_t stride = matrices->nb[1];
-        padding      spare[lanes] = {};
+        padding      spare[row_lanes] = {};
         for (int64_t group = 0; group < n_groups; group++) {
             const char * data = row_of<char>(matrices, first_row, expert) + offset_of(group);
             panel        decoded;
 #pragma GCC unroll 1
-            for (int part = 0; part < panel::rows / lanes; part++) {
-                eight_rows rows;
+            for (int part = 0; part < panel::rows / row_lanes; part++) {
+                row_group rows;
                 LB_UNROLL
-                for (int i = 0; i < lanes; i++) {
-                    rows.starts[i] = whole_group(data + std::min(part * lanes + i, n_rows - 1) * stride, spare[i]);
+                for (int i = 0; i < row_lanes; i++) {
+                    rows.starts[i] = whole_group(data + std::min(part * row_lanes + i, n_rows - 1) * stride, spare[i]);
                 }
                 decoded.decode(part, rows, [](int) {});
             }
             int          fetched         = 0;
             const size_t first_sub_block = token::has_bytes ? overlap_of(group) / 32 : 0; // the earlier ones are all overlap
-            for (int i = 0; i < n_columns; i += PanelDot::tile) {
+            for (int i = 0; i < n_columns; i += Dot::tile) {
                 // Prefetch the same group of the next panel, since the hardware prefetcher cannot track this many rows.
                 // All at once, these would fill the CPU's queue and stall it.
-                for (; fetched < panel::rows && fetched * n_columns < (i + PanelDot::tile) * panel::rows; fetched++) {
+                for (; fetched < panel::rows && fetched * n_columns < (i + Dot::tile) * panel::rows; fetched++) {
                     prefetch<_MM_HINT_T1>(reinterpret_cast<uintptr_t>(data) + (panel::rows + fetched) * stride, group_bytes);
                 }
-                with_constant<PanelDot::tile>(n_columns - i, [&](auto n) {
+                with_constant<Dot::tile>(n_columns - i, [&](auto n) {
                     // The outputs are far apart in memory. Writing them between tiles hides most of their cache misses.
                     float * const * const to      = outputs + first_column + i;
                     const bool            is_last = group == n_groups - 1;
@@ -234,7 +234,13 @@ template <class Format, class Dot, class PanelDot> class matmul_op {
                             prefetch(reinterpret_cast<uintptr_t>(to[t] + first_row), sizeof(sums[0]));
                         }
                     }
-                    decoded.template accumulate<n>(quantized + group * n_inputs, sources + first_column + i, first_sub_block, sums + i);
+                    // Decoding sixteen rows would wait for the L2 cache, so the last tile brings the next group into L1.
+                    const auto fetch_next = [=, next = reinterpret_cast<uintptr_t>(data) + group_bytes + 63, is_last_tile = i + n >= n_columns](int index) {
+                        for (int row = 0; row_lanes == 16 && is_last_tile && row < 4; row++) {
+                            prefetch(next + (4 * index + row) * stride, group_bytes);
+                        }
+                    };
+                    decoded.template accumulate<n>(quantized + group * n_inputs, sources + first_column + i, first_sub_block, sums + i, fetch_next);
                     for (int t = 0; is_last && t < n; t++) {
                         if (n_rows == panel::rows) {
                             std::memcpy(to[t] + first_row, sums[i + t], sizeof(sums[0]));
@@ -248,9 +254,8 @@ template <class Format, class Dot, class PanelDot> class matmul_op {
     }
 };
 
-// `Dot` is an instruction set's arithmetic for each format. `PanelDot` is the same for a panel, whose vectors may be wider.
-// Their names must be unique even in an unnamed namespace, or GCC merges this class with that of another instruction set.
-template <template <class> class Dot, template <class> class PanelDot = Dot> class matmul_kernel : public kernel {
+// `Dot` is an instruction set's arithmetic for each format.
+template <template <class> class Dot> class matmul_kernel : public kernel {
   public:
     bool accepts(const ggml_tensor * op) const override {
         const bool has_experts = op->op == GGML_OP_MUL_MAT_ID;
@@ -284,7 +289,7 @@ template <template <class> class Dot, template <class> class PanelDot = Dot> cla
     template <class Use> static void with_matmul_op(const ggml_tensor * op, arena & memory, Use use) {
         const auto with_format = [&](auto * format) {
             using Format = std::remove_pointer_t<decltype(format)>;
-            use(matmul_op<Format, Dot<Format>, PanelDot<Format>>(op, memory));
+            use(matmul_op<Format, Dot<Format>>(op, memory));
         };
         const ggml_tensor * matrices = op->src[0];
         if (!is_encoder_weights(matrices) || !encoder_formats::find(matrices->type, with_format)) {
@@ -293,4 +298,4 @@ template <template <class> class Dot, template <class> class PanelDot = Dot> cla
     }
 };
 
-} // namespace lb::kernels
+} // namespace lb::kernels::LB_VARIANT

@@ -47,9 +47,6 @@ template <class T> LB_INLINE T load_value(const void * bytes) {
 
 LB_INLINE __m256i broadcast_word(const void * bytes) { return _mm256_set1_epi32(load_value<int32_t>(bytes)); }
 
-// The same four 32-bit words in both halves.
-LB_INLINE __m256i twice(int a, int b, int c, int d) { return _mm256_setr_epi32(a, b, c, d, a, b, c, d); }
-
 // Forces a value into a register, and keeps its order relative to other pinned values. Otherwise the compiler reorders long
 // sums until it runs out of registers, or reloads a value for each use.
 template <class Vector> LB_INLINE Vector pinned(Vector value) {
@@ -62,10 +59,6 @@ template <class Pick> LB_INLINE __m256i diagonal(Pick pick) {
     const auto pair = [&](int i) __attribute__((always_inline)) { return _mm256_blend_epi32(pick(i), pick(i + 1), 0xaa); };
     return _mm256_blend_epi32(_mm256_blend_epi32(pair(0), pair(2), 0xcc), _mm256_blend_epi32(pair(4), pair(6), 0xcc), 0xf0);
 }
-
-LB_INLINE __m256i low_nibbles(__m256i bytes) { return _mm256_and_si256(bytes, _mm256_set1_epi8(15)); }
-
-LB_INLINE __m256i high_nibbles(__m256i bytes) { return low_nibbles(_mm256_srli_epi16(bytes, 4)); }
 
 // Applies `combine` across the lanes, and leaves the result in each of them.
 template <class Combine> LB_INLINE __m256 across(__m256 v, Combine combine) {

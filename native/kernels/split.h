@@ -11,8 +11,9 @@ namespace lb::kernels {
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // The split of one weight matrix, in a matmul that uses `matrices` of them (one for each active expert).
-template <int panel_rows> struct matmul_split {
-    static constexpr int few_columns = panel_rows > 16 ? 7 : 12; // up to this many, packing panels costs more than it saves
+// Up to `few_columns`, it is faster to stream the weights than to pack wide panels.
+template <int panel_rows, int few_columns_> struct matmul_split {
+    static constexpr int few_columns = few_columns_;
     static constexpr int min_columns = 32;  // fewer do not justify packing the same panel again
     static constexpr int max_columns = 256; // their accumulators must fit in the L1 cache
 
@@ -30,9 +31,9 @@ template <int panel_rows> struct matmul_split {
         items   = row_blocks * divide_up(n_columns, columns);
     }
 
-    // With few columns, an item is read as eight streams with an odd number of rows each. Moving every other boundary by
-    // eight rows keeps all eight streams full.
-    constexpr int64_t first_row(int64_t block) const { return block * rows + (columns <= few_columns && block % 2 && block < row_blocks ? 8 : 0); }
+    // With few columns, an item is read as `panel_rows` / 2 streams with an odd number of rows each. Moving every other
+    // boundary by one row for each stream keeps them all full.
+    constexpr int64_t first_row(int64_t block) const { return block * rows + (columns <= few_columns && block % 2 && block < row_blocks ? panel_rows / 2 : 0); }
 };
 
 // A work item of attention is one run group, one block of KV heads, and one share of the partitions of their cells.

@@ -1,13 +1,5 @@
 // The matmuls in AVX-VNNI.
+#define LB_VARIANT vnni
 #include "vnni.h"
 
-namespace lb::kernels {
-namespace {
-
-template <class Format> struct vnni_dot : vnni<Format, 8> {};
-
-} // namespace
-
-kernel & vnni_matmul() { return singleton<matmul_kernel<vnni_dot>>(); }
-
-} // namespace lb::kernels
+lb::kernels::kernel & lb::kernels::vnni_matmul() { return singleton<vnni::matmul_kernel<vnni::vnni_dot>>(); }

@@ -1,15 +1,14 @@
-// Lets vnni.cpp and avx512.cpp run on a CPU with only AVX2. `make test-vnni` force-includes this.
+// Lets the VNNI and AVX-512 kernels run on a CPU with only AVX2. `make test-vnni` force-includes this.
 #include <immintrin.h>
-#include <simde/x86/avx512/dpbusd.h>
-#include <simde/x86/avx512/dpwssd.h>
+
+// SIMDe then gives its functions the intrinsics' own names.
+#define SIMDE_X86_AVX512F_ENABLE_NATIVE_ALIASES
+#define SIMDE_X86_AVX512BW_ENABLE_NATIVE_ALIASES
+#define SIMDE_X86_AVX512VL_ENABLE_NATIVE_ALIASES
+#define SIMDE_X86_AVX512VNNI_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
 
 #include "../../native/kernels/simd.h"
-
-#define _mm256_dpbusd_epi32 simde_mm256_dpbusd_epi32
-#define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
-#define _mm256_dpwssd_epi32 simde_mm256_dpwssd_epi32
-#define _mm512_dpwssd_epi32 simde_mm512_dpwssd_epi32
-#define _mm512_cvtph_ps lb::kernels::widen_sixteen
 
 namespace lb::kernels {
 
@@ -23,14 +22,6 @@ inline vector_of<float, 16> fmadd(vector_of<float, 16> a, vector_of<float, 16> b
         c[i] = __builtin_fmaf(a[i], b[i], c[i]);
     }
     return c;
-}
-
-inline vector_of<float, 16> widen_sixteen(__m256i halves) {
-    vector_of<float, 16> floats;
-    for (int i = 0; i < 16; i++) {
-        floats[i] = _cvtsh_ss(uint16x16(halves)[i]);
-    }
-    return floats;
 }
 
 } // namespace lb::kernels

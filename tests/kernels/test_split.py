@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(
 SOURCE = """
 using namespace lb::kernels;
 extern "C" int matmul(int rows, int columns, int matrices, int threads) {
-    return matrices * matmul_split<PANEL_ROWS>(rows, columns, matrices, threads).items;
+    return matrices * matmul_split<SHAPE>(rows, columns, matrices, threads).items;
 }
 extern "C" int attention(int runs, int kv_heads, int cells, int threads) {
     const attention_split split(runs, kv_heads, 8, divide_up(cells, 512), threads);
@@ -27,11 +27,11 @@ extern "C" int attention(int runs, int kv_heads, int cells, int threads) {
 THREADS = [2, 6, 8, 12, 16, 24, 32, 64]
 
 
-@pytest.fixture(scope="module", params=[16, 32])
+@pytest.fixture(scope="module", params=["16,12", "32,12", "32,32"])
 def items(request, tmp_path_factory):
     library = tmp_path_factory.mktemp("split") / "split.so"
     command = ["c++", "-std=c++17", "-shared", "-fPIC", "-include", HEADER, "-o", library]
-    command.append(f"-DPANEL_ROWS={request.param}")
+    command.append(f"-DSHAPE={request.param}")
     subprocess.run([*command, "-xc++", "-"], input=SOURCE, text=True, check=True)
     return ctypes.CDLL(str(library))
 
