@@ -11,6 +11,9 @@
 // So a token's output depends neither on where its cells are in the cache, nor on the other tokens in the batch.
 #pragma once
 
+#include <functional>
+#include <numeric>
+
 #include "annotations.h"
 #include "attention_math.h"
 #include "ggml-impl.h"
@@ -63,7 +66,11 @@ class cell_table {
         int32_t *found_columns = scratch, *found_cells = scratch + capacity(in);
         int      count = 0;
         for (int32_t column = 0; column < in.n_columns; column += 16) {
-            for (uint32_t bits = seen(in, run, column); bits; bits &= bits - 1) {
+            uint32_t bits = seen(in, run, column);
+            if (bits == 0xffff && take_sixteen(in, column, run.slice, found_columns + count, found_cells + count)) {
+                count += 16, bits = 0;
+            }
+            for (; bits; bits &= bits - 1) {
                 found_columns[count] = column + __builtin_ctz(bits);
                 found_cells[count]   = in.cell_of(found_columns[count], run.slice);
                 count += found_cells[count] >= 0 ? 1 : 0;
@@ -87,6 +94,13 @@ class cell_table {
         first_tile = first / tile_cells, end_tile = int(divide_up(end, tile_cells));
         std::fill_n(columns, (end_tile - first_tile) * tile_cells, -1);
         std::fill_n(cells, (end_tile - first_tile) * tile_cells, -1);
+    }
+
+    // The usual case, which the compiler vectorizes. Returns false if any of the columns is padding.
+    static bool take_sixteen(const attention_operands & in, int32_t first, int slice, int32_t * __restrict to_columns, int32_t * __restrict to_cells) {
+        std::iota(to_columns, to_columns + 16, first);
+        std::memcpy(to_cells, in.cell_lists ? row_of<int32_t>(in.cell_lists, slice) + first : to_columns, 16 * sizeof(int32_t));
+        return std::accumulate(to_cells, to_cells + 16, 0, std::bit_or<>()) >= 0;
     }
 
     // Returns false if positions repeat, as they do in some models' images, or have wide gaps.
