@@ -165,7 +165,7 @@ template <class Format, class Dot> class matmul_op {
         const int    n = is_one ? 1 : n_columns;
         const size_t stride = matrices->nb[1];
         // Streams that are far apart get an odd number of rows, so that they map to different sets of the CPU cache.
-        const bool    is_in_order = reads_best_in_order();
+        const bool    is_in_order = reads_best_in_order() && (token::is_scaled || !is_one); // floats for one token are the exception
         const int64_t apart = is_in_order ? 1 : divide_up(end_row - first_row, row_lanes) | 1;
         const int64_t step = is_in_order ? row_lanes : 1, end = is_in_order ? end_row : first_row + apart;
         const size_t  fetches_apart = is_in_order ? group_bytes : apart * stride;
