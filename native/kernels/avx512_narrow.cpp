@@ -1,5 +1,5 @@
-// The matmuls in AVX-512 with VNNI, on 256-bit vectors. One token is limited by memory, which is read faster eight rows at
-// a time than sixteen. The results are the same as those of avx512.cpp, bit for bit.
+// The AVX-512 VNNI matmuls on 256-bit vectors, for batches of one token. Those are limited by memory bandwidth, and reading
+// eight rows at a time is faster than reading sixteen. The results equal those of avx512.cpp, bit for bit.
 #define LB_VARIANT narrow
 #include "vnni.h"
 

@@ -72,8 +72,8 @@ struct q5_1 : small_blocks<q5_1, GGML_TYPE_Q5_1, block_q5_1> {
 
     LB_INLINE q5_1(const row_group & rows, size_t start) {
         const row_bits header = rows.word(start);
-        scales[0]   = halves_in(header);
-        minimums[0] = fmadd(scales[0], LB_MM(set1_ps)(zero), halves_in<true>(header));
+        scales[0]             = halves_in(header);
+        minimums[0]           = fmadd(scales[0], LB_MM(set1_ps)(zero), halves_in<true>(header));
         unpack_nibbles(rows, start + offsetof(block, qs), values);
         add_fifth_bits(rows.word(start + offsetof(block, qh)), values);
     }
@@ -85,7 +85,7 @@ struct mxfp4 : small_blocks<mxfp4, GGML_TYPE_MXFP4, block_mxfp4> {
     LB_INLINE mxfp4(const row_group & rows, size_t start) {
         // The first byte e stands for 2 to the power e - 128. The two subnormal scales are taken as 0.
         const row_bits exponents = LB_MM(subs_epu8)(bits_of(rows.word(start), 255), LB_MM(set1_epi32)(1));
-        scales[0] = row_floats(LB_MM(slli_epi32)(exponents, 23));
+        scales[0]                = row_floats(LB_MM(slli_epi32)(exponents, 23));
         unpack_nibbles(rows, start + offsetof(block, qs), values);
         look_up(kvalues_mxfp4, zero, values);
     }
@@ -109,12 +109,12 @@ struct iq4_xs : format<GGML_TYPE_IQ4_XS, block_iq4_xs, QK_K> {
     template <class Use> static LB_INLINE void decode(const row_group & rows, Use use) {
         // A sub-block's scale is stored with an offset of 32. Its low four bits are in scales_l, and its top two in
         // scales_h, which is the high half of the first word.
-        const row_bits first = rows.word(0), low = rows.word(offsetof(block, scales_l));
-        const row_floats  unit  = halves_in(first);
+        const row_bits   first = rows.word(0), low = rows.word(offsetof(block, scales_l));
+        const row_floats unit = halves_in(first);
         LB_UNROLL
         for (int index = 0; index < 8; index++) {
             const row_bits stored = bits_of(move_bit(low, 4 * index, 0), 0x0f) | bits_of(move_bit(first, 16 + 2 * index, 4), 0x30);
-            iq4_xs        out;
+            iq4_xs         out;
             out.integer_scales[0] = LB_MM(sub_epi16)(unsigned_scale(&stored, 0), LB_MM(set1_epi16)(32));
             out.unit              = unit;
             unpack_nibbles(rows, offsetof(block, qs) + 16 * index, out.values);

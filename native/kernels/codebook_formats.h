@@ -41,7 +41,7 @@ template <class Entry> LB_INLINE void look_up_eights(row_bits (&values)[8], Entr
         const auto pair = [&](int row) __attribute__((always_inline)) {
             return _mm_loadh_pi(__m128(_mm_loadl_epi64(reinterpret_cast<const __m128i *>(entry(row, i)))), reinterpret_cast<const __m64 *>(entry(row + 1, i)));
         };
-        row_bits pairs[2];
+        row_bits   pairs[2];
         by_eight_rows<2>(pairs, [&](int first_row, __m256i * to) __attribute__((always_inline)) {
             to[0] = __m256i(_mm256_set_m128(pair(first_row + 4), pair(first_row)));
             to[1] = __m256i(_mm256_set_m128(pair(first_row + 6), pair(first_row + 2)));
@@ -96,8 +96,8 @@ template <class Format> class scale_bytes {
     }
 
   private:
-    row_floats  unit;
-    row_bits sets[2][2];
+    row_floats unit;
+    row_bits   sets[2][2];
 };
 
 struct iq2_xxs : format<GGML_TYPE_IQ2_XXS, block_iq2_xxs, QK_K> {
@@ -105,12 +105,12 @@ struct iq2_xxs : format<GGML_TYPE_IQ2_XXS, block_iq2_xxs, QK_K> {
 
     template <class Use> static LB_INLINE void decode(const row_group & rows, Use use) {
         const row_floats unit = 0.125f * halves_in(rows.word(0));
-        row_bits      words[16]; // for each sub-block, a word of indices and a word of signs
+        row_bits         words[16]; // for each sub-block, a word of indices and a word of signs
         rows.words<16>(offsetof(block, qs), words);
 #pragma GCC unroll 1
         for (int index = 0; index < 8; index++) {
-            iq2_xxs       out;
-            const row_bits signs   = packed_signs(words[2 * index + 1]);
+            iq2_xxs        out;
+            const row_bits signs  = packed_signs(words[2 * index + 1]);
             out.integer_scales[0] = packed_scale(words[2 * index + 1]);
             out.unit              = unit;
             look_up_eights(out.values, [&](int row, int i) { return iq2xxs_grid + reinterpret_cast<const uint8_t *>(words + 2 * index)[4 * row + i]; });
@@ -126,11 +126,11 @@ struct iq2_xs : format<GGML_TYPE_IQ2_XS, block_iq2_xs, QK_K> {
 
     template <class Use> static LB_INLINE void decode(const row_group & rows, Use use) {
         const scale_bytes<iq2_xs> scales(rows);
-        row_bits                   words[16];
+        row_bits                  words[16];
         rows.words<16>(offsetof(block, qs), words);
 #pragma GCC unroll 1
         for (int index = 0; index < 8; index++) {
-            iq2_xs        out;
+            iq2_xs         out;
             const row_bits sevens = LB_MM(packus_epi16)(LB_MM(srli_epi16)(words[2 * index], 9), LB_MM(srli_epi16)(words[2 * index + 1], 9));
             const row_bits signs  = pinned(with_parity(LB_MM(shuffle_epi8)(sevens, repeated(0x09080100, 0x0b0a0302, 0x0d0c0504, 0x0f0e0706))));
             look_up_eights(out.values, [&](int row, int i) { return iq2xs_grid + (rows.at<uint16_t>(row, offsetof(block, qs))[4 * index + i] & 0x1ff); });
@@ -156,7 +156,7 @@ struct iq2_s : format<GGML_TYPE_IQ2_S, block_iq2_s, QK_K> {
             _mm256_store_si256(reinterpret_cast<__m256i *>(indices) + i, top | _mm256_cvtepu8_epi16(load16(from->qs + i % 2 * 16)));
         }
         const scale_bytes<iq2_s> scales(rows);
-        row_bits                  signs[8];
+        row_bits                 signs[8];
         rows.words<8>(offsetof(block, qs) + 32, signs);
 #pragma GCC unroll 1
         for (int index = 0; index < 8; index++) {
@@ -174,12 +174,12 @@ struct iq3_xxs : format<GGML_TYPE_IQ3_XXS, block_iq3_xxs, QK_K> {
 
     template <class Use> static LB_INLINE void decode(const row_group & rows, Use use) {
         const row_floats unit = 0.25f * halves_in(rows.word(0));
-        row_bits      words[8];
+        row_bits         words[8];
         rows.words<8>(offsetof(block, qs) + 64, words);
 #pragma GCC unroll 1
         for (int index = 0; index < 8; index++) {
-            iq3_xxs       out;
-            const row_bits signs   = packed_signs(words[index]);
+            iq3_xxs        out;
+            const row_bits signs  = packed_signs(words[index]);
             out.integer_scales[0] = packed_scale(words[index]);
             out.unit              = unit;
             look_up_fours(out.values, iq3xxs_grid, [&](int row) { return rows.at<uint8_t>(row, offsetof(block, qs) + 8 * index); });
@@ -204,9 +204,9 @@ struct iq3_s : format<GGML_TYPE_IQ3_S, block_iq3_s, QK_K> {
                 _mm256_store_si256(reinterpret_cast<__m256i *>(indices[row] + first), ninth | _mm256_cvtepu8_epi16(load16(from->qs + first)));
             }
         }
-        const row_floats  unit   = halves_in(rows.word(0));
-        const row_bits stored = rows.word(offsetof(block, scales)), scales[] = {odd_scales(stored, false), odd_scales(stored, true)};
-        row_bits       signs[8];
+        const row_floats unit   = halves_in(rows.word(0));
+        const row_bits   stored = rows.word(offsetof(block, scales)), scales[] = {odd_scales(stored, false), odd_scales(stored, true)};
+        row_bits         signs[8];
         rows.words<8>(offsetof(block, signs), signs);
 #pragma GCC unroll 1
         for (int index = 0; index < 8; index++) {

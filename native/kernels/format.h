@@ -1,6 +1,7 @@
 // The common form that every weight type is decoded into, and the decoding steps that several types share.
 //
 // The matmul kernels use these words:
+// - A block is ggml's unit of storage, such as `block_q4_K`. A group has one or more of them.
 // - A group is the part of a row that is decoded in one call: 256 quantized weights, or 128 floats.
 // - A sub-block is the eighth of a group whose activations share one scale.
 // - A scale set is the part of a sub-block whose weights share one scale. A sub-block has one or two of them.
@@ -62,17 +63,17 @@ template <ggml_type type_, class Block, int block_width, class Value = uint8_t> 
 
     static constexpr ggml_type type  = type_;
     static constexpr int       width = sizeof(Value) == 1 ? 256 : 128, blocks = width / block_width; // weights and blocks in a group
-    static constexpr int       vectors = width * sizeof(Value) / 32;
-    static constexpr int       scale_sets = 1; // with 2, the last four vectors have scales of their own
+    static constexpr int       vectors      = width * sizeof(Value) / 32;
+    static constexpr int       scale_sets   = 1; // with 2, the last four vectors have scales of their own
     static constexpr bool      has_minimums = false, has_unit = blocks == 1;
-    static constexpr int       zero = 0, largest = 0; // the most that a byte can differ from `zero`
+    static constexpr int       zero = 0, largest = 0; // the byte that stands for 0, and the most that a byte can differ from it
     // Whether an instruction set may trade a little of the activations' 8-bit precision for speed.
     static constexpr bool is_coarse = false;
 
-    row_bits values[vectors];
-    row_floats  scales[2], minimums[2]; // one for each scale set
-    row_bits integer_scales[2];      // with a unit, these replace `scales`. Both 16-bit halves of a lane hold the same number
-    row_floats  unit;
+    row_bits   values[vectors];
+    row_floats scales[2], minimums[2]; // one for each scale set
+    row_bits   integer_scales[2]; // with a unit, these replace `scales`. Both 16-bit halves of a lane hold the same number
+    row_floats unit;
 };
 
 LB_INLINE row_bits unsigned_scale(const row_bits * words, int index) { return byte_at<2>(words, index); }

@@ -8,14 +8,14 @@ namespace lb::kernels::LB_VARIANT {
 // Q2_K, Q4_K and Q5_K have a half for the scales and another for the minimums. The first is the unit, and the second is
 // divided by it. If the first is 0, the unit is 1 and the scales are cleared instead.
 struct two_units {
-    row_floats  unit, of_minimums;
-    row_bits scale_mask;
+    row_floats unit, of_minimums;
+    row_bits   scale_mask;
 
     LB_INLINE explicit two_units(row_bits halves) {
         const row_floats first = halves_in(halves);
-        scale_mask  = row_bits(first != 0);
-        unit        = first != 0 ? first : LB_MM(set1_ps)(1);
-        of_minimums = -halves_in<true>(halves) / unit;
+        scale_mask             = row_bits(first != 0);
+        unit                   = first != 0 ? first : LB_MM(set1_ps)(1);
+        of_minimums            = -halves_in<true>(halves) / unit;
     }
 
     LB_INLINE row_floats minimum(const row_bits * words, int index) const { return as_floats(byte_at<4>(words, index)) * of_minimums; }
@@ -28,7 +28,7 @@ struct q2_k : format<GGML_TYPE_Q2_K, block_q2_K, QK_K> {
 
     template <class Use> static LB_INLINE void decode(const row_group & rows, Use use) {
         const two_units units(rows.word(offsetof(block, qs) + sizeof(block::qs)));
-        row_bits         scales[4], packed[8];
+        row_bits        scales[4], packed[8];
         rows.words<4>(offsetof(block, scales), scales);
         LB_UNROLL
         for (int index = 0; index < 8; index++) {
@@ -76,7 +76,7 @@ struct q3_k : format<GGML_TYPE_Q3_K, block_q3_K, QK_K> {
                 // A byte of qs has two bits for each of four sub-blocks, and a byte of hmask has the third bit for all eight.
                 // A table joins them into a byte that has a nibble for this sub-block and one for the next but one.
                 if (index % 4 < 2) {
-                    const row_bits table  = index % 2 ? repeated(0x04040000, 0x04040000, 0x44444040, 0x44444040) : repeated(0x04000400, 0x44404440, 0x04000400, 0x44404440);
+                    const row_bits table = index % 2 ? repeated(0x04040000, 0x04040000, 0x44444040, 0x44444040) : repeated(0x04000400, 0x44404440, 0x04000400, 0x44404440);
                     packed[index % 2][i] = bits_of(move_bit(low_bits[i], 2 * (index % 2), 0), 0x33333333) | LB_MM(shuffle_epi8)(table, nibbles(third_bits[i], index / 4));
                 }
                 out.values[i] = nibbles(packed[index % 2][i], index % 4 / 2);
@@ -100,9 +100,9 @@ template <ggml_type type_, class Block> struct with_minimums : format<type_, Blo
         row_bits header[4], fifth_bits[8], packed[8];
         rows.words<4>(0, header);
         const two_units units(header[0]);
-        const row_bits   high_scales = low_nibbles(header[3]) | bits_of(move_bit(header[1], 6, 4), 0x30303030);
-        const row_bits   scales[]    = {bits_of(header[1], 0x3f3f3f3f) & units.scale_mask, high_scales & units.scale_mask};
-        const row_bits   minimums[]  = {bits_of(header[2], 0x3f3f3f3f), high_nibbles(header[3]) | bits_of(move_bit(header[2], 6, 4), 0x30303030)};
+        const row_bits  high_scales = low_nibbles(header[3]) | bits_of(move_bit(header[1], 6, 4), 0x30303030);
+        const row_bits  scales[]    = {bits_of(header[1], 0x3f3f3f3f) & units.scale_mask, high_scales & units.scale_mask};
+        const row_bits  minimums[]  = {bits_of(header[2], 0x3f3f3f3f), high_nibbles(header[3]) | bits_of(move_bit(header[2], 6, 4), 0x30303030)};
         if constexpr (has_fifth_bit) { // each byte has one for every sub-block
             rows.words<8>(offsetof(Block, qh), fifth_bits);
         }
@@ -135,7 +135,7 @@ struct q6_k : format<GGML_TYPE_Q6_K, block_q6_K, QK_K> {
 
     template <class Use> static LB_INLINE void decode(const row_group & rows, Use use) {
         const row_floats unit = halves_in<true>(rows.word(offsetof(block, d) - 2));
-        row_bits      scales[4], top_bits[8], packed[2][8];
+        row_bits         scales[4], top_bits[8], packed[2][8];
         rows.words<4>(offsetof(block, scales), scales);
         LB_UNROLL
         for (int index = 0; index < 8; index++) {

@@ -159,13 +159,13 @@ template <class Format, class Dot> class matmul_op {
         }
     }
 
-    // For a few tokens, as in decoding, where memory bandwidth is the limit. It multiplies one vector of rows at a time,
-    // and reads each lane's rows as a sequential memory stream.
+    // For a few tokens, as in generation, where memory bandwidth is the limit. It multiplies one vector of rows at a time.
+    // If the CPU reads best in order, those rows are adjacent. Otherwise each lane streams its own range of rows.
     template <bool is_one> __attribute__((noinline)) void multiply_few(int64_t expert, int64_t first_row, int64_t end_row, int64_t first_column, int n_columns) const {
         const int    n = is_one ? 1 : n_columns;
         const size_t stride = matrices->nb[1];
         // Streams that are far apart get an odd number of rows, so that they map to different sets of the CPU cache.
-        const bool    is_in_order = reads_best_in_order() && (token::is_scaled || !is_one); // floats for one token are the exception
+        const bool    is_in_order = reads_best_in_order() && (token::is_scaled || !is_one); // for one token, floats are always faster as streams
         const int64_t apart = is_in_order ? 1 : divide_up(end_row - first_row, row_lanes) | 1;
         const int64_t step = is_in_order ? row_lanes : 1, end = is_in_order ? end_row : first_row + apart;
         const size_t  fetches_apart = is_in_order ? group_bytes : apart * stride;
@@ -182,7 +182,7 @@ template <class Format, class Dot> class matmul_op {
                 const char *    data  = first + offset_of(group);
                 const uintptr_t ahead = is_in_order ? uintptr_t(first) + row_lanes * (stride + offset_of(group)) : uintptr_t(data) + look_ahead;
                 const auto      fetch = [=](int stream) __attribute__((always_inline)) { prefetch(ahead + stream * fetches_apart, group_bytes); };
-                row_group      rows;
+                row_group       rows;
                 LB_UNROLL
                 for (int stream = 0; stream < row_lanes; stream++) {
                     rows.starts[stream] = whole_group(data + from_first[stream], spare[stream]);
@@ -218,7 +218,7 @@ template <class Format, class Dot> class matmul_op {
             const size_t first_sub_block = token::has_bytes ? overlap_of(group) / 32 : 0; // the earlier ones are all overlap
             for (int i = 0; i < n_columns; i += Dot::tile) {
                 // Prefetch the same group of the next panel, since the hardware prefetcher cannot track this many rows.
-                // All at once, these would fill the CPU's queue and stall it.
+                // The prefetches are spread over the tiles, because issuing them all at once would stall the CPU.
                 for (; fetched < panel::rows && fetched * n_columns < (i + Dot::tile) * panel::rows; fetched++) {
                     prefetch<_MM_HINT_T1>(reinterpret_cast<uintptr_t>(data) + (panel::rows + fetched) * stride, group_bytes);
                 }
@@ -234,8 +234,8 @@ template <class Format, class Dot> class matmul_op {
                             prefetch(reinterpret_cast<uintptr_t>(to[t] + first_row), sizeof(sums[0]));
                         }
                     }
-                    // Decoding sixteen rows would wait for the L2 cache, so the last tile brings the next group into L1.
-                    const auto fetch_next = [=, next = reinterpret_cast<uintptr_t>(data) + group_bytes + 63, is_last_tile = i + n >= n_columns](int index) {
+                    // With 16 lanes, decoding the next group would stall on the L2 cache, so the last tile prefetches it into L1.
+                    const auto fetch_next = [=, next = reinterpret_cast<uintptr_t>(data) + group_bytes + 63, is_last_tile = i + n >= n_columns](int index) __attribute__((always_inline)) {
                         for (int row = 0; row_lanes == 16 && is_last_tile && row < 4; row++) {
                             prefetch(next + (4 * index + row) * stride, group_bytes);
                         }

@@ -5,7 +5,7 @@
 
 namespace lb::kernels::LB_VARIANT {
 
-// One sub-block of `row_vectors` vectors of rows, in the form that `Dot` multiplies.
+// One sub-block of `row_vectors` × `row_lanes` rows, in the form that `Dot` multiplies.
 template <class Format, class Dot, int row_vectors> class decoded_sub_block {
     using plan  = accumulation_plan<Format, Dot>;
     using token = activations<Format, Dot>;
@@ -36,9 +36,9 @@ template <class Format, class Dot, int row_vectors> class decoded_sub_block {
     // Adds its partial sums to the accumulators of n tokens. `index` is its place in the group.
     template <int n> LB_INLINE void accumulate(size_t index, const token * const (&tokens)[n], row_sums * __restrict sums) const {
         // If the scales are applied to the integers, one total serves every scale set.
-        constexpr int chains_in_total = Dot::scales_totals ? plan::chains : plan::chains_in_set;
-        decltype(Dot::total(sum())) totals[n][row_vectors] = {};
-        row_floats                           partials[n][row_vectors] = {};
+        constexpr int               chains_in_total          = Dot::scales_totals ? plan::chains : plan::chains_in_set;
+        decltype(Dot::total(sum())) totals[n][row_vectors]   = {};
+        row_floats                  partials[n][row_vectors] = {};
         LB_UNROLL
         for (int c = 0; c < plan::chains; c++) {
             const int set = c / plan::chains_in_set;
@@ -97,7 +97,7 @@ template <class Format, class Dot, int row_vectors> class decoded_sub_block {
         LB_UNROLL
         for (int step = 0; step < plan::chain; step++) {
             const size_t vector = c * plan::chain + step;
-            row_bits        from_rows[row_vectors];
+            row_bits     from_rows[row_vectors];
             LB_UNROLL
             for (int v = 0; v < row_vectors; v++) {
                 from_rows[v] = pinned(values[vector][v]);
@@ -105,7 +105,7 @@ template <class Format, class Dot, int row_vectors> class decoded_sub_block {
             LB_UNROLL
             for (int t = 0; t < n; t++) {
                 const row_bits from_token = broadcast_lane<row_bits>(tokens[t]->values + vector, index);
-                sum         start      = {};
+                sum            start      = {};
                 if (plan::has_starts && step == 0) {
                     start = broadcast_lane<sum>(tokens[t]->starts + c, index);
                 }
@@ -146,7 +146,8 @@ template <class Format, class Dot, int row_vectors> class panel {
         for (int t = 0; t < n; t++) {
             tokens[t] = all + chosen[t];
         }
-        row_sums local[n] = {}; // with a unit, the group's own sums. Otherwise a copy, which can stay in registers
+        // With a unit, this group's sums before they are multiplied by it. Otherwise a copy of `sums` that can stay in registers.
+        row_sums local[n] = {};
         LB_UNROLL
         for (int i = 0; i < (Format::has_unit ? 0 : n * row_vectors); i++) {
             local[i / row_vectors][i % row_vectors] = sums[i / row_vectors][i % row_vectors];
@@ -162,7 +163,7 @@ template <class Format, class Dot, int row_vectors> class panel {
         LB_UNROLL
         for (int i = 0; i < n * row_vectors; i++) {
             const int t = i / row_vectors, v = i % row_vectors;
-            sums[t][v]  = Format::has_unit ? fmadd(local[t][v], units[v], sums[t][v]) : local[t][v];
+            sums[t][v] = Format::has_unit ? fmadd(local[t][v], units[v], sums[t][v]) : local[t][v];
         }
     }
 

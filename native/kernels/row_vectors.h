@@ -21,7 +21,7 @@ template <class T> using row_vector = vector_of<T, 4 * row_lanes / sizeof(T)>;
 using row_bits                      = row_vector<long long>;
 using row_floats                    = row_vector<float>;
 
-// Sets `count` vectors from 256-bit ones. `fill(first_row, narrow)` sets those for eight rows.
+// Builds `count` vectors from 256-bit pieces. `fill(first_row, pieces)` writes the pieces of the eight rows from `first_row`.
 template <int count, class Fill> LB_INLINE void by_eight_rows(row_bits * out, Fill fill) {
     __m256i narrow[row_lanes / lanes][count];
     LB_UNROLL
@@ -100,8 +100,7 @@ LB_INLINE row_bits spread_byte(row_bits words, int index) {
     return LB_MM(shuffle_epi8)(words, repeated(byte, byte + 0x04040404, byte + 0x08080808, byte + 0x0c0c0c0c));
 }
 
-// Each row's byte at this index of consecutive words. It is repeated at the start of every `size` bytes of its lane, and
-// the other bytes are 0.
+// Extracts each row's byte `index` from `words`, zero-extended to `size` bytes (2 or 4) and repeated to fill the lane.
 template <int size> LB_INLINE row_bits byte_at(const row_bits * words, int index) {
     // In a shuffle, an index of 0x80 or more gives a zero byte.
     const auto first = [](int lane) { return int(size == 2 ? 0x80008000 + 0x40004 * lane : 0x80808000 + 4 * lane); };

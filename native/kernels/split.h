@@ -31,8 +31,8 @@ template <int panel_rows, int few_columns_> struct matmul_split {
         items   = row_blocks * divide_up(n_columns, columns);
     }
 
-    // With few columns, an item is read as `panel_rows` / 2 streams with an odd number of rows each. Moving every other
-    // boundary by one row for each stream keeps them all full.
+    // With few columns, an item may be read as `panel_rows` / 2 streams, each with an odd number of rows. Moving every
+    // other boundary by `panel_rows` / 2 rows makes an item divide exactly into such streams, so that no lane is idle.
     constexpr int64_t first_row(int64_t block) const { return block * rows + (columns <= few_columns && block % 2 && block < row_blocks ? panel_rows / 2 : 0); }
 };
 
