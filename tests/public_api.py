@@ -85,7 +85,8 @@ def lines():
             yield from (
                 f"llamabind {name} {flag}" for flag in parameter.opts + parameter.secondary_opts
             )
-    for route in create_app({"m": "m.gguf"}).routes:
+    app = create_app({"m": "m.gguf"})
+    for route in [*app.routes, *app.router.default.routes]:
         yield f"{min(route.methods)} {route.path}"
 
 
