@@ -135,7 +135,7 @@ sanitize: build/tiny/done
 		tests/embed/test_reranker.py tests/kernels -k 'not memory_threads_and_files_flat and not a_thousand_names'
 
 # The two variables keep Ray on loopback.
-test-examples: PACKAGES = '.[server]' 'ray[serve,data]'
+test-examples: PACKAGES = '.[server]' 'ray[serve,data]' celery flask openai
 test-examples: install
 	$(call environment,ray)
 	RAY_USAGE_STATS_ENABLED=0 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 build/ray/bin/python -m pytest -m slow tests/test_examples.py
