@@ -172,7 +172,7 @@ def test_fork(quick):
 
 
 @pytest.mark.linux
-@pytest.mark.alone  # on busy cores more threads overlap, and glibc keeps an arena and a stack for each
+@pytest.mark.alone  # on busy cores more threads overlap, and glibc keeps a stack for each
 def test_cycles_leave_memory_threads_and_files_flat():
     run_python(
         """
@@ -187,7 +187,7 @@ def test_cycles_leave_memory_threads_and_files_flat():
 
         def usage():
             time.sleep(0.5)  # a thread is listed for a moment after its work is done
-            # glibc keeps freed memory in an arena for each thread that happened to overlap another.
+            # glibc keeps freed memory, and can trim all of it only from its main arena.
             getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
             pages = int(open("/proc/self/statm").read().split()[1])
             return pages * 4096, len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
@@ -201,6 +201,7 @@ def test_cycles_leave_memory_threads_and_files_flat():
         assert after[0] - before[0] < 4 << 20 and after[1:] == before[1:], (before, after)
     """,
         tiny_path("llama"),
+        env={"MALLOC_ARENA_MAX": 1},
     )
 
 
