@@ -18,6 +18,7 @@ import regex
 from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry
 
+from llamabind.cpu_budget import CpuBudget
 from llamabind.schema import limits, pattern_size
 from llamabind.schema.traversal import Schema
 
@@ -42,7 +43,7 @@ class _Validation:
     def __init__(self, value: Any) -> None:
         self._value = value
         self._seconds = SECONDS + SECONDS_PER_CHARACTER * len(json.dumps(value))
-        self._deadline = time.thread_time() + self._seconds
+        self._budget = CpuBudget(self._seconds)
         self._originals: dict[str | int, str] = {}  # of the patterns that `_spell_out` replaced
 
     def first_error(self, schema: Schema) -> tuple[ValidationError, list[str | int]] | None:
@@ -64,7 +65,7 @@ class _Validation:
         return None
 
     def _time_left(self) -> float:
-        left = self._deadline - time.thread_time()
+        left = self._budget.left()
         if left <= 0:
             raise TimeoutError(f"it takes over the limit of {self._seconds:.1f} s")
         return left
@@ -87,7 +88,7 @@ class _Validation:
             raise PatternError(f"written out, it is over the limit of {MAX_PATTERN:,} characters")
         try:
             compiled = regex.compile(_CODE_POINT.sub(_as_python, pattern))
-            return bool(compiled.search(text, timeout=self._time_left(), concurrent=True))
+            return _search(compiled, text, self._time_left())
         except TimeoutError:
             raise PatternError(f"it takes over the limit of {self._seconds:.1f} s") from None
         except regex.error as error:
@@ -103,6 +104,19 @@ class _Validation:
             self._originals[listed] = pattern
             spelled[listed] = subschema
         return spelled
+
+
+def _search(pattern: "regex.Pattern[str]", text: str, seconds: float) -> bool:
+    """`regex` counts the CPU time of all threads, so a search that others cut short gets more time."""
+    timeout = seconds
+    while True:
+        began = time.thread_time()
+        try:
+            return bool(pattern.search(text, timeout=timeout, concurrent=True))
+        except TimeoutError:
+            if time.thread_time() - began > seconds / 2:
+                raise
+        timeout *= 2
 
 
 def _remembered(check: Callable[..., Any]) -> Callable[..., Any]:

@@ -170,7 +170,7 @@ class MarkupParser:
         self._preserved = set(reply_format.preserved)
         self._decoder, self._stops = utf8_decoder(), StopFilter(reply_format.stops)
         self._text, self._tokens = bytearray(), array("i")
-        self._not_before = 0.0
+        self._not_before = self._last_parse_seconds = 0.0
         self._mentioned: set[str] = set()  # tags that are only text, hidden from the parser
         self._pending: tuple[str, ...] = ()  # tags to hide as well if the reply ends here
         self._may_reason = False  # whether the last token was reasoning
@@ -219,13 +219,16 @@ class MarkupParser:
     def _poll(self, eager: bool) -> Delta:
         if not (eager or self._one_call) or (start := time.perf_counter()) < self._not_before:
             return Delta()
-        spent = time.thread_time()
+        began = time.thread_time()
         try:
             return self._delta(self._parse(True), False)
         except MalformedAnswerError:  # only the final parse decides whether it is malformed
             return Delta()
         finally:
-            self._not_before = start + _PARSE_INTERVAL_FACTOR * (time.thread_time() - spent)
+            # One slow parse may have run the garbage collector, and must not stall the stream.
+            spent = time.thread_time() - began
+            self._not_before = start + _PARSE_INTERVAL_FACTOR * min(spent, self._last_parse_seconds)
+            self._last_parse_seconds = spent
 
     def finish(self, whole: bool, held_reasoning: str = "") -> Delta:
         if self._has_extra_call:

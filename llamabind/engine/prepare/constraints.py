@@ -3,7 +3,6 @@
 import functools
 import json
 import threading
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import llguidance as llg
 import llguidance.numpy
 
 from llamabind.backend.weights import Weights
+from llamabind.cpu_budget import CpuBudget
 from llamabind.errors import InvalidInputError
 from llamabind.schema import limits, lowering
 from llamabind.schema.number_bounds import DigitMasks, NumberWatch
@@ -101,12 +101,12 @@ class Compiler:
             if problem:
                 raise _unenforceable("The regex", problem)
             return matcher
-        deadline = time.thread_time() + _RETRY_SECONDS
+        budget = CpuBudget(_RETRY_SECONDS)
         for schema in lowering.attempts(json.loads(schema_text)):
             matcher, problem = self._try(_json_grammar(schema))
             if not problem:
                 return matcher
-            if time.thread_time() > deadline:
+            if budget.left() <= 0:
                 break
         raise _unenforceable(_culprit(schema), problem)
 
@@ -158,12 +158,12 @@ def _json_grammar(schema: Schema) -> str:
 
 def _culprit(schema: Schema) -> str:
     """The innermost keyword that fails, found by compiling each subschema a keyword at a time."""
-    deadline = time.thread_time() + _SEARCH_SECONDS
+    budget = CpuBudget(_SEARCH_SECONDS)
     nodes = dict(walk(schema))
     for path, node in nodes.items():
         tried: Schema = {}
         for keyword in sorted(node, key=lambda keyword: keyword != "type"):
-            if time.thread_time() > deadline:
+            if budget.left() <= 0:
                 return "The schema at #"
             text = json.dumps(tried | {keyword: node[keyword]})
             if keyword == "$ref" and str(node[keyword]) not in nodes:
