@@ -9,7 +9,7 @@ namespace avx2 {
 // For weights of few bits. A lane holds two 16-bit accumulators. They may wrap around, since only the final sum must fit.
 template <class Format> struct byte_pair_dot : plain_dot {
     using term = uint16_t;
-    using sum  = uint16x16;
+    using sum  = row_vector<term>;
     static constexpr int  capacity = 32767 / (2 * Format::largest * 127), tile = 4;
     static constexpr bool scales_totals = Format::has_unit;
 
@@ -45,7 +45,7 @@ template <class Format> struct limited_byte_pair_dot : byte_pair_dot<Format> {
 
 struct word_dot : plain_dot {
     using term = uint32_t;
-    using sum  = uint32x8;
+    using sum  = row_vector<term>;
     static constexpr int tile = 4;
 
     static LB_INLINE sum multiply_add(sum to, __m256i weights, __m256i activations) { return to + sum(_mm256_madd_epi16(weights, activations)); }

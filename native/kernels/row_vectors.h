@@ -68,9 +68,11 @@ template <bool high = false> LB_INLINE row_floats halves_in(row_bits words) {
 #endif
 }
 
+LB_INLINE row_bits bits_of(row_bits words, int mask) { return words & LB_MM(set1_epi32)(mask); }
+
 // `zero` plus each magnitude, or minus it where the byte of `signs` has the one bit that `mask` selects.
 LB_INLINE row_bits with_signs(row_bits magnitudes, row_bits signs, int mask, int zero) {
-    const row_bits zeros = LB_MM(set1_epi8)(char(zero)), own = signs & LB_MM(set1_epi32)(mask);
+    const row_bits zeros = LB_MM(set1_epi8)(char(zero)), own = bits_of(signs, mask);
 #ifdef LB_SIXTEEN_ROWS
     using bytes = row_vector<uint8_t>;
     return row_bits(bytes(own) != 0 ? bytes(zeros) - bytes(magnitudes) : bytes(zeros) + bytes(magnitudes));
@@ -78,8 +80,6 @@ LB_INLINE row_bits with_signs(row_bits magnitudes, row_bits signs, int mask, int
     return _mm256_add_epi8(_mm256_sign_epi8(magnitudes, _mm256_add_epi8(own, _mm256_set1_epi8(127))), zeros); // any bit makes 127 negative
 #endif
 }
-
-LB_INLINE row_bits bits_of(row_bits words, int mask) { return words & LB_MM(set1_epi32)(mask); }
 
 // Shifts each lane so that its bit `from` becomes bit `to`.
 LB_INLINE row_bits move_bit(row_bits words, int from, int to) {

@@ -21,9 +21,7 @@ template <class T, int count> struct vector_type {
 };
 template <class T, int count> using vector_of = typename vector_type<T, count>::type;
 
-// Unsigned, so that their sums may wrap around.
 using uint16x16 = vector_of<uint16_t, 16>;
-using uint32x8  = vector_of<uint32_t, 8>;
 using int32x8   = vector_of<int32_t, 8>;
 
 LB_INLINE __m128i load16(const void * bytes) { return _mm_loadu_si128(static_cast<const __m128i *>(bytes)); }
