@@ -173,12 +173,13 @@ def test_options_become_the_engine_s_keywords():
     same |= {"repeat_last_n": 0, "repeat_penalty": 1.2, "presence_penalty": 1, "stop": ["x"]}
     same |= {"frequency_penalty": 2, "mirostat": 0, "mirostat_tau": 4, "mirostat_eta": 0.2}
     call = asked(
-        messages=ASK, options=same | {"num_predict": 0}, think="low", truncate=True, priority=2
+        messages=ASK, options=same | {"num_predict": 1}, think="low", truncate=True, priority=2
     )
-    more = {"max_tokens": 0, "reasoning_effort": "low", "overflow": "drop_oldest", "priority": 2}
+    more = {"max_tokens": 1, "reasoning_effort": "low", "overflow": "drop_oldest", "priority": 2}
     assert (call.options, call.not_applied) == (same | more, [])
-    endless = asked(messages=ASK, options={"num_predict": -2, "seed": -1})
-    assert endless.options == {"max_tokens": 2**31 - 1}
+    for limit in (0, -2):
+        endless = asked(messages=ASK, options={"num_predict": limit, "seed": -1})
+        assert endless.options == {"max_tokens": 2**31 - 1}
 
 
 @pytest.mark.parametrize("stream", [False, True])

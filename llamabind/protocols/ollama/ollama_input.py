@@ -88,7 +88,7 @@ def _options(fields: Fields) -> Json:
     inner, wanted = fields.inner("options"), fields.take("format", str | dict, "")
     options = openai_options.sampling(inner) | fields.pass_through("priority", "cache_salt")
     if (limit := inner.take("num_predict", int, inner.take("max_tokens", int))) is not None:
-        options["max_tokens"] = INT32_MAX if limit < 0 else limit
+        options["max_tokens"] = limit if limit > 0 else INT32_MAX  # to Ollama, 0 is no limit too
     if wanted not in ("", "json") and isinstance(wanted, str):
         raise fields.refuse("format", 'must be "json" or a JSON Schema')
     schema: Any = {"type": "object"} if wanted == "json" else None if wanted == "" else wanted
