@@ -267,6 +267,17 @@ def test_what_clients_ask_as_they_start(served):
     )
 
 
+def test_a_name_may_differ_in_case_unless_that_is_ambiguous(served):
+    with (
+        serving(create_app({"Ab": served.llm, "aB": served.embedder, "c:1B": served.llm})) as url,
+        ollama.Client(url) as client,
+    ):
+        kinds = [client.show(name).capabilities[0] for name in ("Ab", "aB:latest", "C:1b")]
+        assert kinds == ["completion", "embedding", "completion"]
+        with pytest.raises(ollama.ResponseError, match="no model"):
+            client.show("ab")
+
+
 def test_only_an_empty_prompt_loads(serve, loads):
     source = {"source": tiny_path("llama"), "threads": 1}
     _, client = serve(source | {"chat_template": template("Qwen-Qwen3-0.6B")})

@@ -80,11 +80,13 @@ class Registry:
             return all(entry.ready for entry in self.entries.values())
 
     def find(self, name: str) -> ModelEntry:
-        # To Ollama's clients, a name is the same with and without its default tag.
-        for key in (name, name.removesuffix(":latest"), f"{name}:latest"):
-            if entry := self.entries.get(key):
-                return entry
-        raise _not_found(name)
+        entries = self.entries
+        if entry := entries.get(name) or entries.get(name.removesuffix(":latest")):
+            return entry
+        similar = {entry for key, entry in entries.items() if _folded(key) == _folded(name)}
+        if len(similar) != 1:
+            raise _not_found(name)
+        return similar.pop()
 
     def add(self, entry: ModelEntry) -> None:
         """Register a model so that it can be loaded. Requests reach it only after `assign`."""
@@ -326,6 +328,11 @@ class Registry:
             entry.loaded(model)
             self._queue.admit(entry)
             self._queue.reschedule()
+
+
+def _folded(name: str) -> str:
+    """To Ollama's clients, a name is the same in any case, and with or without its default tag."""
+    return name.lower().removesuffix(":latest")
 
 
 def _not_found(name: str) -> Problem:
