@@ -243,10 +243,20 @@ def test_embeddings(served):
     assert len(embed("embed:v1", "Hi", dimensions=8).embeddings[0]) == 8
     assert embed("embed:v1", []).embeddings == embed("embed:v1").embeddings == []
     older = served.client.embeddings("embed:v1", texts[0]).embedding
-    np.testing.assert_allclose(older, served.embedder.embed(texts, normalize=False)[0], atol=1e-3)
+    np.testing.assert_allclose(older, expected[0], atol=1e-4)
     with pytest.raises(ollama.ResponseError, match="tokens"):
         embed("embed:v1", "word " * 600)
     assert len(embed("embed:v1", "word " * 600, truncate=True).embeddings) == 1
+
+
+def test_the_older_route_leaves_some_models_unnormalized(serve, served, tmp_path):
+    path = rewrite_gguf(
+        served.embedder.model.path, tmp_path / "m.gguf", {"bert.normalize_embeddings": False}
+    )
+    _, client = serve({"source": path, "threads": 1})
+    raw = served.embedder.embed(["Hi"], normalize=False)[0]
+    np.testing.assert_allclose(client.embeddings("m", "Hi").embedding, raw, atol=1e-3)
+    assert np.linalg.norm(client.embed("m", "Hi").embeddings) == pytest.approx(1)
 
 
 def test_what_clients_ask_as_they_start(served):

@@ -35,6 +35,14 @@ def shown(info: "lb.ModelInfo", max_length: int | None) -> Json:
     return {"modified_at": _UNKNOWN_TIME, "details": details, "model_info": facts}
 
 
+def has_raw_vectors(metadata: Mapping[str, Any]) -> bool:
+    """Whether Ollama's older route leaves this model's vectors unnormalized."""
+    family = str(metadata.get("general.architecture"))
+    if family == "bert" and metadata.get("tokenizer.ggml.model") != "bert":
+        return True
+    return not metadata.get(f"{family}.normalize_embeddings", not family.startswith("nomic-bert"))
+
+
 def _details(metadata: Mapping[str, Any]) -> Json:
     family = str(metadata.get("general.architecture", ""))
     blank = dict.fromkeys(("parent_model", "parameter_size", "quantization_level"), "")

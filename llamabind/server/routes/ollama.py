@@ -74,7 +74,6 @@ async def _answer(call: Call) -> Answer:
 
 
 async def _embed(call: Call) -> Answer:
-    """Ollama normalizes the vectors of /api/embed, but not the vector of the older /api/embeddings."""
     began, is_older = time.monotonic_ns(), call.route == "/api/embeddings"
     fields = await call.fields(ollama_tables.EMBEDDINGS if is_older else ollama_tables.EMBED)
     key = "prompt" if is_older else "input"
@@ -82,7 +81,11 @@ async def _embed(call: Call) -> Answer:
     texts = embedding_input.texts(fields, key, given) if given else []
     options = fields.pass_through("truncate", "normalize", "input_type", "prompt_name")
     options |= {"dimensions": fields.take("dimensions", int) or None}
-    rows, count = await vectors.embed(call, Fields({"normalize": not is_older} | options), texts)
+    if not is_older:
+        options.setdefault("normalize", True)
+    elif ollama_models.has_raw_vectors((await call.model(lb.Embedder)).model.metadata):
+        options.setdefault("normalize", False)
+    rows, count = await vectors.embed(call, Fields(options), texts)
     if is_older:
         return {"embedding": rows[0].tolist() if rows else []}
     answer = {"model": call.name, "embeddings": [row.tolist for row in rows]}
