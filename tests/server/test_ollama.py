@@ -299,6 +299,13 @@ def test_only_an_empty_prompt_loads(serve, loads):
     assert ([m.name for m in client.ps().models], len(loads)) == (["m:latest"], 1)
 
 
+@pytest.mark.parametrize(("idle_timeout", "least", "most"), [(600, 0, 600), (None, 1e9, 1e10)])
+def test_a_loaded_model_says_how_long_it_stays(serve, idle_timeout, least, most):
+    _, client = serve({"source": tiny_path("llama"), "threads": 1}, idle_timeout=idle_timeout)
+    client.generate("m")
+    assert least < client.ps().models[0].expires_at.timestamp() - time.time() <= most
+
+
 def test_an_isolated_engine(serve):
     llm = lb.IsolatedEngine(tiny_path("llama"), chat_template=PLAIN_TEMPLATE, threads=1)
     _, client = serve(llm)

@@ -3,12 +3,14 @@
 import hashlib
 import math
 from collections.abc import Mapping
+from datetime import datetime, timedelta, timezone
 from typing import Any
 
 import llamabind as lb
 from llamabind.protocols.engine_call import Json
 
 _UNKNOWN_TIME = "1970-01-01T00:00:00Z"
+_CENTURY = 100 * 365 * 86_400  # seconds
 
 
 def listed(name: str, size: int, metadata: Mapping[str, Any]) -> Json:
@@ -17,6 +19,12 @@ def listed(name: str, size: int, metadata: Mapping[str, Any]) -> Json:
     digest = hashlib.sha256(name.encode()).hexdigest()
     about = {"size": size, "modified_at": _UNKNOWN_TIME, "details": _details(metadata)}
     return {"name": name, "model": name, "digest": digest, **about}
+
+
+def expiry(seconds: float) -> Json:
+    """Clients show a model with no expiry as stopping, and one with a distant expiry as staying forever."""
+    when = datetime.now(timezone.utc) + timedelta(seconds=min(seconds, _CENTURY))
+    return {"expires_at": when.isoformat()}
 
 
 def shown(info: "lb.ModelInfo", max_length: int | None) -> Json:

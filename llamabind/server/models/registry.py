@@ -9,6 +9,7 @@ A model that is replaced or removed is retired: it takes no new requests, and is
 import asyncio
 import functools
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -126,6 +127,12 @@ class Registry:
                 elif entry.successor:
                     ticket.entry = entry.successor
             self._reschedule()
+
+    def seconds_until_unloaded(self, entry: ModelEntry) -> float:
+        """How long a loaded model will stay if no more requests come."""
+        if self._idle is None or entry.spec is None:
+            return math.inf
+        return self._idle - (0 if entry.users else time.monotonic() - entry.last_used)
 
     def holds(self, entry: ModelEntry) -> bool:
         """Whether a retired model is still in use, or has yet to be closed."""

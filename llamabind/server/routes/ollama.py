@@ -38,9 +38,11 @@ def install(app: FastAPI, service: Service) -> None:
         service.keys.caller(request.headers)
         if (route := request.url.path.rpartition("/")[2]) == "version":
             return JSONResponse({"version": API_VERSION, "llamabind": lb.__version__})
-        entries = service.models.entries
-        models = [_listed(name, e) for name, e in entries.items() if route == "tags" or e.open]
-        return JSONResponse({"models": models})
+        entries, left = service.models.entries.items(), service.models.seconds_until_unloaded
+        if route == "tags":
+            return JSONResponse({"models": [_listed(name, entry) for name, entry in entries]})
+        loaded = [_listed(name, e) | ollama_models.expiry(left(e)) for name, e in entries if e.open]
+        return JSONResponse({"models": loaded})
 
     async def refuse(request: Request) -> Response:
         service.keys.caller(request.headers)
