@@ -18,7 +18,7 @@ LLAMABIND_LIB_DIR=$(LIB) $(BIN)/uv pip install --quiet --python build/$1 --edita
 endef
 
 .PHONY: FORCE demo help install test test-fast test-slow lint format api docs soak sanitize reference \
-	test-examples test-floors test-sdks test-frameworks test-transformers \
+	test-examples test-floors test-sdks test-frameworks test-ollama test-transformers \
 	test-portable test-vulkan test-cuda test-windows test-arm test-clang test-vnni gpu-pack gpu-check \
 	wheel test-wheel index move-pin test-workflows peers bench bench-quick
 
@@ -151,6 +151,10 @@ test-frameworks: PACKAGES = '.[server]' langchain langchain-ollama langchain-ope
 test-frameworks: install
 	$(call environment,frameworks)
 	OTEL_SDK_DISABLED=true LANGSMITH_TRACING=false build/frameworks/bin/python -m pytest -m slow tests/frameworks
+
+test-ollama: install
+	bash -c 'source tests/platforms/tools.sh; [ -d build/ollama ] || conda_create "$$PWD/build/ollama" "ollama=0.24.0=cpu*"'
+	PATH=$(CURDIR)/build/ollama/bin:$$PATH $(BIN)/pytest -m slow tests/frameworks/test_real_ollama.py
 
 test-transformers: TESTS = tests/files/test_upstream.py tests/embed tests/multimodal tests/test_evaluation.py
 test-transformers: PACKAGES = '.[convert,server]' torchvision peft 'lm-eval[api]' sentence-transformers
