@@ -32,7 +32,9 @@ def wheel(tmp_path_factory):
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory, wheel):
     installed = Installed(tmp_path_factory.mktemp("hosts"), f"{wheel}[server]")
-    installed.install("nbclient", "ipykernel", "gunicorn", "uvicorn-worker", "langchain-openai")
+    installed.install(
+        "nbclient", "ipykernel", "gunicorn", "gevent", "uvicorn-worker", "langchain-openai"
+    )
     return installed
 
 
@@ -191,3 +193,39 @@ def test_langchain(installed, quick):
         installed, "llamabind", "serve", *options, "--port", (port := free_port()), port=port
     ) as url:
         assert installed.run(code, url) == "384 384"
+
+
+GEVENT_SERVICE = """
+import functools, threading
+import llamabind as lb
+
+lock, load = threading.Lock(), functools.cache(lambda: lb.{kind}({path!r}, threads=1, n_ctx=1024))
+
+def tell(tokens):
+    with lock:
+        llm = load()
+    return llm.generate("The capital of France is", temperature=0, max_tokens=tokens, ignore_eos=True)
+
+def app(environ, respond):
+    respond("200 OK", [])
+    if environ["PATH_INFO"] != "/readyz":
+        for text in tell(int(environ["PATH_INFO"][1:])).text_stream:
+            yield text.encode()
+"""
+
+
+@pytest.mark.parametrize("kind", ["Engine", "IsolatedEngine"])
+@pytest.mark.parametrize("flags", [[], ["--preload"]])
+def test_gunicorn_s_gevent_worker_answers_during_a_stream(installed, quick, kind, flags):
+    (installed.folder / "green.py").write_text(
+        GEVENT_SERVICE.format(kind=kind, path=str(quick.path))
+    )
+    options = [*flags, "--worker-class", "gevent", "--bind", f"127.0.0.1:{(port := free_port())}"]
+    with service(installed, "gunicorn", *options, "green:app", port=port) as url:
+        with httpx.stream("GET", f"{url}/900", timeout=60) as long, ThreadPoolExecutor(1) as pool:
+            pieces = long.iter_text()
+            assert next(pieces).startswith(" Paris")
+            rest = pool.submit(list, pieces)
+            assert httpx.get(f"{url}/1", timeout=60).text == " Paris"
+            assert not rest.done()
+            assert rest.result()
