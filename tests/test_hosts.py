@@ -221,11 +221,14 @@ def test_gunicorn_s_gevent_worker_answers_during_a_stream(installed, quick, kind
         GEVENT_SERVICE.format(kind=kind, path=str(quick.path))
     )
     options = [*flags, "--worker-class", "gevent", "--bind", f"127.0.0.1:{(port := free_port())}"]
-    with service(installed, "gunicorn", *options, "green:app", port=port) as url:
-        with httpx.stream("GET", f"{url}/900", timeout=60) as long, ThreadPoolExecutor(1) as pool:
-            pieces = long.iter_text()
-            assert next(pieces).startswith(" Paris")
-            rest = pool.submit(list, pieces)
-            assert httpx.get(f"{url}/1", timeout=60).text == " Paris"
-            assert not rest.done()
-            assert rest.result()
+    with (
+        service(installed, "gunicorn", *options, "green:app", port=port) as url,
+        httpx.stream("GET", f"{url}/900", timeout=60) as long,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        pieces = long.iter_text()
+        assert next(pieces).startswith(" Paris")
+        rest = pool.submit(list, pieces)
+        assert httpx.get(f"{url}/1", timeout=60).text == " Paris"
+        assert not rest.done()
+        assert rest.result()

@@ -21,7 +21,7 @@ from llamabind.engine.requests.options import check as check_options
 from llamabind.engine.requests.request import Kind, Request
 from llamabind.errors import BusyError, ClosedError, InvalidInputError, OverloadedError
 from llamabind.runtime.lifetime import Lifetime
-from llamabind.runtime.threads import in_callback, refuse_deadlock, start_thread
+from llamabind.runtime.threads import in_callback, refuse_deadlock, start_thread, waiting_for
 from llamabind.schema import python_types
 
 T = TypeVar("T")
@@ -144,9 +144,12 @@ class Dispatcher(abc.ABC):
 
     def with_adapters_locked(self, work: Callable[[], T]) -> T:
         """As `finish_first`, and no other thread loads or unloads an adapter meanwhile."""
-        self.refuse_to_wait()
-        with self._adapters_lock:
-            return self.finish_first(work)
+
+        def locked() -> T:
+            with self._adapters_lock:
+                return self.finish_first(work)
+
+        return self._waiting(locked)
 
     def unload_adapter(self, name: str) -> None:
         check_choice(name, self.facts.adapters)
@@ -161,11 +164,16 @@ class Dispatcher(abc.ABC):
         """Refuse new requests, and close once the open ones have ended."""
         self._open.refuse_more()
         try:
-            self.refuse_to_wait()
+            self._waiting(self._open.close_when_empty)
         except BusyError:
             start_thread("drain", self._open.close_when_empty)
-        else:
-            self._open.close_when_empty()
+
+    def _waiting(self, wait: Callable[[], T]) -> T:
+        def checked() -> T:
+            self.refuse_to_wait()
+            return wait()
+
+        return waiting_for(self.thread, checked)
 
     def refuse_to_wait(self) -> None:
         """Raise if waiting for the engine on this thread would deadlock."""

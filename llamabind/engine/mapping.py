@@ -12,7 +12,7 @@ from llamabind import checks
 from llamabind.engine.replies.generation import Alarm, Generation
 from llamabind.engine.replies.results import Result
 from llamabind.errors import CancelledError, ClosedError, Error, ForkError, OverloadedError
-from llamabind.runtime.threads import refuse_deadlock
+from llamabind.runtime.threads import refuse_deadlock, waiting_for
 
 if TYPE_CHECKING:
     import asyncio
@@ -41,6 +41,7 @@ class Window(Generic[T]):
         self._unstarted: list[T] = []  # refused by a full queue, or just read by `_read`
         self._failure: Exception | None = None  # of the items' iterator
         self._reader: asyncio.Task[None] | None = None
+        self._worker: int | None = None  # the thread that runs the first generation
 
     def __iter__(self) -> Iterator[tuple[T, Result | Error | None]]:
         woken: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -55,7 +56,7 @@ class Window(Generic[T]):
                     yield self._pop()
                 else:
                     with contextlib.suppress(queue.Empty):
-                        woken.get(timeout=_POLL)
+                        waiting_for(self._worker, functools.partial(woken.get, timeout=_POLL))
                 while not woken.empty():
                     woken.get()
 
@@ -145,6 +146,7 @@ class Window(Generic[T]):
         life, reply = first._life, first._reply  # noqa: SLF001
         if life.inherited:
             life.check()
+        self._worker = reply.worker
         refuse_deadlock(reply.worker)
         return False
 

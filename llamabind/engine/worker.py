@@ -38,7 +38,7 @@ from llamabind.errors import (
     OutOfMemoryError,
 )
 from llamabind.runtime.lifetime import Lifetime
-from llamabind.runtime.threads import Future, refuse_deadlock, start_thread
+from llamabind.runtime.threads import Future, refuse_deadlock, start_thread, waiting_for
 
 T = TypeVar("T")
 
@@ -103,6 +103,9 @@ class Worker:
 
     def call(self, function: Callable[[], T]) -> T:
         """Run a function between two steps, and wait for it."""
+        return waiting_for(self.thread, functools.partial(self._call, function))
+
+    def _call(self, function: Callable[[], T]) -> T:
         refuse_deadlock(self.thread)
         future: Future[T] = Future()
 

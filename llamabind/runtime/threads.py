@@ -83,12 +83,12 @@ class Future(Generic[T]):
 
 in_callback: list[int] = []  # the threads that are inside a generation's callback
 # Maps each waiting thread to the thread that it waits for. A sampler function can make a worker wait.
-waits_for: dict[int, int | None] = {}
+_waits_for: dict[int, int | None] = {}
 
 
 def refuse_deadlock(worker: int | None) -> None:
     """Raise if that worker is this thread, or is itself waiting for this thread."""
-    for _ in range(len(waits_for) + 1):
+    for _ in range(len(_waits_for) + 1):
         if worker is None:
             return
         if worker == threading.get_ident():
@@ -96,4 +96,18 @@ def refuse_deadlock(worker: int | None) -> None:
                 "A sampler function runs on its engine's thread, so it cannot wait for that "
                 "engine. Use a Context or another Engine inside the function."
             )
-        worker = waits_for.get(worker)
+        worker = _waits_for.get(worker)
+
+
+def waiting_for(worker: int | None, wait: Callable[[], T]) -> T:
+    """Run `wait`, and record that it depends on that worker. It must call `refuse_deadlock` before it blocks."""
+    me = threading.get_ident()
+    outer = _waits_for.get(me)
+    try:
+        _waits_for[me] = worker
+        return wait()
+    finally:
+        if outer is None:
+            _waits_for.pop(me, None)
+        else:
+            _waits_for[me] = outer

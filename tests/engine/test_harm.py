@@ -14,11 +14,13 @@ from llamabind.samplers import Greedy
 from tests.engine.cache.test_prefix_cache import P, cached, checked, start
 from tests.support import (
     MEMORY_KINDS,
+    PLAIN_TEMPLATE,
     TOLERANCE,
     fresh_logprobs,
     log_softmax,
     prepared,
     random_adapter,
+    run_python,
     template,
     tiny_path,
     trained_longer,
@@ -223,3 +225,38 @@ def test_slow_preparations_hold_up_neither_others_nor_close(monkeypatch):
     assert (llm._life._freed, life._freed) == (True, False)
     release.set()
     until(lambda: life._freed)
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "llm.generate([1], max_tokens=1).result()",
+        "llm.save_cache(sys.argv[2])",
+        "list(llm.map(['a'], max_tokens=1))",
+        "llm.close(drain=True)",
+    ],
+)
+def test_samplers_that_wait_for_each_other_s_engine_do_not_hang(wait, tmp_path):
+    code = f"""
+        from llamabind.samplers import Greedy
+        first, second = (lb.Engine(sys.argv[1], threads=1, chat_template=sys.argv[3]) for _ in 'ab')
+        both = threading.Barrier(2)
+
+        def waiting(llm, delay):
+            def step(*_):
+                both.wait()
+                time.sleep(delay)
+                try:
+                    {wait}
+                except lb.BusyError:
+                    print("refused")
+            return [step, Greedy()]
+
+        for generation in [
+            first.generate([1], max_tokens=1, sampler=waiting(second, 0)),
+            second.generate([1], max_tokens=1, sampler=waiting(first, 0.2)),
+        ]:
+            generation.result()
+    """
+    printed = run_python(code, tiny_path("llama"), tmp_path / "cache", PLAIN_TEMPLATE, timeout=60)
+    assert ("refused" in printed) != ("drain" in wait)  # which then drains on a thread of its own

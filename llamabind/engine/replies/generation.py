@@ -18,7 +18,7 @@ from llamabind.engine.replies.views import PartialJson, Stream
 from llamabind.errors import Error
 from llamabind.keyword_hints import with_hints
 from llamabind.runtime.lifetime import Lifetime
-from llamabind.runtime.threads import in_callback, refuse_deadlock, waits_for
+from llamabind.runtime.threads import in_callback, refuse_deadlock, waiting_for
 
 
 @with_hints
@@ -201,21 +201,19 @@ class Generation(Generic[T]):
             reply.watch(wake, seen)
 
     def _wait(self, seen: int | None) -> None:
-        me = threading.get_ident()
         try:
             while not self._ready(seen):
-                waits_for[me] = self._reply.worker
-                # Not an Event: a Ctrl-C can leave its lock held, and the worker would then hang.
-                woken: queue.SimpleQueue[None] = queue.SimpleQueue()
-                self._watch(functools.partial(woken.put, None), seen)
-                while not self._sleep(woken):
-                    if self._ready(seen):
-                        return
+                waiting_for(self._reply.worker, functools.partial(self._block, seen))
         except BaseException:
             self.cancel()
             raise
-        finally:
-            waits_for.pop(me, None)
+
+    def _block(self, seen: int | None) -> None:
+        # Not an Event: a Ctrl-C can leave its lock held, and the worker would then hang.
+        woken: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._watch(functools.partial(woken.put, None), seen)
+        while not (self._sleep(woken) or self._ready(seen)):
+            pass
 
     def _sleep(self, woken: "queue.SimpleQueue[None]") -> bool:
         """Returns whether it was woken. The wait is short, because Ctrl-C can't end one on Windows."""
