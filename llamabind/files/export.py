@@ -30,7 +30,7 @@ def convert(
     """
     target = checks.path("path", path)
     kind = None if quantize is None else conversion.check_type(quantize)
-    found = locate(source, revision, progress)
+    found = locate(source, revision, progress, to_convert=True)
     if found.repository and not found.gguf:
         if kind and found.quantization not in (None, kind):
             raise InvalidInputError(
@@ -73,19 +73,19 @@ def files_of(found: Located) -> list[Path]:
 
 
 def _check_target(target: Path, found: Located, is_projector: bool = False) -> None:
-    if not target.is_file():
+    real = Path(os.path.realpath(target))  # the file that is written, even for "missing/../m.gguf"
+    if ".safetensors" in (target.suffix.lower(), real.suffix.lower()):
+        problem = "is a name for a checkpoint's weights, but converting writes a GGUF"
+    elif not real.is_file():
         return
-    if any(path.exists() and path.samefile(target) for path in files_of(found)):
-        problem = "is one of the source's files"
-    elif target.name.lower().endswith(".safetensors"):
-        problem = "holds the weights of a checkpoint"
-    elif _is_projector(target) != is_projector:
-        problem = "is not a projector" if is_projector else "is a projector"
+    elif any(path.exists() and path.samefile(real) for path in files_of(found)):
+        problem = "is one of the source's files, and converting would overwrite it"
+    elif _is_projector(real) != is_projector:
+        kind = "is not a projector" if is_projector else "is a projector"
+        problem = f"{kind}, and converting would overwrite it"
     else:
         return
-    raise InvalidInputError(
-        f"{target} {problem}, and converting would overwrite it. Name another output."
-    )
+    raise InvalidInputError(f"{target} {problem}. Name another output.")
 
 
 def _is_projector(path: Path) -> bool:

@@ -161,8 +161,13 @@ def locate(
     revision: str | None = None,
     progress: ProgressOption = None,
     latest: bool = False,
+    *,
+    to_convert: bool = False,
 ) -> Located:
-    """With `latest`, a hub name means the hub's latest commit, and not the cache's."""
+    """With `latest`, a hub name means the hub's latest commit, and not the cache's.
+
+    With `to_convert`, a local folder means its checkpoint, even if it also holds a GGUF.
+    """
     check_progress(progress)
     if revision is not None:
         checks.c_string("revision", revision)
@@ -187,7 +192,26 @@ def locate(
                 "the Hugging Face hub or an ollama:// name, so download the file first and give its path."
             )
         path, selector = _folder_with_selector(source) or (path, "")
-    return _choose(ModelFolder(path), selector) if os.path.isdir(path) else Located(None, str(path))
+    if not os.path.isdir(path):
+        return Located(None, str(path))
+    return _in_folder(ModelFolder(path), selector, to_convert)
+
+
+def _in_folder(folder: ModelFolder, selector: str, to_convert: bool) -> Located:
+    weights = conversion.weight_files(folder)
+    if weights and to_convert and not selector:
+        return Located(folder, None)
+    found = _choose(folder, selector)
+    if weights and found.gguf and not selector.lower().endswith(".gguf"):
+        made, *saved = (os.path.getmtime(folder.path / name) for name in [found.gguf, *weights])
+        # This is not an error, because a download or a copy writes the files in any order.
+        if made < max(saved):
+            logging.getLogger("llamabind").warning(
+                "Using %s, which is older than the checkpoint beside it. If the checkpoint has "
+                "changed, convert it again. Otherwise, give the GGUF's own path.",
+                folder.path / found.gguf,
+            )
+    return found
 
 
 def _on_hub(repository: HubRepository, selector: str) -> Located:

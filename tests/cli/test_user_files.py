@@ -149,6 +149,13 @@ def test_batch_never_overwrites_what_it_reads(tmp_path, monkeypatch, name):
     assert (done.exit_code, (tmp_path / name).read_bytes()) == (2, before)
 
 
+def test_batch_never_overwrites_its_input_through_a_missing_folder(shallow, tmp_path):
+    (path := tmp_path / "in").write_text('{"text": "Hi"}')
+    output = tmp_path / "missing" / ".." / "in"
+    done = run("batch", str(shallow.path), str(path), "-o", str(output), "--overwrite", *SMALL)
+    assert (done.exit_code, path.read_text()) == (2, '{"text": "Hi"}')
+
+
 def test_batch_never_overwrites_its_standard_input(shallow, tmp_path):
     (path := tmp_path / "in").write_text('{"text": "Hi"}')
     command = [sys.executable, "-m", "llamabind", "batch", shallow.path, "-", "-o", path]

@@ -84,3 +84,24 @@ def test_a_download_in_the_hub_s_cache(tmp_path):
 def test_an_earlier_output_is_replaced(model, tmp_path):
     before = model.read_bytes()
     assert lb.convert(tmp_path / "raw", model, quantize="Q8_0").read_bytes() != before
+
+
+def test_a_path_through_a_missing_folder(model, tmp_path):
+    assert_refused(tmp_path, model, model.parent / "missing" / ".." / model.name)
+
+
+def test_a_new_safetensors_file_is_not_written(model, tmp_path):
+    assert_refused(tmp_path, tmp_path / "raw", tmp_path / "raw" / "new.safetensors")
+
+
+def test_a_folder_is_converted_from_its_checkpoint_and_not_from_an_earlier_output(tmp_path, caplog):
+    checkpoints.make(folder := tmp_path / "raw")
+    inside = lb.convert(folder, folder / "m.gguf")
+    assert (lb.inspect(folder).path, caplog.text) == (inside, "")
+    checkpoints.make(folder, max_position_embeddings=300)
+    os.utime(inside, (0, 0))
+    assert lb.inspect(lb.convert(folder, tmp_path / "q.gguf", quantize="Q8_0")).n_ctx_train == 300
+    assert (lb.inspect(f"{folder}:m.gguf").path, caplog.text) == (inside, "")
+    assert lb.inspect(folder).path == inside
+    assert "is older than the checkpoint" in caplog.text
+    assert lb.inspect(lb.convert(folder, inside)).n_ctx_train == 300

@@ -178,6 +178,7 @@ def _refuse_to_overwrite(output: Path, source: Path, model: str, flags: dict[str
     from llamabind.files.export import files_of
     from llamabind.files.source import locate
 
+    output = Path(os.path.realpath(output))  # the file that is written, even for "missing/../in"
     if not output.exists():
         return
     with suppress(OSError):  # standard input may have no descriptor
