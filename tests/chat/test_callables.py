@@ -79,7 +79,32 @@ class Shop:
     of_ann = functools.partialmethod(orders, user="ann")
 
 
+ORDERS_OF_ANN = bound()
+
+
+class Logged:
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self, **arguments):
+        return self.function(**arguments)
+
+
+def renamed(wrapper):
+    return functools.update_wrapper(wrapper, orders)
+
+
+@renamed
+def counted(**arguments):
+    counted.calls = getattr(counted, "calls", 0) + 1
+    return ORDERS_OF_ANN(**arguments)
+
+
 BOUND = {
+    "renamed cache": renamed(functools.cache(bound())),
+    "renamed decorator": renamed(passing_on(functools.cache(bound()))),
+    "renamed object": renamed(Logged(bound())),
+    "renamed function that calls a global": counted,
     "partial": bound(),
     "named partial": named(),
     "cached partial": functools.cache(bound()),

@@ -1,15 +1,19 @@
 """Turns any Python callable into a tool."""
 
 import functools
+import gc
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import pydantic
 
 from llamabind import checks
 from llamabind.schema import from_pydantic
+
+_CACHE = type(functools.cache(print))
 
 
 @dataclass(frozen=True)
@@ -50,16 +54,36 @@ def resolve(given: Any) -> Tool:
     return Tool(name, schema, parse, lambda arguments: given(**arguments), is_async)
 
 
-def _layers(outer: Any) -> list[Any]:
+def _layers(outer: Any, above: tuple[Any, ...] = ()) -> list[Any]:
     """Return a callable and everything that it wraps, down to the function that does the work."""
+    above = (*above, outer)
     if isinstance(outer, functools.partial):
-        return [outer, *_layers(outer.func)]
+        return [outer, *_layers(outer.func, above)]
     if inspect.ismethod(outer):
-        return [outer, *_layers(outer.__func__)]
+        return [outer, *_layers(outer.__func__, above)]
     if hasattr(outer, "__wrapped__"):
-        return [outer, *_layers(outer.__wrapped__)]
+        # `update_wrapper` can point `__wrapped__` past a partial that the wrapper really calls.
+        stated = _layers(outer.__wrapped__, above)
+        held = [each for each in _held(outer) if not any(each is x for x in (*above, *stated))]
+        chains = [_layers(each, above) for each in held]
+        return [outer, *max([stated, *(c for c in chains if c[-1] is stated[-1])], key=_partials)]
     is_last = inspect.isroutine(outer) or isinstance(outer, type)
-    return [outer] if is_last else [outer, *_layers(outer.__call__)]
+    return [outer] if is_last else [outer, *_layers(outer.__call__, above)]
+
+
+def _held(wrapper: Any) -> list[Any]:
+    """The functions and partials that a wrapper refers to."""
+    if isinstance(wrapper, FunctionType):
+        values = gc.get_referents(*wrapper.__closure__ or ())
+        values += map(wrapper.__globals__.get, wrapper.__code__.co_names)
+    else:  # `functools.cache` shows its function only to the garbage collector
+        values = [*gc.get_referents(wrapper), *getattr(wrapper, "__dict__", {}).values()]
+    kinds = (functools.partial, FunctionType, _CACHE)
+    return [value for value in values if issubclass(type(value), kinds)]
+
+
+def _partials(layers: list[Any]) -> int:
+    return sum(isinstance(layer, functools.partial) for layer in layers)
 
 
 def _unbound_parameters(layers: list[Any]) -> list[str]:
