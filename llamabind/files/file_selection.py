@@ -75,7 +75,8 @@ def _tag(file: str) -> tuple[str, int]:
 def model_name(file: str) -> str:
     """The model's name within a file's name, without the quantization. A generic name gives ""."""
     words = re.findall(r"[^\W_]+", _ANY_TAG.sub(" ", PurePosixPath(file).name.lower()))
-    return "".join(word for word in words if word not in _FILLER)
+    name = " ".join(word for word in words if word not in _FILLER)
+    return re.sub(r"(?<=\d) (?=\d)", ".", name).replace(" ", "")  # 1.5B is not 15B
 
 
 def projector(

@@ -32,6 +32,7 @@ def projector_of(source):
         ("vl-tuned.Q8_0", "mmproj-Q8_0 mmproj-VL_Tuned-BF16", "mmproj-VL_Tuned-BF16"),
         ("vl-UD-Q4_K_XL", "mmproj-vl-F16 other-Q8_0", "mmproj-vl-F16"),
         ("vl-7b.i1-IQ4_XS", "vl-7b.mmproj-f16 vl-72b.mmproj-f16", "vl-7b.mmproj-f16"),
+        ("vl-1.5B-Q8_0", "mmproj-vl-15B-Q8_0 mmproj-vl-1_5B-f16", "mmproj-vl-1_5B-f16"),
         ("vl-Q4_K_M", f"vl-Q8_0 {GENERIC}", GENERIC),
         ("vl-Q4_K_M", f"other-Q8_0 {GENERIC}", None),
         ("vl-Q4_K_M", f"other-Q8_0 mmproj-other-f16 {GENERIC}", GENERIC),
