@@ -129,6 +129,8 @@ def test_one_column_needs_no_quotes(tmp_path):
         ('id\tprompt\n1\ta\n2\t"b\n3\tc\n4\ta nail of 5"\n', 3),
         ('id,prompt,name\n1,"a, b" c\n', 2),
         ("id,prompt\n1,a\n2,Hello, world\n", 3),
+        ('id,prompt,name,note\n1,\t"Hello, world",Ann\n', 2),
+        ('id;prompt;name;note\n1; \xa0"Hello; world";Ann\n', 2),
         ("id,prompt,note\n1,Hello, world,\n2,b,\n", 2),
         ("id,prompt\n1,a\n2;b\n", 3),
         ("id,prompt,Prompt\n1,a,b\n", 1),

@@ -181,6 +181,8 @@ def _records(
             if cells is None:
                 return
             as_typed = _with_leading_spaces(cells, taken, separator)
+        if len(cells) > 1 and any(_is_cut_quote(cell, taken) for cell in cells):
+            raise _bad_quotes(number, "a tab or a special space comes before an opening quote")
         if separator == "\t" and _could_be_rows(taken, len(header.cells)):
             raise _bad_quotes(number, f"a quote joins {len(taken)} lines that look like rows")
         if number > header.start + 1:
@@ -211,6 +213,14 @@ def _with_stray_quotes(line: str, separator: str) -> list[str] | None:
     opened = [text for cell in plain if (text := cell.strip()).startswith('"')]
     is_text = all(text.count('"') % 2 == 0 and not text.endswith('"') for text in opened)
     return plain if is_text and len(line) <= MAX_TEXT_BYTES else None
+
+
+def _is_cut_quote(cell: str, lines: list[str]) -> bool:
+    """`csv` skips only plain spaces before a quote. After others, it splits the quoted text."""
+    if not (re.match(r'\s+"', cell) and cell.count('"') % 2):
+        return False
+    as_quoted = '"' + cell.replace('"', '""') + '"'
+    return as_quoted not in "".join(lines)
 
 
 def _could_be_rows(lines: list[str], width: int) -> bool:
