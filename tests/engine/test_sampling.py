@@ -125,6 +125,7 @@ WARM = [s.Temperature(0.8), s.Dist()]
             {},
             [s.Temperature(0.2), s.TopP(0.5), s.Dist()],
         ),
+        ({"sequence": "top_k", "temp": 0.0}, {}, [s.Greedy()]),
         ({"sequence": "temperature"}, {"top_k": 3}, [s.TopK(3), *WARM]),
     ],
 )

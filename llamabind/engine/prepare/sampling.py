@@ -87,7 +87,7 @@ def _steps(values: dict[str, Any], seed: int, max_length: int, limit: int) -> li
     named["temperature"] = [scaling]
 
     last: list[s.Step] = [s.Dist(seed)]
-    if temperature == 0 and "temperature" in order:
+    if temperature == 0:
         order, last = [name for name in order if name in _HISTORY_STEPS], [s.Greedy()]
     elif version := values.get("mirostat"):
         order = [name for name in order if name in _HISTORY_STEPS]
