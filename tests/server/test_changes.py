@@ -231,8 +231,13 @@ async def test_a_bad_change_is_refused_and_the_old_model_serves(tmp_path):
     (tmp_path / "bad.gguf").write_bytes(OLD["source"].read_bytes()[:5000])
     with engine() as closed:
         pass
+
+    def cancel(progress):
+        raise asyncio.CancelledError
+
     async with mounted({"chat": OLD, "other": OLD}) as (models, client):
         for model, error, reason in [
+            (OLD | {"progress": cancel}, lb.ModelLoadError, "CancelledError"),
             (tmp_path / "bad.gguf", lb.ModelLoadError, "bad.gguf"),
             (OLD | {"sha256": "0" * 64}, lb.ModelLoadError, "llama-dense"),
             (OLD | {"max_tokens": 5}, lb.ModelLoadError, "max_tokens is not an option"),

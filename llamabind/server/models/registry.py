@@ -286,9 +286,11 @@ class Registry:
     def _attempt(self, job: Callable[[ModelEntry], None], entry: ModelEntry) -> None:
         try:
             job(entry)
-        except Exception as error:
+        except BaseException as error:  # a progress callback may raise anything
             _logger.error("Loading %s failed: %s", entry.name, error)
             reason = raisable(error)
+            if not isinstance(error, Exception):  # it would cancel or exit the tasks that wait
+                reason = lb.ModelLoadError(f"Loading was stopped by {type(error).__name__}.")
             if isinstance(error, lb.InvalidInputError):  # the operator's input, not the client's
                 reason = lb.ModelLoadError(str(error))
             with self._changed:
