@@ -144,12 +144,10 @@ class Dispatcher(abc.ABC):
 
     def with_adapters_locked(self, work: Callable[[], T]) -> T:
         """As `finish_first`, and no other thread loads or unloads an adapter meanwhile."""
-
-        def locked() -> T:
+        with waiting_for(self.thread):
+            self.refuse_to_wait()
             with self._adapters_lock:
                 return self.finish_first(work)
-
-        return self._waiting(locked)
 
     def unload_adapter(self, name: str) -> None:
         check_choice(name, self.facts.adapters)
@@ -163,17 +161,13 @@ class Dispatcher(abc.ABC):
     def drain(self) -> None:
         """Refuse new requests, and close once the open ones have ended."""
         self._open.refuse_more()
-        try:
-            self._waiting(self._open.close_when_empty)
-        except BusyError:
-            start_thread("drain", self._open.close_when_empty)
-
-    def _waiting(self, wait: Callable[[], T]) -> T:
-        def checked() -> T:
-            self.refuse_to_wait()
-            return wait()
-
-        return waiting_for(self.thread, checked)
+        with waiting_for(self.thread):
+            try:
+                self.refuse_to_wait()
+            except BusyError:
+                start_thread("drain", self._open.close_when_empty)
+            else:
+                self._open.close_when_empty()
 
     def refuse_to_wait(self) -> None:
         """Raise if waiting for the engine on this thread would deadlock."""

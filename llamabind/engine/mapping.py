@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import queue
-import threading
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -12,7 +11,7 @@ from llamabind import checks
 from llamabind.engine.replies.generation import Alarm, Generation
 from llamabind.engine.replies.results import Result
 from llamabind.errors import CancelledError, ClosedError, Error, ForkError, OverloadedError
-from llamabind.runtime.threads import refuse_deadlock, waiting_for
+from llamabind.runtime.threads import is_own_thread, refuse_deadlock, waiting_for
 
 if TYPE_CHECKING:
     import asyncio
@@ -39,7 +38,7 @@ class Window(Generic[T]):
         self._held: deque[tuple[T, Generation | Error | None]] = deque()
         self._running: list[Generation] = []
         self._unstarted: list[T] = []  # refused by a full queue, or just read by `_read`
-        self._failure: Exception | None = None  # of the items' iterator
+        self._failure: BaseException | None = None  # of the items' iterator
         self._reader: asyncio.Task[None] | None = None
         self._worker: int | None = None  # the thread that runs the first generation
 
@@ -55,8 +54,8 @@ class Window(Generic[T]):
                 if self._is_first_done():
                     yield self._pop()
                 else:
-                    with contextlib.suppress(queue.Empty):
-                        waiting_for(self._worker, functools.partial(woken.get, timeout=_POLL))
+                    with waiting_for(self._worker), contextlib.suppress(queue.Empty):
+                        woken.get(timeout=_POLL)
                 while not woken.empty():
                     woken.get()
 
@@ -74,7 +73,8 @@ class Window(Generic[T]):
                 if not self._unstarted:
                     started.set()
                 if not self._is_first_done():
-                    await alarm.wait(_POLL)
+                    with waiting_for(self._worker):
+                        await alarm.wait(_POLL)
                     continue
                 if isinstance(first := self._held[0][1], Generation):
                     with contextlib.suppress(Exception):  # `_pop` gets the same error
@@ -88,8 +88,10 @@ class Window(Generic[T]):
                 started.clear()
                 alarm.ring()
                 await started.wait()
-        except Exception as error:
-            self._failure = error
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # even a cancellation, or the results would just end early
+            self._failure = self._failure or error
 
     def close(self) -> None:
         if self._reader:
@@ -120,7 +122,7 @@ class Window(Generic[T]):
             try:
                 started = self._start(item)
             except OverloadedError:
-                if not self._held and threading.current_thread().name == "llamabind-engine":
+                if not self._held and is_own_thread("engine"):
                     raise  # this is a sampler function, which blocks the steps that would make room
                 self._unstarted.append(item)
                 break

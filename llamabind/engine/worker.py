@@ -103,10 +103,6 @@ class Worker:
 
     def call(self, function: Callable[[], T]) -> T:
         """Run a function between two steps, and wait for it."""
-        return waiting_for(self.thread, functools.partial(self._call, function))
-
-    def _call(self, function: Callable[[], T]) -> T:
-        refuse_deadlock(self.thread)
         future: Future[T] = Future()
 
         def run() -> None:
@@ -115,8 +111,10 @@ class Worker:
             except BaseException as error:
                 future.fail(error)
 
-        self._inbox.put(run)
-        return future.result(self._life.check)
+        with waiting_for(self.thread):
+            refuse_deadlock(self.thread)
+            self._inbox.put(run)
+            return future.result(self._life.check)
 
     @property
     def tokens_per_second(self) -> float:

@@ -4,7 +4,7 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from llamabind.capi._cooperative import has_greenlets
@@ -22,6 +22,10 @@ def start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
             f"Could not start a thread: {error}. Free some memory, or raise the limit on threads."
         ) from None
     return thread
+
+
+def is_own_thread(name: str = "") -> bool:
+    return threading.current_thread().name.startswith(f"llamabind-{name}")
 
 
 def let_greenlets_run() -> None:
@@ -82,32 +86,33 @@ class Future(Generic[T]):
 
 
 in_callback: list[int] = []  # the threads that are inside a generation's callback
-# Maps each waiting thread to the thread that it waits for. A sampler function can make a worker wait.
-_waits_for: dict[int, int | None] = {}
+# Each engine thread whose sampler function is waiting, with the engine thread that it waits for.
+_waits: list[tuple[int, int | None]] = []
 
 
 def refuse_deadlock(worker: int | None) -> None:
     """Raise if that worker is this thread, or is itself waiting for this thread."""
-    for _ in range(len(_waits_for) + 1):
-        if worker is None:
-            return
-        if worker == threading.get_ident():
-            raise BusyError(
-                "A sampler function runs on its engine's thread, so it cannot wait for that "
-                "engine. Use a Context or another Engine inside the function."
-            )
-        worker = _waits_for.get(worker)
+    needed, waits = {worker}, _waits.copy()
+    for _ in waits:
+        needed |= {awaited for waiting, awaited in waits if waiting in needed}
+    if threading.get_ident() in needed:
+        raise BusyError(
+            "A sampler function runs on its engine's thread, so it cannot wait for that "
+            "engine. Use a Context or another Engine inside the function."
+        )
 
 
-def waiting_for(worker: int | None, wait: Callable[[], T]) -> T:
-    """Run `wait`, and record that it depends on that worker. It must call `refuse_deadlock` before it blocks."""
-    me = threading.get_ident()
-    outer = _waits_for.get(me)
+@contextlib.contextmanager
+def waiting_for(worker: int | None) -> Iterator[None]:
+    """Record a wait for that worker. Call `refuse_deadlock` inside, before blocking.
+
+    Only an engine's thread can be part of a cycle. Others record nothing, so Ctrl-C leaves nothing behind.
+    """
+    if not is_own_thread("engine"):
+        yield
+        return
+    _waits.append(wait := (threading.get_ident(), worker))
     try:
-        _waits_for[me] = worker
-        return wait()
+        yield
     finally:
-        if outer is None:
-            _waits_for.pop(me, None)
-        else:
-            _waits_for[me] = outer
+        _waits.remove(wait)

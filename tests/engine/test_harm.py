@@ -234,11 +234,18 @@ def test_slow_preparations_hold_up_neither_others_nor_close(monkeypatch):
         "llm.save_cache(sys.argv[2])",
         "list(llm.map(['a'], max_tokens=1))",
         "llm.close(drain=True)",
+        "asyncio.run(read(llm.generate([1], max_tokens=1)))",
+        "asyncio.run(read(llm.map(['a'], max_tokens=1)))",
     ],
 )
 def test_samplers_that_wait_for_each_other_s_engine_do_not_hang(wait, tmp_path):
     code = f"""
+        import asyncio
         from llamabind.samplers import Greedy
+
+        async def read(items):
+            return [item async for item in items]
+
         first, second = (lb.Engine(sys.argv[1], threads=1, chat_template=sys.argv[3]) for _ in 'ab')
         both = threading.Barrier(2)
 

@@ -162,6 +162,21 @@ def test_an_asynchronous_source_is_read_in_order_and_left_with_the_loop(llm):
         list(llm.map(source(1, None)))
 
 
+def test_an_asynchronous_source_that_is_cancelled_does_not_just_end(llm):
+    async def source():
+        yield "a"
+        raise asyncio.CancelledError  # as when it awaits a task that was cancelled
+
+    async def main():
+        async for result in llm.map(source(), **OPTIONS):
+            results.append(result)
+
+    results = []
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(main())
+    assert len(results) == 1
+
+
 @pytest.mark.posix
 def test_a_wait_that_could_never_end_raises():
     code = """

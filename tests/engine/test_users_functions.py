@@ -10,6 +10,7 @@ import llamabind as lb
 from llamabind.samplers import Greedy
 from llamabind.server.threads import Threads
 from llamabind.testing import scripted_engine
+from tests.support import until
 
 
 async def drain(stream):
@@ -83,3 +84,19 @@ def test_work_on_the_server_s_threads_cannot_hang_its_request():
     work = Threads().run("plain", 0, lambda: next(iter(())))
     with pytest.raises(RuntimeError, match="StopIteration"):
         asyncio.run(asyncio.wait_for(work, 30))
+
+
+@pytest.mark.parametrize("kind", [asyncio.CancelledError, SystemExit])
+def test_no_exception_from_a_callback_ends_the_engine(tiny, kind, caplog):
+    def callback(generation):
+        raise kind
+
+    def held(tokens, logits):
+        release.wait()
+
+    release = threading.Event()
+    with lb.Engine(tiny, threads=1) as llm:
+        llm.generate([1], max_tokens=1, logits_processor=held).add_done_callback(callback)
+        release.set()
+        until(lambda: "callback failed" in caplog.text or llm.closed, patience=10)
+        assert llm.generate([1], max_tokens=1, ignore_eos=True).result().tokens

@@ -18,7 +18,7 @@ from llamabind.engine.replies.views import PartialJson, Stream
 from llamabind.errors import Error
 from llamabind.keyword_hints import with_hints
 from llamabind.runtime.lifetime import Lifetime
-from llamabind.runtime.threads import in_callback, refuse_deadlock, waiting_for
+from llamabind.runtime.threads import in_callback, is_own_thread, refuse_deadlock, waiting_for
 
 
 @with_hints
@@ -85,7 +85,9 @@ class Generation(Generic[T]):
             in_callback.append(me := threading.get_ident())
             try:
                 function(self)
-            except Exception:
+            except BaseException as error:
+                if not (isinstance(error, Exception) or is_own_thread()):
+                    raise  # such as Ctrl-C
                 logging.getLogger("llamabind").exception("A generation's callback failed")
             finally:
                 in_callback.remove(me)
@@ -203,17 +205,16 @@ class Generation(Generic[T]):
     def _wait(self, seen: int | None) -> None:
         try:
             while not self._ready(seen):
-                waiting_for(self._reply.worker, functools.partial(self._block, seen))
+                # Not an Event: a Ctrl-C can leave its lock held, and the worker would then hang.
+                woken: queue.SimpleQueue[None] = queue.SimpleQueue()
+                with waiting_for(self._reply.worker):
+                    self._watch(functools.partial(woken.put, None), seen)
+                    while not self._sleep(woken):
+                        if self._ready(seen):
+                            return
         except BaseException:
             self.cancel()
             raise
-
-    def _block(self, seen: int | None) -> None:
-        # Not an Event: a Ctrl-C can leave its lock held, and the worker would then hang.
-        woken: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._watch(functools.partial(woken.put, None), seen)
-        while not (self._sleep(woken) or self._ready(seen)):
-            pass
 
     def _sleep(self, woken: "queue.SimpleQueue[None]") -> bool:
         """Returns whether it was woken. The wait is short, because Ctrl-C can't end one on Windows."""
@@ -227,8 +228,9 @@ class Generation(Generic[T]):
         try:
             while not self._ready(seen):
                 alarm = Alarm()
-                self._watch(alarm.ring, seen)
-                await alarm.wait(self._reply.deadline - time.monotonic())
+                with waiting_for(self._reply.worker):
+                    self._watch(alarm.ring, seen)
+                    await alarm.wait(self._reply.deadline - time.monotonic())
         except BaseException:
             self.cancel()
             raise
