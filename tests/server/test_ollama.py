@@ -178,7 +178,7 @@ def test_options_become_the_engine_s_keywords():
     more = {"max_tokens": 1, "reasoning_effort": "low", "overflow": "drop_oldest", "priority": 2}
     assert (call.options, call.not_applied) == (same | more, [])
     for limit in (0, -2):
-        endless = asked(messages=ASK, options={"num_predict": limit, "seed": -1})
+        endless = asked(messages=ASK, options={"num_predict": limit})
         assert endless.options == {"max_tokens": 2**31 - 1}
 
 
@@ -194,6 +194,22 @@ def test_thinking_and_calls(serve, shallow, stream):
     ]
     assert "".join(part.message.thinking or "" for part in parts).strip() == "Hm."
     assert parts[-1].done_reason == "stop"
+
+
+def test_a_seed_of_minus_one_overrides_a_default_seed(serve):
+    _, client = serve({"source": tiny_path("llama"), "threads": 1, "defaults": {"seed": 7}})
+
+    def texts(**options):
+        options |= {"num_predict": 16, "temperature": 2}
+        return {client.generate("m", "a", raw=True, options=options).response for _ in range(4)}
+
+    assert len(texts()) == 1 < len(texts(seed=-1))
+
+
+@pytest.mark.parametrize("content", [0, False])
+def test_a_tool_result_that_is_false_is_kept(content):
+    [[message]] = asked(messages=[{"role": "tool", "content": content}]).prompts
+    assert message["content"] is content
 
 
 def test_think_false_changes_the_prompt(serve, shallow):

@@ -63,7 +63,7 @@ def _tool(function: Fields) -> Json:
 
 def _message(given: Json, fields: Fields) -> Json:
     """Move a message's images into its content. Ollama's Python client omits an empty content."""
-    content = given.get("content") or ""
+    content = "" if given.get("content") is None else given["content"]
     if images := fields.take("images", list):
         texts = content if isinstance(content, list) else [{"type": "text", "text": content}]
         content = [*({"type": "image", "data": data} for data in images), *texts]

@@ -1,5 +1,6 @@
 """Translates the fields that several routes share into the engine's options."""
 
+import secrets
 from typing import Any
 
 from llamabind.checks import INT32_MAX
@@ -25,8 +26,8 @@ def sampling(fields: Fields) -> Json:
         options["stop"] = [
             text for text in ([stop] if isinstance(stop, str) else stop) if text != ""
         ]
-    if (seed := fields.take("seed", int, -1)) != -1:
-        options["seed"] = seed % 2**64
+    if (seed := fields.take("seed", int)) is not None:  # -1 is random, even if there is a default
+        options["seed"] = secrets.randbits(31) if seed == -1 else seed % 2**64
     if (skips := fields.take("skip_special_tokens", bool)) is not None:
         options["keep_special_tokens"] = not skips
     if not fields.take("cache_prompt", bool, True):
