@@ -46,7 +46,7 @@ class Classifier(CrossEncoder):
         texts: str | Iterable[str | Sequence[str]],
         *,
         normalize: bool = True,
-        truncate: bool = False,
+        truncate: bool | None = None,
         max_tokens: int | None = None,
         progress: bool | None = False,
     ) -> list[dict[str, float]]:
@@ -56,6 +56,7 @@ class Classifier(CrossEncoder):
             normalize: If False, return each label's logit instead of its probability.
             truncate: Truncate an item that is too long, instead of raising an error. In a pair, the
                 longer text is truncated first.
+                The default is True only if the object was created with `max_tokens`.
             max_tokens: Truncate every item to this many tokens, at most the classifier's own limit.
             progress: True shows a progress bar, and None shows one only on a terminal.
         """

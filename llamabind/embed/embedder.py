@@ -106,7 +106,7 @@ class Embedder(Encoder):
         texts: str | Iterable[str],
         *,
         normalize: bool | None = None,
-        truncate: bool = False,
+        truncate: bool | None = None,
         progress: bool | None = False,
         prompt: str | None = None,
         prompt_name: str | None = None,
@@ -118,6 +118,7 @@ class Embedder(Encoder):
             normalize: Scale each row to unit length. That is the default, unless the checkpoint
                 compares unnormalized vectors by dot product or distance.
             truncate: Truncate a text that is longer than `max_tokens`, instead of raising an error.
+                The default is True only if the object was created with `max_tokens`.
             progress: True shows a progress bar, and None shows one only on a terminal.
             prompt: A prefix for each text, such as E5's "query: ". The default is the checkpoint's
                 default prompt, and "" turns that off.
@@ -146,7 +147,7 @@ class Embedder(Encoder):
         self,
         texts: str | Iterable[str],
         *,
-        truncate: bool = False,
+        truncate: bool | None = None,
         progress: bool | None = False,
         prompt: str | None = None,
         prompt_name: str | None = None,
@@ -218,7 +219,7 @@ class Embedder(Encoder):
         texts = self._states(sequences, progress)
         return np.stack([rows[min(skipped, len(rows) - 1) :][kept].mean(0) for rows in texts])
 
-    def _sequences(self, texts: object, prompt: str, truncate: bool) -> list[list[int]]:
+    def _sequences(self, texts: object, prompt: str, truncate: bool | None) -> list[list[int]]:
         truncate = self._truncates(truncate)
         listed = enumerate(self._texts("texts", texts))
         return [self._tokens(index, prompt, text, truncate) for index, text in listed]

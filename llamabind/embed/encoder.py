@@ -53,7 +53,7 @@ class Encoder(Handle):
 
     def _limit(self, max_tokens: int | None) -> None:
         """Use the caller's limit, or else the checkpoint's, or else the model's context length."""
-        self._always_truncates = max_tokens is not None
+        self._has_own_limit = max_tokens is not None
         self._positions = min(self._weights.n_ctx_train or 512, MAX_TOKENS)
         if max_tokens is None:
             stated = checks.integer("max_seq_length", self._setting("max_tokens") or MAX_TOKENS, 1)
@@ -87,8 +87,8 @@ class Encoder(Handle):
     def _tokenize(self, text: str, add_special: bool = True) -> list[int]:
         return self._weights.vocab.tokenize(text, add_special, False)
 
-    def _truncates(self, truncate: bool) -> bool:
-        return checks.flag("truncate", truncate) or self._always_truncates
+    def _truncates(self, truncate: bool | None) -> bool:
+        return self._has_own_limit if truncate is None else checks.flag("truncate", truncate)
 
     def _cut(self, tokens: list[int], length: int) -> list[int]:
         """Truncate to `length` tokens, on the checkpoint's `truncation_side`."""

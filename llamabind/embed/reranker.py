@@ -45,7 +45,7 @@ class Reranker(CrossEncoder):
         documents: str | Iterable[str],
         *,
         normalize: bool | None = None,
-        truncate: bool = False,
+        truncate: bool | None = None,
         progress: bool | None = False,
     ) -> NDArray[np.float32]:
         """Return a score for each of `documents`. A higher score means more relevant to `query`.
@@ -54,6 +54,7 @@ class Reranker(CrossEncoder):
             normalize: True gives scores from 0 to 1, through a sigmoid, and False gives logits. The
                 default is True only if the checkpoint's `activation_fn` is a sigmoid.
             truncate: Truncate a document that is too long, instead of raising an error.
+                The default is True only if the object was created with `max_tokens`.
             progress: True shows a progress bar, and None shows one only on a terminal.
         """
         checks.utf8("query", query)

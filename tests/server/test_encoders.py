@@ -109,6 +109,15 @@ def test_an_embedder_s_keywords_apply(post):
             np.testing.assert_allclose(item["embedding"], embedder.embed(LONG[:100])[0], atol=1e-6)
 
 
+def test_a_request_may_refuse_the_truncation_that_max_tokens_brings(post):
+    for route, model, fields in [
+        ("/v1/embeddings", "short", {"input": LONG[:200]}),
+        ("/v1/rerank", "marco", {"query": "Why?", "documents": [LONG[:400]]}),
+    ]:
+        assert post(route, model, **fields).status_code == 200
+        assert "Shorten it" in post(route, model, **fields, truncate=False).json()["error"]["message"]
+
+
 def test_the_command_line(monkeypatch):
     apps = []
     monkeypatch.setattr(uvicorn, "run", lambda app, **options: apps.append(app))

@@ -18,7 +18,7 @@ TABLE: Table = {
 }
 
 
-def options(fields: Fields, max_tokens: int, truncate: bool) -> dict[str, Any]:
+def options(fields: Fields, max_tokens: int, truncate: bool | None) -> dict[str, Any]:
     """`max_tokens` is the model's limit, and `truncate` applies where the request does not say."""
     truncate, limit = (
         fields.take("truncate", bool, truncate),
@@ -29,7 +29,7 @@ def options(fields: Fields, max_tokens: int, truncate: bool) -> dict[str, Any]:
         checks.integer("truncate_prompt_tokens", limit, 1, max_tokens)
     return {
         "normalize": all(fields.take(key, bool, True) for key in _ACTIVATION),
-        "truncate": truncate or limit is not None,
+        "truncate": truncate if limit is None else True,
         "max_tokens": limit,
     }
 

@@ -32,7 +32,7 @@ def options(
     fields: Fields,
     embedder: "lb.Embedder",
     not_applied: Callable[[list[str]], object],
-    truncate: bool = False,
+    truncate: bool | None = None,
 ) -> dict[str, Any]:
     """`truncate` applies where the request does not say."""
     size = checks.integer(

@@ -61,10 +61,10 @@ def _shorten(encoder: Encoder, what: str, text: str, truncate: bool) -> str:
     return text
 
 
-def _fit(encoder: Encoder, texts: list[str], truncate: bool) -> list[str]:
+def _fit(encoder: Encoder, texts: list[str], truncate: bool | None) -> list[str]:
     """Return the texts to give the model. One that cannot fit is refused before any is evaluated."""
     fitted, limit = list(texts), encoder.max_tokens
-    truncate = encoder._truncates(truncate)  # noqa: SLF001  # with max_tokens, it always cuts
+    truncate = encoder._truncates(truncate)  # noqa: SLF001
     for index in sorted(range(len(texts)), key=lambda i: -len(texts[i])):  # the longest first
         what = f"The text at index {index}"
         fitted[index] = text = _shorten(encoder, what, texts[index], truncate)
@@ -79,9 +79,9 @@ def _fit(encoder: Encoder, texts: list[str], truncate: bool) -> list[str]:
     return fitted
 
 
-def _truncates(call: Call) -> bool:
-    """The default for the field `truncate`."""
-    return call.entry.truncate or embedding_input.asks_to_truncate(call.body)
+def _truncates(call: Call) -> bool | None:
+    """The default for the field `truncate`. None leaves it to the model."""
+    return call.entry.truncate or embedding_input.asks_to_truncate(call.body) or None
 
 
 async def embed(call: Call, fields: Fields, texts: list[str]) -> tuple[list[Any], int]:
@@ -163,7 +163,7 @@ async def classify(call: Call) -> Answer:
     fields = await call.fields(classification.TABLE)
     texts = embedding_input.texts(fields, "input", fields.take("input", str | list, REQUIRED))
     classifier = await call.model(lb.Classifier)
-    options = classification.options(fields, classifier.max_tokens, call.entry.truncate)
+    options = classification.options(fields, classifier.max_tokens, call.entry.truncate or None)
     texts = await call.compute(functools.partial(_fit, classifier, texts, options["truncate"]))
     rows = await _in_groups(call, functools.partial(classifier.predict, **options), texts)
     limit = options["max_tokens"] or classifier.max_tokens
