@@ -17,6 +17,7 @@ class Echo(NamedTuple):
     text: str
     first: str = ""
     logprobs: tuple[lb.Logprob, ...] = ()
+    cached_tokens: int | None = None  # when it was scored, which caches it for the answer
 
 
 class ResponseInfo(NamedTuple):

@@ -4,6 +4,8 @@ import numpy as np
 import openai
 import pytest
 
+import llamabind as lb
+from llamabind.server import http_client
 from tests.engine.prepare.test_constraints import Person
 from tests.support import reference
 
@@ -227,3 +229,17 @@ def test_a_stream_opens_every_choice_in_order(client):
     )
     opening = [chunk.choices[0] for chunk in stream][:3]
     assert [(c.index, c.delta.role) for c in opening] == [(i, "assistant") for i in range(3)]
+
+
+def test_scoring_a_prompt_is_not_a_cache_hit(tiny):
+    body = {
+        "model": "m",
+        "prompt": list(range(5, 45)),
+        "max_tokens": 1,
+        "echo": True,
+        "logprobs": 1,
+    }
+    with lb.Engine(tiny, threads=1) as llm, http_client({"m": llm}) as http:
+        usages = [http.post("/v1/completions", json=body).json()["usage"] for _ in range(2)]
+    first, second = (usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    assert first == 0 < second

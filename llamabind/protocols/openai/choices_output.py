@@ -8,7 +8,7 @@ from typing import Any
 
 import llamabind as lb
 from llamabind.protocols.answers import event, logprob, timings
-from llamabind.protocols.engine_call import ResponseInfo
+from llamabind.protocols.engine_call import Echo, ResponseInfo
 from llamabind.protocols.openai.content_tokens import ContentTokens
 
 Json = dict[str, Any]
@@ -49,7 +49,11 @@ class _ChoicesWriter(abc.ABC):
             for index, result in enumerate(results)
         )
         slowest = max(results, key=lambda result: result.timings.total)
-        return self._answer(False, *choices) | _usage(results, self._n) | timings(slowest)
+        return (
+            self._answer(False, *choices)
+            | _usage(results, self._n, self._head.echoes)
+            | timings(slowest)
+        )
 
     def events(self, index: int, item: lb.Chunk | lb.Result, usage: lb.Usage) -> Iterator[str]:
         if isinstance(item, lb.Chunk):
@@ -61,7 +65,7 @@ class _ChoicesWriter(abc.ABC):
         if len(self._results) == self._total:
             if self._with_usage:
                 results = [self._results[i] for i in range(self._total)]
-                yield event(self._answer(True) | _usage(results, self._n))
+                yield event(self._answer(True) | _usage(results, self._n, self._head.echoes))
             yield "data: [DONE]\n\n"
 
 
@@ -157,10 +161,11 @@ def _top_by_text(entry: lb.Logprob) -> dict[str, float]:
     return {top.text: top.logprob for top in reversed(entry.top)}
 
 
-def _usage(results: Sequence[lb.Result], n: int) -> Json:
+def _usage(results: Sequence[lb.Result], n: int, echoes: Sequence[Echo]) -> Json:
     """A prompt counts once, however many answers it has."""
     prompt = sum(result.usage.prompt_tokens for result in results[::n])
-    cached = sum(result.usage.cached_tokens for result in results[::n])
+    scored = [echo.cached_tokens for echo in echoes if echo.cached_tokens is not None]
+    cached = sum(scored or (result.usage.cached_tokens for result in results[::n]))
     completion = sum(result.usage.completion_tokens for result in results)
     reasoning = sum(result.usage.reasoning_tokens for result in results)
     usage = {

@@ -109,7 +109,9 @@ async def _echoes(call: Call, engine_call: EngineCall, llm: Engine) -> list[Echo
         for index, generation in zip(wave, await _start(call, scoring, llm), strict=True):
             result = await generation
             first = await text_of(list(result.tokens[:1]))
-            echoes[index] = echoes[index]._replace(first=first, logprobs=result.logprobs)
+            echoes[index] = Echo(
+                echoes[index].text, first, result.logprobs, result.usage.cached_tokens
+            )
     return echoes
 
 
