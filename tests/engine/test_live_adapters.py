@@ -122,6 +122,18 @@ def test_the_memory_goes_back_to_the_system(tmp_path):
         assert before - psutil.Process().memory_info().rss > 0.9 * path.stat().st_size
 
 
+def test_a_saved_prefix_is_evaluated_again_with_its_own_adapter(files, tmp_path):
+    with lb.Engine(MODEL, kv_type="f32", **SMALL) as llm:
+        llm.load_adapter("mine", files.a)
+        start(llm, "mine").result()
+        llm.save_cache(tmp_path / "saved")
+    with lb.Engine(MODEL, **SMALL) as llm:  # another type of KV cache cannot use the saved one
+        llm.load_adapter("mine", files.a)
+        llm.load_cache(tmp_path / "saved")
+        generation = start(llm, "mine")
+        assert (files.which(generation), bool(generation.usage.cached_tokens)) == ("a", True)
+
+
 def test_stored_prefixes_belong_to_the_weights_and_not_to_the_name(files, tmp_path):
     options = SMALL | {"cache_dir": tmp_path / "prefixes"}
     with lb.Engine(MODEL, **options) as llm:

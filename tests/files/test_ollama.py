@@ -73,6 +73,12 @@ def test_a_name_stays_in_the_store(store, name):
         lb.Model(f"ollama://{name}")
 
 
+def test_a_layer_over_the_limit_is_refused(store):
+    ollama_store.add(store, "tiny/latest", model=TINY, system="a" * (2**24 + 1))
+    with pytest.raises(lb.ModelLoadError, match="limit of 16 MiB"):
+        lb.inspect("ollama://tiny")
+
+
 def test_damaged_manifests(store, tmp_path):
     path = ollama_store.add(store, "tiny/latest", model=TINY, params="{")
     whole, outside = path.read_text(), named(tmp_path, "outside")

@@ -241,6 +241,7 @@ async def test_a_bad_change_is_refused_and_the_old_model_serves(tmp_path):
             (tmp_path / "bad.gguf", lb.ModelLoadError, "bad.gguf"),
             (OLD | {"sha256": "0" * 64}, lb.ModelLoadError, "llama-dense"),
             (OLD | {"max_tokens": 5}, lb.ModelLoadError, "max_tokens is not an option"),
+            (OLD | {"revision": "main"}, lb.ModelLoadError, "chat was not loaded"),
             (OLD | {"n_cxt": 5}, lb.InvalidInputError, "n_cxt"),
             (OLD | {"aliases": ["other"]}, lb.InvalidInputError, "already names"),
             ({"source": closed, "n_ctx": 5}, lb.InvalidInputError, "n_ctx"),
