@@ -115,7 +115,9 @@ def test_a_request_may_refuse_the_truncation_that_max_tokens_brings(post):
         ("/v1/rerank", "marco", {"query": "Why?", "documents": [LONG[:400]]}),
     ]:
         assert post(route, model, **fields).status_code == 200
-        assert "Shorten it" in post(route, model, **fields, truncate=False).json()["error"]["message"]
+        assert (
+            "Shorten it" in post(route, model, **fields, truncate=False).json()["error"]["message"]
+        )
 
 
 def test_the_command_line(monkeypatch):
