@@ -125,7 +125,8 @@ def _apply_rule(value: Any, rule: Rule, name: str, unapplied: dict[str, None]) -
             if rule.unknown is APPLIED:
                 return value
             raise Problem(400, f"{name} needs a type, as a string.", param=name)
-        own = rule.rule_for(kind) or rule.unknown
+        if (own := rule.rule_for(kind)) is None:  # an empty table is a rule too
+            own = rule.unknown
         if isinstance(own, Mapping):
             return _apply_rule(value | {"type": kind}, {"type": APPLIED, **own}, name, unapplied)
         shown = name if isinstance(own, History) else f"{name}:{kind[:64]}"

@@ -126,6 +126,15 @@ LARK = {"type": "grammar", "syntax": "lark", "definition": 'start: "a"'}
         ("responses", {"include": ["message.output_text.logprobs"]}, "include"),
         ("responses", {"tools": [{"type": "custom", "name": "f", "format": LARK}]}, "Lark"),
         ("responses", {"input": [{"type": "compaction", "encrypted_content": "a"}]}, "compaction"),
+        ("responses", {"input": [{"role": "user", "content": "a", "images": ["b"]}]}, "images"),
+        ("responses", {"input": [{"role": "assistant", "parts": [{"text": "a"}]}, *HI]}, "parts"),
+        ("responses", {"input": [*HI, OUTPUT[0], OUTPUT[1] | {"content": "a"}]}, "content"),
+        (
+            "messages",
+            {"messages": [*USED, {"role": "user", "content": [RESULT | {"text": "a"}]}]},
+            "'text'",
+        ),
+        ("chat/completions", {"guided_json": {"const": 1}, "json_schema": {"const": 2}}, "schemas"),
         ("messages", {"seed": 0}, "seed"),
         ("completions", {"messages": HI}, "messages"),
     ],
@@ -133,6 +142,49 @@ LARK = {"type": "grammar", "syntax": "lark", "definition": 'start: "a"'}
 def test_what_would_not_reach_the_model_is_refused_by_name(ask, route, fields, named):
     answer, _ = ask(f"/v1/{route}", fields)
     assert (answer.status_code, named in answer.text) == (400, True), answer.text
+
+
+SAMPLING = {"temperature": 1, "top_p": 1, "stream": False}
+PENALTIES = {"n": 1, "presence_penalty": 0, "frequency_penalty": 0, "logit_bias": {}, "stop": None}
+TEXT = {"type": "text"}
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        ("chat/completions", PENALTIES | {"response_format": TEXT, "modalities": ["text"]}),
+        ("chat/completions", {"logprobs": False, "store": False, "parallel_tool_calls": True}),
+        ("chat/completions", {"service_tier": "auto", "tool_choice": "none", "tools": []}),
+        ("completions", PENALTIES | {"response_format": TEXT, "best_of": 1, "echo": False}),
+        ("responses", {"text": {"format": TEXT}, "truncation": "disabled", "background": False}),
+        ("responses", {"tools": [{"type": "custom", "name": "f", "format": TEXT}]}),
+    ],
+)
+def test_the_defaults_of_openai_s_api_may_be_spelled_out(ask, route, fields):
+    answer, _ = ask(f"/v1/{route}", SAMPLING | fields)
+    assert (answer.status_code, answer.headers.get(HEADER)) == (200, None), answer.text
+
+
+@pytest.mark.parametrize("name", ["guided_json", "json_schema"])
+def test_json_mode_does_not_replace_a_schema(ask, name):
+    schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+    fields = {name: schema, "response_format": {"type": "json_object"}}
+    assert ask("/v1/chat/completions", fields, '{"a": 1}')[1].options["schema"] == schema
+
+
+def test_a_request_that_disables_truncation_beats_the_default(ask):
+    long = [{"role": "user", "content": "x" * 400}, {"role": "assistant", "content": "y"}, *HI]
+    options = {"n_ctx": 256, "defaults": {"overflow": "drop_oldest"}}
+    for fields, status in ({}, 200), ({"truncation": "disabled"}, 400):
+        assert ask("/v1/responses", fields | {"input": long}, **options)[0].status_code == status
+
+
+def test_the_parts_of_a_reasoning_summary_stay_apart():
+    summary = [{"type": "summary_text", "text": text} for text in ("One.", "Two.")]
+    call = protocols.read(
+        "/v1/responses", {"input": [*HI, {"type": "reasoning", "summary": summary}]}
+    )
+    assert call.prompts[0][-1]["reasoning_details"] == ["One.\n\nTwo."]
 
 
 def test_hints_in_a_history_are_reported(ask):

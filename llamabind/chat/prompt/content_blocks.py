@@ -84,6 +84,10 @@ class MessageContent:
         elif kind in ("tool_use", "tool_call"):
             self.calls.append(block)
         elif kind == "tool_result":
+            if stray := next(filter(block.get, ("text", "output", "result")), None):
+                raise InvalidInputError(
+                    f"{where} has the key {stray!r}, which the model would not see. Use 'content'."
+                )
             result = {key: block[key] for key in ("content", "name", "is_error") if key in block}
             self.results.append(result | {"tool_call_id": block.get("tool_use_id", "")})
         elif kind in _BOOKKEEPING:

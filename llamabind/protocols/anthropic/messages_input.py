@@ -42,8 +42,8 @@ def _read(fields: Fields, limit: int) -> EngineCall:
     elif mode:
         options["thinking"] = None if mode == "adaptive" else False
     options |= openai_options.effort(output, "effort")
-    options |= openai_options.schema(fields.inner("output_format"))
-    options |= openai_options.schema(output.inner("format"))
+    for wanted_format in (fields.inner("output_format"), output.inner("format")):
+        options = openai_options.with_format(options, wanted_format)
 
     options["template_args"] = variables = fields.take("chat_template_kwargs", dict, {})
     messages = fields.take("messages", list, REQUIRED)

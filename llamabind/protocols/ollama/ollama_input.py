@@ -94,7 +94,7 @@ def _options(fields: Fields) -> Json:
     schema: Any = {"type": "object"} if wanted == "json" else None if wanted == "" else wanted
     n_top = fields.take("top_logprobs", int, 0)
     logprobs = n_top if fields.take("logprobs", bool) or n_top else None
-    return options | {"schema": schema, "logprobs": logprobs}
+    return openai_options.with_schema(options, schema) | {"logprobs": logprobs}
 
 
 def _chat_options(fields: Fields) -> Json:

@@ -10,9 +10,9 @@ from llamabind.protocols.openai.openai_options import (
     effort,
     max_tokens,
     sampling,
-    schema,
     tool,
     tool_options,
+    with_format,
 )
 from llamabind.protocols.openai.openai_tables import BUDGETS
 
@@ -55,7 +55,7 @@ def completions(fields: Fields) -> EngineCall:
 
 
 def _common(fields: Fields) -> Json:
-    return sampling(fields) | schema(fields.inner("response_format"))
+    return with_format(sampling(fields), fields.inner("response_format"))
 
 
 def _output_settings(fields: Fields, options: Json) -> tuple[int, tuple[bool, bool]]:

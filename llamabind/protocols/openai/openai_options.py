@@ -6,8 +6,10 @@ from typing import Any
 from llamabind.checks import INT32_MAX
 from llamabind.protocols.fields import REQUIRED, Fields
 from llamabind.protocols.openai.openai_tables import ENGINE_KEYWORDS
+from llamabind.protocols.problems import Problem
 
 Json = dict[str, Any]
+_ANY_OBJECT = {"type": "object"}
 # vLLM's and llama-server's names for the engine's constraints.
 _CONSTRAINTS = {"json": "schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
 
@@ -46,11 +48,21 @@ def _biases(fields: Fields) -> dict[int, Any]:
 
 def _constraints(fields: Fields) -> Json:
     inner, found = fields.inner("structured_outputs"), fields.pass_through("json_schema")
-    options = {"schema": found["json_schema"]} if found else {}
+    options = {}
     for theirs, ours in _CONSTRAINTS.items():
         if (value := inner.take(theirs, default=fields.take(f"guided_{theirs}"))) is not None:
             options[ours] = value
-    return options
+    return with_schema(options, found.get("json_schema"))
+
+
+def with_schema(options: Json, schema: Any) -> Json:
+    """Add a schema that another field gave. A request for any JSON object yields to a real schema."""
+    earlier = options.get("schema")
+    if schema is None or (earlier is not None and schema in (earlier, _ANY_OBJECT)):
+        return options
+    if earlier not in (None, _ANY_OBJECT):
+        raise Problem(400, "The request has two different schemas. Send only one.")
+    return options | {"schema": schema}
 
 
 def max_tokens(fields: Fields, *keys: str) -> Json:
@@ -64,17 +76,17 @@ def effort(fields: Fields, key: str) -> Json:
     return {} if level is None else {"reasoning_effort": level}
 
 
-def schema(wanted: Fields) -> Json:
-    """Read a `response_format` or a `text.format`."""
+def with_format(options: Json, wanted: Fields) -> Json:
+    """Add the schema of a `response_format` or a `text.format`."""
     kind = wanted.one_of("type", "text", "json_object", "json_schema")
     if kind == "text":
-        return {}
+        return options
     found = wanted.take("schema", dict)
-    if kind == "json_object":
-        return {"schema": {"type": "object"} if found is None else found}
-    if found is None:
+    if found is None and kind == "json_object":
+        found = _ANY_OBJECT.copy()
+    elif found is None:
         found = wanted.inner("json_schema").take("schema", dict, REQUIRED)
-    return {"schema": found}
+    return with_schema(options, found)
 
 
 def tool(function: Fields, parameters_key: str = "parameters") -> Json:

@@ -11,6 +11,8 @@ from llamabind.protocols.openai.responses_output import DeclaredTool, ResponseWr
 
 Json = dict[str, Any]
 _LOGPROBS = "message.output_text.logprobs"
+# Where this and other protocols put a message's content.
+_CONTENT_KEYS = ("content", "output", "text", "parts", "images", "tool_calls", "function_call")
 # A response has all of these, since typed clients need each key.
 _UNSET: Json = dict.fromkeys(["error", "incomplete_details", "usage", "completed_at"])
 _UNSET |= dict.fromkeys(["previous_response_id", "max_tool_calls"])
@@ -26,11 +28,11 @@ def read(fields: Fields) -> EngineCall:
     options = openai_options.sampling(fields) | fields.pass_through("parallel_tool_calls")
     options |= openai_options.max_tokens(fields, "max_output_tokens")
     form = fields.inner("text").take("format", dict) or {"type": "text"}
-    options |= openai_options.schema(Fields(form, "text.format"))
+    options = openai_options.with_format(options, Fields(form, "text.format"))
     options |= openai_options.effort(fields.inner("reasoning"), "effort")
     options["template_args"] = fields.take("chat_template_kwargs", dict)
-    if (truncation := fields.one_of("truncation", "disabled", "auto")) == "auto":
-        options["overflow"] = "drop_oldest"
+    if truncation := fields.one_of("truncation", None, "disabled", "auto"):
+        options["overflow"] = "drop_oldest" if truncation == "auto" else "error"
     given, choice = fields.take("tools", list, []), fields.take("tool_choice", str | dict)
     listed = list(given)
     messages = _messages(fields, listed)
@@ -48,7 +50,7 @@ def read(fields: Fields) -> EngineCall:
         "max_output_tokens": options.get("max_tokens"),
         "reasoning": {"effort": options.get("reasoning_effort"), "summary": None},
         "text": {"format": form},
-        "truncation": truncation,
+        "truncation": truncation or "disabled",
         **{key: options.get(key) for key in ("temperature", "top_p")},
         **{key: options.get(key, 0) for key in ("presence_penalty", "frequency_penalty")},
     }
@@ -155,17 +157,23 @@ def _messages(fields: Fields, tools: list[Any]) -> list[Json]:
             result = {"role": "tool", "tool_call_id": item.take("call_id", str, "")}
             messages.append(result | {"content": item.take("output", default="")})
         elif kind == "reasoning":
-            parts = item.each("content", _parts(item, "content") or _parts(item, "summary"))
-            if text := "".join(part.take("text", str, "") for part in parts):
+            full, summary = _parts(item, "content"), _parts(item, "summary")
+            texts = (part.take("text", str, "") for part in item.each("content", full or summary))
+            if text := ("" if full else "\n\n").join(texts):
                 assistant().setdefault("reasoning_details", []).append(text)
         elif kind == "additional_tools":
             tools += item.take("tools", list, [])
         elif kind != "message":  # what a hosted tool did
             messages.append({"role": "user", "content": as_text(raw)})
+            continue
         elif (role := item.take("role", str, REQUIRED)) == "assistant":
             assistant()["content"] += _parts(item, "content")
         else:
             messages.append({"role": role, "content": _parts(item, "content")})
+        if unread := next(filter(item.has, _CONTENT_KEYS), None):
+            raise item.refuse(
+                unread, f"would not reach the model, since a {kind} has no such field"
+            )
     return messages
 
 
