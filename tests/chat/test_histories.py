@@ -133,3 +133,27 @@ def test_dropping_old_rounds_keeps_a_good_part_of_the_context(shallow, bulk):
             value = words if bulk == "list" else {"words": words}
             said["tool_calls"][0]["function"]["arguments"]["more"] = value
     assert 1100 < render(messages, 4096, overflow="drop_oldest")[1] <= 3072
+
+
+def test_a_question_after_a_long_run_of_tools_keeps_its_last_rounds(shallow):
+    render = renderer(shallow, template("Qwen-Qwen3-0.6B"))
+    rounds = [message for n in range(80) for message in (calling(n), result(n, " cold" * 60))]
+    ending = [{"role": "assistant", "content": "It is."}, {"role": "user", "content": "Why?"}]
+    prompt, length = render([ASK, *rounds, *ending], 4096, overflow="drop_oldest")
+    assert 1100 < length <= 3072
+    assert all(text in prompt for text in (ASK["content"], "result79x", "It is.", "Why?"))
+
+
+def test_a_schema_that_is_one_reference_is_shown(shallow):
+    node = {
+        "type": "object",
+        "properties": {"leaf": {"type": "string"}, "kid": {"$ref": "#/$defs/Node"}},
+    }
+    parameters = {"$defs": {"Node": node}, "$ref": "#/$defs/Node"}
+    settings = ChatSettings(
+        tools=tool_specs.check([{"function": {"name": "f", "parameters": parameters}}])
+    )
+    chat = Chat(shallow._weights, template("NousResearch-Hermes-3-Llama-3.1-8B-tool_use"), None)
+    assert "leaf" in shallow.detokenize(
+        chat.prompt(message_checks.check([ASK]), settings, 8192).tokens
+    )

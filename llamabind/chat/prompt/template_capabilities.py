@@ -16,6 +16,7 @@ from llamabind.errors import InvalidInputError
 Tools = list[dict[str, Any]]
 Render = Callable[[Messages, Tools], tuple[str, Format]]
 MAX_SHAPES = 256  # entries in each of the probe's caches
+_INDIRECT = {"$ref", "allOf", "anyOf", "oneOf"}
 _MARK = re.compile(r"mark(\d+)x")
 
 
@@ -151,15 +152,22 @@ class TemplateProbe:
             except InvalidInputError:
                 render(_GREETING, [_tool("tool")])  # raises if the request's options are at fault
                 self._shows_schemas = False
-        if not tools or self._shows_schemas:
+        # Even a template that prints JSON may skip a schema that has no `properties` at its top.
+        is_indirect = any(tool["function"]["parameters"].keys() & _INDIRECT for tool in tools)
+        if not tools or (
+            self._shows_schemas and not (is_indirect and self._omitted(tools, render))
+        ):
             return tools
         tools = simplified(tools)
+        return tool_rewrites.described(tools, self._omitted(tools, render))
+
+    def _omitted(self, tools: Tools, render: Render) -> tool_rewrites.Hidden:
         if (hidden := self._hidden.get(key := _digest(tools))) is None:
             hidden = tool_rewrites.hidden(tools, lambda marked: render(_GREETING, marked)[0])
             if len(self._hidden) >= MAX_SHAPES:
                 self._hidden = {}
             self._hidden[key] = hidden
-        return tool_rewrites.described(tools, hidden)
+        return hidden
 
     def nulls(self, render: Render) -> tuple[str, ...]:
         """Return the words that mean null in a format that writes strings unquoted, and () for other formats."""

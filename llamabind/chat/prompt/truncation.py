@@ -83,27 +83,26 @@ def cuts(
 ) -> Iterator[Cut]:
     """Yield ranges of messages to try with `without`, shortest first. `sizes` may be too low, but never too high.
 
-    Leading system messages are kept. A range ends at a user message or, after the last of those, at a round of tool
-    calls. There are `steps` cuts for each `budget` of tokens. Each cut depends only on the messages before it, so a
-    growing chat keeps the same cut, and therefore its cached prefix, for many turns.
+    Leading system messages are kept. A range ends at a user message or, within a long turn or the last one, at a
+    round of tool calls. There are `steps` cuts for each `budget` of tokens. Each cut depends only on the messages
+    before it, so a growing chat keeps the same cut, and therefore its cached prefix, for many turns.
     """
     first = _first_turn(roles)
     totals = [0, *accumulate(sizes)]
     room = budget - totals[first]
     ends = [i for i in range(first + 1, len(roles)) if i not in barred]
-    turns = [i for i in ends if roles[i] == "user"]
-    last_turn = turns[-1] if turns else first
-    rounds = [
-        i for i in ends if i > last_turn and (roles[i - 1], roles[i]) == ("tool", "assistant")
-    ]
-    for previous, candidates in ((first, turns), (last_turn, rounds)):
-        for end in candidates:
-            if end == candidates[-1]:
-                yield first, end
-            elif totals[end] - totals[previous] >= room // steps:
-                previous = end
-                if totals[-1] - totals[end] <= room:
-                    yield first, end
+    turns = {i for i in ends if roles[i] == "user"}
+    rounds = {i for i in ends if (roles[i - 1], roles[i]) == ("tool", "assistant")}
+    last_resorts = {max(turns, default=0), max(turns | rounds, default=0)}
+    turn_cut = round_cut = first
+    for end in sorted(turns | rounds):
+        is_due = totals[end] - totals[turn_cut if end in turns else round_cut] >= room // steps
+        if is_due or end in turns:
+            round_cut = end  # so only a long turn is cut between its rounds
+        if is_due and end in turns:
+            turn_cut = end
+        if end in last_resorts or (is_due and totals[-1] - totals[end] <= room):
+            yield first, end
 
 
 def without(messages: list[Message], start: int, end: int) -> list[Message]:
