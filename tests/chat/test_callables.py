@@ -8,6 +8,7 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pydantic
 import pytest
@@ -103,6 +104,7 @@ def counted(**arguments):
 BOUND = {
     "renamed cache": renamed(functools.cache(bound())),
     "renamed decorator": renamed(passing_on(functools.cache(bound()))),
+    "renamed function around an object": renamed(passing_on(Logged(bound()))),
     "renamed object": renamed(Logged(bound())),
     "renamed function that calls a global": counted,
     "partial": bound(),
@@ -118,6 +120,25 @@ BOUND = {
     "method": functools.partial(Shop().orders, user="ann"),
     "partialmethod": functools.cache(Shop().of_ann),
 }
+
+
+def test_a_wrapper_that_may_or_may_not_call_a_partial_is_refused():
+    @renamed
+    def either(**arguments):
+        return (ORDERS_OF_ANN if arguments["count"] else orders)(**arguments)
+
+    with pytest.raises(lb.InvalidInputError, match="which parameters"):
+        tools.check([either])
+
+
+def test_wrappers_that_refer_to_each_other_are_resolved():
+    source = "def f(a: int): ...\n" + "".join(
+        f"g{n} = wraps(f)(lambda a: ({', '.join(f'g{m}' for m in range(40))}, back))\n"
+        for n in range(40)
+    )
+    scope = {"wraps": functools.wraps, "partial": functools.partial}
+    exec(source + "back = partial(g0, a=1)", scope)
+    assert list(tools.check([scope["g0"]])[0]["function"]["parameters"]["properties"]) == ["a"]
 
 
 @pytest.mark.parametrize("kind", BOUND)
@@ -248,6 +269,10 @@ def query(sql):
         (lambda: pd.DataFrame({"n": range(99)}), "n\n" + "".join(f"{n}\n" for n in range(99))),
         (lambda: {"sums": pd.Series({"ann": 1}, name="n")}, '{"sums": ",n\\nann,1\\n"}'),
         (lambda: {"a": 1}.items(), '[["a", 1]]'),
+        (lambda: list(pd.DataFrame({"n": [1]}).itertuples(index=False)), '[{"n": 1}]'),
+        (lambda: [{"day": pd.NaT}], '[{"day": null}]'),
+        (lambda: np.array(["2024-01-01"], "datetime64[ns]"), '["2024-01-01T00:00:00.000000000"]'),
+        (lambda: np.array([(1, "x")], [("a", int), ("b", "U1")]), '[{"a": 1, "b": "x"}]'),
         (lambda: Path("a"), "a"),
         (lambda: [Counter()], "Error: the tool returned a Counter, which has no JSON form"),
     ],

@@ -1,5 +1,6 @@
 """Turns any Python callable into a tool."""
 
+import contextlib
 import functools
 import gc
 import inspect
@@ -11,9 +12,11 @@ from typing import Any
 import pydantic
 
 from llamabind import checks
+from llamabind.errors import InvalidInputError
 from llamabind.schema import from_pydantic
 
 _CACHE = type(functools.cache(print))
+_MAX_DEPTH = 16  # references between a wrapper and the partial that it calls
 
 
 @dataclass(frozen=True)
@@ -54,36 +57,54 @@ def resolve(given: Any) -> Tool:
     return Tool(name, schema, parse, lambda arguments: given(**arguments), is_async)
 
 
-def _layers(outer: Any, above: tuple[Any, ...] = ()) -> list[Any]:
+def _layers(outer: Any, searches: bool = True) -> list[Any]:
     """Return a callable and everything that it wraps, down to the function that does the work."""
-    above = (*above, outer)
     if isinstance(outer, functools.partial):
-        return [outer, *_layers(outer.func, above)]
+        return [outer, *_layers(outer.func, searches)]
     if inspect.ismethod(outer):
-        return [outer, *_layers(outer.__func__, above)]
+        return [outer, *_layers(outer.__func__, searches)]
     if hasattr(outer, "__wrapped__"):
-        # `update_wrapper` can point `__wrapped__` past a partial that the wrapper really calls.
-        stated = _layers(outer.__wrapped__, above)
-        held = [each for each in _held(outer) if not any(each is x for x in (*above, *stated))]
-        chains = [_layers(each, above) for each in held]
-        return [outer, *max([stated, *(c for c in chains if c[-1] is stated[-1])], key=_partials)]
+        stated = _layers(outer.__wrapped__, searches)
+        return [outer, *(_really_called(outer, stated) if searches else stated)]
     is_last = inspect.isroutine(outer) or isinstance(outer, type)
-    return [outer] if is_last else [outer, *_layers(outer.__call__, above)]
+    return [outer] if is_last else [outer, *_layers(outer.__call__, searches)]
 
 
-def _held(wrapper: Any) -> list[Any]:
-    """The functions and partials that a wrapper refers to."""
-    if isinstance(wrapper, FunctionType):
-        values = gc.get_referents(*wrapper.__closure__ or ())
-        values += map(wrapper.__globals__.get, wrapper.__code__.co_names)
-    else:  # `functools.cache` shows its function only to the garbage collector
-        values = [*gc.get_referents(wrapper), *getattr(wrapper, "__dict__", {}).values()]
-    kinds = (functools.partial, FunctionType, _CACHE)
-    return [value for value in values if issubclass(type(value), kinds)]
+def _really_called(wrapper: Any, stated: list[Any]) -> list[Any]:
+    """`update_wrapper` can point `__wrapped__` past a partial, so look at what the wrapper refers to."""
+    seen, level = {id(wrapper): wrapper}, [wrapper]
+    for _ in range(_MAX_DEPTH):
+        found = {
+            id(each): each for holder in level for each in _held(holder) if id(each) not in seen
+        }
+        seen |= found
+        level = list(found.values())
+        partials = (each for each in level if issubclass(type(each), functools.partial))
+        chains = [_layers(each, searches=False) for each in partials if each is not stated[0]]
+        chains = [c for c in chains if c[-1] is stated[-1] and not any(x is wrapper for x in c)]
+        chains += [stated] * (id(stated[0]) in found)
+        if len(chains) > 1:
+            raise InvalidInputError(
+                f"The tool {_name(wrapper)} refers to a partial and to another form of the same function, "
+                "so it is unclear which parameters the model may set. Give the tool annotated "
+                "parameters of its own, without functools.wraps."
+            )
+        if chains:
+            return chains[0]
+    return stated
 
 
-def _partials(layers: list[Any]) -> int:
-    return sum(isinstance(layer, functools.partial) for layer in layers)
+def _held(holder: Any) -> list[Any]:
+    """The callables that a function or an object refers to, except through `__wrapped__`."""
+    if type(holder) is FunctionType:
+        values = gc.get_referents(*holder.__closure__ or ())
+        values += map(holder.__globals__.get, holder.__code__.co_names)
+    else:
+        values = gc.get_referents(holder)  # the only way to see into a cache or a method
+        with contextlib.suppress(Exception):  # a proxy may raise anything
+            if type(holder) is not _CACHE and not inspect.ismethod(holder):
+                values = [value for name, value in vars(holder).items() if name != "__wrapped__"]
+    return [value for value in values if callable(value) and not issubclass(type(value), type)]
 
 
 def _unbound_parameters(layers: list[Any]) -> list[str]:

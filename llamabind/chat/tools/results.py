@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Collection, Iterable
+from datetime import datetime
 from numbers import Number
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import pydantic_core
 
 from llamabind.errors import ToolError
@@ -18,8 +20,21 @@ class Parts(list[dict[str, Any]]):
 def content_of(result: Any) -> str | Parts:
     if isinstance(result, str | Parts):
         return result
-    plain = pydantic_core.to_jsonable_python(result, fallback=_data)
+    plain = pydantic_core.to_jsonable_python(
+        _labelled(result), fallback=lambda value: _labelled(_data(value))
+    )
     return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def _labelled(value: Any) -> Any:
+    """Convert what pydantic takes for a plain type: named tuples, and pandas' missing date."""
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: _labelled(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_labelled, value))
+    return None if isinstance(value, datetime) and value != value else value
 
 
 def _data(value: Any) -> Any:
@@ -28,6 +43,11 @@ def _data(value: Any) -> Any:
     if hasattr(kind, "to_csv") and hasattr(kind, "index"):  # pandas; its labels are data too
         is_counted = value.index.name is None and list(value.index) == list(range(len(value)))
         return value.to_csv(index=not is_counted, lineterminator="\n")
+    if issubclass(kind, np.ndarray | np.generic):  # `tolist` would lose units and names
+        if value.dtype.kind in "mM":
+            return value.astype(str).tolist()
+        if fields := value.dtype.names:
+            return list(value) if value.ndim else {name: value[name] for name in fields}
     for method in ("to_dicts", "to_pylist", "_asdict", "tolist", "to_list", "to_dict"):
         if hasattr(kind, method):  # Polars, Arrow, SQLAlchemy, NumPy and others
             return getattr(value, method)()
