@@ -202,18 +202,31 @@ def _apply_setting(specs: dict[str, dict[str, Any]], setting: str) -> None:
         value = json.loads(value)
     # A model's name may contain dots, so take the longest name that matches.
     named = max((name for name in specs if key.startswith(f"{name}.")), key=len, default=None)
-    outer, _, inner = key.removeprefix(f"{named}.").partition(".")
-    outer = outer.replace("-", "_")
-    if (
-        outer == "defaults"
-    ):  # only here is the inner key a keyword; an adapter's name keeps its dashes
-        inner = inner.replace("-", "_")
+    outer, *inner = key.removeprefix(f"{named}.").split(".", 1)
+    path = [outer.replace("-", "_"), *inner]  # an adapter's name keeps its dashes and dots
+    if path[0] == "defaults" and inner:
+        keyword, *variable = inner[0].split(".", 1)
+        path[1:] = [keyword.replace("-", "_"), *variable]
     for spec in [specs[named]] if named else specs.values():
-        if inner and not isinstance(spec.setdefault(outer, {}), dict):
+        _set(spec, path, value, key)
+
+
+def _set(settings: dict[Any, Any], path: list[str], value: Any, key: str) -> None:
+    name, *rest = path
+    if rest:
+        if not isinstance(inner := settings.get(name, {}), dict):
             raise click.UsageError(
-                f"--set {key}: {outer} is a single value, so it has no key {inner}."
+                f"--set {key}: {name} is a single value, so it has no key {rest[0]}."
             )
-        spec[outer] = spec[outer] | {inner: value} if inner else value
+        _set(inner := inner.copy(), rest, value, key)  # a copy, since models may share it
+        value = inner
+    if name == "aliases":
+        value = [*settings.get(name, ()), *(value if isinstance(value, list) else [value])]
+    elif name == "logit_bias" and isinstance(value, dict):  # JSON keys are strings
+        value = {
+            int(token) if str(token).isdecimal() else token: bias for token, bias in value.items()
+        }
+    settings[name] = value
 
 
 def _name_and_source(argument: str) -> tuple[str, str]:

@@ -28,6 +28,17 @@ def test_settings_reach_one_model_or_all(quick, monkeypatch):
         models.close()
 
 
+def test_settings_that_repeat_or_nest(monkeypatch):
+    seen = []
+    monkeypatch.setattr(uvicorn, "run", lambda app, **options: None)
+    monkeypatch.setattr("llamabind.server.create_app", lambda specs, **_: seen.append(specs["m"]))
+    settings = ["m.aliases=a", "m.aliases=b", 'defaults.logit_bias={"5": -9}']
+    settings += ["defaults.template-args.a-b=false", "defaults.template_args.c=1"]
+    run("serve", "m=m.gguf", *(f"--set={setting}" for setting in settings))
+    defaults = {"logit_bias": {5: -9}, "template_args": {"a-b": False, "c": 1}}
+    assert (seen[0]["aliases"], seen[0]["defaults"]) == (["a", "b"], defaults)
+
+
 def test_an_adapter_keeps_the_name_that_it_is_given(monkeypatch):
     seen = []
     monkeypatch.setattr(uvicorn, "run", lambda app, **options: None)
