@@ -59,6 +59,7 @@ _ADVICE = {
     "model": "Give the model as the first argument of the class, such as Engine('owner/repo').",
     "format": "Use schema=.",
     "normalize_embeddings": "Use normalize=.",
+    "truncate_dim": "Use embed's dimensions=.",
     "show_progress_bar": "Use progress=.",
 }
 # For an integer option that was given a bool, or a value below its range such as 0 or -1.
@@ -107,7 +108,7 @@ ATTRIBUTES = {
         **_each("encode_query encode_document", "Use embed(texts, prompt_name=...)."),
         "similarity": "For normalized vectors, the cosine similarity is a @ b.T.",
         "get_sentence_embedding_dimension": "Use dim.",
-        "max_seq_length": "Use max_tokens.",
+        "max_seq_length": "Read max_tokens, or set it with Embedder(source, max_tokens=...).",
     },
     "Reranker": _each("predict rank rerank compute_score", "Use score(query, documents)."),
     "Classifier": _each("__call__ classify predict_proba", "Use predict(texts)."),
@@ -140,7 +141,14 @@ def with_hints(cls: C) -> C:
 
         return only_a_hint
 
+    def assign(self: object, name: str, value: object) -> None:
+        if name == "max_seq_length":  # setting it would silently do nothing
+            raise no_attribute(f"{type(self).__name__!r} object", cls.__name__, name)
+        object.__setattr__(self, name, value)
+
     added: dict[str, object] = {"__getattr__": missing}
+    if "max_seq_length" in hints:
+        added["__setattr__"] = assign
     if "__call__" in hints:
         added["__call__"] = refuse("__call__", "callable")
     if "__getitem__" in hints:
@@ -185,7 +193,8 @@ def explained(*typed_dicts: type) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Make a function give a hint for an unknown keyword. The dicts list what its `**` accepts."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        known = set(inspect.signature(function).parameters)
+        parameters = inspect.signature(function).parameters.values()
+        known = {each.name for each in parameters if each.kind is not each.VAR_KEYWORD}
         known.update(*(kind.__annotations__ for kind in typed_dicts))
 
         @functools.wraps(function)

@@ -9,6 +9,7 @@ import pytest
 import llamabind as lb
 from llamabind import keyword_hints
 from llamabind.testing import scripted_engine
+from tests.support import tiny_path
 
 
 def test_an_old_keyword_gets_our_name_for_it(quick):
@@ -55,6 +56,20 @@ def test_each_class_has_its_own_hints(kind, name, hint):
         getattr(kind.__new__(kind), name)
     with pytest.raises(AttributeError, match=rf"Call {kind.__name__}\('owner/repo'\)"):
         kind.from_pretrained("owner/repo")
+
+
+def test_ollama_s_options_are_not_taken_for_our_own(llm):
+    for method in (llm.chat, llm.generate, llm.chat_tokens):
+        with pytest.raises(TypeError, match="a keyword of its own"):
+            method("Hi", options={"num_predict": 2})
+
+
+def test_a_limit_cannot_be_set_as_in_sentence_transformers():
+    with lb.Embedder(tiny_path("llama"), pooling="last", threads=1) as embedder:
+        with pytest.raises(AttributeError, match="max_tokens="):
+            embedder.max_seq_length = 8
+        with pytest.raises(TypeError, match="dimensions="):
+            embedder.embed(["a"], truncate_dim=8)
 
 
 def test_no_hint_is_for_a_name_that_exists():
