@@ -120,6 +120,14 @@ def test_a_request_may_refuse_the_truncation_that_max_tokens_brings(post):
         )
 
 
+def test_a_model_may_have_a_limit_and_refuse_what_is_longer():
+    spec = {"source": MINILM, "threads": 1, "max_tokens": 16, "truncate": False}
+    with http_client({"m": spec}) as http:
+        assert (
+            http.post("/v1/embeddings", json={"model": "m", "input": LONG[:200]}).status_code == 400
+        )
+
+
 def test_the_command_line(monkeypatch):
     apps = []
     monkeypatch.setattr(uvicorn, "run", lambda app, **options: apps.append(app))

@@ -29,7 +29,9 @@ class ModelEntry:
     name: str
     spec: dict[str, Any] | None  # None for an object that the caller owns
     aliases: list[str] | None = None  # None keeps those of the model that it replaces
-    truncate: bool = False  # the default for an encoder's requests
+    truncate: bool | None = (
+        None  # the default for an encoder's requests; None leaves it to the model
+    )
     retired: bool = False  # it was replaced or removed, and is closed after its last request
     successor: "ModelEntry | None" = None  # what replaced it
     model: Any = None
@@ -99,7 +101,9 @@ def configure(name: str, model: Any) -> ModelEntry:
     checks.c_string("A model's name", name)
     spec = dict(model) if isinstance(model, Mapping) else {"source": model}
     source, aliases = spec.get("source"), spec.pop("aliases", None)
-    entry = ModelEntry(name, None, truncate=checks.flag("truncate", spec.get("truncate", False)))
+    entry = ModelEntry(name, None)
+    if spec.get("truncate") is not None:
+        entry.truncate = checks.flag("truncate", spec["truncate"])
     if aliases is not None:
         aliases = [aliases] if isinstance(aliases, str) else aliases
         entry.aliases = checks.items(f"The aliases of {name}", aliases, "strings")

@@ -81,7 +81,7 @@ def _fit(encoder: Encoder, texts: list[str], truncate: bool | None) -> list[str]
 
 def _truncates(call: Call) -> bool | None:
     """The default for the field `truncate`. None leaves it to the model."""
-    return call.entry.truncate or embedding_input.asks_to_truncate(call.body) or None
+    return embedding_input.asks_to_truncate(call.body) or call.entry.truncate
 
 
 async def embed(call: Call, fields: Fields, texts: list[str]) -> tuple[list[Any], int]:
@@ -163,7 +163,7 @@ async def classify(call: Call) -> Answer:
     fields = await call.fields(classification.TABLE)
     texts = embedding_input.texts(fields, "input", fields.take("input", str | list, REQUIRED))
     classifier = await call.model(lb.Classifier)
-    options = classification.options(fields, classifier.max_tokens, call.entry.truncate or None)
+    options = classification.options(fields, classifier.max_tokens, call.entry.truncate)
     texts = await call.compute(functools.partial(_fit, classifier, texts, options["truncate"]))
     rows = await _in_groups(call, functools.partial(classifier.predict, **options), texts)
     limit = options["max_tokens"] or classifier.max_tokens
