@@ -199,10 +199,11 @@ def locate(
 
 def _in_folder(folder: ModelFolder, selector: str, to_convert: bool) -> Located:
     weights = conversion.weight_files(folder)
-    if weights and to_convert and not selector:
-        return Located(folder, None)
-    found = _choose(folder, selector)
-    if weights and found.gguf and not selector.lower().endswith(".gguf"):
+    if selector.lower().endswith(".gguf") or not weights:
+        return _choose(folder, selector)
+    if to_convert:
+        return Located(folder, None, conversion.check_type(selector) if selector else None)
+    if (found := _choose(folder, selector)).gguf:
         made, *saved = (os.path.getmtime(folder.path / name) for name in [found.gguf, *weights])
         # This is not an error, because a download or a copy writes the files in any order.
         if made < max(saved):

@@ -105,3 +105,7 @@ def test_a_folder_is_converted_from_its_checkpoint_and_not_from_an_earlier_outpu
     assert lb.inspect(folder).path == inside
     assert "is older than the checkpoint" in caplog.text
     assert lb.inspect(lb.convert(folder, inside)).n_ctx_train == 300
+    for _ in range(2):
+        assert (
+            lb.inspect(lb.convert(f"{folder}:Q8_0", folder / "m-Q8_0.gguf")).quantization == "Q8_0"
+        )
