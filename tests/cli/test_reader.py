@@ -132,6 +132,7 @@ def test_one_column_needs_no_quotes(tmp_path):
         ('id,prompt,name,note\n1,\t"Hello, world",Ann\n', 2),
         ('id;prompt;name;note\n1; \xa0"Hello; world";Ann\n', 2),
         ("id,prompt,note\n1,Hello, world,\n2,b,\n", 2),
+        ('id,prompt,note\n1,\u200b"Hello, world"\n', 2),
         ("id,prompt\n1,a\n2;b\n", 3),
         ("id,prompt,Prompt\n1,a,b\n", 1),
         ("Messages,\nid,prompt\n1,a\n", 1),

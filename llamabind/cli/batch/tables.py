@@ -217,7 +217,7 @@ def _with_stray_quotes(line: str, separator: str) -> list[str] | None:
 
 def _is_cut_quote(cell: str, lines: list[str]) -> bool:
     """`csv` skips only plain spaces before a quote. After others, it splits the quoted text."""
-    if not (re.match(r'\s+"', cell) and cell.count('"') % 2):
+    if not (re.match(r'[\s\u200b-\u200f\u2060\ufeff]+"', cell) and cell.count('"') % 2):
         return False
     as_quoted = '"' + cell.replace('"', '""') + '"'
     return as_quoted not in "".join(lines)
