@@ -157,3 +157,15 @@ def test_a_schema_that_is_one_reference_is_shown(shallow):
     assert "leaf" in shallow.detokenize(
         chat.prompt(message_checks.check([ASK]), settings, 8192).tokens
     )
+
+
+def test_turns_that_fit_move_the_cut_at_most_once_each(shallow):
+    render, messages, starts = renderer(shallow, template("Qwen-Qwen3-0.6B")), [], set()
+    for turn in range(6):
+        messages.append({"role": "user", "content": f"Question {turn}?"})
+        for n in range(4 * turn, 4 * turn + 4):
+            messages += [calling(n), result(n, " cold" * 450)]
+            prompt, _ = render(messages, 4096, overflow="drop_oldest")
+            starts.add(re.search(r"result\d+x", prompt)[0])
+        messages.append({"role": "assistant", "content": "Done."})
+    assert starts == {f"result{4 * turn}x" for turn in range(6)}

@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from llamabind.chat.prompt.messages import Message
 
@@ -83,26 +83,32 @@ def cuts(
 ) -> Iterator[Cut]:
     """Yield ranges of messages to try with `without`, shortest first. `sizes` may be too low, but never too high.
 
-    Leading system messages are kept. A range ends at a user message or, within a long turn or the last one, at a
-    round of tool calls. There are `steps` cuts for each `budget` of tokens. Each cut depends only on the messages
-    before it, so a growing chat keeps the same cut, and therefore its cached prefix, for many turns.
+    Leading system messages are kept. A range ends at a user message. It may also end at a round of tool calls, in
+    the last turn or in one that is too long to keep whole. There are `steps` cuts for each `budget` of tokens, counted
+    from the start, so a growing chat keeps the same cut, and therefore its cached prefix, for many turns.
     """
     first = _first_turn(roles)
     totals = [0, *accumulate(sizes)]
     room = budget - totals[first]
     ends = [i for i in range(first + 1, len(roles)) if i not in barred]
-    turns = {i for i in ends if roles[i] == "user"}
-    rounds = {i for i in ends if (roles[i - 1], roles[i]) == ("tool", "assistant")}
-    last_resorts = {max(turns, default=0), max(turns | rounds, default=0)}
-    turn_cut = round_cut = first
-    for end in sorted(turns | rounds):
-        is_due = totals[end] - totals[turn_cut if end in turns else round_cut] >= room // steps
-        if is_due or end in turns:
-            round_cut = end  # so only a long turn is cut between its rounds
-        if is_due and end in turns:
-            turn_cut = end
-        if end in last_resorts or (is_due and totals[-1] - totals[end] <= room):
-            yield first, end
+    turns = [i for i in ends if roles[i] == "user"]
+
+    def spaced(previous: int, candidates: list[int], keeps_last: bool) -> Iterator[int]:
+        for end in candidates:
+            if keeps_last and end == candidates[-1]:
+                yield end
+            elif totals[end] - totals[previous] >= room // steps:
+                previous = end
+                if totals[-1] - totals[end] <= room:
+                    yield end
+
+    found = list(spaced(first, turns, True))
+    for start, stop in pairwise([first, *turns, len(roles)]):
+        if stop == len(roles) or totals[stop] - totals[start] > room:
+            inside = (i for i in range(start + 1, stop) if i not in barred)
+            rounds = [i for i in inside if (roles[i - 1], roles[i]) == ("tool", "assistant")]
+            found += spaced(start, rounds, stop == len(roles))
+    return ((first, end) for end in sorted(found))
 
 
 def without(messages: list[Message], start: int, end: int) -> list[Message]:
