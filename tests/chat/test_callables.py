@@ -122,10 +122,11 @@ BOUND = {
 }
 
 
-def test_a_wrapper_that_may_or_may_not_call_a_partial_is_refused():
+@pytest.mark.parametrize("of_ann", [bound(), functools.cache(bound()), passing_on(bound())])
+def test_a_wrapper_that_may_or_may_not_call_a_partial_is_refused(of_ann):
     @renamed
     def either(**arguments):
-        return (ORDERS_OF_ANN if arguments["count"] else orders)(**arguments)
+        return (of_ann if arguments["count"] else orders)(**arguments)
 
     with pytest.raises(lb.InvalidInputError, match="which parameters"):
         tools.check([either])
@@ -269,9 +270,10 @@ def query(sql):
         (lambda: pd.DataFrame({"n": range(99)}), "n\n" + "".join(f"{n}\n" for n in range(99))),
         (lambda: {"sums": pd.Series({"ann": 1}, name="n")}, '{"sums": ",n\\nann,1\\n"}'),
         (lambda: {"a": 1}.items(), '[["a", 1]]'),
-        (lambda: list(pd.DataFrame({"n": [1]}).itertuples(index=False)), '[{"n": 1}]'),
+        (lambda: pd.DataFrame({"n": [1]}).itertuples(index=False), '[{"n": 1}]'),
         (lambda: [{"day": pd.NaT}], '[{"day": null}]'),
-        (lambda: np.array(["2024-01-01"], "datetime64[ns]"), '["2024-01-01T00:00:00.000000000"]'),
+        (lambda: np.array(["2024-01-01", "NaT"], "M8[ns]"), '["2024-01-01T00:00:00", null]'),
+        (lambda: np.array([400], "m8[D]").astype("m8[ns]"), '["P1Y35D"]'),
         (lambda: np.array([(1, "x")], [("a", int), ("b", "U1")]), '[{"a": 1, "b": "x"}]'),
         (lambda: Path("a"), "a"),
         (lambda: [Counter()], "Error: the tool returned a Counter, which has no JSON form"),

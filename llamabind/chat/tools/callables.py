@@ -16,7 +16,8 @@ from llamabind.errors import InvalidInputError
 from llamabind.schema import from_pydantic
 
 _CACHE = type(functools.cache(print))
-_MAX_DEPTH = 16  # references between a wrapper and the partial that it calls
+_WRAPPERS = (functools.partial, FunctionType, _CACHE)
+_MAX_DEPTH = 32  # references between a wrapper and the partial that it calls
 
 
 @dataclass(frozen=True)
@@ -79,19 +80,26 @@ def _really_called(wrapper: Any, stated: list[Any]) -> list[Any]:
         }
         seen |= found
         level = list(found.values())
-        partials = (each for each in level if issubclass(type(each), functools.partial))
-        chains = [_layers(each, searches=False) for each in partials if each is not stated[0]]
-        chains = [c for c in chains if c[-1] is stated[-1] and not any(x is wrapper for x in c)]
-        chains += [stated] * (id(stated[0]) in found)
+        forms = [
+            _layers(each, searches=False) for each in level if issubclass(type(each), _WRAPPERS)
+        ]
+        forms = [f for f in forms if f[-1] is stated[-1] and not any(x is wrapper for x in f)]
+        chains = {_partials(form): form for form in forms if _partials(form)}
+        if id(stated[0]) in found:
+            chains[_partials(stated)] = stated
         if len(chains) > 1:
             raise InvalidInputError(
                 f"The tool {_name(wrapper)} refers to a partial and to another form of the same function, "
-                "so it is unclear which parameters the model may set. Give the tool annotated "
-                "parameters of its own, without functools.wraps."
+                "so it is unclear which parameters the model may set. Remove functools.wraps, and "
+                "give the wrapper annotated parameters of its own."
             )
         if chains:
-            return chains[0]
+            return chains.popitem()[1]
     return stated
+
+
+def _partials(layers: list[Any]) -> tuple[int, ...]:
+    return tuple(id(layer) for layer in layers if isinstance(layer, functools.partial))
 
 
 def _held(holder: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """Converts a tool's return value to the content of a message."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from numbers import Number
 from types import SimpleNamespace
@@ -32,7 +32,7 @@ def _labelled(value: Any) -> Any:
         value = value._asdict()
     if isinstance(value, dict):
         return {key: _labelled(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | Iterator):
         return list(map(_labelled, value))
     return None if isinstance(value, datetime) and value != value else value
 
@@ -44,8 +44,8 @@ def _data(value: Any) -> Any:
         is_counted = value.index.name is None and list(value.index) == list(range(len(value)))
         return value.to_csv(index=not is_counted, lineterminator="\n")
     if issubclass(kind, np.ndarray | np.generic):  # `tolist` would lose units and names
-        if value.dtype.kind in "mM":
-            return value.astype(str).tolist()
+        if value.dtype.kind in "mM" and np.datetime_data(value.dtype)[0] == "ns":
+            return value.astype(f"{value.dtype.kind}8[us]").tolist()
         if fields := value.dtype.names:
             return list(value) if value.ndim else {name: value[name] for name in fields}
     for method in ("to_dicts", "to_pylist", "_asdict", "tolist", "to_list", "to_dict"):
