@@ -222,10 +222,11 @@ def _set(settings: dict[Any, Any], path: list[str], value: Any, key: str) -> Non
         value = inner
     if name == "aliases":
         value = [*settings.get(name, ()), *(value if isinstance(value, list) else [value])]
-    elif name == "logit_bias" and isinstance(value, dict):  # JSON keys are strings
-        value = {
-            int(token) if str(token).isdecimal() else token: bias for token, bias in value.items()
-        }
+    elif (
+        name == "defaults" and isinstance(value, dict) and isinstance(value.get("logit_bias"), dict)
+    ):
+        biases = value["logit_bias"].items()  # JSON keys are strings
+        value = value | {"logit_bias": {int(t) if str(t).isdecimal() else t: b for t, b in biases}}
     settings[name] = value
 
 
