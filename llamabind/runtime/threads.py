@@ -98,7 +98,7 @@ def refuse_deadlock(worker: int | None) -> None:
     if threading.get_ident() in needed:
         raise BusyError(
             "A sampler function runs on its engine's thread, so it cannot wait for that "
-            "engine. Use a Context or another Engine inside the function."
+            "engine, or for one that is waiting for it. Use a Context, or an Engine with no such function."
         )
 
 
