@@ -43,6 +43,7 @@ RESPELLINGS = {
     "Apriel-1.6-15b-Thinker-fixed": (', "id": "call00001"', ""),
     "unsloth-Apriel-1.5": (', "id": "call00001"', ""),
     "LFM2.5-VL": ('="a "b" \\c"', '="a \\"b\\" \\\\c"'),
+    "MiniMax-M3": ("]<]minimax[>[<page>2]<]minimax[>[</page>", '{"page": 2}'),
 }
 LEAVES_OUT_NULL = {"MiniMax-M3"}
 # Upstream's grammar lets these write only a string, where a parameter may be one.
