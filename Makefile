@@ -11,10 +11,11 @@ export PATH := $(CURDIR)/$(BIN):$(CURDIR)/build/tools/bin:$(PATH)
 
 # $(call environment,NAME) creates the virtual environment build/NAME, and installs the target's PACKAGES in it.
 # The first of PACKAGES is this project. They are not an argument, because make splits arguments at commas.
+# Files are copied, because NLTK, which LlamaIndex uses, refuses the hard links that uv makes by default.
 define environment
 $(BIN)/pip install --quiet uv
 $(BIN)/uv venv --quiet --clear --python $(BIN)/python build/$1
-LLAMABIND_LIB_DIR=$(LIB) $(BIN)/uv pip install --quiet --python build/$1 --editable $(PACKAGES) pytest pytest-timeout hypothesis psutil httpx
+LLAMABIND_LIB_DIR=$(LIB) $(BIN)/uv pip install --quiet --link-mode copy --python build/$1 --editable $(PACKAGES) pytest pytest-timeout hypothesis psutil httpx pandas
 endef
 
 .PHONY: FORCE demo help install test test-fast test-slow lint format api docs soak sanitize reference \
