@@ -103,6 +103,7 @@ test-windows test-arm test-clang test-vnni: test-%: build/tiny/done
 	tests/platforms/$*.sh
 
 # This tests with the oldest release of each dependency that pyproject.toml allows.
+# It leaves out test_callables.py, whose MCP SDK needs a newer uvicorn.
 test-floors: build/tiny/done
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/floors
@@ -110,8 +111,8 @@ test-floors: build/tiny/done
 		--editable '.[server]'
 	$(BIN)/uv pip freeze --quiet --exclude-editable --python build/floors | grep -v -i '^pydantic\|^typing\|^docstring' >build/floors/held.txt
 	$(BIN)/uv pip install --quiet --python build/floors --constraint build/floors/held.txt \
-		pip 'anthropic<2.26' celery flask gevent mcp ollama opentelemetry-sdk pandas httpx hypothesis jinja2 'openai<3.77' psutil pydantic pytest pytest-timeout wheel
-	build/floors/bin/python -m pytest --ignore tests/test_install.py $(TESTS)
+		pip 'anthropic<2.26' celery flask gevent mcp ollama opentelemetry-sdk pandas httpx hypothesis jinja2 'openai<3.77' psutil pydantic pytest pytest-timeout 'tokenizers<1' uv wheel
+	build/floors/bin/python -m pytest --ignore tests/test_install.py --ignore tests/chat/test_callables.py $(TESTS)
 
 gpu-pack: install
 	$(BIN)/python -m tests.gpu.pack $(GPU_PYTHON)
