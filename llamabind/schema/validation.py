@@ -132,6 +132,8 @@ def _remembered(check: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _as_python(escape: re.Match[str]) -> str:
+    if escape[0] == r"\z":  # older releases of `regex` have only Python's spelling
+        return r"\Z"
     return rf"\U{int(escape[1], 16):08x}" if escape[1] else escape[0]
 
 
