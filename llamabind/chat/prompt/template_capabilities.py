@@ -146,18 +146,19 @@ class TemplateProbe:
 
     def tools_to_show(self, tools: Tools, render: Render) -> Tools:
         """Return the tools in a form in which the template shows every parameter, enum value and description."""
-        if tools and self._shows_schemas is None:
+        if not tools:
+            return tools
+        if self._shows_schemas is None:
             try:
                 self._shows_schemas = "mark0x" in render(_GREETING, [_ODD_TOOL])[0]
             except InvalidInputError:
                 render(_GREETING, [_tool("tool")])  # raises if the request's options are at fault
                 self._shows_schemas = False
-        # Even a template that prints JSON may skip a schema that has no `properties` at its top.
-        is_indirect = any(tool["function"]["parameters"].keys() & _INDIRECT for tool in tools)
-        if not tools or (
-            self._shows_schemas and not (is_indirect and self._omitted(tools, render))
-        ):
-            return tools
+        if self._shows_schemas:
+            # Even a template that prints JSON may skip a schema that has no `properties` at its top.
+            is_indirect = any(tool["function"]["parameters"].keys() & _INDIRECT for tool in tools)
+            if not (is_indirect and self._omitted(tools, render)):
+                return tools
         tools = simplified(tools)
         return tool_rewrites.described(tools, self._omitted(tools, render))
 

@@ -1,12 +1,11 @@
 """Turns any Python callable into a tool."""
 
-import contextlib
 import functools
 import gc
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import pydantic
@@ -107,11 +106,13 @@ def _held(holder: Any) -> list[Any]:
     if type(holder) is FunctionType:
         values = gc.get_referents(*holder.__closure__ or ())
         values += map(holder.__globals__.get, holder.__code__.co_names)
+    elif type(holder) in (_CACHE, MethodType):
+        values = gc.get_referents(holder)  # the only way to see into these
     else:
-        values = gc.get_referents(holder)  # the only way to see into a cache or a method
-        with contextlib.suppress(Exception):  # a proxy may raise anything
-            if type(holder) is not _CACHE and not inspect.ismethod(holder):
-                values = [value for name, value in vars(holder).items() if name != "__wrapped__"]
+        try:
+            values = [value for name, value in vars(holder).items() if name != "__wrapped__"]
+        except Exception:  # it has slots, or is a proxy, which may raise anything
+            values = gc.get_referents(holder)
     return [value for value in values if callable(value) and not issubclass(type(value), type)]
 
 

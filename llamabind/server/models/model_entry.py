@@ -29,9 +29,7 @@ class ModelEntry:
     name: str
     spec: dict[str, Any] | None  # None for an object that the caller owns
     aliases: list[str] | None = None  # None keeps those of the model that it replaces
-    truncate: bool | None = (
-        None  # the default for an encoder's requests; None leaves it to the model
-    )
+    truncate: bool | None = None  # for an encoder's requests; None leaves it to the model
     retired: bool = False  # it was replaced or removed, and is closed after its last request
     successor: "ModelEntry | None" = None  # what replaced it
     model: Any = None
